@@ -1,0 +1,1 @@
+"""Memory cores, policies and the algorithms that train them."""

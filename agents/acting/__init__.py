@@ -1,0 +1,1 @@
+"""Taking one step at a time: in rollouts, in `predict` and in `Agent`."""

@@ -1,0 +1,1 @@
+"""Memory cores: modules that carry a state from step to step."""

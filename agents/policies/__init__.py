@@ -1,0 +1,1 @@
+"""The torch networks, as SB3 policies."""

@@ -1,0 +1,1 @@
+"""Spaces, protocols and atomic files. Imports neither torch nor SB3."""

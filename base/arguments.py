@@ -1,0 +1,40 @@
+"""Checks of users' arguments, with messages that name the argument."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+import numpy as np
+
+
+def check_integer(name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
+    """`value` as a float within [low, high], or within (low, high] with `above`."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):
+        limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+        limits += [f"at most {high:g}"] if high < math.inf else []
+        raise ValueError(f"{name} must be a number {' and '.join(limits)}".rstrip() + f", not {value!r}")
+    return number
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones, with the nearest if there is one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1) or difflib.get_close_matches(
+        str(name), choices
+    )
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return f"Unknown {kind} {name!r}. {hint}"

@@ -1,0 +1,1 @@
+"""The one place that turns Gymnasium spaces into the arrays that the rest of Recall uses."""

@@ -1,0 +1,103 @@
+"""Any action space as continuous values followed by discrete branches, and the masks of those branches."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+class ActionSpec:
+    """Inside Recall, actions are float32 [n, width]: `continuous` values, then a zero-based index per branch.
+
+    Masks are bool [n, mask_size], the branches side by side, and True means allowed.
+    Each element of a MultiBinary action is a branch of two.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.shape: tuple[int, ...] = tuple(space.shape or ())
+        self.continuous = 0
+        self.branches: tuple[int, ...] = ()
+        self.is_binary = isinstance(space, spaces.MultiBinary)
+        self.low = self.high = np.zeros(0, np.float32)
+        self._first = np.zeros(1, np.int64)
+        if isinstance(space, spaces.Box):
+            if not (np.isfinite(space.low).all() and np.isfinite(space.high).all()):
+                raise ValueError(f"A continuous action space must have a finite lower and upper bound, not {space}")
+            self.continuous = space.low.size
+            self.low, self.high = space.low.reshape(-1), space.high.reshape(-1)
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            self.branches = tuple(np.reshape(counts, -1).tolist())
+            self._first = np.asarray(space.start, np.int64).reshape(-1)
+        elif self.is_binary:
+            self.branches = (2,) * int(np.prod(self.shape))
+        else:
+            raise ValueError(f"The action space must be Box, Discrete, MultiDiscrete or MultiBinary, not {space}")
+        self.width = self.continuous + len(self.branches)
+        if not self.width:
+            raise ValueError(f"The action space holds no values: {space}")
+        # Branch b owns the mask columns edges[b] to edges[b + 1].
+        self.edges = np.cumsum((0, *self.branches), dtype=np.int64)
+        self.mask_size = int(self.edges[-1])
+        self.encoded_size = self.continuous + self.mask_size
+        self._has_offset = bool(self._first.any())
+
+    @property
+    def flat_space(self) -> spaces.Space:
+        """The same choices in a form that SB3's distributions take: one axis, counting from zero."""
+        if isinstance(self.space, spaces.Box):
+            return self.space
+        if self.is_binary:
+            return spaces.MultiBinary(self.width)
+        return spaces.MultiDiscrete(list(self.branches)) if self.shape else spaces.Discrete(self.branches[0])
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """[n, width] as [n, *shape] members of the space."""
+        if self.continuous:
+            if self.low.dtype.kind != "f":
+                actions = np.rint(actions)
+            actions = np.minimum(np.maximum(actions, self.low), self.high)
+        elif self._has_offset:
+            actions = actions.astype(np.int64) + self._first
+        return actions.astype(self.space.dtype, copy=False).reshape(len(actions), *self.shape)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """[n, *shape] members of the space as [n, width]."""
+        flat = np.reshape(actions, (-1, self.width))
+        return (flat - self._first if self._has_offset else flat).astype(np.float32)
+
+    def masks(self, value: Any, n: int) -> np.ndarray | None:
+        """A user's masks for `n` rows, checked; None if they allow everything.
+
+        A row is one flat array or a sequence with an array per branch. A single row needs no batch axis.
+        """
+        if value is None or not self.branches:
+            return None
+        flat = _flatten_mask(value)
+        if flat.size != n * self.mask_size:
+            raise ValueError(
+                f"Expected {n} action mask(s) of {self.mask_size} values for {self.space}, "
+                f"but got {flat.size} values in all"
+            )
+        if flat.dtype != np.bool_ and not ((flat == 0) | (flat == 1)).all():
+            raise ValueError(f"An action mask holds only True (allowed) and False, or 1 and 0, not {value!r:.80}")
+        if np.count_nonzero(flat) == flat.size:
+            return None
+        masks = flat.astype(np.bool_).reshape(n, self.mask_size)
+        open_branches = np.logical_or.reduceat(masks, self.edges[:-1], axis=1)
+        if not open_branches.all():
+            row, branch = np.argwhere(~open_branches)[0]
+            where = f" of branch {branch}" if len(self.branches) > 1 else ""
+            raise ValueError(f"The action mask of env {row} forbids every action{where}")
+        return masks
+
+
+def _flatten_mask(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:  # branches of different sizes
+        return np.concatenate([_flatten_mask(part) for part in value])
+    if array.dtype == object and array.ndim:
+        return np.concatenate([_flatten_mask(part) for part in array])
+    return array.reshape(-1)

@@ -1,0 +1,78 @@
+"""Set up a virtual environment in .venv, then run the demo or the checks. Needs nothing but Python."""
+
+import argparse
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TORCH = "torch==2.13.0"
+
+
+def python(*arguments: object, cwd: Path = ROOT) -> None:
+    """Run the virtual environment's Python, and exit with its status if it fails."""
+    status = subprocess.run([str(PYTHON), *map(str, arguments)], cwd=cwd, check=False).returncode
+    if status:
+        sys.exit(status)
+
+
+def set_up(requirement: str) -> None:
+    """Install the checkout, unless this pyproject.toml has been installed from this folder already."""
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {TORCH}".encode()).hexdigest()
+    wanted, stamp = f"{digest} {requirement}", VENV / "installed.txt"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text().startswith(wanted):
+        return
+    print(f"Installing into {VENV}", flush=True)
+    venv.create(VENV, with_pip=True)
+    # Torch goes first, or pip would satisfy the range with the newest build.
+    python("-m", "pip", "install", "--quiet", TORCH)
+    python("-m", "pip", "install", "--quiet", "--editable", requirement)
+    stamp.write_text(wanted)
+
+
+def check_types() -> None:
+    """Run mypy on a copy laid out like the installed package, since it cannot follow `package-dir`."""
+    import tomllib  # here, so that an old Python gets as far as the version message
+
+    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+    with tempfile.TemporaryDirectory() as tree:
+        for package, folder in sorted(folders.items()):
+            target = Path(tree, *package.split("."))
+            shutil.copytree(ROOT / folder, target, ignore=shutil.ignore_patterns("__pycache__"))
+        options = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
+        python("-m", "mypy", *options, "recall_rl", cwd=Path(tree))
+
+
+def lint() -> None:
+    python("-m", "ruff", "check", ".")
+    python("-m", "ruff", "format", "--check", ".")
+    check_types()
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"Recall needs Python 3.11 or newer; this is {sys.version.split()[0]}.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Further arguments go to `recall train` or pytest.")
+    parser.add_argument("command", choices=["demo", "lint", "test"])
+    options, rest = parser.parse_known_args()
+    if options.command == "demo":
+        set_up(".")
+        out = Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
+        python("-m", "recall_rl", "train", "Memory1D-v0", "--out", out, *rest)
+        return
+    set_up(".[dev]")
+    lint()
+    if options.command == "test":
+        python("-m", "pytest", "--numprocesses", min(4, os.cpu_count() or 1), *rest)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Whole episodes: their type and their storage."""
