@@ -9,14 +9,26 @@ from typing import TYPE_CHECKING, Any
 from recall_rl.envs import register_tasks
 
 if TYPE_CHECKING:
+    from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
+    from recall_rl.episodes.buffer import EpisodeBuffer
+    from recall_rl.episodes.episode import Episode
     from recall_rl.wrappers.previous_reward import PreviousReward
+    from recall_rl.wrappers.record_episodes import RecordEpisodes
 
 __all__ = [
+    "Episode",
+    "EpisodeBuffer",
+    "EpisodeReplayBuffer",
     "PreviousReward",
+    "RecordEpisodes",
 ]
 
 _MODULES = {
+    "Episode": "episodes.episode",
+    "EpisodeBuffer": "episodes.buffer",
+    "EpisodeReplayBuffer": "agents.replay.buffer",
     "PreviousReward": "wrappers.previous_reward",
+    "RecordEpisodes": "wrappers.record_episodes",
 }
 
 

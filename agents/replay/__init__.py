@@ -1,0 +1,1 @@
+"""Replay for off-policy algorithms."""

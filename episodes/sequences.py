@@ -1,0 +1,60 @@
+"""Batches of padded sequences: reading them from a store, and handing them to torch."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from recall_rl.base.arrays import map_arrays, named
+from recall_rl.episodes.columns import MASKS
+from recall_rl.episodes.store import EpisodeStore
+
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+def generator(rng: np.random.Generator | int | None) -> np.random.Generator:
+    """With None, a generator seeded from NumPy's global one, which SB3's `seed` sets."""
+    return np.random.default_rng(np.random.randint(2**63, dtype=np.int64) if rng is None else rng)
+
+
+def read_sequences(store: EpisodeStore, handles: np.ndarray, starts: np.ndarray, length: int) -> dict[str, Any]:
+    """Up to `length` steps of each of [B] episodes from its start, which must be a step that the store holds.
+
+    `obs` and any `action_masks` are [B, length + 1, ...]; the rest are [B, length, ...], and `mask` marks real steps.
+    Padding is zero, except that it allows every action, so that a masked distribution stays finite there.
+    """
+    handles = handles[:, None]
+    ends = store.lengths(handles)
+    steps = starts[:, None] + np.arange(length + 1)
+    past_end, held = steps > ends, np.minimum(steps, ends)
+    padding = past_end[:, 1:]
+    batch: dict[str, Any] = {"obs": store.observations(handles, held)}
+    batch |= store.transitions(handles, np.minimum(steps[:, :-1], ends - 1))._asdict()
+    for field, arrays in batch.items():
+        for array in named(arrays).values():
+            array[past_end if field == "obs" else padding] = 0
+    batch |= {"done": batch["terminated"] | batch["truncated"], "mask": ~padding}
+    if (masks := store.action_masks(handles, held)) is not None:
+        masks[past_end] = True
+        batch[MASKS] = masks
+    return batch
+
+
+def to_torch(batch: Mapping[str, Any], device: Any) -> dict[str, Any]:
+    import torch
+
+    def convert(field: str, array: np.ndarray) -> torch.Tensor:
+        if field == "obs" and array.ndim == 5 and _has_channels_last(*array.shape[2:]):
+            array = np.moveaxis(array, -1, 2)
+        elif field == "actions" and array.dtype.kind != "f":
+            array = array.astype(np.int64, copy=False)
+        return torch.as_tensor(np.ascontiguousarray(array), device=device)
+
+    return {field: map_arrays(partial(convert, field), arrays) for field, arrays in batch.items()}
+
+
+def _has_channels_last(first: int, middle: int, last: int) -> bool:
+    if first in CHANNEL_COUNTS and first < last:
+        return False
+    return last in CHANNEL_COUNTS or last < min(first, middle)

@@ -1,0 +1,128 @@
+"""Fill an episode buffer from a vector env while any algorithm runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from recall_rl.base.arrays import Arrays, unnamed
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.episodes.buffer import EpisodeBuffer
+
+Row = dict[str, np.ndarray]
+
+
+@dataclass
+class _Recording:
+    obs: list[Row]
+    actions: list[Row] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    masks: list[np.ndarray] = field(default_factory=list)
+
+
+class RecordEpisodes(VecEnvWrapper):
+    """Add each episode to `buffer` as it ends, with its true final observation and any `action_masks()`.
+
+    It records what passes through it, so put it inside VecNormalize for raw values. An episode that is cut short by
+    `reset` or `close`, or that reaches the buffer's `capacity_steps`, is added as truncated.
+    """
+
+    def __init__(self, venv: VecEnv, buffer: EpisodeBuffer) -> None:
+        if not isinstance(venv, VecEnv):
+            raise TypeError(f"RecordEpisodes wraps an SB3 VecEnv, not a {type(venv).__name__}: use make_vec_env")
+        if not isinstance(buffer, EpisodeBuffer):
+            raise TypeError(f"RecordEpisodes fills an EpisodeBuffer, not {buffer!r:.80}")
+        super().__init__(venv)
+        self.buffer = buffer
+        # An action space flattens to named arrays just as an observation space does.
+        self._obs_parts, self._action_parts = (
+            ObservationSpec(self.observation_space),
+            ObservationSpec(self.action_space),
+        )
+        is_discrete = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        self._masked = ActionSpec(self.action_space) if is_discrete and venv.has_attr("action_masks") else None
+        self._recordings: list[_Recording] = []
+        self._pending_actions: list[Row] = []
+        self._pending_masks: np.ndarray | None = None
+
+    def reset(self) -> VecEnvObs:
+        self._end_all()
+        obs = self.venv.reset()
+        self._recordings = [_Recording([row]) for row in self._split(self._obs_parts, obs)]
+        return obs
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if not self._recordings:
+            raise RuntimeError("Call reset() on RecordEpisodes before step(), so that it sees the first observation")
+        if self._action_parts.is_dict and not isinstance(actions, Mapping):  # one Dict or Tuple action for each env
+            self._pending_actions = [_copy_row(self._action_parts, action) for action in actions]
+        else:
+            self._pending_actions = self._split(self._action_parts, actions)
+        if self._masked is not None:
+            masks = self._masked.masks(self.venv.env_method("action_masks"), self.num_envs)
+            self._pending_masks = np.ones((self.num_envs, self._masked.mask_size), np.bool_) if masks is None else masks
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        ended = []
+        for index, row in enumerate(self._split(self._obs_parts, obs)):
+            recording, done, info = self._recordings[index], bool(dones[index]), infos[index]
+            if done and info.get("terminal_observation") is None:
+                raise ValueError(f"Env {index} ended an episode with no 'terminal_observation' in its info")
+            recording.obs.append(_copy_row(self._obs_parts, info["terminal_observation"]) if done else row)
+            recording.actions.append(self._pending_actions[index])
+            recording.rewards.append(float(rewards[index]))
+            if self._pending_masks is not None:
+                recording.masks.append(self._pending_masks[index])
+            if done or len(recording.rewards) == self.buffer.capacity_steps:
+                ended.append((recording, done and not info.get("TimeLimit.truncated", False)))
+                self._recordings[index] = _Recording([row])
+        # Every env has moved on by now, so an episode that the buffer refuses cannot run into the next one.
+        for recording, terminated in ended:
+            self._add(recording, terminated)
+        return obs, rewards, dones, infos
+
+    def close(self) -> None:
+        try:
+            self._end_all()
+        finally:
+            self.venv.close()
+
+    def _split(self, spec: ObservationSpec, batch: Any) -> list[Row]:
+        parts = spec.flatten(batch)
+        return [_copy_parts(spec, {key: part[i] for key, part in parts.items()}) for i in range(self.num_envs)]
+
+    def _end_all(self) -> None:
+        recordings, self._recordings = self._recordings, []
+        for recording in recordings:
+            if recording.rewards:
+                self._add(recording, terminated=False)
+
+    def _add(self, recording: _Recording, terminated: bool) -> None:
+        last = np.arange(len(recording.rewards)) == len(recording.rewards) - 1
+        self.buffer.add_episode(
+            _stack(recording.obs),
+            _stack(recording.actions),
+            recording.rewards,
+            last & terminated,
+            last & (not terminated),
+            action_masks=recording.masks or None,
+        )
+
+
+def _copy_row(spec: ObservationSpec, value: Any) -> Row:
+    return _copy_parts(spec, spec.flatten(value))
+
+
+def _copy_parts(spec: ObservationSpec, parts: dict[str, Any]) -> Row:
+    return {key: np.array(parts[key], sensor.dtype).reshape(sensor.shape) for key, sensor in spec.sensors.items()}
+
+
+def _stack(rows: list[Row]) -> Arrays:
+    return unnamed({key: np.array([row[key] for row in rows]) for key in rows[0]})
