@@ -44,9 +44,9 @@ def write_folder(folder: Path, fields: Mapping[str, Any], arrays: Iterable[tuple
     finally:
         # An interrupt can come on either side of the replacement, so only the manifest knows which archive is spare.
         with contextlib.suppress(OSError, ValueError):
-            for name in {previous, archive.name} - {_archive_in_use(folder)}:
-                if name is not None:
-                    (folder / name).unlink(missing_ok=True)
+            spare = previous if _archive_in_use(folder) == archive.name else archive.name
+            if spare is not None:
+                (folder / spare).unlink(missing_ok=True)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -68,7 +68,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
         done = self._per_env("done", flags("done", np.atleast_1d(done)), ())
         if len(infos) != self.n_envs:
             raise ValueError(f"Expected an info dict for each of {self.n_envs} env(s), but got {len(infos)}")
-        truncated = done & np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
+        timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
+        truncated = done & timeouts & self.handle_timeout_termination
         self._store.append(
             self._checked_obs("obs", obs),
             self._per_env("action", numbers("action", action, self._action_dtype), (self._actions.width,)),
@@ -86,14 +87,13 @@ class EpisodeReplayBuffer(ReplayBuffer):
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
         """Transitions, normalised by `env` if it is given. The draw follows NumPy's global seed."""
         handles, steps, _, _ = self._store.draw(batch_size, generator(None))
-        actions, rewards, terminated, truncated = self._store.transitions(handles, steps)
-        dones = terminated if self.handle_timeout_termination else terminated | truncated
+        actions, rewards, terminated, _ = self._store.transitions(handles, steps)
         samples = DictReplayBufferSamples if self._observations.is_dict else ReplayBufferSamples
         return samples(
             self._obs_tensors(self._store.observations(handles, steps), env),
             map_arrays(self._tensor, actions),
             self._obs_tensors(self._store.observations(handles, steps + 1), env),
-            self._tensor(dones.astype(np.float32)),
+            self._tensor(terminated.astype(np.float32)),
             self._tensor(self._normalize_reward(rewards, env)),
         )
 
