@@ -26,3 +26,7 @@ def named(arrays: Any) -> dict[str, Any]:
 def unnamed(arrays: dict[str, Any]) -> Any:
     """Undo `named`."""
     return arrays[SINGLE] if len(arrays) == 1 and SINGLE in arrays else arrays
+
+
+def count_rows(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())) if isinstance(arrays, dict) else arrays)

@@ -1,20 +1,27 @@
 """Any action space as continuous values followed by discrete branches, and the masks of those branches."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+from recall_rl.base.spaces.one_hot import OneHot
+
+# Where an observation or an info dict holds the mask.
+MASK_KEY = "action_mask"
 
 
 class ActionSpec:
     """Inside Recall, actions are float32 [n, width]: `continuous` values, then a zero-based index per branch.
 
     Masks are bool [n, mask_size], the branches side by side, and True means allowed.
-    Each element of a MultiBinary action is a branch of two.
+    Each element of a MultiBinary action is a branch of two. A `squashed` policy's values lie within ±1, whatever the
+    space's bounds.
     """
 
-    def __init__(self, space: spaces.Space) -> None:
-        self.space = space
+    def __init__(self, space: spaces.Space, squashed: bool = False) -> None:
+        self.space, self.squashed = space, squashed
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.continuous = 0
         self.branches: tuple[int, ...] = ()
@@ -42,6 +49,9 @@ class ActionSpec:
         self.mask_size = int(self.edges[-1])
         self.encoded_size = self.continuous + self.mask_size
         self._has_offset = bool(self._first.any())
+        self.centre = (self.high / 2 + self.low / 2).astype(np.float32)
+        self.radius = np.where(self.high > self.low, self.high / 2 - self.low / 2, 1).astype(np.float32)
+        self.one_hot = OneHot(self.branches)
 
     @property
     def flat_space(self) -> spaces.Space:
@@ -55,6 +65,8 @@ class ActionSpec:
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """[n, width] as [n, *shape] members of the space."""
         if self.continuous:
+            if self.squashed:
+                actions = actions * self.radius + self.centre
             if self.low.dtype.kind != "f":
                 actions = np.rint(actions)
             actions = np.minimum(np.maximum(actions, self.low), self.high)
@@ -65,7 +77,23 @@ class ActionSpec:
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         """[n, *shape] members of the space as [n, width]."""
         flat = np.reshape(actions, (-1, self.width))
+        if self.squashed and self.continuous:
+            flat = (flat - self.centre) / self.radius
         return (flat - self._first if self._has_offset else flat).astype(np.float32)
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """[n, width] as network input [n, encoded_size]: values clipped and scaled to ±1, then one-hot choices."""
+        values = actions[:, : self.continuous]
+        values = np.clip(values if self.squashed else (values - self.centre) / self.radius, -1, 1)
+        return np.concatenate([values, self.one_hot(actions[:, self.continuous :])], axis=1, dtype=np.float32)
+
+    def random(self, n: int, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        """[n, width], uniform over what is allowed."""
+        values = rng.uniform(-1, 1, (n, self.continuous))
+        scores = np.where(True if masks is None else masks, rng.random((n, self.mask_size)), -1)
+        choices = [scores[:, low:high].argmax(axis=1) for low, high in pairwise(self.edges)]
+        parts = [values if self.squashed else values * self.radius + self.centre, *choices]
+        return np.column_stack(parts).astype(np.float32)
 
     def masks(self, value: Any, n: int) -> np.ndarray | None:
         """A user's masks for `n` rows, checked; None if they allow everything.

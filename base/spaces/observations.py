@@ -1,12 +1,14 @@
 """Any observation space as one array or a flat dict of arrays."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arrays import SINGLE, Arrays, named, unnamed
+from recall_rl.base.spaces.one_hot import OneHot
 
 # Joins the keys of nested spaces. Torch forbids "." in the names of modules, which SB3 makes of these keys.
 SEPARATOR = "/"
@@ -19,6 +21,8 @@ class Sensor:
         self.space = space
         self.label = "observation" if key == SINGLE else f"observation[{key!r}]"
         self.counts: np.ndarray | None = None
+        self.low: np.ndarray
+        self.high: np.ndarray
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.counts = np.asarray(counts, np.int64).reshape(-1)
@@ -37,8 +41,9 @@ class Sensor:
         self.dtype = np.dtype(space.dtype)
         # Its width as network input: categories become one-hot.
         self.width = int(np.prod(self.shape) if self.counts is None else self.counts.sum())
+        self.one_hot = None if self.counts is None else OneHot(self.counts, self.low.reshape(-1))
 
-    @property
+    @cached_property
     def is_pixels(self) -> bool:
         """Whether it is what SB3 calls an image: three axes of bytes from 0 to 255."""
         return (
@@ -63,6 +68,12 @@ class Sensor:
             f"Unexpected observation shape {np.shape(value)} for the {self.label}: "
             f"expected {self.shape}, or that with a batch axis in front"
         )
+
+    def features(self, rows: np.ndarray, scale_pixels: bool) -> np.ndarray:
+        """[n, *shape] as float32 [n, width]."""
+        flat = rows.reshape(len(rows), -1)
+        flat = np.ascontiguousarray(flat if self.one_hot is None else self.one_hot(flat), np.float32)
+        return flat / np.float32(255) if scale_pixels and self.is_pixels else flat
 
     def find_fault(self, rows: np.ndarray) -> tuple[int, str] | None:
         """The first of [n, *shape] rows that no network can take, and why."""
@@ -131,6 +142,12 @@ class ObservationSpec:
             if fault := self.sensors[key].find_fault(rows):
                 return fault
         return None
+
+    def features(self, batch: Arrays, scale_pixels: bool = True) -> np.ndarray:
+        """All sensors side by side, as float32 [n, total width]."""
+        if not isinstance(batch, dict):
+            return self.sensors[SINGLE].features(batch, scale_pixels)
+        return np.concatenate([sensor.features(batch[key], scale_pixels) for key, sensor in self.sensors.items()], 1)
 
     def zeros(self, *leading: int) -> Arrays:
         return unnamed({key: np.zeros((*leading, *sensor.shape), sensor.dtype) for key, sensor in self.sensors.items()})

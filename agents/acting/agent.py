@@ -1,0 +1,51 @@
+"""A trained policy, ready to play. This module does not import torch."""
+
+from typing import Any
+
+import numpy as np
+
+from recall_rl.agents.acting.masks import masks_for
+from recall_rl.base.arrays import count_rows
+from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.protocols import Policy
+
+
+class Agent:
+    """Raw observations in, actions for the env out, with the memory kept inside.
+
+    Get one from `model.agent()` or `Agent.load(path)`.
+    """
+
+    def __init__(self, _policy: Policy, _normalizer: Normalizer | None = None, _requires_masks: bool = False) -> None:
+        self._policy, self._normalizer, self._requires_masks = _policy, _normalizer, _requires_masks
+        self._state: np.ndarray | None = None
+
+    def reset(self, rows: Any = None) -> None:
+        """Forget everything, as at an episode's start. In a batch, `rows` picks by index or with a bool for each."""
+        if rows is None:
+            self._state = None
+        elif self._state is not None:
+            chosen = np.atleast_1d(rows)
+            if chosen.size and chosen.dtype.kind not in "bi":
+                raise ValueError(f"rows must be bools or indices, not {rows!r:.80}")
+            try:
+                self._state[chosen if chosen.size else []] = 0
+            except IndexError:
+                raise ValueError(f"{rows!r:.80} does not fit a batch of {len(self._state)}") from None
+
+    def act(self, obs: Any, action_masks: Any = None, deterministic: bool = True) -> Any:
+        """One step, for one observation or a batch. In `action_masks`, True means allowed."""
+        policy = self._policy
+        batch, is_batched = policy.observations.batch(obs)
+        rows = count_rows(batch)
+        state = np.zeros((rows, policy.state_size), np.float32) if self._state is None else self._state
+        if len(state) != rows:
+            raise ValueError(f"This agent remembers {len(state)} episode(s) and got {rows}. Call reset() first.")
+        masks = masks_for(policy, batch, rows, action_masks, self._requires_masks)
+        if self._normalizer is not None:
+            batch = self._normalizer(batch)
+        actions, self._state = policy.act(batch, state, masks, deterministic)
+        actions = policy.actions.to_env(actions)
+        if is_batched:
+            return actions
+        return actions[0, ...] if policy.actions.continuous else actions[0]  # a Box holds arrays, even with no axes

@@ -1,0 +1,127 @@
+"""What Recall's algorithms add to SB3's base class."""
+
+import inspect
+import warnings
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import configure_logger, set_random_seed
+from stable_baselines3.common.vec_env import VecEnv
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.predict import predict
+from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.policies.network import is_overridden
+from recall_rl.base.arguments import check_number, unknown_name
+from recall_rl.base.normalizer import Normalizer
+from recall_rl.wrappers.feed import Feed
+from recall_rl.wrappers.vectorize import vectorize
+
+
+class Algorithm(BaseAlgorithm):
+    use_kernels: bool
+    # For each env, as its latest observation found them. The state's rows are zeroed when they are next used.
+    _last_state: np.ndarray
+    _last_masks: np.ndarray | None = None
+    _feed: Feed
+
+    def agent(self) -> Agent:
+        """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
+        return snapshot(self.policy, self._normalizer())
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3. In `action_masks`, True means allowed."""
+        if not is_overridden(self.policy, "predict"):
+            return predict(self.policy, observation, state, episode_start, deterministic, action_masks)
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        if masks and "action_masks" not in inspect.signature(self.policy.predict).parameters:
+            raise TypeError(f"{type(self.policy).__name__}.predict takes no action_masks")
+        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        if seed is None:
+            return
+        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        self.action_space.seed(int(seed))
+        try:
+            if self.env is not None:
+                self.env.seed(int(seed))
+        except (NotImplementedError, AttributeError):
+            warnings.warn("The env cannot be seeded, so this run may not repeat exactly", stacklevel=2)
+
+    def _normalizer(self) -> Normalizer | None:
+        """What turns raw observations into those that the policy is trained on."""
+        return Normalizer.of(self._vec_normalize_env)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return BaseAlgorithm._wrap_env(vectorize(env, monitor_wrapper), verbose)
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        if policy_name not in self.policy_aliases:
+            raise ValueError(unknown_name("policy", policy_name, self.policy_aliases))
+        return self.policy_aliases[policy_name]
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        check_number("total_timesteps", total_timesteps, 0)
+        if self.env is None:
+            raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
+        if getattr(self, "_feed", None) is None or self._feed.venv is not self.env:
+            self._feed = Feed(self.env)
+        if reset_num_timesteps:
+            self.num_timesteps = self._episode_num = 0
+            self.ep_info_buffer = None
+        if reset_num_timesteps or self._last_obs is None:
+            self._start_episodes()
+        # The reset is done, so SB3 is told to carry on; only its logger needs to know that the run is new.
+        if reset_num_timesteps and not self._custom_logger:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, True)
+        keeps_logger, self._custom_logger = self._custom_logger, self._custom_logger or reset_num_timesteps
+        try:
+            return super()._setup_learn(total_timesteps, callback, False, tb_log_name, progress_bar)
+        finally:
+            self._custom_logger = keeps_logger
+
+    def _start_episodes(self) -> None:
+        self._last_obs = None
+        obs, self._last_masks = self._feed.reset(self.num_timesteps)
+        self._last_obs, self._last_episode_starts = obs, np.ones(self.n_envs, np.bool_)
+        if self._vec_normalize_env is not None:
+            self._last_original_obs = self._vec_normalize_env.get_original_obs()
+
+    def _fresh_state(self) -> np.ndarray:
+        """The last state, with zeros where an episode starts."""
+        starts = self._last_episode_starts
+        assert starts is not None
+        return (
+            np.where(starts[:, None], np.float32(0), self._last_state) if np.count_nonzero(starts) else self._last_state
+        )
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout overshoots the total, and a negative progress would give a negative learning rate.
+        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / total_timesteps)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_feed"]
+
+
+def is_idle(callback: BaseCallback) -> bool:
+    """Whether it is SB3's placeholder for no callback."""
+    return type(callback) is ConvertCallback and callback.callback is None

@@ -1,0 +1,57 @@
+"""How flat rows of steps are ordered in time, and how to run a core along them."""
+
+import torch
+
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.kernels.autograd import run_tower
+from recall_rl.agents.kernels.tower import Tower, is_hooked
+from recall_rl.base.pieces import Pieces
+
+
+class Grid:
+    """sb3-contrib's order: B sequences of equal length, one after another. Episodes may start anywhere."""
+
+    def __init__(self, episode_starts: torch.Tensor, sequences: int) -> None:
+        self._starts = episode_starts.reshape(sequences, -1).T > 0  # [T, B]
+
+    def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Outputs for each row, and each sequence's last state."""
+        outputs, state = core(inputs.unflatten(0, (len(state), -1)).transpose(0, 1), state, self._starts)
+        return outputs.transpose(0, 1).flatten(0, 1), state
+
+    def shift(self, rows: torch.Tensor | None, first: torch.Tensor) -> torch.Tensor:
+        """Each row's predecessor: `first` for a sequence's first row, and zeros where an episode starts."""
+        earlier = first[:, None]
+        if rows is not None:
+            earlier = torch.cat([earlier, rows.unflatten(0, (len(first), -1))[:, :-1]], dim=1)
+        elif len(self._starts) > 1:
+            raise ValueError("A policy that sees its previous action acts one step at a time")
+        return earlier.masked_fill(self._starts.T[..., None], 0).flatten(0, 1)
+
+
+class Packed:
+    """The order of `Pieces`. No episode starts inside a piece."""
+
+    def __init__(self, pieces: Pieces, use_kernels: bool) -> None:
+        self.pieces, self._use_kernels = pieces, use_kernels
+
+    def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Outputs for each row. Training has no use for the last states, so the first come back."""
+        pieces = self.pieces
+        tower = core_tower(core) if self._use_kernels and not state.requires_grad else None
+        if tower is not None:
+            return run_tower(tower, inputs, state, pieces.sizes), state
+        rows = torch.as_tensor(pieces.steps * pieces.count + pieces.owners, device=inputs.device)
+        padded = inputs.new_zeros(pieces.longest * pieces.count, inputs.shape[1]).index_copy(0, rows, inputs)
+        starts = torch.zeros(pieces.longest, pieces.count, dtype=torch.bool, device=inputs.device)
+        outputs, _ = core(padded.unflatten(0, starts.shape), state, starts)
+        return outputs.flatten(0, 1).index_select(0, rows), state
+
+    def shift(self, rows: torch.Tensor | None, first: torch.Tensor) -> torch.Tensor:
+        assert rows is not None
+        return torch.cat([first, rows[torch.as_tensor(self.pieces.previous_rows(), device=rows.device)]])
+
+
+def core_tower(core: Core, column: int = 0) -> Tower | None:
+    """The core on kernels, if there are kernels for it."""
+    return None if any(map(is_hooked, core.modules())) else Tower.of(core._kernel_modules(), column)

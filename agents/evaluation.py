@@ -1,0 +1,120 @@
+"""SB3's evaluation, with masks and observation normalisation supplied."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.algorithm import Algorithm
+from recall_rl.base.arguments import check_integer
+from recall_rl.base.normalizer import Normalizer
+from recall_rl.wrappers.masks import MaskReader
+from recall_rl.wrappers.vectorize import vectorize
+
+
+def evaluate(
+    model: Any,
+    env: gym.Env[Any, Any] | VecEnv,
+    n_eval_episodes: int = 10,
+    deterministic: bool = True,
+    render: bool = False,
+    callback: Callable[[dict[str, Any], dict[str, Any]], None] | None = None,
+    reward_threshold: float | None = None,
+    return_episode_rewards: bool = False,
+    warn: bool = True,
+) -> tuple[float, float] | tuple[list[float], list[int]]:
+    """SB3's `evaluate_policy`, for a model or an `Agent`.
+
+    It passes on the env's action masks. If the model was trained under VecNormalize and `env` is not, it normalises.
+    """
+    check_integer("n_eval_episodes", n_eval_episodes, 1)
+    venv = _MaskTracker(vectorize(env))
+    player: Any = _Player(model, venv)
+    options = deterministic, render, callback, reward_threshold, return_episode_rewards, warn
+    return evaluate_policy(player, venv, n_eval_episodes, *options)
+
+
+class EvalCallback(callbacks.EvalCallback):
+    """SB3's, with its arguments. It passes on masks, and `eval_env` need not be wrapped as the training env is."""
+
+    def __init__(self, eval_env: gym.Env[Any, Any] | VecEnv, *args: Any, **kwargs: Any) -> None:
+        self._tracker = _MaskTracker(vectorize(eval_env))
+        super().__init__(self._tracker, *args, **kwargs)
+        check_integer("n_eval_episodes", self.n_eval_episodes, 1)
+
+    def _init_callback(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+            super()._init_callback()
+
+    def _on_step(self) -> bool:
+        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
+            return True
+        model = self.model
+        self.model = _Player(model, self._tracker, follows_training=True)  # type: ignore[assignment]
+        try:
+            return super()._on_step()
+        finally:
+            self.model = model
+
+
+class _MaskTracker(VecEnvWrapper):
+    masks: np.ndarray | None = None
+
+    def reset(self) -> Any:
+        obs = self.venv.reset()
+        self.reader = MaskReader(self.venv)
+        self.masks = self.reader.read(obs)
+        return obs
+
+    def step_wait(self) -> Any:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        self.masks = self.reader.read(obs, dones, infos)
+        return obs, rewards, dones, infos
+
+
+class _Player:
+    """Stands in for the model before SB3's evaluation loop."""
+
+    def __init__(self, model: Any, venv: _MaskTracker, follows_training: bool = False) -> None:
+        if not isinstance(model, Agent) and not hasattr(model, "predict"):
+            raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
+        self._model, self._venv, self._normalizer = model, venv, None
+        if isinstance(model, Algorithm):
+            self._normalizer = model._normalizer()
+        elif hasattr(model, "get_vec_normalize_env"):
+            self._normalizer = Normalizer.of(model.get_vec_normalize_env())
+        # The env's own VecNormalize is bypassed where the model has the statistics that count.
+        self._bypassed = unwrap_vec_normalize(venv)
+        if self._bypassed and not (isinstance(model, Agent) or (follows_training and self._normalizer)):
+            self._bypassed = self._normalizer = None
+        self._takes_masks = isinstance(model, Agent) or "action_masks" in inspect.signature(model.predict).parameters
+
+    def predict(self, obs: Any, state: Any, episode_start: np.ndarray, deterministic: bool) -> tuple[Any, Any]:
+        if self._bypassed is not None:
+            obs = self._bypassed.get_original_obs()
+        masks = self._venv.masks if self._takes_masks else None
+        if masks is None and self._takes_masks and self._venv.reader.is_offered:
+            masks = np.ones((self._venv.num_envs, self._venv.reader.spec.mask_size), np.bool_)
+        if isinstance(self._model, Agent):
+            self._model.reset(None if state is None else episode_start)
+            return self._model.act(obs, masks, deterministic), ()
+        if self._normalizer is not None:
+            obs = self._normalizer(obs)
+        options = {} if masks is None else {"action_masks": masks}
+        return self._model.predict(
+            obs, state=state, episode_start=episode_start, deterministic=deterministic, **options
+        )
+
+    def get_vec_normalize_env(self) -> None:
+        """None, or SB3 would walk both stacks of wrappers and fail where they differ."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

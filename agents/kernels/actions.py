@@ -1,0 +1,106 @@
+"""Sampling and PPO's policy loss for Gaussian values followed by categorical branches.
+
+A row of `outputs` holds the means, then the logits; branch b has those from `edges[b]` to `edges[b + 1]`.
+`masks` has no rows when everything is allowed.
+"""
+
+import math
+
+import numpy as np
+
+from recall_rl.agents.kernels.compile import kernel, routine
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@routine
+def _log_softmax(
+    outputs: np.ndarray, masks: np.ndarray, row: int, first: int, low: int, high: int, log_p: np.ndarray
+) -> None:
+    top, total = -math.inf, 0.0
+    for k in range(low, high):
+        log_p[k] = outputs[row, first + k] if len(masks) == 0 or masks[row, k] else -math.inf
+        if log_p[k] > top:
+            top = log_p[k]
+    for k in range(low, high):
+        total += math.exp(log_p[k] - top)
+    shift = top + math.log(total)
+    for k in range(low, high):
+        log_p[k] -= shift
+
+
+@kernel
+def choose(
+    outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, normal: np.ndarray,
+    exponential: np.ndarray, log_p: np.ndarray, actions: np.ndarray, log_probs: np.ndarray,
+) -> bool:  # fmt: skip
+    """Fill `actions` and `log_probs`; False if an output is not finite. Noise of 0 and 1 gives the likeliest action."""
+    first, finite = len(log_std), True
+    for row in range(len(outputs)):
+        log_prob = 0.0
+        for j in range(first):
+            actions[row, j] = outputs[row, j] + normal[row, j] * math.exp(log_std[j])
+            log_prob -= 0.5 * normal[row, j] * normal[row, j] + log_std[j] + HALF_LOG_TWO_PI
+            finite &= math.isfinite(actions[row, j])
+        for branch in range(len(edges) - 1):
+            low, high = edges[branch], edges[branch + 1]
+            _log_softmax(outputs, masks, row, first, low, high, log_p)
+            best, best_score = low, -math.inf
+            for k in range(low, high):  # the largest probability over exponential noise is a categorical draw
+                score = log_p[k] - math.log(exponential[row, k])
+                if score > best_score:
+                    best, best_score = k, score
+            actions[row, first + branch] = best - low
+            log_prob += log_p[best]
+        log_probs[row] = log_prob
+        finite &= math.isfinite(log_prob)
+    return finite
+
+
+@kernel
+def clipped_policy_loss(
+    outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, actions: np.ndarray,
+    old_log_probs: np.ndarray, advantages: np.ndarray, clip_range: float, ent_coef: float, log_p: np.ndarray,
+    d_outputs: np.ndarray, d_log_std: np.ndarray,
+) -> tuple[float, float, float, float]:  # fmt: skip
+    """Write the gradients of policy loss + ent_coef × entropy loss, adding to `d_log_std`.
+
+    Returns those two losses, the approximate KL divergence and the clipped fraction.
+    """
+    first, share = len(log_std), 1 / len(outputs)
+    loss = entropy = divergence = clipped = 0.0
+    for row in range(len(outputs)):
+        log_prob = 0.0
+        for j in range(first):
+            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[j])
+            log_prob -= 0.5 * z * z + log_std[j] + HALF_LOG_TWO_PI
+            entropy += 0.5 + log_std[j] + HALF_LOG_TWO_PI
+        for branch in range(len(edges) - 1):
+            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
+            log_prob += log_p[edges[branch] + int(actions[row, first + branch])]
+
+        log_ratio = log_prob - old_log_probs[row]
+        ratio = math.exp(log_ratio)
+        held = 1 + clip_range if ratio > 1 + clip_range else 1 - clip_range if ratio < 1 - clip_range else ratio
+        is_held = advantages[row] * held < advantages[row] * ratio
+        loss -= advantages[row] * (held if is_held else ratio)
+        divergence += ratio - 1 - log_ratio
+        clipped += held != ratio
+        d_log_prob = 0.0 if is_held else -advantages[row] * ratio * share
+
+        for j in range(first):
+            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[j])
+            d_outputs[row, j] = d_log_prob * z * math.exp(-log_std[j])
+            d_log_std[j] += d_log_prob * (z * z - 1) - ent_coef * share
+        for branch in range(len(edges) - 1):
+            low, high = edges[branch], edges[branch + 1]
+            branch_entropy = 0.0
+            for k in range(low, high):
+                if log_p[k] > -math.inf:
+                    branch_entropy -= math.exp(log_p[k]) * log_p[k]
+            for k in range(low, high):
+                slope = 0.0 if log_p[k] == -math.inf else ent_coef * share * (log_p[k] + branch_entropy) - d_log_prob
+                d_outputs[row, first + k] = math.exp(log_p[k]) * slope
+            d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
+            entropy += branch_entropy
+    return loss * share, -entropy * share, divergence * share, clipped * share

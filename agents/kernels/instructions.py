@@ -1,0 +1,113 @@
+"""LLVM instructions on one register of float32 values, for whichever CPU this is.
+
+Numba's own vectoriser keeps no matrix tile in registers and gives up on short rows, so kernels spell vectors out.
+An address is an integer that counts float32 values, not bytes.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import config
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+REGISTERS = 16 if "+sse2" in _FEATURES and LANES < 16 else 32
+
+FLOAT, INDEX, INTEGER = ir.FloatType(), ir.IntType(64), ir.IntType(32)
+VECTOR, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INTEGER, LANES)
+
+
+def constant(value: float) -> Any:
+    return VECTOR([FLOAT(value)] * LANES)
+
+
+class Instructions:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+    def offset(self, address: Any, count: Any, stride: Any) -> Any:
+        count, stride = (INDEX(value) if isinstance(value, int) else value for value in (count, stride))
+        return self.builder.add(address, self.builder.mul(count, stride))
+
+    def pointer(self, address: Any, target: Any = VECTOR) -> Any:
+        return self.builder.inttoptr(self.builder.shl(address, INDEX(2)), target.as_pointer())
+
+    def broadcast(self, scalar: Any) -> Any:
+        first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INTEGER(0))
+        return self.builder.shuffle_vector(first, first, INTEGERS([INTEGER(0)] * LANES))
+
+    def load(self, address: Any, count: Any = None) -> Any:
+        """A whole vector, or the first `count` values and then zeros, touching no memory beyond them."""
+        if count is None:
+            return self.builder.load(self.pointer(address), align=4)
+        arguments = self.pointer(address), INTEGER(4), self._first(count), constant(0)
+        return self.call(f"llvm.masked.load.v{LANES}f32.p0", VECTOR, *arguments)
+
+    def store(self, address: Any, value: Any, count: Any = None) -> None:
+        if count is None:
+            self.builder.store(value, self.pointer(address), align=4)
+        else:
+            arguments = value, self.pointer(address), INTEGER(4), self._first(count)
+            self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+
+    def load_each(self, addresses: list[Any], count: Any) -> list[Any]:
+        """`count` values from each address. Partial loads are slow on some CPUs, so they are used only if needed."""
+        slots = [cgutils.alloca_once(self.builder, VECTOR) for _ in addresses]
+        for limit in self.whole_or_ragged(count, LANES):
+            for source, slot in zip(addresses, slots, strict=True):
+                self.builder.store(self.load(source, limit), slot)
+        return [self.builder.load(slot) for slot in slots]
+
+    def whole_or_ragged(self, count: Any, whole: int) -> Iterator[Any]:
+        """Emit a loop's body twice: with None for when `count` reaches `whole`, and with `count` otherwise."""
+        with self.builder.if_else(self.builder.icmp_signed(">=", count, INDEX(whole)), likely=True) as branches:
+            for branch, limit in zip(branches, (None, count), strict=True):
+                with branch:
+                    yield limit
+
+    def unzip(self, vectors: list[Any]) -> tuple[list[Any], list[Any]]:
+        """For each pair of vectors, their even lanes and their odd lanes."""
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        lanes = [INTEGERS([INTEGER(2 * lane + first) for lane in range(LANES)]) for first in (0, 1)]
+        evens, odds = ([self.builder.shuffle_vector(a, b, chosen) for a, b in pairs] for chosen in lanes)
+        return evens, odds
+
+    def replace(self, value: Any, comparison: str, limit: float) -> Any:
+        """`limit` in the lanes where `value <comparison> limit` holds. NaN stays NaN."""
+        return self.builder.select(
+            self.builder.fcmp_ordered(comparison, value, constant(limit)), constant(limit), value
+        )
+
+    def expm1(self, x: Any) -> Any:
+        """exp(x) - 1 to float32 rounding, with x held to ±60."""
+        builder = self.builder
+        x = self.replace(self.replace(x, ">", 60), "<", -60)
+        # x = k ln 2 + r. Adding 1.5 × 2^23 rounds k to an integer and leaves it, with the exponent's bias of 127,
+        # in the lowest bits, from where a shift makes 2^k.
+        rounder = constant(1.5 * 2**23 + 127)
+        rounded = self.multiply_add(x, constant(1 / math.log(2)), rounder)
+        k = builder.fsub(rounded, rounder)
+        power = builder.bitcast(
+            builder.shl(builder.bitcast(rounded, INTEGERS), INTEGERS([INTEGER(23)] * LANES)), VECTOR
+        )
+        coarse = round(math.log(2) * 2**12) / 2**12  # times k, this is exact
+        r = self.multiply_add(k, constant(coarse - math.log(2)), self.multiply_add(k, constant(-coarse), x))
+        series = constant(1 / math.factorial(7))
+        for order in range(6, 0, -1):
+            series = self.multiply_add(series, r, constant(1 / math.factorial(order)))
+        return self.multiply_add(builder.fmul(series, r), power, builder.fsub(power, constant(1)))
+
+    def _first(self, count: Any) -> Any:
+        lanes = INTEGERS([INTEGER(lane) for lane in range(LANES)])
+        return self.builder.icmp_signed("<", lanes, self.broadcast(self.builder.trunc(count, INTEGER)))

@@ -1,0 +1,96 @@
+"""Matrix products. The right-hand matrix is packed into panels, PANEL columns each, which are read front to back."""
+
+import numpy as np
+
+from recall_rl.agents.kernels.compile import kernel, routine
+from recall_rl.agents.kernels.instructions import LANES
+from recall_rl.agents.kernels.tiles import PANEL, TILE_ROWS, dot_rows, multiply_tile, transpose_tile
+from recall_rl.agents.kernels.vectors import address, load, store
+
+# A block of a panel stays in the first-level cache, and a block of the left-hand matrix in the second.
+DEPTH_BLOCK = 128
+ROW_BLOCK = 40 * TILE_ROWS
+
+
+def panels_shape(depth: int, columns: int) -> tuple[int, int, int]:
+    return -(-columns // PANEL), -(-depth // LANES) * LANES, PANEL
+
+
+@kernel
+def pack(matrix: np.ndarray, panels: np.ndarray) -> None:
+    depth, columns = matrix.shape
+    for k in range(depth):
+        for j in range(0, columns, LANES):
+            target = address(panels) + (j // PANEL * panels.shape[1] + k) * PANEL + j % PANEL
+            store(target, load(address(matrix) + k * columns + j, columns - j), LANES)
+
+
+@kernel
+def pack_transposed(matrix: np.ndarray, panels: np.ndarray) -> None:
+    columns, depth = matrix.shape
+    for j in range(0, columns, LANES):
+        for k in range(0, depth, LANES):
+            target = address(panels) + (j // PANEL * panels.shape[1] + k) * PANEL + j % PANEL
+            transpose_tile(address(matrix) + j * depth + k, depth, columns - j, depth - k, target)
+
+
+@routine
+def multiply_at(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_column: int, panels: int, start: int, start_row: int,
+    c: int, backwards: bool,
+) -> None:  # fmt: skip
+    """c[rows, columns] = start + a[rows, depth] @ panels, by addresses and strides.
+
+    A caller that alternates `backwards` finds the panels that it used last still in the cache.
+    """
+    panel_count, panel_depth = (columns + PANEL - 1) // PANEL, (depth + LANES - 1) // LANES * LANES
+    block = depth if rows <= 2 * TILE_ROWS else DEPTH_BLOCK
+    for top in range(0, rows, ROW_BLOCK):
+        bottom = top + ROW_BLOCK if top + ROW_BLOCK < rows else rows
+        for k in range(0, depth, block):
+            first, first_row = (c, columns) if k else (start, start_row)
+            for index in range(panel_count):
+                panel = panel_count - 1 - index if backwards else index
+                i, j = top, panel * PANEL
+                width = PANEL if j + PANEL < columns else columns - j
+                for tiles_left in range((bottom - top + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
+                    height = (bottom - i) // tiles_left
+                    multiply_tile(
+                        height, width, block if k + block < depth else depth - k,
+                        a + i * a_row + k * a_column, a_row, a_column, panels + (panel * panel_depth + k) * PANEL,
+                        first + i * first_row + j if first else 0, first_row, c + i * columns + j, columns,
+                    )  # fmt: skip
+                    i += height
+
+
+@kernel
+def multiply(a: np.ndarray, transposed: bool, panels: np.ndarray, bias: np.ndarray, c: np.ndarray) -> None:
+    """c = bias + (a or its transpose) @ panels. The bias may be empty."""
+    depth, a_row, a_column = (a.shape[0], 1, a.shape[1]) if transposed else (a.shape[1], a.shape[1], 1)
+    start = address(bias) if bias.size else 0
+    # Typed constants, or Numba would compile the routine again for these very values.
+    rows, columns, same_row, forwards = c.shape[0], c.shape[1], np.int64(0), np.bool_(False)
+    multiply_at(
+        rows, columns, depth, address(a), a_row, a_column, address(panels), start, same_row, address(c), forwards
+    )
+
+
+@routine
+def add_products(x: int, x_row: int, rows: int, weight: np.ndarray, bias: np.ndarray, y: int, keep: bool) -> None:
+    """y = x @ weight.T + bias, plus y itself with `keep`. It reads the weights where they lie, which suits acting."""
+    columns, depth = weight.shape
+    for j in range(0, columns, LANES):
+        count = columns - j
+        for i in range(rows):
+            target = y + i * columns + j
+            value = dot_rows(x + i * x_row, address(weight) + j * depth, count, depth) + load(address(bias) + j, count)
+            store(target, value + load(target, count) if keep else value, count)
+
+
+@kernel
+def sum_rows(matrix: np.ndarray, sums: np.ndarray) -> None:
+    rows, columns = matrix.shape
+    for i in range(rows):
+        for j in range(0, columns, LANES):
+            value, count = load(address(matrix) + i * columns + j, columns - j), columns - j
+            store(address(sums) + j, value + load(address(sums) + j, count) if i else value, count)

@@ -1,0 +1,126 @@
+"""One LSTM, GRU or tanh layer over packed pieces: `sizes[t]` rows for step t, longest pieces first."""
+
+import numpy as np
+from torch import nn
+
+from recall_rl.agents.kernels.cells import GRU, LSTM, RNN, cell_backward, cell_forward
+from recall_rl.agents.kernels.compile import kernel
+from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.instructions import LANES
+from recall_rl.agents.kernels.matmul import add_products, multiply_at
+from recall_rl.agents.kernels.scratch import Scratch
+from recall_rl.agents.kernels.vectors import address, load, store
+
+KINDS = {"LSTM": LSTM, "GRU": GRU, "RNN_TANH": RNN}
+
+
+class Recurrent:
+    """Layer `index` of a torch module. Its h, and then any c, lie in the state's columns from `column` on."""
+
+    def __init__(self, module: nn.RNNBase, index: int, column: int) -> None:
+        self.kind, self.column = KINDS[module.mode], column
+        self.input, self.hidden = (
+            Affine(getattr(module, f"weight_{side}_l{index}"), getattr(module, f"bias_{side}_l{index}"))
+            for side in ("ih", "hh")
+        )
+        self.affines = [self.input, self.hidden]
+        self.input_size, self.output_size = self.input.input_size, self.hidden.input_size
+        self.state_end = column + self.output_size * (2 if self.kind == LSTM else 1)
+        self._scratch = Scratch()
+
+    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+        projections = self._scratch("projections", 2, len(x), self.input.output_size)
+        y = self._scratch("step", len(x), self.output_size)
+        weights = self.input.weight, self.input.bias, self.hidden.weight, self.hidden.bias
+        _step(self.kind, x, *weights, state, next_state, self.column, projections, y)
+        return y
+
+    def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        scratch, rows, size = self._scratch, len(x), self.output_size
+        gates = self.input.forward(x, None if self.kind == GRU else self.input.bias + self.hidden.bias)
+        recurrent = scratch("recurrent", *gates.shape) if self.kind == GRU else gates
+        h_before, h = scratch("h_before", rows, size), scratch("h", rows, size)
+        c = scratch("c", rows if self.kind == LSTM else 0, size)
+        self._saved = sizes, state, self.column, gates, recurrent, h_before, c
+        _forward(self.kind, self.hidden.pack_forward(), self.hidden.bias, h, *self._saved)
+        return h
+
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+        _, state, _, d_gates, d_recurrent, h_before, _ = self._saved
+        carried = self._scratch("carried", 2, len(state), self.output_size)
+        carried.fill(0)
+        _backward(self.kind, self.hidden.pack_backward(), d_y, carried, *self._saved)
+        d_x = self.input.backward(d_gates, to_input, to_weights)
+        if to_weights:
+            self.hidden.weight_gradients(h_before, d_recurrent, None if self.kind == GRU else self.input.d_bias)
+        return d_x
+
+
+@kernel
+def _step(
+    kind: int, x: np.ndarray, w_input: np.ndarray, b_input: np.ndarray, w_hidden: np.ndarray, b_hidden: np.ndarray,
+    state: np.ndarray, next_state: np.ndarray, column: int, projections: np.ndarray, y: np.ndarray,
+) -> None:  # fmt: skip
+    (rows, size), width, stride = y.shape, w_input.shape[0], state.shape[1]
+    gates = address(projections)
+    recurrent = gates + rows * width if kind == GRU else gates
+    add_products(address(x), x.shape[1], rows, w_input, b_input, gates, np.bool_(False))
+    add_products(address(state) + column, stride, rows, w_hidden, b_hidden, recurrent, kind != GRU)
+    for i in range(rows):
+        before, after = address(state) + i * stride + column, address(next_state) + i * stride + column
+        cell_forward(kind, size, gates + i * width, recurrent + i * width, before, before + size, after, after + size)
+        for j in range(0, size, LANES):
+            store(address(y) + i * size + j, load(after + j, size - j), size - j)
+
+
+@kernel
+def _forward(
+    kind: int, panels: np.ndarray, bias: np.ndarray, h: np.ndarray, sizes: np.ndarray, state: np.ndarray, column: int,
+    gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+) -> None:  # fmt: skip
+    size, width = h.shape[1], gates.shape[1]
+    last_h, last_c, stride = address(state) + column, address(state) + column + size, state.shape[1]
+    row = np.int64(0)
+    for t in range(len(sizes)):
+        before, product = address(h_before) + row * size, address(recurrent) + row * width
+        for i in range(sizes[t]):
+            for j in range(0, size, LANES):
+                store(before + i * size + j, load(last_h + i * stride + j, size - j), size - j)
+        start, start_row = (address(bias), 0) if kind == GRU else (product, width)
+        multiply_at(
+            sizes[t], width, size, before, size, np.int64(1), address(panels), start, start_row, product, t % 2 == 1
+        )
+        next_h, next_c = address(h) + row * size, address(c) + row * size
+        for i in range(sizes[t]):
+            cell_forward(
+                kind, size, address(gates) + (row + i) * width, product + i * width,
+                before + i * size, last_c + i * stride, next_h + i * size, next_c + i * size,
+            )  # fmt: skip
+        last_h, last_c, stride = next_h, next_c, size
+        row += sizes[t]
+
+
+@kernel
+def _backward(
+    kind: int, panels: np.ndarray, d_y: np.ndarray, carried: np.ndarray, sizes: np.ndarray, state: np.ndarray,
+    column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+) -> None:  # fmt: skip
+    (row, size), width = d_y.shape, gates.shape[1]
+    d_h, d_c = address(carried), address(carried) + len(state) * size
+    for t in range(len(sizes) - 1, -1, -1):
+        row -= sizes[t]
+        last_c, stride = address(state) + column + size, state.shape[1]
+        if t:
+            last_c, stride = address(c) + (row - sizes[t - 1]) * size, size
+        product = address(recurrent) + row * width
+        for i in range(sizes[t]):
+            at = (row + i) * size
+            cell_backward(
+                kind, size, address(gates) + (row + i) * width, product + i * width, address(h_before) + at,
+                last_c + i * stride, address(c) + at, address(d_y) + at, d_h + i * size, d_c + i * size,
+            )  # fmt: skip
+        if t:
+            start = d_h if kind == GRU else 0
+            multiply_at(
+                sizes[t], size, width, product, width, np.int64(1), address(panels), start, size, d_h, t % 2 == 1
+            )

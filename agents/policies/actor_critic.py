@@ -1,0 +1,93 @@
+"""sb3-contrib's policy interface, for every space and with masks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from recall_rl.agents.acting.predict import predict
+from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.cores.timelines import Grid
+from recall_rl.agents.policies.encoder import Encoder, stand_in
+from recall_rl.base.spaces.actions import ActionSpec
+
+Pair = tuple[torch.Tensor, ...]
+
+
+class ActorCritic(RecurrentActorCriticPolicy):
+    """Tensors of actions count from zero, whatever the space's `start`. `predict` returns what the env takes."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+        self._build_modules(observation_space, ActionSpec(action_space).flat_space, *args, **kwargs)
+        self.action_space = action_space
+
+    def _build_modules(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        space = self.observation_space
+        options = stand_in(space, self.features_extractor_class, self.features_extractor_kwargs, self.normalize_images)
+        extractor = super().make_features_extractor() if options is None else Encoder(space, **options)
+        extractor._features_dim = int(extractor.features_dim)  # a NumPy integer for MultiDiscrete, which LSTM refuses
+        return extractor
+
+    def extract_features(self, obs: Any, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
+        if not isinstance(self.features_extractor, Encoder):
+            return super().extract_features(obs, features_extractor)
+        if self.share_features_extractor:
+            return self.features_extractor(obs)
+        return self.pi_features_extractor(obs), self.vf_features_extractor(obs)
+
+    def forward(  # type: ignore[override]
+        self, obs: Any, lstm_states: RNNStates, episode_starts: torch.Tensor, deterministic: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, RNNStates]:
+        network = network_of(self)
+        state = network.layout.from_states(lstm_states)
+        distribution, values, state = network.run(obs, state, Grid(episode_starts, len(state)))
+        actions = distribution.get_actions(deterministic=deterministic)
+        states = network.layout.to_states(network.remember(state, actions), state.device)
+        return actions.reshape(-1, *network.actions.shape), values, distribution.log_prob(actions), states
+
+    def get_distribution(  # type: ignore[override]
+        self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor
+    ) -> tuple[Distribution, Pair]:
+        network = network_of(self)
+        state = network.layout.from_pair(lstm_states)
+        distribution, _, state = network.run(obs, state, Grid(episode_starts, len(state)), critic=False)
+        return distribution, network.layout.to_pair(state)
+
+    def predict_values(self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        network = network_of(self)
+        state = network.layout.from_pair(lstm_states)
+        return network.run(obs, state, Grid(episode_starts, len(state)), actor=False).values
+
+    def evaluate_actions(  # type: ignore[override]
+        self, obs: Any, actions: torch.Tensor, lstm_states: RNNStates, episode_starts: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        network = network_of(self)
+        state, actions = network.layout.from_states(lstm_states), actions.reshape(-1, network.actions.width).float()
+        distribution, values, _ = network.run(obs, state, Grid(episode_starts, len(state)), actions)
+        return values, distribution.log_prob(network.sb3_actions(actions)), distribution.entropy()
+
+    def _predict(  # type: ignore[override]
+        self, observation: Any, lstm_states: Pair, episode_starts: torch.Tensor, deterministic: bool = False
+    ) -> tuple[torch.Tensor, Pair]:
+        network = network_of(self)
+        distribution, pair = self.get_distribution(observation, lstm_states, episode_starts)
+        actions = distribution.get_actions(deterministic=deterministic)
+        return actions, network.layout.to_pair(network.remember(network.layout.from_pair(pair), actions))
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        return predict(self, observation, state, episode_start, deterministic, action_masks)

@@ -1,0 +1,156 @@
+"""Raw observations of any space as one row of features."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import nn
+
+from recall_rl.base.arrays import Arrays, named
+from recall_rl.base.moments import merge_moments
+from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+
+SMALLEST_IMAGE = 8  # a smaller grid is flattened
+SMALLEST_NATURE_IMAGE = 36
+NORMALIZED_LIMIT = 10.0
+
+
+class Encoder(BaseFeaturesExtractor):
+    """Flat sensors side by side, categories as one-hot, and then the features of each image.
+
+    :param cnn_output_dim: Features per image; with 0, images are flattened too.
+    :param normalize_observations: Standardise the flat Box values by running statistics, which `observe` updates.
+    """
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+    count: torch.Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        cnn_output_dim: int = 128,
+        normalize_images: bool = True,
+        normalize_observations: bool = False,
+    ) -> None:
+        sensors = ObservationSpec(observation_space).sensors
+        self.images = {key: sensor for key, sensor in sensors.items() if cnn_output_dim and _is_image(sensor)}
+        self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
+        width = sum(sensor.width for sensor in self.flat.values())
+        super().__init__(observation_space, width + cnn_output_dim * len(self.images))
+        self.normalize_images = normalize_images
+        self.normalize_observations = normalize_observations and width > 0
+        self.cnns = nn.ModuleList(_convolutions(sensor.shape, cnn_output_dim) for sensor in self.images.values())
+        if self.normalize_observations:
+            self.register_buffer("mean", torch.zeros(width))
+            self.register_buffer("variance", torch.ones(width))
+            self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, observations: Any) -> torch.Tensor:
+        observations = named(observations)
+        parts = [self._values(sensor, observations[key]) for key, sensor in self.flat.items()]
+        if self.normalize_observations:
+            standard = (torch.cat(parts, dim=1) - self.mean) / (self.variance + 1e-8).sqrt()
+            parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
+        for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
+            image = self._values(sensor, observations[key]).unflatten(1, sensor.shape)
+            parts.append(cnn(image.movedim(1 + _channel_axis(sensor.shape), 1)))
+        return torch.cat(parts, dim=1)
+
+    def flat_features(self, observations: Arrays) -> np.ndarray:
+        """`forward` in NumPy on the CPU, for the flat sensors."""
+        rows = self._flat_values(observations)
+        if not self.normalize_observations:
+            return rows
+        standard = (rows - self.mean.numpy()) / np.sqrt(self.variance.numpy() + 1e-8)
+        return np.minimum(np.maximum(standard, -NORMALIZED_LIMIT), NORMALIZED_LIMIT)
+
+    def observe(self, observations: Arrays) -> None:
+        """Add a batch to the running statistics."""
+        if not self.normalize_observations:
+            return
+        before = self.mean.cpu().double().numpy(), self.variance.cpu().double().numpy(), int(self.count)
+        mean, variance, count = merge_moments(*before, self._flat_values(observations))
+        sensors = self.flat.values()
+        is_box = np.repeat([isinstance(s.space, spaces.Box) for s in sensors], [s.width for s in sensors])
+        self.mean.copy_(torch.from_numpy(np.where(is_box, mean, 0)))
+        self.variance.copy_(torch.from_numpy(np.where(is_box, variance, 1)))
+        self.count.fill_(count)
+
+    def _flat_values(self, observations: Arrays) -> np.ndarray:
+        arrays = named(observations)
+        parts = [sensor.features(arrays[key], self.normalize_images) for key, sensor in self.flat.items()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _values(self, sensor: Sensor, rows: torch.Tensor) -> torch.Tensor:
+        flat = rows.reshape(-1, int(np.prod(sensor.shape)))
+        if sensor.one_hot is not None:
+            return one_hot(flat, sensor.one_hot)
+        return flat.float() / 255 if self.normalize_images and sensor.is_pixels else flat.float()
+
+
+def one_hot(categories: torch.Tensor, table: Any) -> torch.Tensor:
+    """`OneHot.__call__` in torch, as float32."""
+    columns, values = (torch.as_tensor(array, device=categories.device) for array in (table.columns, table.values))
+    return (categories.long().index_select(1, columns) == values).float()
+
+
+def extract(extractor: nn.Module, obs: Any, space: spaces.Space, normalize_images: bool) -> torch.Tensor:
+    """Features from raw tensors. SB3's extractors, and users' own, expect SB3's preprocessing first."""
+    return extractor(obs if isinstance(extractor, Encoder) else preprocess_obs(obs, space, normalize_images))
+
+
+def stand_in(space: spaces.Space, extractor_class: type, options: dict[str, Any], normalize_images: bool) -> Any:
+    """Arguments for an `Encoder` if one of SB3's extractors was chosen and cannot take `space`; otherwise None."""
+    spec = ObservationSpec(space)
+    sensors = spec.sensors.values()
+    fits = all(map(_sb3_can_flatten, sensors))
+    if extractor_class is FlattenExtractor:
+        fits, size = fits and not spec.is_dict, 0
+    elif extractor_class in (NatureCNN, CombinedExtractor):
+        lone = extractor_class is NatureCNN
+        takes_floats = options.get("normalized_image", not normalize_images)
+        images = [sensor for sensor in sensors if sensor.is_pixels or (takes_floats and len(sensor.shape) == 3)]
+        fits &= all(min(image.shape[1:]) >= SMALLEST_NATURE_IMAGE for image in images)
+        fits &= not spec.is_dict and bool(images) if lone else spec.is_dict
+        size = options.get("features_dim", 512) if lone else options.get("cnn_output_dim", 256)
+    else:
+        return None
+    return None if fits else {"cnn_output_dim": size, "normalize_images": normalize_images}
+
+
+def _sb3_can_flatten(sensor: Sensor) -> bool:
+    if sensor.counts is None:
+        return bool(sensor.shape)
+    return len(sensor.shape) <= 1 and not sensor.low.any()
+
+
+def _channel_axis(shape: tuple[int, ...]) -> int:
+    """The odd one out if two sides are equal, and otherwise the smaller end."""
+    if shape[1] in (shape[0], shape[2]):
+        return 0 if shape[1] == shape[2] else 2
+    return 0 if shape[0] <= shape[2] else 2
+
+
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[:2] if _channel_axis(shape) else shape[1:]
+
+
+def _is_image(sensor: Sensor) -> bool:
+    return sensor.counts is None and len(sensor.shape) == 3 and min(_sides(sensor.shape)) >= SMALLEST_IMAGE
+
+
+def _convolutions(shape: tuple[int, ...], output_size: int) -> nn.Module:
+    channels, sides = shape[_channel_axis(shape)], _sides(shape)
+    if min(sides) >= SMALLEST_NATURE_IMAGE:
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # (channels, kernel, stride), as in SB3's NatureCNN
+    else:
+        plan = [(16, 4, 2), (32, 3, 2)] if min(sides) >= 16 else [(16, 3, 1), (32, 3, 1)]
+    layers: list[nn.Module] = []
+    for next_channels, kernel, stride in plan:
+        layers += [nn.Conv2d(channels, next_channels, kernel, stride), nn.ReLU()]
+        channels, sides = next_channels, tuple((side - kernel) // stride + 1 for side in sides)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * sides[0] * sides[1], output_size), nn.ReLU())

@@ -1,0 +1,33 @@
+"""VecNormalize's treatment of observations, frozen and without SB3."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recall_rl.base.arrays import Arrays, named, unnamed
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    means: dict[str, np.ndarray]  # by sensor key; other sensors pass unchanged
+    deviations: dict[str, np.ndarray]
+    limit: float
+
+    @classmethod
+    def of(cls, vec_normalize: Any) -> "Normalizer | None":
+        if vec_normalize is None or not vec_normalize.norm_obs:
+            return None
+        statistics = named(vec_normalize.obs_rms)
+        deviations = {key: np.sqrt(moments.var + vec_normalize.epsilon) for key, moments in statistics.items()}
+        return cls(
+            {key: moments.mean.copy() for key, moments in statistics.items()}, deviations, vec_normalize.clip_obs
+        )
+
+    def __call__(self, observations: Arrays) -> Arrays:
+        arrays = dict(named(observations))
+        for key, mean in self.means.items():
+            arrays[key] = np.clip((arrays[key] - mean) / self.deviations[key], -self.limit, self.limit).astype(
+                np.float32
+            )
+        return unnamed(arrays)

@@ -1,0 +1,80 @@
+"""Envs that several test modules share."""
+
+from copy import deepcopy
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Anything(gym.Env):
+    """Random observations and rewards for any spaces. Episodes end both ways, and it insists on valid actions."""
+
+    def __init__(self, observation_space=None, action_space=None, limit=9, end_chance=0.15):
+        self.observation_space = deepcopy(spaces.Box(-1, 1, (3,)) if observation_space is None else observation_space)
+        self.action_space = deepcopy(spaces.Discrete(3) if action_space is None else action_space)
+        self.limit, self.end_chance = limit, end_chance
+        self.actions = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        is_box = isinstance(self.action_space, spaces.Box)
+        assert self.action_space.contains(np.asarray(action) if is_box else action), action
+        self.actions.append(action)
+        self.steps += 1
+        ends = self.np_random.random() < self.end_chance
+        return self.observation_space.sample(), self.np_random.normal(), ends, self.steps >= self.limit, {}
+
+
+class Gates(gym.Env):
+    """The mask changes at every step, and a forbidden action raises. The allowed one nearest the cue pays.
+
+    `source` is where the mask is offered: "method", "info" or "observation".
+    """
+
+    def __init__(self, source="method", action_space=None, length=4):
+        self.source, self.length = source, length
+        self.action_space = spaces.Discrete(4) if action_space is None else action_space
+        self.first = np.reshape(getattr(self.action_space, "start", 0), -1)
+        if isinstance(self.action_space, spaces.MultiBinary):
+            self.branches = [2] * self.action_space.n
+        else:
+            self.branches = np.reshape(getattr(self.action_space, "nvec", getattr(self.action_space, "n", 0)), -1)
+        self.observation_space = spaces.Box(-1, 1, (1,))
+        if source == "observation":
+            self.observation_space = spaces.Dict(
+                cue=self.observation_space, action_mask=spaces.MultiBinary(int(sum(self.branches)))
+            )
+        if source == "method":
+            self.action_masks = lambda: self.masks
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.cue = 0, self.np_random.choice([-1, 1])
+        return self._observe()
+
+    def step(self, action):
+        choices = np.reshape(action, -1) - self.first
+        assert all(mask[choice] for mask, choice in zip(self.masks, choices, strict=True)), (
+            "a forbidden action was taken"
+        )
+        best = np.flatnonzero(self.masks[0])[0 if self.cue < 0 else -1]
+        self.steps += 1
+        observation, info = self._observe()
+        return observation, float(choices[0] == best) / self.length, self.steps == self.length, False, info
+
+    def _observe(self):
+        self.masks = [self.np_random.permutation(size) < max(1, size // 2) for size in self.branches]
+        cue, flat = (
+            np.array([self.cue if self.steps == 0 else 0], np.float32),
+            np.concatenate(self.masks).astype(np.int8),
+        )
+        if self.source == "observation":
+            return {"cue": cue, "action_mask": flat}, {}
+        return cue, {"action_mask": flat} if self.source == "info" else {}

@@ -1,0 +1,137 @@
+"""`make`: a model with tuned settings, in one line."""
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.policies.memory import MemoryPolicy
+from recall_rl.agents.ppo.algorithm import RecurrentPPO
+from recall_rl.base.arguments import check_integer, unknown_name
+from recall_rl.presets.horizon import probe, time_limit
+from recall_rl.presets.settings import fit_ppo, read_preset
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
+
+ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {"ppo": (RecurrentPPO, fit_ppo)}
+# Packages that register their envs only when imported, by the prefix of their ids.
+_REGISTRARS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
+
+
+@dataclass
+class Plan:
+    algorithm: Any
+    env: VecEnv
+    settings: dict[str, Any]  # the constructor's other arguments
+    steps: int  # the preset's budget
+    probe_steps: int  # env steps spent on finding the horizon
+
+    def build(self) -> Any:
+        return self.algorithm(env=self.env, **self.settings)
+
+
+def make(
+    env: str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | VecEnv,
+    algo: str = "ppo",
+    *,
+    seed: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    n_envs: int | None = None,
+    core: str | type[Core] | None = None,
+    memory_size: int | None = None,
+    memory_horizon: int | None = None,
+    **overrides: Any,
+) -> Any:
+    """A model with the task's preset, or with sound defaults for its spaces.
+
+    :param env: A Gymnasium id, an env, a function that returns one, or a VecEnv.
+    :param env_kwargs: For the id or the function.
+    :param memory_horizon: How far back the agent may need to remember. It sets the rollout, the window and the
+        discount. If unset, it is the time limit or the length of a few random episodes.
+    :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's.
+    """
+    options = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
+    return plan(env, algo, seed=seed, env_kwargs=env_kwargs, n_envs=n_envs, **options, **overrides).build()
+
+
+def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | None = None, **overrides: Any) -> Plan:
+    """Everything that `make` decides, from the same arguments."""
+    if algo not in ALGORITHMS:
+        raise ValueError(unknown_name("algo", algo, ALGORITHMS))
+    algorithm, fit = ALGORITHMS[algo]
+    memory = {name: overrides.pop(name, None) for name in ("core", "memory_size", "memory_horizon")}
+    memory = {name: value for name, value in memory.items() if value is not None}
+    known = [name for name in inspect.signature(algorithm).parameters if name[0] != "_"]
+    for name in overrides.keys() - known:
+        raise TypeError(unknown_name("setting", name, [*known, "core", "memory_size", "memory_horizon", "n_envs"]))
+    for name, value in ("n_envs", n_envs), ("seed", overrides.get("seed")):
+        if value is not None:
+            check_integer(name, value, int(name == "n_envs"))
+
+    factory = env_factory(env, env_kwargs)
+    first = monitored(factory()) if factory else None
+    venv = vectorize(env if first is None else first)
+    if not factory and n_envs not in (None, venv.num_envs):
+        raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
+    preset = read_preset(algo, _env_id(venv), venv.action_space)
+    steps, preset_envs = preset.pop("steps"), preset.pop("n_envs")
+
+    policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
+    horizon = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
+    horizon, probe_steps = (time_limit(venv) if horizon is None else horizon), 0
+    if horizon is None:
+        horizon, probe_steps = _probe(venv, overrides.get("seed"))
+    horizon = check_integer("memory_horizon", horizon, 1)
+    policy = overrides.setdefault("policy", "MemoryPolicy")
+    if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
+        policy_kwargs["memory_horizon"] = horizon
+        if "features_extractor_class" in policy_kwargs:
+            preset["policy_kwargs"].pop("normalize_observations", None)
+    elif memory.keys() - {"memory_horizon"}:
+        raise ValueError(f"core and memory_size are settings of MemoryPolicy, not of {policy}")
+    else:
+        preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
+
+    if factory:
+        others = [lambda: monitored(factory())] * ((n_envs or preset_envs) - 1)
+        venv = SerialVecEnv([lambda: monitored(first), *others])
+    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, venv.num_envs)
+    return Plan(algorithm, venv, settings, steps, probe_steps)
+
+
+def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
+    """None for an env that is already built."""
+    if isinstance(env, str):
+        for prefix, package in _REGISTRARS.items():
+            if env.startswith(prefix):
+                try:
+                    importlib.import_module(package)
+                except ModuleNotFoundError as error:
+                    raise ModuleNotFoundError(f"{env} needs a package: pip install {package}") from error
+        return lambda: gym.make(env, **env_kwargs or {})
+    if callable(env):
+        return lambda: env(**env_kwargs or {})
+    if env_kwargs:
+        raise ValueError("env_kwargs cannot reach an env that is already built. Pass an id or a function instead.")
+    return None
+
+
+def _env_id(venv: VecEnv) -> str | None:
+    try:
+        return venv.get_attr("spec", 0)[0].id
+    except (AttributeError, NotImplementedError, TypeError, IndexError):
+        return None
+
+
+def _probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
+    normalizer = unwrap_vec_normalize(venv)
+    inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        if seed is not None:
+            inner.seed(int(seed))
+    return probe(inner, seed)

@@ -1,0 +1,42 @@
+"""How many steps a task's episodes last."""
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.wrappers.feed import Feed
+
+# A longer time limit is a safety net that says little about the episodes.
+LONGEST_TRUSTED_LIMIT = 2048
+PROBE_EPISODES = 5
+PROBE_STEPS = 1000  # once one episode has ended
+MOST_PROBE_STEPS = 20_000
+ENDLESS_HORIZON = 128
+
+
+def time_limit(venv: VecEnv) -> int | None:
+    """Gymnasium's, or POPGym's `max_episode_length`."""
+    base = venv.unwrapped
+    if not isinstance(base, DummyVecEnv | SubprocVecEnv):
+        return None
+    for name in "_max_episode_steps", "max_episode_length":
+        limit = base.get_attr(name, 0)[0] if base.has_attr(name) else None
+        if isinstance(limit, int | np.integer) and 0 < limit <= LONGEST_TRUSTED_LIMIT:
+            return int(limit)
+    return None
+
+
+def probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
+    """The longest of a few episodes of random actions, and the env steps that this took."""
+    feed, spec, rng = Feed(venv), ActionSpec(venv.action_space), np.random.default_rng(seed)
+    obs, masks = feed.reset(0)
+    running, steps = np.zeros(venv.num_envs, np.int64), 0
+    lengths: list[int] = []
+    while len(lengths) < PROBE_EPISODES and steps < (PROBE_STEPS if lengths else MOST_PROBE_STEPS):
+        steps += venv.num_envs
+        obs, _, dones, infos = feed.step(spec.to_env(spec.random(venv.num_envs, masks, rng)), steps)
+        masks = feed.masks(obs, dones, infos)
+        running += 1
+        lengths += running[dones].tolist()
+        running[dones] = 0
+    return max([*lengths, *running.tolist()]) if lengths else ENDLESS_HORIZON, steps

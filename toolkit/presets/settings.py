@@ -1,0 +1,47 @@
+"""Read the preset files, and fit their settings to a task's horizon.
+
+A file has a `default` table and a table under `tasks` for each pattern of env ids, later ones winning. Any of them may
+hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for `n_envs`,
+`memory_horizon`, `minibatches` and `steps`, the budget that `recall train` uses.
+"""
+
+import tomllib
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any
+
+from gymnasium import spaces
+
+
+def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> dict[str, Any]:
+    tables = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
+    matches = [table for pattern, table in tables["tasks"].items() if fnmatchcase(env_id or "", pattern)]
+    preset: dict[str, Any] = {}
+    for table in tables["default"], *matches:
+        kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous")}
+        preset = merged(
+            merged(preset, table), kinds["continuous" if isinstance(action_space, spaces.Box) else "discrete"]
+        )
+    return preset
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`policy_kwargs` merge key by key, and everything else is replaced."""
+    return base | changes | {"policy_kwargs": (base.get("policy_kwargs") or {}) | (changes.get("policy_kwargs") or {})}
+
+
+def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
+    """What neither names follows from the horizon, and the preset gives way to the overrides."""
+    settings = merged(preset, overrides)
+    minibatches = settings.pop("minibatches")
+    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon))
+    # Whole episodes, if they all have the horizon's length, and at least 32 steps.
+    n_steps = settings.setdefault("n_steps", horizon * -(-32 // horizon))
+    window = settings.setdefault("sequence_length", horizon)
+    if not all(type(value) is int for value in (n_steps, window)):
+        return settings  # the constructor names what is wrong
+    if "batch_size" not in overrides:
+        settings["batch_size"] = max(window, settings.get("batch_size", n_steps * n_envs // minibatches))
+    elif "sequence_length" not in overrides and type(overrides["batch_size"]) is int:
+        settings["sequence_length"] = min(window, overrides["batch_size"])
+    return settings
