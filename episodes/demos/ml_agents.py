@@ -1,0 +1,139 @@
+"""Unity ML-Agents `.demo` files: a header, a Brain message at byte 33, the records, and mostly the header again."""
+
+import warnings
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from recall_rl.episodes.demos import limits
+from recall_rl.episodes.demos.endings import finished_episode
+from recall_rl.episodes.demos.ml_agents_records import Behaviour, Record, observations
+from recall_rl.episodes.demos.protobuf import CutShortError, Message, frame_at
+from recall_rl.episodes.episode import Episode
+
+HEADER_BYTES = 33
+# The fields of the header.
+API_VERSION, STEPS, EPISODES = 1, 3, 4
+# How a header begins: version 1, then the tag of its name. No record begins so.
+HEADER_START = b"\x08\x01\x12"
+
+
+def read_ml_agents(path: Path) -> Iterator[Episode]:
+    with open(path, "rb") as file:
+        header = _header(file.read(HEADER_BYTES))
+    data = limits.read_file(path, limits.DEMO_FILE_BYTES)
+    try:
+        start, end = frame_at(data, HEADER_BYTES)
+    except ValueError as error:
+        raise ValueError(f"it is cut short or damaged before its first record: {error}") from None
+    positions = _find_records(path, data, end, header)
+    if not positions:
+        return
+    index = 0
+    try:
+        behaviour = Behaviour(Message(data[start:end]), _message_at(data, positions[0]))
+        first = behaviour.record(_message_at(data, positions[0]))
+        last = behaviour.record(_message_at(data, positions[index := len(positions) - 1]))
+    except ValueError as error:
+        raise ValueError(f"it is damaged at record {index}: {error}") from None
+    shapes = _shapes(first)
+    state_bytes = sum(part.nbytes for part in first.obs.values())
+    limits.check_claim(len(positions) * (state_bytes + behaviour.mask_size), len(data))
+    # Unity writes a record before it decides, so a record holds the action that led to it. In the files that Unity
+    # converted in November 2019 it holds the action that follows it, which leaves the last record with none.
+    is_converted = not (behaviour.has_typed_actions or len(last.continuous) or len(last.discrete))
+
+    records: list[Record] = []
+    for index, position in enumerate(positions):
+        try:
+            records.append(record := behaviour.record(_message_at(data, position)))
+            if _shapes(record) != shapes:
+                raise ValueError(f"its sensors are {_shapes(record)!r:.200}, but the first record has {shapes!r:.200}")
+        except ValueError as error:
+            raise ValueError(f"it is damaged at record {index}: {error}") from None
+        if record.done or index == len(positions) - 1:
+            if len(records) > 1:  # an episode can end before its first decision
+                try:
+                    episode = _episode(behaviour, records, is_converted)
+                except ValueError as error:
+                    raise ValueError(f"it is damaged in records {index + 1 - len(records)}-{index}: {error}") from None
+                yield episode
+            records = []
+
+
+def _header(data: bytes) -> Message:
+    if len(data) < HEADER_BYTES:
+        raise ValueError(f"it is cut short: it has {len(data)} bytes, and the header of a .demo file takes 33")
+    try:
+        header = _message_at(data, 0)
+        version, steps, episodes = (header.integer(field) for field in (API_VERSION, STEPS, EPISODES))
+        if not header.fields or steps < 0 or episodes < 0:
+            raise ValueError("it is blank or has a negative count")
+    except ValueError as error:
+        raise ValueError(f"it is not a .demo file, or its header is damaged: {error}") from None
+    if version not in (0, 1):
+        raise ValueError(f"its header has the version {version}, but only 0 and 1 are known")
+    return header
+
+
+def _find_records(path: Path, data: bytes, position: int, header: Message) -> "array[int]":
+    """Where each record is. Nothing is decoded yet, so a cut file is refused at once."""
+    steps = header.integer(STEPS)
+    # The counts are written when the recording is closed, which a game that crashes never does.
+    is_closed = bool(steps or header.integer(EPISODES))
+    positions = array("q")
+    while not _is_trailer(data, position):
+        try:
+            start, end = frame_at(data, position)
+            if start == end:
+                raise ValueError("it is blank")
+        except ValueError as error:
+            if isinstance(error, CutShortError) and positions and not is_closed:
+                warnings.warn(
+                    f"The recording {path} was never closed. Its {len(positions):,} whole records are kept, "
+                    f"and its last {len(data) - position:,} bytes left out.",
+                    stacklevel=2,
+                )
+                break
+            raise ValueError(f"it is cut short or damaged at record {len(positions)} of {steps}: {error}") from None
+        positions.append(position)
+        position = end
+        if len(positions) > steps > 0:
+            raise ValueError(f"it is damaged: it goes on after the {steps} records that its header counts")
+    if len(positions) < steps:
+        raise ValueError(f"it is cut short: it has {len(positions)} of the {steps} records that its header counts")
+    return positions
+
+
+def _is_trailer(data: bytes, position: int) -> bool:
+    """Whether all that is left is the second copy of the header, or the start of it, or nothing."""
+    if len(data) - position >= HEADER_BYTES:
+        return False
+    return data.startswith(HEADER_START, position) or data.startswith(data[position:], 1)
+
+
+def _message_at(data: bytes, position: int) -> Message:
+    start, end = frame_at(data, position)
+    return Message(data[start:end])
+
+
+def _shapes(record: Record) -> dict[str, tuple[tuple[int, ...], str]]:
+    return {key: (part.shape, part.dtype.char) for key, part in record.obs.items()}
+
+
+def _episode(behaviour: Behaviour, records: list[Record], is_converted: bool) -> Episode:
+    masks = None
+    if any(record.forbidden for record in records):
+        masks = np.ones((len(records), behaviour.mask_size), np.bool_)
+        for row, record in zip(masks, records, strict=True):
+            if record.forbidden:
+                np.logical_not(record.forbidden, out=row)
+    return finished_episode(
+        observations(records),
+        behaviour.actions(records[:-1] if is_converted else records[1:]),
+        [record.reward for record in records[1:]],
+        terminated=records[-1].done and not records[-1].max_step_reached,
+        action_masks=masks,
+    )
