@@ -1,0 +1,1 @@
+"""Training in Godot games, over the protocol of the Godot RL Agents plugin."""

@@ -1,0 +1,103 @@
+"""Find a game's program, run it, and be sure that it ends."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+GamePath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_EXPORT_SUFFIX = {"win32": ".exe", "darwin": ".app"}.get(sys.platform, ".x86_64")
+_LOG = logging.getLogger("recall_rl.godot")
+
+
+def find_command(env_path: GamePath) -> list[str]:
+    """The command for an exported game, or for a list of a program and its arguments."""
+    words = [env_path] if isinstance(env_path, str | os.PathLike) else env_path
+    if not (isinstance(words, Sequence) and words and all(isinstance(word, str | os.PathLike) for word in words)):
+        raise ValueError(f"env_path must be a path, or a list of a program and its arguments, not {env_path!r}")
+    program, *arguments = (os.fspath(word) for word in words)
+    return [_find_program(program), *arguments]
+
+
+def _find_program(name: str) -> str:
+    """An absolute path, so that a game still restarts after the working directory has changed."""
+    given = Path(name).expanduser()
+    for path in (given, Path(f"{given}{_EXPORT_SUFFIX}")):
+        programs = list(path.glob("Contents/MacOS/*")) if path.suffix == ".app" else []
+        if len(programs) > 1:
+            programs = [program for program in programs if program.name == path.stem]
+        program = programs[0] if programs else path
+        if program.is_file() and program.name != "project.godot":
+            if not os.access(program, os.X_OK):
+                raise PermissionError(f"The game {program} is not executable. Allow it with chmod +x.")
+            return str(program.absolute())
+    if found := shutil.which(name):
+        return str(Path(found).absolute())
+    project = given.parent if given.name == "project.godot" else given
+    if (project / "project.godot").is_file():
+        raise ValueError(
+            f"{name} is a Godot project. Export it, or run it through the engine: "
+            f"env_path={['godot', '--path', str(project)]}"
+        )
+    raise FileNotFoundError(f"There is no exported game or program at {name!r}")
+
+
+class GameProcess:
+    """A game in a process group of its own, so Ctrl-C reaches only the trainer and `stop` reaches any children."""
+
+    def __init__(self, command: list[str]) -> None:
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+        self._last_lines: deque[str] = deque(maxlen=20)
+        # A full pipe would block the game, and a log file would grow for as long as training lasts.
+        self._reader = threading.Thread(target=self._read_output, daemon=True)
+        self._reader.start()
+
+    def ending(self, wait: float = 0) -> str | None:
+        """How the game ended, or None if it still runs after `wait` seconds."""
+        try:
+            status = self._process.wait(wait)
+        except subprocess.TimeoutExpired:
+            return None
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+    def last_output(self) -> str:
+        return "\n".join(self._last_lines.copy())
+
+    def stop(self, grace: float) -> None:
+        """Give the game `grace` seconds to end by itself, then kill whatever is left of it."""
+        try:
+            self.ending(grace)
+        finally:
+            if sys.platform == "win32":
+                if self._process.poll() is None:
+                    command = ["taskkill", "/F", "/T", "/PID", str(self._process.pid)]
+                    subprocess.run(command, capture_output=True, check=False)
+            else:
+                # macOS refuses with PermissionError when only zombies are left in the group.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.wait()
+        if self._reader is not threading.current_thread():  # the garbage collector may run on any thread
+            self._reader.join(1)
+
+    def _read_output(self) -> None:
+        output = self._process.stdout
+        assert output is not None
+        with output:
+            while data := output.readline(1000):
+                if line := data.decode(errors="replace").rstrip():
+                    self._last_lines.append(line)
+                    _LOG.debug("[%d] %s", self._process.pid, line)
