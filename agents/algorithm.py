@@ -1,6 +1,7 @@
 """What Recall's algorithms add to SB3's base class."""
 
 import inspect
+import os
 import warnings
 from typing import Any
 
@@ -18,7 +19,7 @@ from recall_rl.agents.policies.network import is_overridden
 from recall_rl.base.arguments import check_number, unknown_name
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.feed import Feed
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 
 class Algorithm(BaseAlgorithm):
@@ -27,6 +28,8 @@ class Algorithm(BaseAlgorithm):
     _last_state: np.ndarray
     _last_masks: np.ndarray | None = None
     _feed: Feed
+    # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
+    _is_mid_step = False
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
@@ -59,6 +62,10 @@ class Algorithm(BaseAlgorithm):
         except (NotImplementedError, AttributeError):
             warnings.warn("The env cannot be seeded, so this run may not repeat exactly", stacklevel=2)
 
+    def _initialize_from(self, path: str | os.PathLike[str] | None) -> None:
+        if path is not None:
+            raise NotImplementedError
+
     def _normalizer(self) -> Normalizer | None:
         """What turns raw observations into those that the policy is trained on."""
         return Normalizer.of(self._vec_normalize_env)
@@ -85,6 +92,9 @@ class Algorithm(BaseAlgorithm):
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
         if getattr(self, "_feed", None) is None or self._feed.venv is not self.env:
             self._feed = Feed(self.env)
+        for layer in layers_of(self.env):
+            if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
+                layer._attach(self)
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None

@@ -10,48 +10,100 @@ from recall_rl.envs import register_tasks
 
 if TYPE_CHECKING:
     from recall_rl.agents.acting.agent import Agent
+    from recall_rl.agents.checkpoints.api import get_modules, load, save
+    from recall_rl.agents.checkpoints.callback import CheckpointCallback
+    from recall_rl.agents.checkpoints.errors import CheckpointError
     from recall_rl.agents.cores.core import Core
     from recall_rl.agents.evaluation import EvalCallback, evaluate
+    from recall_rl.agents.imitation.cloning import Cloning
+    from recall_rl.agents.imitation.recording import record
     from recall_rl.agents.policies.memory import MemoryPolicy
     from recall_rl.agents.ppo.algorithm import RecurrentPPO
     from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
+    from recall_rl.agents.sac.algorithm import RecurrentSAC
+    from recall_rl.agents.teams.matches import play
+    from recall_rl.agents.teams.training import train_teams
     from recall_rl.builder import make
     from recall_rl.envs.godot.vec_env import GodotVecEnv
     from recall_rl.episodes.buffer import EpisodeBuffer
+    from recall_rl.episodes.demos.read import read_demos
     from recall_rl.episodes.episode import Episode
     from recall_rl.wrappers.previous_reward import PreviousReward
     from recall_rl.wrappers.record_episodes import RecordEpisodes
+    from recall_rl.wrappers.rewards.curiosity import Curiosity
+    from recall_rl.wrappers.rewards.gail import GAIL
+    from recall_rl.wrappers.rewards.novelty import EpisodicNovelty
+    from recall_rl.wrappers.rewards.provider import RewardProvider
+    from recall_rl.wrappers.rewards.rnd import RND
+    from recall_rl.wrappers.rewards.wrapper import RewardWrapper
+    from recall_rl.wrappers.self_play.vec_env import SelfPlay
 
 __all__ = [
+    "GAIL",
+    "RND",
     "Agent",
+    "CheckpointCallback",
+    "CheckpointError",
+    "Cloning",
     "Core",
+    "Curiosity",
     "Episode",
     "EpisodeBuffer",
     "EpisodeReplayBuffer",
+    "EpisodicNovelty",
     "EvalCallback",
     "GodotVecEnv",
     "MemoryPolicy",
     "PreviousReward",
     "RecordEpisodes",
     "RecurrentPPO",
+    "RecurrentSAC",
+    "RewardProvider",
+    "RewardWrapper",
+    "SelfPlay",
     "evaluate",
+    "get_modules",
+    "load",
     "make",
+    "play",
+    "read_demos",
+    "record",
+    "save",
+    "train_teams",
 ]
 
 _MODULES = {
     "Agent": "agents.acting.agent",
+    "CheckpointCallback": "agents.checkpoints.callback",
+    "CheckpointError": "agents.checkpoints.errors",
+    "Cloning": "agents.imitation.cloning",
     "Core": "agents.cores.core",
+    "Curiosity": "wrappers.rewards.curiosity",
     "Episode": "episodes.episode",
     "EpisodeBuffer": "episodes.buffer",
     "EpisodeReplayBuffer": "agents.replay.buffer",
-    "GodotVecEnv": "envs.godot.vec_env",
+    "EpisodicNovelty": "wrappers.rewards.novelty",
     "EvalCallback": "agents.evaluation",
+    "GAIL": "wrappers.rewards.gail",
+    "GodotVecEnv": "envs.godot.vec_env",
     "MemoryPolicy": "agents.policies.memory",
     "PreviousReward": "wrappers.previous_reward",
+    "RND": "wrappers.rewards.rnd",
     "RecordEpisodes": "wrappers.record_episodes",
     "RecurrentPPO": "agents.ppo.algorithm",
+    "RecurrentSAC": "agents.sac.algorithm",
+    "RewardProvider": "wrappers.rewards.provider",
+    "RewardWrapper": "wrappers.rewards.wrapper",
+    "SelfPlay": "wrappers.self_play.vec_env",
     "evaluate": "agents.evaluation",
+    "get_modules": "agents.checkpoints.api",
+    "load": "agents.checkpoints.api",
     "make": "builder",
+    "play": "agents.teams.matches",
+    "read_demos": "episodes.demos.read",
+    "record": "agents.imitation.recording",
+    "save": "agents.checkpoints.api",
+    "train_teams": "agents.teams.training",
 }
 
 

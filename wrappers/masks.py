@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.wrappers.vectorize import layers_of
 
 METHOD = "action_masks"
 
@@ -51,11 +52,9 @@ class MaskReader:
 
 
 def _find_method(venv: VecEnv) -> Callable[[], Any] | None:
-    layer = venv
-    while not hasattr(type(layer), METHOD) and isinstance(layer, VecEnvWrapper):
-        layer = layer.venv
-    if hasattr(type(layer), METHOD):
-        return getattr(layer, METHOD)
+    for layer in layers_of(venv):
+        if hasattr(type(layer), METHOD):
+            return getattr(layer, METHOD)
     try:
         if not venv.has_attr(METHOD):
             return None

@@ -28,6 +28,11 @@ def vectorize(env: Any, monitor: bool = True) -> VecEnv:
     return env if spec.space is env.observation_space else FlatObservations(env, spec)
 
 
+def layers_of(venv: VecEnv | None) -> list[Any]:
+    """The VecEnv and those inside it, outermost first."""
+    return [] if venv is None else [venv, *layers_of(venv.venv if isinstance(venv, VecEnvWrapper) else None)]
+
+
 def as_env(env: Any) -> gym.Env[Any, Any]:
     if not hasattr(env, "step"):
         raise TypeError(f"Expected a Gymnasium env or an SB3 VecEnv, not {env!r:.80}")

@@ -1,6 +1,7 @@
 """Recurrent PPO."""
 
 import math
+import os
 from collections import defaultdict
 from typing import Any, ClassVar
 
@@ -37,6 +38,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
     :param sequence_length: The most steps that a gradient flows back through. Windows begin with each episode and are
         shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
+    :param init_path: A checkpoint whose weights this new run starts from.
     :param use_kernels: With False, everything runs in plain torch.
     """
 
@@ -48,8 +50,6 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
     }
     policy: RecurrentActorCriticPolicy
     rollout_buffer: Rollout
-    # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
-    _is_mid_step = False
 
     def __init__(
         self,
@@ -80,6 +80,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         *,
         sequence_length: int | None = None,
         normalize_reward: bool = False,
+        init_path: str | os.PathLike[str] | None = None,
         use_kernels: bool = True,
     ) -> None:
         if env is None and _init_setup_model:
@@ -95,6 +96,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         self.use_kernels = use_kernels
         if _init_setup_model:
             self._setup_model()
+            self._initialize_from(init_path)
 
     def get_modules(self) -> dict[str, Any]:
         """Everything that learns, by name. Each has `state_dict()` and `load_state_dict()`."""
