@@ -92,7 +92,7 @@ def _observed(array: np.ndarray, sensor: Sensor) -> np.ndarray:
         # Unity hands its policy a PNG's bytes divided by 255.
         if array.dtype == np.uint8 and array.ndim == 4 and not 1 < sensor.high.max() < np.inf:
             return np.divide(array, 255, dtype=sensor.dtype)
-        if array.size and np.abs(array).max() > np.finfo(sensor.dtype).max.astype(np.float64):
+        if array.size and np.abs(array).max() > np.float64(np.finfo(sensor.dtype.name).max):
             raise MismatchError(f"They hold values too large for {sensor.dtype}")
         return array.astype(sensor.dtype, copy=False)
     if sensor.is_pixels and array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:

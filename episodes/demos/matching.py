@@ -47,7 +47,7 @@ def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
 
 
 def match_actions(parts: Parts, leaves: Mapping[str, Sensor]) -> Parts:
-    """By name, or else the values are dealt out in the space's order: continuous and discrete apart, if they come so."""
+    """By name, or else dealt out in the space's order: continuous and discrete values apart, if they come so."""
     if parts.keys() == leaves.keys():
         groups = [([parts[key]], [key]) for key in leaves]
     elif SINGLE in parts:

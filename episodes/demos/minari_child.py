@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import math
 import os
 import pickle
@@ -37,11 +38,11 @@ def read_episodes(data: Path, patience: float) -> Iterator[Episode]:
         raise ImportError(f"Reading {data} needs a package that is missing ({error}): {command}") from None
     size = sum(file.stat().st_size for file in data.rglob("*") if file.is_file())
     seconds = patience + size / 10e6
-    _cap_memory(limits.GIB + min(limits.EXPANSION * size, limits.ARRAY_BYTES))
+    cap_memory(limits.GIB + min(limits.EXPANSION * size, limits.ARRAY_BYTES))
 
     faulthandler.dump_traceback_later(seconds, exit=True)  # a C thread, so a stuck library cannot hold it up
     count, steps = metadata["total_episodes"], 0
-    if is_hdf5 and count:
+    if is_hdf5 and (count or (data / "main_data.hdf5").stat().st_size):
         _check_hdf5(data / "main_data.hdf5", count, size, seconds)
     elif count > size:
         raise ValueError(f"{METADATA} counts {count:,} episodes in {size:,} bytes")
@@ -55,7 +56,7 @@ def read_episodes(data: Path, patience: float) -> Iterator[Episode]:
         steps += episode.length
         yield episode
         faulthandler.dump_traceback_later(seconds, exit=True)
-    if steps != metadata["total_steps"]:
+    if not is_hdf5 and steps != metadata["total_steps"]:  # nothing else shows that an Arrow file has lost rows
         raise ValueError(f"{METADATA} counts {metadata['total_steps']} steps, but its episodes have {steps}")
 
 
@@ -80,23 +81,24 @@ def _check_hdf5(path: Path, count: int, size: int, seconds: float) -> None:
     """Refuse arrays that claim more than the file can hold, or that lie in other files."""
     import h5py
 
-    claimed = 0
-
-    def visit(name: str, link: Any) -> None:
-        nonlocal claimed
-        if "/" not in name:  # the next episode
-            faulthandler.dump_traceback_later(seconds, exit=True)
-        node = file[name] if isinstance(link, h5py.HardLink) else None
-        if node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
-            raise ValueError(f"{name!r:.80} in {path.name} is a link to data elsewhere")
-        if isinstance(node, h5py.Dataset):
-            claimed += math.prod(node.shape or ()) * node.dtype.itemsize
-            limits.check_claim(claimed, size)
+    def claimed_bytes(group: Any) -> Iterator[int]:
+        for name in group:
+            node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+            if node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
+                raise ValueError(f"{name!r:.80} in {path.name} is a link to data elsewhere")
+            if isinstance(node, h5py.Dataset):
+                yield math.prod(node.shape or ()) * node.dtype.itemsize
+            else:
+                yield from claimed_bytes(node)
 
     with h5py.File(path, "r") as file:
         if len(file) != count:
             raise ValueError(f"{METADATA} counts {count} episodes, but {path.name} has {len(file)}")
-        file.visititems_links(visit)
+        for visited, total in enumerate(itertools.accumulate(claimed_bytes(file))):
+            if visited * 16 > size:  # an array's header alone takes more
+                raise ValueError(f"the groups of {path.name} contain one another")
+            limits.check_claim(total, size)
+            faulthandler.dump_traceback_later(seconds, exit=True)
 
 
 def _episode(stored: Mapping[str, Any], observation_space: spaces.Space, action_space: spaces.Space) -> Episode:
@@ -120,7 +122,7 @@ def _parts(value: Any, space: spaces.Space, path: str) -> Iterator[tuple[str, An
         yield path, value
 
 
-def _cap_memory(extra: int) -> None:
+def cap_memory(extra: int) -> None:
     """Let this process grow by no more than `extra` bytes, on Linux."""
     if sys.platform == "linux":
         import resource
