@@ -3,14 +3,15 @@
 import inspect
 import os
 import warnings
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import configure_logger, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.predict import predict
@@ -18,6 +19,7 @@ from recall_rl.agents.acting.snapshot import snapshot
 from recall_rl.agents.policies.network import is_overridden
 from recall_rl.base.arguments import check_number, unknown_name
 from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.wrappers.feed import Feed
 from recall_rl.wrappers.vectorize import layers_of, vectorize
 
@@ -51,6 +53,10 @@ class Algorithm(BaseAlgorithm):
             raise TypeError(f"{type(self.policy).__name__}.predict takes no action_masks")
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
+    def export(self, path: str | os.PathLike[str], target: str = "onnx") -> None:
+        """Write the actor for use outside Recall. The targets are "onnx", "unity", "godot" and "tensorflow"."""
+        import_module("recall_rl.agents.export.targets").export(self, path, target)
+
     def set_random_seed(self, seed: int | None = None) -> None:
         if seed is None:
             return
@@ -61,6 +67,22 @@ class Algorithm(BaseAlgorithm):
                 self.env.seed(int(seed))
         except (NotImplementedError, AttributeError):
             warnings.warn("The env cannot be seeded, so this run may not repeat exactly", stacklevel=2)
+
+    def _adopt_env(self, env: GymEnv | str | None, is_required: bool) -> None:
+        """What SB3's constructors do with an env, without their narrower choice of spaces."""
+        if env is None and is_required:
+            raise ValueError(f"{type(self).__name__} needs an env")
+        if env is None:
+            return
+        self.env = venv = self._wrap_env(maybe_make_env(env, self.verbose), self.verbose)
+        self.observation_space, self.action_space, self.n_envs = (
+            venv.observation_space,
+            venv.action_space,
+            venv.num_envs,
+        )
+        self._vec_normalize_env = unwrap_vec_normalize(venv)
+        if ActionSpec(self.action_space).branches and self.use_sde:
+            raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
 
     def _initialize_from(self, path: str | os.PathLike[str] | None) -> None:
         if path is not None:

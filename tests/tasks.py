@@ -78,3 +78,43 @@ class Gates(gym.Env):
         if self.source == "observation":
             return {"cue": cue, "action_mask": flat}, {}
         return cue, {"action_mask": flat} if self.source == "info" else {}
+
+
+OBSERVATION_SPACES = {
+    "scalar box": spaces.Box(-1, 1, ()),
+    "float64 matrix": spaces.Box(-1, 1, (2, 3), np.float64),
+    "integer box": spaces.Box(-5, 5, (3,), np.int32),
+    "bool box": spaces.Box(0, 1, (2,), np.bool_),
+    "small image": spaces.Box(0, 255, (20, 20, 3), np.uint8),
+    "tiny image": spaces.Box(0, 255, (7, 7, 3), np.uint8),
+    "deep grid": spaces.Box(0, 255, (9, 9, 12), np.uint8),
+    "float image": spaces.Box(0, 1, (1, 10, 12)),
+    "discrete": spaces.Discrete(4),
+    "discrete from 5": spaces.Discrete(3, start=5),
+    "multidiscrete": spaces.MultiDiscrete([2, 3]),
+    "multidiscrete matrix": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[-1, 0], [3, 0]]),
+    "multibinary": spaces.MultiBinary((2, 2)),
+    "dict": spaces.Dict(a=spaces.MultiDiscrete([2, 3]), b=spaces.Box(-1, 1, (2,))),
+    "tuple": spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (2,))]),
+    "nested": spaces.Dict(
+        arm=spaces.Tuple([spaces.Discrete(2, start=-1), spaces.Dict(x=spaces.Box(-1, 1, ()))]),
+        eye=spaces.Box(0, 255, (12, 12, 1), np.uint8),
+    ),
+}
+ACTION_SPACES = {
+    "box": spaces.Box(np.float32([-2, 3]), np.float32([0, 7])),
+    "scalar box": spaces.Box(-1, 1, ()),
+    "float64 matrix": spaces.Box(-0.1, 0.1, (2, 2), np.float64),
+    "integer box": spaces.Box(0, 5, (2,), np.int64),
+    "pinned box": spaces.Box(np.float32([1, -1]), np.float32([1, 1])),
+    "discrete": spaces.Discrete(3),
+    "discrete from 5": spaces.Discrete(3, start=5),
+    "multidiscrete": spaces.MultiDiscrete([2, 3], start=[-4, 1]),
+    "multidiscrete matrix": spaces.MultiDiscrete([[2, 3], [4, 2]]),
+    "multibinary": spaces.MultiBinary(3),
+    "multibinary matrix": spaces.MultiBinary((2, 2)),
+    "hybrid tuple": spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(2, 4, (2,)), spaces.MultiBinary(2)]),
+    "hybrid nested": spaces.Dict(a=spaces.Tuple([spaces.Box(-1, 1, ()), spaces.Discrete(2)]), b=spaces.Box(0, 1, (1,))),
+    "dict of choices": spaces.Dict(a=spaces.Discrete(2), b=spaces.MultiDiscrete([3, 2])),
+    "tuple of boxes": spaces.Tuple([spaces.Box(-1, 0, (1,)), spaces.Box(5, 6, (2,))]),
+}

@@ -44,7 +44,7 @@ class RecordEpisodes(VecEnvWrapper):
             ObservationSpec(self.observation_space),
             ObservationSpec(self.action_space),
         )
-        is_discrete = isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        is_discrete = any(not isinstance(part.space, spaces.Box) for part in self._action_parts.sensors.values())
         self._masked = ActionSpec(self.action_space) if is_discrete and venv.has_attr("action_masks") else None
         self._recordings: list[_Recording] = []
         self._pending_actions: list[Row] = []

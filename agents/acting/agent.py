@@ -46,6 +46,4 @@ class Agent:
             batch = self._normalizer(batch)
         actions, self._state = policy.act(batch, state, masks, deterministic)
         actions = policy.actions.to_env(actions)
-        if is_batched:
-            return actions
-        return actions[0, ...] if policy.actions.continuous else actions[0]  # a Box holds arrays, even with no axes
+        return actions if is_batched else policy.actions.single(actions)

@@ -38,7 +38,9 @@ def predict(
     masks = masks_for(runner, obs, rows, action_masks, requires_masks(policy))
     actions, after = runner.act(obs, before, masks, deterministic)
     actions = runner.actions.to_env(actions)
-    return actions if is_batched else actions.squeeze(axis=0), layout.to_pair(after)
+    if not is_batched:
+        actions = actions[0] if runner.actions.parts else actions.squeeze(axis=0)
+    return actions, layout.to_pair(after)
 
 
 def requires_masks(policy: Any) -> bool:

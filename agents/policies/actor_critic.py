@@ -14,6 +14,7 @@ from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.cores.timelines import Grid
 from recall_rl.agents.policies.encoder import Encoder, stand_in
+from recall_rl.agents.policies.hybrid import HybridDistribution
 from recall_rl.base.spaces.actions import ActionSpec
 
 Pair = tuple[torch.Tensor, ...]
@@ -23,8 +24,14 @@ class ActorCritic(RecurrentActorCriticPolicy):
     """Tensors of actions count from zero, whatever the space's `start`. `predict` returns what the env takes."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
-        self._build_modules(observation_space, ActionSpec(action_space).flat_space, *args, **kwargs)
+        self._actions = ActionSpec(action_space)
+        self._build_modules(observation_space, self._actions.flat_space, *args, **kwargs)
         self.action_space = action_space
+
+    def _build(self, lr_schedule: Any) -> None:
+        if self._actions.continuous and self._actions.branches:
+            self.action_dist = HybridDistribution(self._actions)
+        super()._build(lr_schedule)
 
     def _build_modules(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

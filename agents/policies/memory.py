@@ -16,7 +16,6 @@ from recall_rl.agents.policies.actor_critic import ActorCritic
 from recall_rl.agents.policies.encoder import Encoder
 from recall_rl.agents.policies.states import PairShape
 from recall_rl.base.arguments import check_flag, check_integer, unknown_name
-from recall_rl.base.spaces.actions import ActionSpec
 
 
 class MemoryPolicy(ActorCritic):
@@ -63,7 +62,7 @@ class MemoryPolicy(ActorCritic):
 
     def _build_modules(self, observation_space: Any, action_space: Any, lr_schedule: Schedule, **kwargs: Any) -> None:
         ActorCriticPolicy.__init__(self, observation_space, action_space, lr_schedule, **kwargs)  # builds no LSTM
-        actions = ActionSpec(action_space)
+        actions = self._actions
         action_size = actions.encoded_size if self.previous_action else 0
         sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
         self.memory_actor = Stack(self.core, *sizes)
@@ -75,7 +74,7 @@ class MemoryPolicy(ActorCritic):
         self.lstm_actor = PairShape(1, half)  # type: ignore[assignment]
         self.lstm_hidden_state_shape = (1, 1, half)
         if actions.continuous and not self.use_sde:  # explore the whole of the action space, whatever its units
-            self.get_parameter("action_net.bias").data += torch.from_numpy(actions.centre)
+            self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
             self.log_std.data += torch.from_numpy(actions.radius).log()
         self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 

@@ -124,6 +124,10 @@ class Network:
         if masks is None:
             return self.policy._get_action_dist_from_latent(latent)
         logits = self.policy.action_net(latent)
+        if self.actions.continuous:
+            allowed = nn.functional.pad(masks, (self.actions.continuous, 0), value=True)
+            outputs = logits.masked_fill(~allowed, FORBIDDEN_LOGIT)
+            return self.policy.action_dist.proba_distribution(outputs, self.policy.log_std)
         if self.actions.is_binary:  # one logit stands for both values
             logits = logits.masked_fill(~masks[:, 0::2], -FORBIDDEN_LOGIT).masked_fill(~masks[:, 1::2], FORBIDDEN_LOGIT)
         else:

@@ -13,6 +13,7 @@ from recall_rl.agents.cores.timelines import core_tower
 from recall_rl.agents.kernels.autograd import as_array
 from recall_rl.agents.kernels.tower import Tower, is_hooked
 from recall_rl.agents.policies.encoder import Encoder
+from recall_rl.agents.policies.hybrid import HybridDistribution
 from recall_rl.agents.policies.network import Network
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.spaces.observations import ObservationSpec
@@ -22,6 +23,7 @@ _DISTRIBUTIONS = (
     distributions.CategoricalDistribution,
     distributions.MultiCategoricalDistribution,
     distributions.BernoulliDistribution,
+    HybridDistribution,
 )
 NO_MASKS = np.zeros((0, 0), np.bool_)
 

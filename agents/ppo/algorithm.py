@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,8 +29,10 @@ from recall_rl.agents.ppo.kernel_optimizer import KernelOptimizer
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.agents.ppo.torch_optimizer import TorchOptimizer
-from recall_rl.base.arguments import check_flag, check_integer, check_number
+from recall_rl.base.arguments import check_flag, check_integer, check_number, unknown_name
 from recall_rl.base.protocols import Optimizer
+
+FRAMEWORKS = ("torch", "tensorflow")
 
 
 class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
@@ -39,6 +42,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
     :param init_path: A checkpoint whose weights this new run starts from.
+    :param framework: "torch", or "tensorflow" to act and update in TensorFlow.
     :param use_kernels: With False, everything runs in plain torch.
     """
 
@@ -50,6 +54,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
     }
     policy: RecurrentActorCriticPolicy
     rollout_buffer: Rollout
+    _backend: Any = None
 
     def __init__(
         self,
@@ -81,22 +86,23 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         sequence_length: int | None = None,
         normalize_reward: bool = False,
         init_path: str | os.PathLike[str] | None = None,
+        framework: str = "torch",
         use_kernels: bool = True,
     ) -> None:
-        if env is None and _init_setup_model:
-            raise ValueError("RecurrentPPO needs an env")
-        # Straight to sb3-contrib, whose positional order this keeps.
         sb3_contrib.RecurrentPPO.__init__(
-            self, policy, env, learning_rate, n_steps, batch_size, n_epochs, gamma, gae_lambda, clip_range,
+            self, policy, None, learning_rate, n_steps, batch_size, n_epochs, gamma, gae_lambda, clip_range,
             clip_range_vf, normalize_advantage, ent_coef, vf_coef, max_grad_norm, use_sde, sde_sample_freq, target_kl,
             stats_window_size, tensorboard_log, policy_kwargs, verbose, seed, device, _init_setup_model=False,
         )  # fmt: skip
+        self._adopt_env(env, is_required=_init_setup_model)
         self.sequence_length = sequence_length
         self.normalize_reward = normalize_reward
+        self.framework = framework
         self.use_kernels = use_kernels
         if _init_setup_model:
             self._setup_model()
             self._initialize_from(init_path)
+            self._runner()  # another framework refuses now what it does not support
 
     def get_modules(self) -> dict[str, Any]:
         """Everything that learns, by name. Each has `state_dict()` and `load_state_dict()`."""
@@ -116,7 +122,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         if self.normalize_reward:
             rewards[:] = self._reward_scale(rewards, starts, self._last_returns, self.gamma)
         rewards += self.gamma * rollout_buffer.final_values
-        last_values = runner_of(self.policy).values(self._last_obs, self._fresh_state())
+        last_values = self._runner().values(self._last_obs, self._fresh_state())
         rollout_buffer.compute_returns_and_advantage(last_values, self._last_episode_starts)
         self._feed.warn_if_out_of_bounds(rollout_buffer.observations)
         callback.on_rollout_end()
@@ -179,6 +185,8 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
             check_number(name, getattr(self, name), 0, 1)
         for name in "normalize_reward", "use_kernels":
             check_flag(name, getattr(self, name))
+        if self.framework not in FRAMEWORKS:
+            raise ValueError(unknown_name("framework", self.framework, FRAMEWORKS))
         check_number("ent_coef", self.ent_coef, -math.inf)
         for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
             value, is_optional = getattr(self, name), name in ("clip_range_vf", "target_kl")
@@ -198,8 +206,18 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         assert clip_range is not None
         return Objective(clip_range, clip_range_vf, self.ent_coef, self.vf_coef, self.max_grad_norm, self.target_kl)
 
+    def _runner(self) -> Any:
+        """The `ActorCritic` that collects rollouts."""
+        if self.framework == "torch":
+            return runner_of(self.policy)
+        if self._backend is None:
+            self._backend = import_module(f"recall_rl.agents.{self.framework}.backend").Backend(self)
+        return self._backend.runner()
+
     def _make_optimizer(self) -> Optimizer[Minibatch]:
-        runner = runner_of(self.policy)
+        runner = self._runner()
+        if self.framework != "torch":
+            return self._backend.optimizer()
         if isinstance(runner, KernelRunner):
             return KernelOptimizer(runner.towers)
         return TorchOptimizer(runner.network, self.use_kernels)
@@ -227,7 +245,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
             self._last_state = network_of(self.policy).layout.from_states(states).detach().cpu().numpy()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_state", "_last_returns", "_reward_scale"]
+        return [*super()._excluded_save_params(), "_last_state", "_last_returns", "_reward_scale", "_backend"]
 
 
 def _standardized(batch: Minibatch) -> Minibatch:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from recall_rl.agents.acting.runners import runner_of
 from recall_rl.agents.algorithm import is_idle
 from recall_rl.agents.policies.towers import as_tensor
 from recall_rl.agents.ppo.rollout import Rollout
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_steps: int) -> bool:
     """False if a callback stopped it."""
     feed, has_callback = model._feed, not is_idle(callback)
-    runner = runner_of(model.policy)
+    runner = model._runner()
     for step in range(n_steps):
         if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
             model.policy.reset_noise(model.n_envs)
@@ -47,7 +46,7 @@ def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_s
                 callback.update_locals(_locals(model, runner, decision, env_actions) | results | context)
                 model._is_mid_step = True
                 carry_on = callback.on_step()
-                runner = runner_of(model.policy)
+                runner = model._runner()
         finally:  # also when a callback stops the run, or the model would be a step behind its envs
             model._last_obs, model._last_episode_starts, model._is_mid_step = new_obs, dones, False
             model._last_state, model._last_masks = decision.state, new_masks

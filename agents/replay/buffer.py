@@ -42,10 +42,14 @@ class EpisodeReplayBuffer(ReplayBuffer):
         buffer_size, n_envs = check_integer("buffer_size", buffer_size, 1), check_integer("n_envs", n_envs, 1)
         self._observations, self._actions = ObservationSpec(observation_space), ActionSpec(action_space)
         # ReplayBuffer's own constructor would allocate the whole capacity.
-        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), self._observations.space, action_space, device, n_envs)
+        row = spaces.Box(-1, 1, (self._actions.width,))  # SB3 cannot measure every action space
+        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), self._observations.space, row, device, n_envs)
+        self.action_space = action_space
         self.optimize_memory_usage = False
         self.handle_timeout_termination = check_flag("handle_timeout_termination", handle_timeout_termination)
-        self._action_dtype = np.dtype(np.float32 if self._actions.continuous else action_space.dtype)
+        self._action_dtype = np.dtype(
+            np.float32 if self._actions.continuous or self._actions.parts else action_space.dtype
+        )
         self.reset()
 
     def reset(self) -> None:

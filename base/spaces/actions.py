@@ -1,11 +1,13 @@
 """Any action space as continuous values followed by discrete branches, and the masks of those branches."""
 
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from recall_rl.base.spaces.observations import ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
 
 # Where an observation or an info dict holds the mask.
@@ -17,33 +19,42 @@ class ActionSpec:
 
     Masks are bool [n, mask_size], the branches side by side, and True means allowed.
     Each element of a MultiBinary action is a branch of two. A `squashed` policy's values lie within ±1, whatever the
-    space's bounds.
+    space's bounds. A Tuple or Dict space is hybrid: its values and its branches each follow the order of its `parts`.
     """
 
     def __init__(self, space: spaces.Space, squashed: bool = False) -> None:
         self.space, self.squashed = space, squashed
-        self.shape: tuple[int, ...] = tuple(space.shape or ())
-        self.continuous = 0
-        self.branches: tuple[int, ...] = ()
         self.is_binary = isinstance(space, spaces.MultiBinary)
+        self.parts: dict[str, ActionSpec] = {}  # by path, as in `ObservationSpec`; empty unless hybrid
+        self.branches: tuple[int, ...] = ()
         self.low = self.high = np.zeros(0, np.float32)
         self._first = np.zeros(1, np.int64)
         if isinstance(space, spaces.Box):
             if not (np.isfinite(space.low).all() and np.isfinite(space.high).all()):
                 raise ValueError(f"A continuous action space must have a finite lower and upper bound, not {space}")
-            self.continuous = space.low.size
             self.low, self.high = space.low.reshape(-1), space.high.reshape(-1)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.branches = tuple(np.reshape(counts, -1).tolist())
             self._first = np.asarray(space.start, np.int64).reshape(-1)
         elif self.is_binary:
-            self.branches = (2,) * int(np.prod(self.shape))
+            self.branches = (2,) * int(np.prod(space.shape or ()))
+        elif isinstance(space, spaces.Dict | spaces.Tuple):
+            self.parts = {key: ActionSpec(leaf, squashed) for key, leaf in leaf_spaces(space)}
+            self._tree = ObservationSpec(space) if self.parts else None
+            self.low = np.concatenate([self.low, *(part.low for part in self.parts.values())])
+            self.high = np.concatenate([self.high, *(part.high for part in self.parts.values())])
+            self.branches = tuple(size for part in self.parts.values() for size in part.branches)
         else:
-            raise ValueError(f"The action space must be Box, Discrete, MultiDiscrete or MultiBinary, not {space}")
-        self.width = self.continuous + len(self.branches)
+            raise ValueError(
+                "The action space must be Box, Discrete, MultiDiscrete or MultiBinary, alone or in Tuple and Dict, "
+                f"not {space}"
+            )
+        self.continuous: int = len(self.low)
+        self.width: int = self.continuous + len(self.branches)
         if not self.width:
             raise ValueError(f"The action space holds no values: {space}")
+        self.shape: tuple[int, ...] = (self.width,) if self.parts else tuple(space.shape or ())
         # Branch b owns the mask columns edges[b] to edges[b + 1].
         self.edges = np.cumsum((0, *self.branches), dtype=np.int64)
         self.mask_size = int(self.edges[-1])
@@ -52,18 +63,30 @@ class ActionSpec:
         self.centre = (self.high / 2 + self.low / 2).astype(np.float32)
         self.radius = np.where(self.high > self.low, self.high / 2 - self.low / 2, 1).astype(np.float32)
         self.one_hot = OneHot(self.branches)
+        self.columns: dict[str, slice] = {}  # of [n, width], for each part
+        value, branch = 0, self.continuous
+        for key, part in self.parts.items():
+            first = value if part.continuous else branch
+            self.columns[key] = slice(first, first + part.width)
+            value, branch = value + part.continuous, branch + len(part.branches)
 
     @property
     def flat_space(self) -> spaces.Space:
-        """The same choices in a form that SB3's distributions take: one axis, counting from zero."""
-        if isinstance(self.space, spaces.Box):
-            return self.space
+        """A form that SB3's distributions take: one axis, counting from zero. For a true mixture, the values alone."""
+        if self.continuous:
+            return spaces.Box(self.low.astype(np.float32), self.high.astype(np.float32)) if self.parts else self.space
         if self.is_binary:
             return spaces.MultiBinary(self.width)
         return spaces.MultiDiscrete(list(self.branches)) if self.shape else spaces.Discrete(self.branches[0])
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """[n, width] as [n, *shape] members of the space."""
+    def to_env(self, actions: np.ndarray) -> Any:
+        """[n, width] as what a VecEnv takes: [n, *shape] members of the space, or a list of n hybrid ones."""
+        if self.parts:
+            arrays = self.to_arrays(actions)
+            return [
+                _nested(self.space, (part.single(arrays[key][row:]) for key, part in self.parts.items()))
+                for row in range(len(actions))
+            ]
         if self.continuous:
             if self.squashed:
                 actions = actions * self.radius + self.centre
@@ -74,8 +97,23 @@ class ActionSpec:
             actions = actions.astype(np.int64) + self._first
         return actions.astype(self.space.dtype, copy=False).reshape(len(actions), *self.shape)
 
-    def from_env(self, actions: np.ndarray) -> np.ndarray:
-        """[n, *shape] members of the space as [n, width]."""
+    def to_arrays(self, actions: np.ndarray) -> Any:
+        """As `to_env`, but hybrid actions become a flat dict of [n, ...] arrays, as episodes hold them."""
+        if not self.parts:
+            return self.to_env(actions)
+        return {key: part.to_env(actions[:, self.columns[key]]) for key, part in self.parts.items()}
+
+    def single(self, env_actions: Any) -> Any:
+        """The first of what `to_env` gave. A Box holds arrays, even if they have no axes."""
+        return env_actions[0, ...] if isinstance(self.space, spaces.Box) else env_actions[0]
+
+    def from_env(self, actions: Any) -> np.ndarray:
+        """What `to_env` or `to_arrays` gives, as [n, width]. Several leading axes become one."""
+        if self.parts:
+            assert self._tree is not None
+            rows = [self._tree.flatten(row) for row in ([actions] if isinstance(actions, Mapping) else actions)]
+            parts = sorted(self.parts.items(), key=lambda item: self.columns[item[0]].start)
+            return np.concatenate([part.from_env([row[key] for row in rows]) for key, part in parts], axis=1)
         flat = np.reshape(actions, (-1, self.width))
         if self.squashed and self.continuous:
             flat = (flat - self.centre) / self.radius
@@ -119,6 +157,12 @@ class ActionSpec:
             where = f" of branch {branch}" if len(self.branches) > 1 else ""
             raise ValueError(f"The action mask of env {row} forbids every action{where}")
         return masks
+
+
+def _nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _nested(part, leaves) for key, part in space.spaces.items()}
+    return tuple(_nested(part, leaves) for part in space.spaces) if isinstance(space, spaces.Tuple) else next(leaves)
 
 
 def _flatten_mask(value: Any) -> np.ndarray:

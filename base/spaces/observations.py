@@ -94,7 +94,7 @@ class ObservationSpec:
     """An observation space, with Tuple and nested Dict flattened to a Dict whose keys are paths such as "arm/0"."""
 
     def __init__(self, space: spaces.Space) -> None:
-        leaves = list(_leaf_spaces(space))
+        leaves = list(leaf_spaces(space))
         self.sensors = {key: Sensor(key, leaf) for key, leaf in leaves}
         if len(self.sensors) < len(leaves):
             raise ValueError(f"Two parts of the observation space get one name when joined with {SEPARATOR!r}: {space}")
@@ -164,9 +164,9 @@ def _join(path: str, key: object) -> str:
     return f"{path}{SEPARATOR}{key}" if path else str(key)
 
 
-def _leaf_spaces(space: spaces.Space, path: str = SINGLE) -> Iterator[tuple[str, spaces.Space]]:
+def leaf_spaces(space: spaces.Space, path: str = SINGLE) -> Iterator[tuple[str, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _leaf_spaces(part, _join(path, key))
+            yield from leaf_spaces(part, _join(path, key))
     else:
         yield path, space

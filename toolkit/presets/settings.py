@@ -12,6 +12,8 @@ from typing import Any
 
 from gymnasium import spaces
 
+from recall_rl.base.spaces.actions import ActionSpec
+
 
 def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> dict[str, Any]:
     tables = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
@@ -20,7 +22,7 @@ def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> di
     for table in tables["default"], *matches:
         kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous")}
         preset = merged(
-            merged(preset, table), kinds["continuous" if isinstance(action_space, spaces.Box) else "discrete"]
+            merged(preset, table), kinds["continuous" if ActionSpec(action_space).continuous else "discrete"]
         )
     return preset
 
