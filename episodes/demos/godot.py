@@ -3,6 +3,7 @@
 godot-native-rl wraps the same list in an object that also describes the actions.
 """
 
+import gc
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -34,12 +35,18 @@ def read_godot(path: Path) -> Iterator[Episode]:
 
 def read_json(path: Path) -> Any:
     text = limits.read_file(path, limits.JSON_FILE_BYTES)
+    # The cycle collector would scan the rows again and again while they pile up, and JSON holds no cycles.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         return json.loads(text, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise ValueError(f"the lists in {path.name} are nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{path.name} is cut short or is not valid JSON: {error}") from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
