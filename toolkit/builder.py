@@ -13,12 +13,16 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.algorithm import RecurrentPPO
+from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.presets.horizon import probe, time_limit
-from recall_rl.presets.settings import fit_ppo, read_preset
+from recall_rl.presets.settings import fit_ppo, fit_sac, read_preset
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 
-ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {"ppo": (RecurrentPPO, fit_ppo)}
+ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
+    "ppo": (RecurrentPPO, fit_ppo),
+    "sac": (RecurrentSAC, fit_sac),
+}
 # Packages that register their envs only when imported, by the prefix of their ids.
 _REGISTRARS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
 

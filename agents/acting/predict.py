@@ -12,7 +12,7 @@ from recall_rl.base.arrays import count_rows
 
 def predict(
     policy: Any, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
-) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
     if policy.training:
         policy.set_training_mode(False)
     runner = runner_of(policy)
@@ -40,7 +40,7 @@ def predict(
     actions = runner.actions.to_env(actions)
     if not is_batched:
         actions = actions[0] if runner.actions.parts else actions.squeeze(axis=0)
-    return actions, layout.to_pair(after)
+    return actions, layout.to_pair(after) if layout.shape.hidden_size else None
 
 
 def requires_masks(policy: Any) -> bool:

@@ -40,15 +40,15 @@ class _Cache(threading.local):
 
     fingerprint: Fingerprint | None = None
     use_kernels = True
-    network: Network
     runner: Any
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Cache, ()
 
 
-def network_of(policy: Any) -> Network:
-    return _current(policy).network
+def network_of(policy: Any) -> Any:
+    runner = runner_of(policy)
+    return runner.towers.network if isinstance(runner, KernelRunner) else runner.network
 
 
 def runner_of(policy: Any) -> Any:
@@ -60,16 +60,21 @@ def uses_kernels(policy: Any) -> bool:
     return policy.__dict__.get("use_kernels", True)
 
 
+def _make_runner(policy: Any) -> Any:
+    if hasattr(type(policy), "_make_runner"):  # SAC's policies
+        return policy._make_runner(uses_kernels(policy))
+    network = Network(policy)
+    towers = Towers.of(network) if uses_kernels(policy) else None
+    if towers is not None:
+        return KernelRunner(towers)
+    return ForeignRunner(network) if network.is_foreign else TorchRunner(network)
+
+
 def _current(policy: Any) -> _Cache:
     cache = policy.__dict__.get("_runner_cache")
     if cache is None:
         cache = policy._runner_cache = _Cache()
     if cache.fingerprint is None or cache.use_kernels != uses_kernels(policy) or not cache.fingerprint.matches():
-        cache.network = network = Network(policy)
-        towers = Towers.of(network) if uses_kernels(policy) else None
-        if towers is not None:
-            cache.runner = KernelRunner(towers)
-        else:
-            cache.runner = ForeignRunner(network) if network.is_foreign else TorchRunner(network)
+        cache.runner = _make_runner(policy)
         cache.use_kernels, cache.fingerprint = uses_kernels(policy), Fingerprint(policy)
     return cache

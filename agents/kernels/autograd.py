@@ -8,16 +8,24 @@ import torch
 from recall_rl.agents.kernels.tower import Tower
 
 
-def run_tower(tower: Tower, inputs: torch.Tensor, state: torch.Tensor, sizes: np.ndarray) -> torch.Tensor:
-    """`tower.forward` with gradients for the inputs and weights. The tower serves one graph at a time."""
-    return _TowerNode.apply(tower, sizes, state, inputs, *tower.parameters)
+def run_tower(
+    tower: Tower, inputs: torch.Tensor, state: torch.Tensor, sizes: np.ndarray, trains: bool = True
+) -> torch.Tensor:
+    """`tower.forward` with gradients for the inputs and, if it `trains`, the weights. It serves one graph at a time."""
+    if not torch.is_grad_enabled() or not (trains or inputs.requires_grad):
+        return _forward(tower, sizes, state, inputs)
+    return _TowerNode.apply(tower, sizes, state, inputs, *(tower.parameters if trains else ()))
+
+
+def _forward(tower: Tower, sizes: np.ndarray, state: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(tower.forward(as_array(inputs), as_array(state), sizes).copy())
 
 
 class _TowerNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tower: Tower, sizes: np.ndarray, state: torch.Tensor, inputs: torch.Tensor, *_: Any) -> Any:
         ctx.tower = tower
-        return torch.from_numpy(tower.forward(as_array(inputs), as_array(state), sizes).copy())
+        return _forward(tower, sizes, state, inputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 
 
@@ -36,14 +37,22 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_e
     """What neither names follows from the horizon, and the preset gives way to the overrides."""
     settings = merged(preset, overrides)
     minibatches = settings.pop("minibatches")
-    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon))
     # Whole episodes, if they all have the horizon's length, and at least 32 steps.
     n_steps = settings.setdefault("n_steps", horizon * -(-32 // horizon))
-    window = settings.setdefault("sequence_length", horizon)
-    if not all(type(value) is int for value in (n_steps, window)):
-        return settings  # the constructor names what is wrong
-    if "batch_size" not in overrides:
-        settings["batch_size"] = max(window, settings.get("batch_size", n_steps * n_envs // minibatches))
-    elif "sequence_length" not in overrides and type(overrides["batch_size"]) is int:
-        settings["sequence_length"] = min(window, overrides["batch_size"])
+    settings.setdefault("batch_size", max(1, check_integer("n_steps", n_steps, 1) * n_envs // minibatches))
+    return _fit_window(settings, overrides, horizon)
+
+
+def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
+    return _fit_window(merged(preset, overrides), overrides, horizon)
+
+
+def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], horizon: int) -> dict[str, Any]:
+    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon))
+    window, batch_size = settings.setdefault("sequence_length", horizon), settings["batch_size"]
+    if type(window) is int and type(batch_size) is int and 0 < batch_size < window:
+        if "batch_size" not in overrides:
+            settings["batch_size"] = window
+        elif "sequence_length" not in overrides:
+            settings["sequence_length"] = batch_size
     return settings

@@ -1,0 +1,1 @@
+"""Recurrent soft actor-critic."""
