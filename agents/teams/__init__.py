@@ -1,0 +1,1 @@
+"""Training a model for each team, and matches between agents."""

@@ -1,0 +1,89 @@
+"""Train a model for each of two teams, one at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from recall_rl.agents.algorithm import Algorithm
+from recall_rl.base.arguments import check_integer
+from recall_rl.wrappers.self_play.league import League
+from recall_rl.wrappers.self_play.vec_env import SelfPlay
+
+SAVES_PER_TURN = 5
+
+
+def train_teams(
+    models: Sequence[Any] | Mapping[str, Any],
+    total_timesteps: int,
+    team_change: int | None = None,
+    *,
+    callbacks: Sequence[MaybeCallback] | None = None,
+) -> None:
+    """Each model learns in turn against snapshots of the other. Another call goes on where the last one stopped.
+
+    :param models: Two, each with a `SelfPlay` env for its own `team`. The first takes the first turn.
+    :param total_timesteps: How many more steps each model learns for.
+    :param team_change: The steps in one turn, rounded up to whole rollouts. By default, five times `save_steps`.
+    :param callbacks: One for each model, as `learn` takes it. One that stops its model stops both.
+    """
+    check_integer("total_timesteps", total_timesteps, 0)
+    if team_change is not None:
+        check_integer("team_change", team_change, 1)
+    if callbacks is not None and (not isinstance(callbacks, Sequence) or len(callbacks) != 2):
+        raise ValueError(f"callbacks must be a pair, with a callback or None for each model, not {callbacks!r:.80}")
+    pair, envs = _check_models(models)
+    names, leagues = [env._team.name for env in envs], [env._league for env in envs]
+    for model, env, rival in zip(pair, envs, reversed(leagues), strict=True):
+        env._attach(model, rival)
+
+    # Two checkpoints may be from different moments, and the later one knows whose turn it is.
+    latest = max((league.progress for league in leagues), key=lambda progress: progress.turn)
+    turn, side = latest.turn, names.index(latest.learning_team) if latest.learning_team in names else 0
+    ends = [model.num_timesteps + total_timesteps for model in pair]
+    _announce(leagues, turn, names[side])
+    while any(left := [max(0, end - model.num_timesteps) for model, end in zip(pair, ends, strict=True)]):
+        league = leagues[side]
+        length = team_change or SAVES_PER_TURN * league.settings.save_steps
+        steps = min(left[side], length - league.progress.steps_in_turn)
+        if steps > 0 and not _learn(pair[side], steps, ends[side], callbacks and callbacks[side], names[side]):
+            return
+        if league.progress.steps_in_turn >= length or left[1 - side]:
+            turn, side = turn + 1, 1 - side
+            _announce(leagues, turn, names[side])
+
+
+def _announce(leagues: list[League], turn: int, team: str) -> None:
+    for league in leagues:
+        progress = league.progress
+        if (progress.turn, progress.learning_team) != (turn, team):
+            progress.turn, progress.learning_team, progress.steps_in_turn = turn, team, 0
+            league.swap()
+
+
+def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
+    """False if a callback stopped it."""
+    goal, model._schedule_end = model.num_timesteps + steps, end  # schedules span the whole run, not one turn
+    try:
+        model.learn(steps, callback, tb_log_name=name, reset_num_timesteps=model.num_timesteps == 0)
+    finally:
+        del model._schedule_end
+    return model.num_timesteps >= goal
+
+
+def _check_models(models: Any) -> tuple[list[Any], list[SelfPlay]]:
+    pair = list(models.values()) if isinstance(models, Mapping) else models
+    if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Algorithm) for one in pair):
+        raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
+    envs = [model.env and model.env.unwrapped for model in pair]
+    if not all(isinstance(env, SelfPlay) and len(env._sides) == 1 for env in envs):
+        raise ValueError("Each model's env must be a SelfPlay with team= set. For a loaded model, pass load an env=.")
+    lineups = [{team.name: (team.seats, team.spaces) for team in env._teams} for env in envs]
+    if lineups[0] != lineups[1]:
+        raise ValueError(f"The models play different games, with the teams and spaces {lineups[0]} and {lineups[1]}")
+    names = [env._team.name for env in envs]
+    if names[0] == names[1]:
+        raise ValueError(f"Both models play for team {names[0]!r}; one must play for the other team")
+    if isinstance(models, Mapping) and list(map(str, models)) == names[::-1]:
+        raise ValueError(f"The model under {names[1]!r} has an env for team {names[0]!r}")
+    return list(pair), envs

@@ -1,0 +1,1 @@
+"""Two-team games as a VecEnv whose opponents are snapshots of the learner."""

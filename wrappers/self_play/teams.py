@@ -1,0 +1,93 @@
+"""Who plays with whom in a PettingZoo game, and in which spaces."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from recall_rl.base.arguments import unknown_name
+from recall_rl.base.arrays import Arrays, named, unnamed
+from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.wrappers.masks import METHOD
+from recall_rl.wrappers.vectorize import _converted
+
+Lineup = Mapping[str, Sequence[Any]]  # PettingZoo's agent ids, by team. Here such an id is called a seat.
+
+
+class Team:
+    """Seats that one policy can play."""
+
+    def __init__(self, name: str, seats: Sequence[Any], game: Any) -> None:
+        self.name, self.seats = name, tuple(seats)
+        self.spaces, *others = [(game.observation_space(seat), game.action_space(seat)) for seat in seats]
+        for seat, spaces in zip(seats[1:], others, strict=True):
+            if spaces != self.spaces:
+                raise ValueError(
+                    f"One policy plays all of team {name!r}, but {seats[0]!r} has the spaces {self.spaces} and "
+                    f"{seat!r} has {spaces}"
+                )
+        self.observations, self.actions = ObservationSpec(self.spaces[0]), ActionSpec(self.spaces[1])
+        self._everything = np.ones(self.actions.mask_size, np.bool_)
+
+    def stack(self, observations: Sequence[Any], envs: Sequence[int]) -> Arrays:
+        """The games' own observations as a new flat batch. `envs` numbers them, for messages."""
+        spec = self.observations
+        batch = named(spec.zeros(len(observations)))
+        for row, observation in enumerate(observations):
+            is_flat = type(observation) is dict and observation.keys() == batch.keys()
+            for key, value in (observation if is_flat else spec.flatten(observation)).items():
+                sensor = spec.sensors[key]
+                is_exact = type(value) is np.ndarray and value.shape == sensor.shape and value.dtype == sensor.dtype
+                batch[key][row] = value if is_exact else _converted(sensor, value, envs[row])
+        return unnamed(batch)
+
+    def masks(self, observations: Sequence[Any], infos: Sequence[dict[str, Any]]) -> np.ndarray:
+        """Bool [n, mask_size], from each observation or else its info."""
+        found = [_find_mask(observation, info) for observation, info in zip(observations, infos, strict=True)]
+        masks = self.actions.masks([self._everything if mask is None else mask for mask in found], len(found))
+        return np.ones((len(found), self.actions.mask_size), np.bool_) if masks is None else masks
+
+
+def _find_mask(observation: Any, info: dict[str, Any]) -> Any:
+    if isinstance(observation, dict) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY, info.get(METHOD))
+
+
+def find_teams(game: Any, lineup: Lineup | None) -> tuple[Team, Team]:
+    """Unless `lineup` says, two seats are two teams, and more are grouped by name: "red_0", "red_1", "blue_0"."""
+    seats = list(game.possible_agents)
+    if lineup is None:
+        lineup = _group_by_name(seats)
+    elif not isinstance(lineup, Mapping) or not all(isinstance(one, list | tuple) and one for one in lineup.values()):
+        raise ValueError(f"teams must map each team's name to a list of its agents, not {lineup!r:.200}")
+    if len(lineup) != 2:
+        raise ValueError(
+            f"Self-play needs exactly two teams, but this game has {len(lineup)}: {list(lineup)!r:.200}. "
+            "If its agents do form two teams, name them: teams={'red': [...], 'blue': [...]}."
+        )
+    listed = [seat for members in lineup.values() for seat in members]
+    if len(listed) != len(seats) or any(seat not in listed for seat in seats):
+        raise ValueError(f"teams must list each of the game's agents once: {seats!r:.200}, not {listed!r:.200}")
+    first, second = (Team(str(name), members, game) for name, members in lineup.items())
+    return first, second
+
+
+def _group_by_name(seats: list[Any]) -> Lineup:
+    groups: dict[str, list[Any]] = {}
+    for seat in seats:
+        groups.setdefault(re.sub(r"[_ -]?\d+$", "", str(seat)), []).append(seat)
+    return {str(seat): [seat] for seat in seats} if len(seats) == 2 or len(groups) == 1 else groups
+
+
+def team_index(teams: tuple[Team, Team], team: object) -> int:
+    """0 or 1, for a team's name or position."""
+    names = [one.name for one in teams]
+    if str(team) in names:
+        return names.index(str(team))
+    if isinstance(team, Integral) and not isinstance(team, bool) and int(team) in (0, 1):
+        return int(team)
+    raise ValueError(unknown_name("team", team, names))
