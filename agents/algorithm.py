@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import configure_logger, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
@@ -152,6 +152,14 @@ class Algorithm(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_feed"]
+
+
+def reads_locals(callback: BaseCallback) -> bool:
+    """Whether it may look at a step's `locals`, whose tensors cost about as much to make as a small env's step."""
+    if type(callback) is CallbackList:
+        return any(map(reads_locals, callback.callbacks))
+    is_known = is_idle(callback) or type(callback) is ProgressBarCallback
+    return not is_known and vars(type(callback)).get("_needs_locals", True)  # a user's subclass does not inherit it
 
 
 def is_idle(callback: BaseCallback) -> bool:

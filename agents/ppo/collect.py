@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from recall_rl.agents.algorithm import is_idle
+from recall_rl.agents.algorithm import is_idle, reads_locals
 from recall_rl.agents.policies.towers import as_tensor
 from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.base.arrays import map_arrays, named
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_steps: int) -> bool:
     """False if a callback stopped it."""
-    feed, has_callback = model._feed, not is_idle(callback)
+    feed, has_callback, shows_locals = model._feed, not is_idle(callback), reads_locals(callback)
     runner = model._runner()
     for step in range(n_steps):
         if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
@@ -40,10 +40,11 @@ def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_s
             raise
         model.num_timesteps += model.n_envs
         try:
-            if has_callback:
+            if shows_locals:
                 results = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
                 context = {"callback": callback, "n_steps": step, "n_rollout_steps": n_steps, "action_masks": masks}
                 callback.update_locals(_locals(model, runner, decision, env_actions) | results | context)
+            if has_callback:
                 model._is_mid_step = True
                 carry_on = callback.on_step()
                 runner = model._runner()

@@ -207,7 +207,7 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
                 "Pass a Core or features extractor of your own in policy_kwargs instead."
             )
         spaces: Any = self.observation_space, self.action_space
-        options = self.policy_kwargs | {"use_sde": self.use_sde}
+        options: dict[str, Any] = self.policy_kwargs | {"use_sde": self.use_sde}
         self.policy = policy_class(spaces[0], spaces[1], self.lr_schedule, **options).to(self.device)
         vars(self.policy)["use_kernels"] = self.use_kernels
         self._create_aliases()

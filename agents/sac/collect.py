@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl.agents.acting.runners import runner_of
-from recall_rl.agents.algorithm import is_idle
+from recall_rl.agents.algorithm import reads_locals
 from recall_rl.agents.policies.encoder import Encoder
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.episodes.sequences import generator
@@ -46,13 +46,12 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
         model._last_obs = None  # the envs are in an unknown state, so the next `learn` resets them
         raise
     model.num_timesteps += model.n_envs
-    carry_on = True
     try:
-        if not is_idle(callback):
+        if reads_locals(callback):
             names = {"actions": env_actions, "buffer_actions": actions, "action_masks": masks, "new_obs": new_obs}
             callback.update_locals(context | names | {"rewards": rewards, "dones": dones, "infos": infos})
-            model._is_mid_step = True
-            carry_on = callback.on_step()
+        model._is_mid_step = True
+        carry_on = callback.on_step()
     finally:  # also when a callback stops the run, or the model and its buffer would be a step behind the envs
         model._last_obs, model._last_episode_starts, model._is_mid_step = new_obs, dones, False
         model._last_state, model._last_masks = state, new_masks

@@ -87,7 +87,7 @@ class SoftOptimizer:
 
     @torch.no_grad()
     def update_targets(self, tau: float) -> None:
-        torch._foreach_lerp_(*self._averaged, tau)  # type: ignore[call-overload]
+        torch._foreach_lerp_(*self._averaged, tau)
         for target, source in zip(*self._copied, strict=True):
             target.copy_(source)
 

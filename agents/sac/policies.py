@@ -37,7 +37,7 @@ class MlpPolicy(SACPolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         self._actions = ActionSpec(self.action_space, squashed=True)
-        check_integer("n_critics", self.critic_kwargs["n_critics"], 1)
+        self._n_critics = check_integer("n_critics", self.critic_kwargs["n_critics"], 1)
         super()._build(lr_schedule)
         self.critic_target.requires_grad_(False)
         for half in self.actor, self.critic:
@@ -61,7 +61,7 @@ class MlpPolicy(SACPolicy):
         return actor
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> ContinuousCritic:
-        spec, count = self._actions, self.critic_kwargs["n_critics"]
+        spec, count = self._actions, self._n_critics
         arguments, memories = self._arguments(self.critic_kwargs, features_extractor, spec.continuous, count)
         critic: Any = ContinuousCritic(**arguments)
         critic.memories = memories
@@ -132,7 +132,8 @@ class SoftMemoryPolicy(MlpPolicy):
         self.n_lstm_layers = n_lstm_layers
         self.previous_action = check_flag("previous_action", previous_action) and core != "none"
         self.normalize_observations = check_flag("normalize_observations", normalize_observations)
-        super().__init__(observation_space, action_space, lr_schedule, **{"features_extractor_class": Encoder} | kwargs)
+        kwargs.setdefault("features_extractor_class", Encoder)
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return make_encoder(self) or super().make_features_extractor()
