@@ -1,0 +1,69 @@
+"""Curiosity: the error of a model that predicts what an action leads to (Pathak et al., 2017)."""
+
+import numpy as np
+import torch
+
+from recall_rl.base.arguments import check_integer
+from recall_rl.wrappers.rewards.bonus import BonusScale, InverseModel
+from recall_rl.wrappers.rewards.networks import NeuralProvider, Standardizer, Steps, Trainable, mlp
+from recall_rl.wrappers.rewards.provider import Batch
+
+FEATURES = 32
+FORWARD_SHARE = 0.2
+
+
+class Curiosity(NeuralProvider):
+    """Pays for steps whose outcome a forward model gets wrong, in features that an inverse model shapes.
+
+    The bonus is 0 until the first update, and at most 1 once multiplied by `strength`.
+
+    :param hidden_size: The width of its networks.
+    """
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        gamma: float = 0.99,
+        learning_rate: float = 3e-4,
+        name: str | None = None,
+        *,
+        hidden_size: int = 128,
+    ) -> None:
+        super().__init__(strength, gamma, learning_rate, name)
+        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> np.ndarray:
+        steps = self._steps(batch)
+        if not self._module.scale.count:
+            return np.zeros(steps.mask.shape, np.float32)
+        bonus = self._module.scale(self._errors(*self._features(steps, learn=False)))
+        return steps.spread(bonus.clamp(max=1 / abs(self.strength)) if self.strength else bonus)
+
+    @torch.enable_grad()
+    def update(self, batch: Batch) -> dict[str, float]:
+        before, after, actions = self._features(self._steps(batch), learn=True)
+        errors = self._errors(before, after, actions)
+        forward, inverse = errors.mean(), self._module.inverse.loss(before, after, actions)
+        self._module.descend(FORWARD_SHARE * forward + (1 - FORWARD_SHARE) * inverse, self.learning_rate, self.name)
+        self._module.scale.observe(errors)
+        return {"forward_loss": forward.item(), "inverse_loss": inverse.item()}
+
+    def _build(self) -> Trainable:
+        module = Trainable()
+        module.standardize, module.scale = Standardizer(self._observations), BonusScale()
+        module.inverse = InverseModel(self._observations, self._actions, self.hidden_size, FEATURES)
+        module.predict = mlp(FEATURES + self._actions.encoded_size, self.hidden_size, FEATURES)
+        return module
+
+    def _features(self, steps: Steps, learn: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Those before and after each step, and its encoded action."""
+        features = self._module.inverse.features(self._module.standardize(steps.obs, learn))
+        before = self._tensor(steps.before)
+        actions = self._tensor(self._actions.encode(steps.actions))
+        return features.index_select(0, before), features.index_select(0, before + 1), actions
+
+    def _errors(self, before: torch.Tensor, after: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        # Detached, or the features would drift towards whatever is easiest to predict.
+        predicted = self._module.predict(torch.cat([before.detach(), actions], dim=1))
+        return (predicted - after.detach()).square().mean(dim=1)

@@ -1,0 +1,131 @@
+"""Several providers, set up, consulted, trained and logged together."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from recall_rl.base.arrays import map_arrays, named, unnamed
+from recall_rl.wrappers.rewards.demonstrations import rows_of
+from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of
+from recall_rl.wrappers.rewards.provider import Batch, RewardProvider
+
+# Fresh steps are learned from this many times, in minibatches of about this many.
+PASSES, MINIBATCH_STEPS = 4, 256
+EPISODES_AVERAGED = 100
+
+
+def check_providers(providers: Iterable[RewardProvider] | None) -> list[RewardProvider]:
+    if providers is not None and (isinstance(providers, str | dict) or not isinstance(providers, Iterable)):
+        raise TypeError(f"Reward providers come in a list, such as [Curiosity()], not {providers!r:.80}")
+    listed, names = list(providers or ()), set()
+    for provider in listed:
+        if not isinstance(provider, RewardProvider):
+            raise TypeError(f"Expected an instance of RewardProvider, such as Curiosity(), not {provider!r:.80}")
+        if not hasattr(provider, "strength") or not hasattr(provider, "name"):
+            raise TypeError(f"{type(provider).__name__}.__init__ must call super().__init__()")
+        if provider.name in names:
+            raise ValueError(f"Two reward providers have the name {provider.name!r}. Give one another with name=.")
+        names.add(provider.name)
+    return listed
+
+
+def set_up(
+    provider: RewardProvider, observation_space: spaces.Space, action_space: spaces.Space, device: torch.device | str
+) -> None:
+    """Unless it has been, so that what it has learned is kept."""
+    if "device" not in vars(provider) or "action_space" not in vars(provider):
+        provider.setup(observation_space, action_space, torch.device(device))
+        defaults = {"observation_space": observation_space, "action_space": action_space, "device": device}
+        for name, value in defaults.items():  # a subclass need not call the base's `setup`
+            vars(provider).setdefault(name, value)
+        return
+    for own, given in (provider.observation_space, observation_space), (provider.action_space, action_space):
+        if shapes_of(own) != shapes_of(given):
+            raise ValueError(f"{provider.name} was set up for {own} and cannot serve {given}. Build a new provider.")
+
+
+def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -> dict[str, Any]:
+    modules: dict[str, Any] = {}
+    for provider in providers:
+        for name, module in provider.get_modules().items():
+            if name in modules or name in taken:
+                raise ValueError(f"{provider.name} names a module {name!r}, as another does. Put self.name in the key.")
+            modules[name] = module
+    return modules
+
+
+def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = None) -> np.ndarray:
+    """The provider's checked rewards [B, L], zero on the padding. Advances `state` [B, its size] in place."""
+    mask = batch["mask"]
+    rewards = as_numpy(provider.evaluate({**batch, "state": state} if provider._state_size else dict(batch)))
+    if rewards.shape != mask.shape or rewards.dtype.kind not in "fiub":
+        raise ValueError(
+            f"{provider.name}.evaluate must return numbers of shape {mask.shape}, one for each step, "
+            f"not {rewards.dtype} of shape {rewards.shape}"
+        )
+    rewards = np.where(mask, rewards, 0).astype(np.float32)
+    if not np.isfinite(rewards).all():
+        raise ValueError(f"{provider.name} gave a NaN or infinite reward. It has not reached the model.")
+    return rewards
+
+
+class Report:
+    """What is logged of the providers: each one's return per episode, and the statistics of its updates."""
+
+    def __init__(self) -> None:
+        self._returns: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=EPISODES_AVERAGED))
+        self._statistics: dict[str, list[float]] = defaultdict(list)
+
+    def add_rewards(self, name: str, rewards: np.ndarray, dones: np.ndarray, totals: np.ndarray) -> None:
+        """[steps, envs] of both. `totals` [envs] carries the running episodes' on, in place."""
+        for step, ended in enumerate(dones):
+            totals += rewards[step]
+            if np.count_nonzero(ended):
+                self._returns[name].extend(totals[ended].tolist())
+                totals[ended] = 0
+
+    def update(self, provider: RewardProvider, batch: Batch) -> None:
+        for key, value in (provider.update(batch) or {}).items():
+            self._statistics[f"{provider.name}/{key}"].append(float(value))
+
+    def write(self, logger: Any) -> None:
+        for name, returns in self._returns.items():
+            logger.record(f"rollout/ep_{name}_mean", sum(returns) / len(returns))
+        for key, values in self._statistics.items():
+            logger.record(key, sum(values) / len(values))
+        self._statistics.clear()
+
+
+def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report) -> None:
+    """Several shuffled passes over fresh rows, which begin from `state`."""
+    if type(provider).update is RewardProvider.update and "update" not in vars(provider):
+        return
+    batch = batch | {"state": state} if provider._state_size else batch
+    rows = len(batch["mask"])
+    parts = min(rows, max(1, round(np.count_nonzero(batch["mask"]) / MINIBATCH_STEPS)))
+    for _ in range(PASSES):
+        for chosen in np.array_split(np.random.permutation(rows), parts):
+            report.update(provider, rows_of(batch, chosen))
+
+
+def joined(batches: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The rows of all, padded to one length."""
+    length = max(batch["mask"].shape[1] for batch in batches)
+
+    def padded(batch: dict[str, Any]) -> dict[str, Any]:
+        extra = length - batch["mask"].shape[1]
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            return np.concatenate([array, np.zeros((len(array), extra, *array.shape[2:]), array.dtype)], axis=1)
+
+        return {field: named(map_arrays(pad, arrays) if extra else arrays) for field, arrays in batch.items()}
+
+    even = [padded(batch) for batch in batches]
+    return {
+        field: unnamed({key: np.concatenate([batch[field][key] for batch in even]) for key in parts})
+        for field, parts in even[0].items()
+    }
