@@ -1,10 +1,29 @@
-"""Envs that several test modules share."""
+"""Envs, spaces and a core that several test modules share."""
 
 from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
+
+from recall_rl import Core
+
+
+class Trace(Core):
+    """A user's core: a fading sum."""
+
+    def __init__(self, input_size, memory_size, memory_horizon):
+        super().__init__(input_size, memory_size, memory_horizon)
+        self.state_size = memory_size
+        self.write = torch.nn.Linear(input_size, memory_size)
+
+    def forward(self, inputs, state, starts):
+        outputs = []
+        for step, start in zip(self.write(inputs), starts, strict=True):
+            state = 0.9 * state.masked_fill(start[:, None], 0) + step
+            outputs.append(state.tanh())
+        return torch.stack(outputs), state
 
 
 class Anything(gym.Env):
