@@ -1,0 +1,35 @@
+"""What `RecurrentPPO(framework="tensorflow")` acts and updates with."""
+
+from typing import Any
+
+from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.tensorflow.optimizer import TensorFlowOptimizer
+from recall_rl.agents.tensorflow.runner import TensorFlowRunner
+from recall_rl.agents.tensorflow.support import check_training, supported_network
+from recall_rl.agents.tensorflow.twin import Twin
+
+
+class Backend:
+    """Both methods first bring TensorFlow up to date with `model.policy`. Nothing here needs saving."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._twin: Twin | None = None
+
+    def runner(self) -> TensorFlowRunner:
+        check_training(self._model)
+        # A policy keeps its network until a module or parameter is replaced.
+        if self._twin is None or self._twin.network is not network_of(self._model.policy):
+            twin = Twin(supported_network(self._model))
+            self._runner, self._optimizer, self._twin = TensorFlowRunner(twin), TensorFlowOptimizer(twin), twin
+        self._twin.mirror.pull()
+        return self._runner
+
+    def optimizer(self) -> TensorFlowOptimizer:
+        self.runner()
+        self._optimizer.pull()
+        return self._optimizer
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        """Graphs cannot be copied, so a copy of the model builds its own."""
+        return Backend, (self._model,)

@@ -1,0 +1,72 @@
+"""What the TensorFlow side cannot do, refused by name. Layers are refused where they are translated."""
+
+from typing import Any, NoReturn
+
+import torch
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common import distributions
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+
+from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.kernels.tower import is_hooked
+from recall_rl.agents.policies.encoder import Encoder
+from recall_rl.agents.policies.network import Network
+
+CORES = ("lstm", "gru", "rnn", "none")
+_DISTRIBUTIONS = (
+    distributions.DiagGaussianDistribution,
+    distributions.CategoricalDistribution,
+    distributions.MultiCategoricalDistribution,
+    distributions.BernoulliDistribution,
+)
+
+
+def refuse(what: str) -> NoReturn:
+    raise ValueError(f'Recall does not support {what} in TensorFlow. Train with framework="torch", and export to ONNX.')
+
+
+def supported_network(model: Any) -> Network:
+    policy: Any = model.policy
+    if not isinstance(model.policy, RecurrentActorCriticPolicy):
+        refuse(type(model).__name__)
+    network, core = network_of(policy), getattr(policy, "core", "lstm")
+    if policy.use_sde:
+        refuse("gSDE (use_sde=True)")
+    if network.actions.parts:
+        refuse(f"hybrid actions ({network.actions.space})")
+    if core not in CORES:
+        refuse(f"the core {getattr(core, '__name__', core)!r} (only {', '.join(CORES)})")
+    for key, sensor in network.observations.sensors.items():
+        if sensor.is_pixels or key in getattr(policy.pi_features_extractor, "images", ()):
+            refuse(f"images (the {sensor.label} has the shape {sensor.shape})")
+    for extractor in policy.pi_features_extractor, policy.vf_features_extractor:
+        if type(extractor) not in (Encoder, FlattenExtractor, CombinedExtractor):
+            refuse(f"the features extractor {type(extractor).__name__}")
+    for name, module in policy.named_modules():
+        if is_hooked(module):
+            refuse(f"torch hooks ({name or 'the policy'} has one)")
+    if not network.cores:
+        refuse(f"the memory {policy.lstm_actor}")
+    if network.is_foreign or type(policy.mlp_extractor) is not MlpExtractor:
+        refuse(f"a policy with a forward pass of its own ({type(policy).__name__})")
+    if type(policy.action_dist) not in _DISTRIBUTIONS:
+        refuse(f"the action distribution {type(policy.action_dist).__name__}")
+    for name, tensor in policy.named_parameters():
+        if tensor.dtype != torch.float32:
+            refuse(f"weights of {tensor.dtype} ({name})")
+    return network
+
+
+def check_training(model: Any) -> None:
+    for name in "reward_providers", "cloning":
+        if getattr(model, name, None):
+            refuse(name)
+    optimizer = model.policy.optimizer
+    if type(optimizer) is not torch.optim.Adam:
+        refuse(f"the optimiser {type(optimizer).__name__} (only Adam)")
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        refuse("torch hooks (the optimiser has one)")
+    for group in optimizer.param_groups:
+        for option in "weight_decay", "amsgrad", "maximize":
+            if group.get(option):
+                refuse(f"Adam's {option}")
