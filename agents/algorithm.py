@@ -3,21 +3,31 @@
 import inspect
 import os
 import warnings
+from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import configure_logger, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.utils import check_for_correct_spaces, configure_logger, get_system_info, set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.checkpoints import carried
+from recall_rl.agents.checkpoints.contents import Request
+from recall_rl.agents.checkpoints.initialize import initialize
+from recall_rl.agents.checkpoints.loading import load_model, resize
+from recall_rl.agents.checkpoints.manifest import Location
+from recall_rl.agents.checkpoints.resume import resume
+from recall_rl.agents.checkpoints.saving import save_model
 from recall_rl.agents.policies.network import is_overridden
 from recall_rl.base.arguments import check_number, unknown_name
+from recall_rl.base.arrays import SINGLE
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.wrappers.feed import Feed
@@ -32,6 +42,7 @@ class Algorithm(BaseAlgorithm):
     _feed: Feed
     # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
     _is_mid_step = False
+    _saved_channels_last: Sequence[str] = ()
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
@@ -57,9 +68,44 @@ class Algorithm(BaseAlgorithm):
         """Write the actor for use outside Recall. The targets are "onnx", "unity", "godot" and "tensorflow"."""
         import_module("recall_rl.agents.export.targets").export(self, path, target)
 
+    def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As `recall_rl.save`."""
+        save_model(self, path, exclude, include)
+
+    @classmethod
+    def load(
+        cls,
+        path: Location,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        *,
+        trusted: bool = False,
+        max_bytes: int | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """As `recall_rl.load`. `force_reset` has no effect: episodes carry on exactly when the envs can be restored."""
+        if print_system_info:
+            get_system_info()
+        request = Request(cls, device, custom_objects or {}, trusted, overrides, shows_system=print_system_info)
+        return load_model(path, env, request, max_bytes)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3, for any number of envs. VecNormalize's statistics and the wrappers' modules move to the new env."""
+        venv = carried.wrapped(type(self), env, carried.current_statistics(self))
+        check_for_correct_spaces(venv, self.observation_space, self.action_space)
+        if venv.num_envs != self.n_envs:
+            resize(self, venv.num_envs)
+        carried.move(self, venv)
+        super().set_env(venv, force_reset)
+        self._saved_channels_last = self._channels_last
+
     def set_random_seed(self, seed: int | None = None) -> None:
         if seed is None:
             return
+        carried.forget_run(self)
         set_random_seed(seed, using_cuda=self.device.type == "cuda")
         self.action_space.seed(int(seed))
         try:
@@ -80,17 +126,25 @@ class Algorithm(BaseAlgorithm):
             venv.action_space,
             venv.num_envs,
         )
-        self._vec_normalize_env = unwrap_vec_normalize(venv)
+        self._vec_normalize_env, self._saved_channels_last = unwrap_vec_normalize(venv), self._channels_last
         if ActionSpec(self.action_space).branches and self.use_sde:
             raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
 
+    @property
+    def _channels_last(self) -> list[str]:
+        """The keys of the images that the env gives with their channels last. A model with no env remembers them."""
+        if self.env is None:
+            return list(self._saved_channels_last)
+        layers = [layer for layer in layers_of(self.env) if isinstance(layer, VecTransposeImage) and not layer.skip]
+        return [key for layer in layers for key in vars(layer).get("image_space_keys", [SINGLE])]
+
     def _initialize_from(self, path: str | os.PathLike[str] | None) -> None:
         if path is not None:
-            raise NotImplementedError
+            initialize(self, path)
 
     def _normalizer(self) -> Normalizer | None:
         """What turns raw observations into those that the policy is trained on."""
-        return Normalizer.of(self._vec_normalize_env)
+        return carried.normalizer_of(self)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -120,6 +174,7 @@ class Algorithm(BaseAlgorithm):
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None
+        noise = resume(self, reset_num_timesteps)
         if reset_num_timesteps or self._last_obs is None:
             self._start_episodes()
         # The reset is done, so SB3 is told to carry on; only its logger needs to know that the run is new.
@@ -130,6 +185,7 @@ class Algorithm(BaseAlgorithm):
             return super()._setup_learn(total_timesteps, callback, False, tb_log_name, progress_bar)
         finally:
             self._custom_logger = keeps_logger
+            self.action_noise = noise or self.action_noise
 
     def _start_episodes(self) -> None:
         self._last_obs = None
@@ -151,7 +207,7 @@ class Algorithm(BaseAlgorithm):
         self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / total_timesteps)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_feed"]
+        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_feed"]
 
 
 def reads_locals(callback: BaseCallback) -> bool:

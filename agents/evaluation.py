@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import callbacks
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.algorithm import Algorithm
+from recall_rl.agents.checkpoints.api import save
+from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_integer
-from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.masks import MaskReader
 from recall_rl.wrappers.vectorize import vectorize
 
@@ -87,10 +88,8 @@ class _Player:
         if not isinstance(model, Agent) and not hasattr(model, "predict"):
             raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
         self._model, self._venv, self._normalizer = model, venv, None
-        if isinstance(model, Algorithm):
-            self._normalizer = model._normalizer()
-        elif hasattr(model, "get_vec_normalize_env"):
-            self._normalizer = Normalizer.of(model.get_vec_normalize_env())
+        if isinstance(model, BaseAlgorithm):
+            self._normalizer = normalizer_of(model)
         # The env's own VecNormalize is bypassed where the model has the statistics that count.
         self._bypassed = unwrap_vec_normalize(venv)
         if self._bypassed and not (isinstance(model, Agent) or (follows_training and self._normalizer)):
@@ -112,6 +111,10 @@ class _Player:
         return self._model.predict(
             obs, state=state, episode_start=episode_start, deterministic=deterministic, **options
         )
+
+    def save(self, path: str) -> None:
+        """The best model is a checkpoint, whatever the algorithm."""
+        save(self._model, path)
 
     def get_vec_normalize_env(self) -> None:
         """None, or SB3 would walk both stacks of wrappers and fail where they differ."""

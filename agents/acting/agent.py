@@ -1,5 +1,7 @@
 """A trained policy, ready to play. This module does not import torch."""
 
+import os
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,20 @@ class Agent:
     def __init__(self, _policy: Policy, _normalizer: Normalizer | None = None, _requires_masks: bool = False) -> None:
         self._policy, self._normalizer, self._requires_masks = _policy, _normalizer, _requires_masks
         self._state: np.ndarray | None = None
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str],
+        *,
+        custom_objects: dict[str, Any] | None = None,
+        trusted: bool = False,
+        max_bytes: int | None = None,
+    ) -> "Agent":
+        """From a checkpoint, with the options of `recall_rl.load`, or from an exported .onnx, which needs no torch."""
+        if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".onnx"):
+            return import_module("recall_rl.agents.export.runtime").load_agent(path)
+        loading = import_module("recall_rl.agents.checkpoints.loading")
+        return loading.load_agent(path, custom_objects=custom_objects or {}, trusted=trusted, max_bytes=max_bytes)
 
     def reset(self, rows: Any = None) -> None:
         """Forget everything, as at an episode's start. In a batch, `rows` picks by index or with a bool for each."""

@@ -1,18 +1,48 @@
 """Freeze a torch policy as an `Agent`."""
 
 import copy
+import inspect
 from typing import Any
 
+import numpy as np
 import torch
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.predict import requires_masks
 from recall_rl.agents.acting.runners import runner_of
+from recall_rl.base.arrays import Arrays
 from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+
+
+class StockRunner:
+    """The `Policy` protocol over the `predict` of a stock policy that has no memory."""
+
+    state_size = 0
+
+    def __init__(self, policy: Any) -> None:
+        self.policy, self._takes_masks = policy, "action_masks" in inspect.signature(policy.predict).parameters
+        self.observations, self.actions = ObservationSpec(policy.observation_space), ActionSpec(policy.action_space)
+
+    def act(
+        self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if masks is not None and not self._takes_masks:
+            raise ValueError(f"A stock {type(self.policy).__name__} cannot obey action masks")
+        options = {} if masks is None else {"action_masks": masks}
+        return self.actions.from_env(self.policy.predict(obs, deterministic=deterministic, **options)[0]), state
 
 
 def snapshot(policy: Any, normalizer: Normalizer | None) -> Agent:
     """Draws no random numbers."""
+    is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(type(policy), "_make_runner")
+    return Agent((runner_of if is_known else StockRunner)(frozen_copy(policy)), normalizer, requires_masks(policy))
+
+
+def frozen_copy(policy: Any) -> Any:
+    """A copy for acting, without optimisers or gradients."""
     replacements: dict[int, Any] = {}
     for module in policy.modules():
         for value in vars(module).values():
@@ -28,4 +58,4 @@ def snapshot(policy: Any, normalizer: Normalizer | None) -> Agent:
     frozen = copy.deepcopy(policy, replacements)
     frozen.set_training_mode(False)
     frozen.zero_grad()
-    return Agent(runner_of(frozen), normalizer, requires_masks(policy))
+    return frozen

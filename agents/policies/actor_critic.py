@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.cores.timelines import Grid
 from recall_rl.agents.policies.encoder import Encoder, stand_in
 from recall_rl.agents.policies.hybrid import HybridDistribution
@@ -20,7 +21,7 @@ from recall_rl.base.spaces.actions import ActionSpec
 Pair = tuple[torch.Tensor, ...]
 
 
-class ActorCritic(RecurrentActorCriticPolicy):
+class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
     """Tensors of actions count from zero, whatever the space's `start`. `predict` returns what the env takes."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, *args: Any, **kwargs: Any) -> None:

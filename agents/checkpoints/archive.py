@@ -1,0 +1,112 @@
+"""The entries of a checkpoint: JSON, weights-only tensors, and trees, which are one of each."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import sys
+import zipfile
+from collections.abc import Iterator
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from recall_rl.agents.checkpoints.errors import CheckpointError, Refusal
+from recall_rl.agents.checkpoints.manifest import MANIFEST, VERSION, Location, Source
+from recall_rl.agents.checkpoints.trees import Decoder, Encoder, leaves
+from recall_rl.base.atomic import atomic_write
+
+
+class Draft:
+    """A zip in the making. All that can be refused is refused here, before the disk is touched."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Any] = {}  # text, or what torch.save takes
+
+    def add_manifest(self, kind: str, fields: dict[str, Any], encoder: Encoder) -> None:
+        manifest = {"format": kind, "version": VERSION, "recall_version": _release(), **fields}
+        self.entries = {MANIFEST: json.dumps(manifest, allow_nan=False), **self.entries}
+        self._add_tensors("recall", encoder)
+
+    def add_tree(self, stem: str, tree: Any, label: str) -> str:
+        """Returns the name of its entry."""
+        encoder = Encoder()
+        self.entries[f"{stem}.json"] = json.dumps(encoder.encode(tree, label), allow_nan=False)
+        self._add_tensors(stem, encoder)
+        return f"{stem}.json"
+
+    def write(self, path: Location) -> None:
+        handled = sys.exception()
+        target: Any = atomic_write(path) if isinstance(path, str | os.PathLike) else contextlib.nullcontext(path)
+        try:
+            with target as file, zipfile.ZipFile(file, "w") as archive:
+                for name, content in self.entries.items():
+                    if isinstance(content, str):
+                        archive.writestr(name, content)
+                    else:
+                        with archive.open(name, "w", force_zip64=True) as member:
+                            torch.save(content, member)
+        except Exception as error:
+            # While they close, torch and zipfile bury a Ctrl-C or a full disk under errors of their own.
+            first: BaseException = error
+            while first.__context__ not in (None, handled):
+                first = first.__context__  # type: ignore[assignment]
+            if first is not error and isinstance(first, KeyboardInterrupt | SystemExit | OSError):
+                raise first from None
+            raise
+
+    def _add_tensors(self, stem: str, encoder: Encoder) -> None:
+        if encoder.tensors:
+            self.entries[f"{stem}.pt"] = encoder.tensors
+
+
+@contextlib.contextmanager
+def drafting(path: Location) -> Iterator[Draft]:
+    if not isinstance(path, str | os.PathLike) and not hasattr(path, "write"):
+        raise TypeError(f"Expected a path or a binary file to save to, not {path!r:.80}")
+    draft = Draft()
+    try:
+        yield draft
+    except Refusal as refusal:
+        raise CheckpointError(f"Cannot save {path}: {refusal} Nothing was written.") from None
+    draft.write(path)
+
+
+def read_tensors(source: Source, entry: str) -> Any:
+    content = source.read(entry)
+    with source.blamed(f"the entry {entry!r} is damaged"):
+        if not content.startswith(b"PK\x03\x04"):  # torch would take it for a bare pickle
+            raise ValueError("it is not a file of tensors")
+        with zipfile.ZipFile(io.BytesIO(content)) as nested:
+            source.spend(sum(info.file_size for info in nested.infolist()) - len(content))
+        try:
+            tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise Refusal(f"the entry {entry!r} holds more than tensors, and loading it could run code") from None
+        for leaf in leaves(tree):
+            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
+                source.spend(leaf.nbytes - leaf.untyped_storage().nbytes())
+        return tree
+
+
+def decoder_of(source: Source, stem: str, **options: Any) -> Decoder:
+    return Decoder(cache(lambda: read_tensors(source, f"{stem}.pt")), source.spend, **options)
+
+
+def read_tree(source: Source, entry: str, **options: Any) -> Any:
+    """A tree, or one of SB3's state dicts."""
+    if entry.endswith(".pth"):
+        return read_tensors(source, entry)
+    with source.blamed(f"the entry {entry!r} is damaged"):
+        return decoder_of(source, entry.removesuffix(".json"), **options).decode(source.json(entry))
+
+
+@cache
+def _release() -> str | None:
+    try:
+        return metadata.version("recall-rl")
+    except metadata.PackageNotFoundError:
+        return None

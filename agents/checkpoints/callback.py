@@ -1,0 +1,124 @@
+"""Save during training, and keep the folder small."""
+
+import contextlib
+import math
+import os
+import re
+import secrets
+import warnings
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common import callbacks
+
+from recall_rl.agents.checkpoints.errors import CheckpointError
+from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.agents.checkpoints.saving import REPLAY, save_model
+from recall_rl.base.arguments import check_flag, check_integer
+
+# On the model, and so in its checkpoints: a resumed run knows its earlier files by it.
+RUN_ID = "_saved_run_id"
+
+
+class CheckpointCallback(callbacks.CheckpointCallback):
+    """SB3's, with its arguments. It saves between rollouts, so that a resumed run is exact.
+
+    :param save_freq: Steps of each env between checkpoints, as in SB3; that is `save_freq * n_envs` timesteps.
+    :param save_replay_buffer: Store the replay buffer in each checkpoint.
+    :param save_vecnormalize: Has no effect, since a checkpoint always holds the statistics.
+    :param keep_checkpoints: How many of the newest to keep, or None for all. The best is kept besides: the one saved
+        when the latest training episodes had the highest mean return.
+    """
+
+    _needs_locals = False
+
+    def __init__(
+        self,
+        save_freq: int,
+        save_path: str | os.PathLike[str],
+        name_prefix: str = "rl_model",
+        save_replay_buffer: bool = False,
+        save_vecnormalize: bool = False,
+        verbose: int = 0,
+        keep_checkpoints: int | None = 5,
+    ) -> None:
+        is_whole = isinstance(save_freq, float) and save_freq.is_integer()  # as 1e4
+        save_freq = check_integer("save_freq", int(save_freq) if is_whole else save_freq, 1)
+        if not isinstance(name_prefix, str) or os.path.basename(name_prefix) != name_prefix:
+            raise ValueError(f"name_prefix must be the start of a file's name, with no folder, not {name_prefix!r}")
+        save_replay_buffer = check_flag("save_replay_buffer", save_replay_buffer)
+        super().__init__(save_freq, os.fspath(save_path), name_prefix, save_replay_buffer, save_vecnormalize, verbose)
+        self.keep_checkpoints = (
+            None if keep_checkpoints is None else check_integer("keep_checkpoints", keep_checkpoints, 1)
+        )
+        self._periods_saved = 0
+
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        if self.model.num_timesteps == 0 or RUN_ID not in vars(self.model):
+            vars(self.model)[RUN_ID] = secrets.token_hex(8)
+        self._periods_saved = self._periods()
+
+    def _on_rollout_start(self) -> None:
+        if self._periods() > self._periods_saved:
+            self._save()
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+
+    def _on_step(self) -> bool:
+        # Under an event, such as EvalCallback's new best, this is the only call that arrives.
+        if self.parent is not None and self.n_calls % self.save_freq == 0:
+            self._save()
+        return True
+
+    def _periods(self) -> int:
+        return self.model.num_timesteps // (self.save_freq * self.model.n_envs)
+
+    def _save(self) -> None:
+        model, path = self.model, self._free_path()
+        self.num_timesteps, self._periods_saved = model.num_timesteps, self._periods()
+        returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
+        score = sum(returns) / len(returns) if returns else math.nan
+        note = {"run": vars(model)[RUN_ID], "file": path.name, "mean_return": score if math.isfinite(score) else None}
+        include = [REPLAY] if self.save_replay_buffer and hasattr(model, REPLAY) else []
+        save_model(model, path, include=include, note=note)
+        if self.verbose >= 2:
+            print(f"Saved a checkpoint to {path}")
+        if self.keep_checkpoints is not None:
+            self._prune(self.keep_checkpoints)
+
+    def _free_path(self) -> Path:
+        """SB3's name, unless a file that no CheckpointCallback wrote has it."""
+        stem = f"{self.name_prefix}_{self.model.num_timesteps}_steps"
+        paths = (Path(self.save_path, f"{stem}_{number}.zip" if number > 1 else f"{stem}.zip") for number in count(1))
+        path = next(path for path in paths if not os.path.lexists(path) or _note_in(path))
+        if path.stem != stem:
+            warnings.warn(f"{stem}.zip is someone else's file, so this checkpoint is {path}", stacklevel=2)
+        return path
+
+    def _prune(self, keep: int) -> None:
+        """Only this run's files, up to this step: later ones are left from a run that was resumed further back."""
+        pattern, found = re.compile(rf"{re.escape(self.name_prefix)}_(\d+)_steps(_\d+)?\.zip"), []
+        for path in Path(self.save_path).iterdir():
+            if (match := pattern.fullmatch(path.name)) and int(match[1]) <= self.model.num_timesteps:
+                note = _note_in(path)
+                if note.get("run") == vars(self.model)[RUN_ID]:
+                    found.append((int(match[1]), note["mean_return"], path))
+        found.sort(key=lambda item: item[0], reverse=True)
+        scored = [(score, steps, path) for steps, score, path in found if score is not None]
+        best = max(scored)[2] if scored else None
+        for _, _, path in found[keep:]:
+            if path != best:
+                with contextlib.suppress(OSError):  # open elsewhere, on Windows; the next save tries again
+                    path.unlink()
+
+
+def _note_in(path: Path) -> dict[str, Any]:
+    """What a CheckpointCallback noted in the file. Empty for any other file, and for a copy under a new name."""
+    try:
+        note = None if path.is_symlink() else (read_manifest(path) or {}).get("note")
+    except (CheckpointError, OSError):
+        return {}
+    return note if isinstance(note, dict) and note.get("file") == path.name else {}

@@ -1,0 +1,162 @@
+"""Build a model from a checkpoint."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from stable_baselines3.common.utils import check_for_correct_spaces, get_device
+from stable_baselines3.common.vec_env import VecEnv
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.checkpoints import attributes
+from recall_rl.agents.checkpoints.archive import read_tensors, read_tree
+from recall_rl.agents.checkpoints.carried import ATTRIBUTE, Carried, hand_over, normalizer_of, wrapped
+from recall_rl.agents.checkpoints.classes import OWN, package_of
+from recall_rl.agents.checkpoints.contents import Contents, Request, check_keywords, read_contents
+from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.generators import generators_kept
+from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
+from recall_rl.agents.checkpoints.modules import POLICY, Variable, own_modules, restore, sb3_parts, state_of
+from recall_rl.agents.checkpoints.providers import is_stock, set_up_providers, with_providers
+from recall_rl.agents.checkpoints.replay import set_buffer_state
+from recall_rl.agents.checkpoints.saving import REPLAY, VARIABLES
+from recall_rl.agents.checkpoints.stock import add_hooks
+from recall_rl.base.arguments import check_flag
+
+
+def load_model(path: Location, env: Any, request: Request, max_bytes: int | None = None) -> Any:
+    if not isinstance(request.custom_objects, Mapping):
+        raise TypeError(f"custom_objects must be a dict, not {request.custom_objects!r:.80}")
+    request = replace(request, device=get_device(request.device), trusted=check_flag("trusted", request.trusted))
+    with open_zip(path, max_bytes) as source, generators_kept():
+        with source.blamed():
+            if request.shows_system and "system_info.txt" in source.entries:
+                print(f"{source.name} was saved with:", source.read("system_info.txt").decode(), sep="\n")
+            contents = read_contents(source, request)
+        check_keywords(contents.algorithm, request)
+        contents.settings |= request.overrides
+        venv = None if env is None else _fitted(env, contents)
+        with source.blamed("its settings do not make a model"):
+            model = _build(contents, venv, request)
+        with source.blamed():
+            attributes.set_policy_notes(model.policy, contents.policy_notes)
+            run = None if "seed" in request.overrides else contents.run
+            carried = vars(model)[ATTRIBUTE] = Carried(contents.statistics, {}, run, is_seed_due=True)
+            if request.only_acts:
+                restore(POLICY, model.policy, read_tree(source, contents.sb3_modules["policy"]))
+                return model
+            _restore_modules(source, contents, model)
+            _restore_replay(source, contents, model)
+            carried.modules = {name: read_tree(source, entry) for name, entry in contents.env_modules.items()}
+        with source.blamed("it does not fit this env"):
+            hand_over(carried, venv)
+        if model.use_sde:
+            model.policy.reset_noise()
+    if is_stock(type(model)):
+        add_hooks(model)
+    return model
+
+
+def load_agent(path: Location, **options: Any) -> Agent:
+    max_bytes = options.pop("max_bytes")
+    model = load_model(path, None, Request(device="cpu", only_acts=True, **options), max_bytes)
+    return model.agent() if hasattr(model, "agent") else snapshot(model.policy, normalizer_of(model))
+
+
+def resize(model: Any, n_envs: int) -> None:
+    """Rebuild the model's per-env parts for another number of envs."""
+    if getattr(model, REPLAY, None) is not None:
+        if model.replay_buffer.size():
+            raise ValueError(f"The replay buffer holds the steps of {model.n_envs} env(s), so it cannot take {n_envs}")
+        model.replay_buffer = None
+    states = {name: deepcopy(state_of(module)) for name, module in own_modules(model).items()}
+    counters, notes = attributes.counters_of(model), attributes.policy_notes(model.policy)
+    model.n_envs, model._last_obs = n_envs, None
+    with generators_kept(), _unseeded(model):
+        model._setup_model()
+    for name, module in own_modules(model).items():
+        module.load_state_dict(states[name])
+    vars(model).update(counters)
+    attributes.set_policy_notes(model.policy, notes)
+
+
+def _fitted(env: Any, contents: Contents) -> VecEnv:
+    if is_stock(contents.algorithm):
+        env = with_providers(env, contents.settings)
+    venv = wrapped(contents.algorithm, env, contents.statistics)
+    check_for_correct_spaces(venv, **contents.spaces)
+    return venv
+
+
+def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
+    """As SB3 does it, which is what subclasses are written for: a bare model, its attributes, `_setup_model`."""
+    algorithm, settings = contents.algorithm, dict(contents.settings)
+    given = [name for name in (*request.overrides, *request.custom_objects) if name in settings]
+    # New values go through Recall's constructors, which may put them into another form.
+    arguments = {name: settings.pop(name) for name in {"policy", *(given if package_of(algorithm) == OWN else ())}}
+    model = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)
+    reserved = {*model._excluded_save_params(), *attributes.DERIVED}
+    vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
+    for name, value in settings.items():
+        setattr(model, attributes.attribute_of(name), value)
+    if venv is None:
+        vars(model).update(contents.spaces, n_envs=1 if request.only_acts else contents.n_envs)
+    if request.only_acts and hasattr(model, "buffer_size"):
+        vars(model).update(buffer_size=1, replay_buffer_class=None, replay_buffer_kwargs={})
+    noise = model.action_noise
+    if getattr(noise, "n_envs", model.n_envs) != model.n_envs:
+        model.action_noise = noise.base_noise  # `learn` makes one for each env
+    with _unseeded(model):
+        model._setup_model()
+    if is_stock(algorithm):
+        set_up_providers(model)
+    vars(model).update({name: value for name, value in contents.counters.items() if attributes.is_counter(name)})
+    return model
+
+
+@contextlib.contextmanager
+def _unseeded(model: Any) -> Iterator[None]:
+    """`_setup_model` would send the env back to its first episodes."""
+    model.set_random_seed = lambda seed=None: None
+    try:
+        yield
+    finally:
+        del model.set_random_seed
+
+
+def _restore_modules(source: Source, contents: Contents, model: Any) -> None:
+    """A module that the file lacks is one that an override or a later release has added, and it starts fresh."""
+    restored = set()
+    modules, (parts, variables) = own_modules(model), sb3_parts(model)
+    for name, module in modules.items():
+        if name in contents.modules:
+            restore(name, module, read_tree(source, contents.modules[name]))
+            restored.add(id(module))
+    for path, module in parts.items():
+        if id(module) not in restored:
+            restore(path, module, read_tree(source, contents.sb3_modules.get(path, f"{path}.pth")))
+    if variables:
+        saved = read_tensors(source, VARIABLES)
+        for path in variables.keys() & saved.keys():
+            restore(path, Variable(variables[path]), {"value": saved[path]})
+
+
+def _restore_replay(source: Source, contents: Contents, model: Any) -> None:
+    if not contents.has_replay:
+        return
+    if model.n_envs != contents.n_envs:
+        warnings.warn(
+            f"The replay buffer in {source.name} holds the steps of {contents.n_envs} env(s), not {model.n_envs}, "
+            "so this model starts with an empty one",
+            stacklevel=4,
+        )
+        return
+    state = read_tree(source, f"{REPLAY}.json")
+    try:
+        set_buffer_state(model.replay_buffer, state)
+    except ValueError as error:
+        raise Refusal(f"its replay buffer does not fit this model: {error}") from None

@@ -1,0 +1,121 @@
+"""The state of a run in progress: taken at a save, and put back by the next `learn`."""
+
+import inspect
+import warnings
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+from recall_rl.agents.checkpoints import generators
+from recall_rl.agents.checkpoints.carried import carried_by, forget_run
+from recall_rl.agents.checkpoints.env_state import env_state, set_env_state
+from recall_rl.agents.checkpoints.modules import env_modules, state_of
+from recall_rl.agents.checkpoints.normalization import put_statistics, statistics_of
+from recall_rl.agents.checkpoints.replay import cut_episodes
+from recall_rl.agents.checkpoints.trees import Encoder
+
+RUN_PREFIX = "_last_"
+
+
+def run_state(model: Any) -> dict[str, Any]:
+    if (waiting := carried_by(model).run) is not None:  # loaded, and not trained since
+        return waiting
+    return {
+        "generators": generators.global_generators(),
+        "action_space": generators.space_generators(model.action_space),
+        "episodes": _episodes(model),
+    }
+
+
+def resume(model: Any, reset_num_timesteps: bool) -> ActionNoise | None:
+    """Call as `learn` begins. Unless the saved episodes carry on, `_last_obs` is left as None.
+
+    If they do, it returns their action noise, to be put back once SB3's `_setup_learn` has reset the model's.
+    """
+    carried = carried_by(model)
+    run, is_seed_due = carried.run, carried.is_seed_due
+    forget_run(model)
+    if run is None or reset_num_timesteps:
+        if is_seed_due and model.seed is not None:
+            seed = int(model.seed) + (0 if reset_num_timesteps else model.num_timesteps)
+            model.set_random_seed(seed % 2**32)
+        is_exact = False
+    else:
+        is_exact = run["episodes"] is not None and _continue_episodes(model, run["episodes"])
+        if not is_exact and model.seed is not None:
+            model.set_random_seed((int(model.seed) + model.num_timesteps) % 2**32)  # not the episodes of step 0 again
+        generators.set_global_generators(run["generators"])
+        generators.set_space_generators(model.action_space, run["action_space"])
+    if (run is not None or is_seed_due) and not is_exact:
+        cut_episodes(getattr(model, "replay_buffer", None))
+    return deepcopy(model.action_noise) if is_exact else None
+
+
+def _episodes(model: Any) -> dict[str, Any] | None:
+    venv = model.env
+    if venv is None or model._last_obs is None or _is_mid_step(model):
+        return None
+    if any(vars(venv.unwrapped).get(flag) for flag in ("closed", "waiting")):  # its workers would not answer
+        return None
+    try:
+        envs = env_state(venv)
+        last = {name: value for name, value in vars(model).items() if name.startswith(RUN_PREFIX)}
+        episodes = {"envs": envs, "model": last, "n_envs": model.n_envs, "has_replay": _has_replay(model)}
+        Encoder().encode(episodes, "state")
+    except NotImplementedError:
+        return None
+    except Exception as error:  # a broken env must not cost the weights
+        warnings.warn(f"The envs' state is not saved, so a resume will start new episodes: {error}", stacklevel=5)
+        return None
+    return None if envs is None else episodes
+
+
+def _is_mid_step(model: Any) -> bool:
+    """Whether a callback's `on_step` is running, when the envs are a step ahead of the model."""
+    if hasattr(model, "_is_mid_step"):
+        return model._is_mid_step
+    frame = inspect.currentframe()  # a stock model keeps no note of it
+    while frame is not None and (caller := frame.f_back) is not None:
+        if frame.f_code.co_name == "on_step" and caller.f_locals.get("self") is model:
+            return True
+        frame = caller
+    return False
+
+
+def _has_replay(model: Any) -> bool:
+    buffer = getattr(model, "replay_buffer", None)
+    return buffer is not None and buffer.size() > 0
+
+
+def _continue_episodes(model: Any, episodes: dict[str, Any]) -> bool:
+    last = {name: value for name, value in episodes["model"].items() if name.startswith(RUN_PREFIX)}
+    if episodes["n_envs"] != model.n_envs or episodes["has_replay"] != _has_replay(model):
+        return False
+    fresh = {name: value for name, value in vars(model).items() if name in last and isinstance(value, np.ndarray)}
+    if any(isinstance(last[name], np.ndarray) and last[name].shape != value.shape for name, value in fresh.items()):
+        return False
+    if episodes["envs"]["envs"] is not None:  # Gymnasium's wrappers refuse to step before their first reset
+        _reset_unnoticed(model.env)
+    try:
+        if not set_env_state(model.env, episodes["envs"]):
+            return False
+    except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        warnings.warn(f"The envs did not take their saved state, so new episodes start: {error!r}", stacklevel=5)
+        return False
+    vars(model).update(last)
+    return True
+
+
+def _reset_unnoticed(venv: Any) -> None:
+    """A reset that no statistics and no module learn from."""
+    normalizer, modules = unwrap_vec_normalize(venv), env_modules(venv)
+    statistics = None if normalizer is None else statistics_of(normalizer)
+    states = {name: deepcopy(state_of(module)) for name, module in modules.items()}
+    venv.reset()
+    if normalizer is not None and statistics is not None:
+        put_statistics(normalizer, statistics)
+    for name, module in modules.items():
+        module.load_state_dict(states[name])

@@ -1,0 +1,52 @@
+"""Give a loaded stock model the hooks that Recall's algorithms have as methods."""
+
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.utils import check_for_correct_spaces
+
+from recall_rl.agents.checkpoints.carried import ATTRIBUTE, current_statistics, forget_run, move, wrapped
+from recall_rl.agents.checkpoints.providers import PROVIDER_SETTINGS, provider_settings, with_providers
+from recall_rl.agents.checkpoints.resume import resume
+
+
+def add_hooks(model: Any) -> None:
+    """On the instance, so that its class stays the one that was saved."""
+    vars(model).update({name: partial(hook, model) for name, hook in _HOOKS.items()})
+
+
+def _setup_learn(
+    model: Any, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    if model.env is None:
+        raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
+    noise = resume(model, reset_num_timesteps)
+    result = type(model)._setup_learn(model, total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+    model.action_noise = noise or model.action_noise
+    return result
+
+
+def _set_env(model: Any, env: Any, force_reset: bool = True) -> None:
+    venv = wrapped(type(model), with_providers(env, provider_settings(model)), current_statistics(model))
+    check_for_correct_spaces(venv, model.observation_space, model.action_space)
+    if venv.num_envs == model.n_envs:  # or SB3 refuses it
+        move(model, venv)
+    type(model).set_env(model, venv, force_reset)
+
+
+def _set_random_seed(model: Any, seed: int | None = None) -> None:
+    if seed is not None:
+        forget_run(model)
+    type(model).set_random_seed(model, seed)
+
+
+def _excluded_save_params(model: Any) -> list[str]:
+    return [*type(model)._excluded_save_params(model), *_HOOKS, ATTRIBUTE, *PROVIDER_SETTINGS]
+
+
+_HOOKS: dict[str, Any] = {
+    "_setup_learn": _setup_learn,
+    "set_env": _set_env,
+    "set_random_seed": _set_random_seed,
+    "_excluded_save_params": _excluded_save_params,
+}

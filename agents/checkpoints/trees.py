@@ -1,0 +1,188 @@
+"""Any storable value as JSON and a list of tensors. What JSON lacks is an object whose "$" says what it is."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from recall_rl.agents.checkpoints.classes import bases_for, configured_bases, find_class, name_of
+from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.records import RECORDS, TableSchedule, pack_episodes, record_name, unpack_episodes
+from recall_rl.episodes.buffer import EpisodeBuffer
+
+TAG = "$"
+MAX_DEPTH = 64
+MAX_INLINE = 32  # values of an array that are written in the JSON itself
+_DTYPE_KINDS = "biufcSU"
+_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std", "strength", "schedule")  # ends of names
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Encoder:
+    def __init__(self, takes_functions: bool = False) -> None:
+        """With `takes_functions`, one that cannot be stored leaves a gap for `custom_objects` to fill."""
+        self.tensors: list[torch.Tensor] = []
+        self._takes_functions = takes_functions
+
+    def encode(self, value: Any, where: str, key: str = "", depth: int = 0) -> Any:
+        """`where` is for messages. `key` is the nearest name above the value, and says what it is meant to be."""
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else {TAG: "float", "value": str(value)}
+        if depth > MAX_DEPTH:
+            raise Refusal(f"{where:.100} holds itself, or is nested more than {MAX_DEPTH} deep.")
+
+        def inner(part: Any, name: Any = None) -> Any:
+            place = where if name is None else f"{where}[{name!r}]"
+            return self.encode(part, place, name if isinstance(name, str) else key, depth + 1)
+
+        if name := record_name(value):
+            return {TAG: name} | {part: inner(getattr(value, part), part) for part in RECORDS[name].fields}
+        if isinstance(value, Mapping):
+            if all(type(name) is str and name != TAG for name in value):
+                return {name: inner(part, name) for name, part in value.items()}
+            return {TAG: "dict", "items": [[inner(name), inner(part, name)] for name, part in value.items()]}
+        if isinstance(value, list):
+            return [inner(part) for part in value]
+        if isinstance(value, deque):
+            return {TAG: "deque", "items": inner(list(value)), "maxlen": value.maxlen}
+        for name, kind in _COLLECTIONS.items():
+            if isinstance(value, kind):
+                return {TAG: name, "items": inner([*value])}  # type: ignore[misc]
+        return self._data(value) or self._object(value, where, key, inner)
+
+    def _data(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value.detach())
+            return {TAG: "tensor", "index": len(self.tensors) - 1}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _DTYPE_KINDS:
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {TAG: kind, "dtype": value.dtype.str, "shape": list(value.shape), **self._values(np.ravel(value))}
+        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
+            return {TAG: "dtype", "name": np.dtype(value).name}
+        if isinstance(value, bytes):
+            return {TAG: "bytes", "hex": value.hex()}
+        if isinstance(value, os.PathLike | torch.device):
+            return str(value)
+        return None
+
+    def _values(self, flat: np.ndarray) -> dict[str, Any]:
+        if flat.dtype.kind in "biuf" and flat.itemsize <= 8 and flat.size <= MAX_INLINE:
+            return {"values": self.encode(flat.tolist(), "")}
+        raw = flat.view(np.uint8) if flat.flags.writeable else flat.view(np.uint8).copy()
+        self.tensors.append(torch.from_numpy(raw))
+        return {"index": len(self.tensors) - 1}
+
+    def _object(self, value: Any, where: str, key: str, inner: Callable[..., Any]) -> Any:
+        if isinstance(value, type) and issubclass(value, bases_for(key)):
+            return {TAG: "class", "name": name_of(value)}
+        if isinstance(value, partial) and isinstance(value.func, type) and issubclass(value.func, bases_for(key)):
+            return {TAG: "partial", "name": name_of(value.func), "args": inner([value.args, value.keywords])}
+        if isinstance(value, configured_bases()):
+            return {TAG: "configured", "name": name_of(type(value)), "config": inner(value.get_config())}  # type: ignore[attr-defined]
+        if isinstance(value, EpisodeBuffer):
+            return {TAG: "episodes", "content": inner(pack_episodes(value))}
+        if callable(value) and key.endswith(_SCHEDULES):
+            try:
+                return inner(TableSchedule.of(value))
+            except (TypeError, ValueError) as error:
+                raise Refusal(f"{where} is not a schedule that maps progress to a number ({error}).") from None
+        if callable(value) and self._takes_functions:
+            return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)}
+        raise Refusal(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
+
+
+@dataclass
+class Decoder:
+    tensors: Callable[[], list[torch.Tensor]]  # called only if one is needed
+    spend: Callable[[int], None]
+    device: torch.device | str = "cpu"
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    trusted: bool = False
+
+    def decode(self, node: Any, key: str = "") -> Any:
+        if isinstance(node, list):
+            return [self.decode(part, key) for part in node]
+        if not isinstance(node, dict):
+            return node
+        if TAG not in node:
+            return {name: self.decode(part, name) for name, part in node.items()}
+        tag = node[TAG]
+        if tag in RECORDS:
+            return RECORDS[tag].rebuilt({name: self.decode(part, name) for name, part in node.items()})
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](self.decode(node["items"], key))
+        match tag:
+            case "float":
+                return float(node["value"])
+            case "dict":
+                return {self.decode(name): self.decode(part, str(name)) for name, part in node["items"]}
+            case "deque":
+                return deque(self.decode(node["items"], key), node["maxlen"])
+            case "tensor":
+                return self.tensors()[node["index"]].to(self.device)
+            case "array" | "scalar":
+                return self._array(node) if tag == "array" else self._array(node)[()]
+            case "dtype":
+                return plain_dtype(node["name"])
+            case "bytes":
+                return bytes.fromhex(node["hex"])
+            case "episodes":
+                return unpack_episodes(self.decode(node["content"]))
+            case "class" | "partial" | "configured" | "function":
+                return self._code(node, key)
+        raise ValueError(f"{key!r} is of the unknown kind {tag!r:.80}")
+
+    def _array(self, node: dict[str, Any]) -> np.ndarray:
+        dtype = plain_dtype(node["dtype"])
+        if "values" in node:
+            self.spend(len(node["values"]) * max(dtype.itemsize - 8, 0))
+            return np.array(self.decode(node["values"]), dtype).reshape(node["shape"])
+        return np.ascontiguousarray(self.tensors()[node["index"]].numpy()).view(dtype).reshape(node["shape"])
+
+    def _code(self, node: dict[str, Any], key: str) -> Any:
+        if key in self.custom_objects:
+            return self.custom_objects[key]
+        if node[TAG] == "function":
+            raise Refusal(
+                f"{key!r} was {node['name']}, which is code, and a checkpoint holds none. "
+                f"Pass it again: custom_objects={{{key!r}: ...}}."
+            )
+        cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
+        if node[TAG] == "partial":
+            args, keywords = self.decode(node["args"])
+            return partial(cls, *args, **keywords)
+        return cls(**self.decode(node["config"])) if node[TAG] == "configured" else cls
+
+
+def plain_dtype(name: str) -> np.dtype:
+    """Never one that holds pointers."""
+    if not isinstance(name, str) or np.dtype(name).kind not in _DTYPE_KINDS:
+        raise ValueError(f"arrays of {name!r:.80} are not allowed")
+    return np.dtype(name)
+
+
+def is_storable(value: Any, key: str = "") -> bool:
+    try:
+        Encoder().encode(value, "", key)
+    except Refusal:
+        return False
+    return True
+
+
+def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Each container is entered once, however often it is referred to."""
+    seen = set() if seen is None else seen
+    if not isinstance(tree, Mapping | list | tuple):
+        yield tree
+    elif id(tree) not in seen:
+        seen.add(id(tree))
+        for part in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(part, seen)
