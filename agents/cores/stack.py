@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from recall_rl.agents.cores.attention import Attention
 from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.cores.recurrent import gru, lstm, rnn
 from recall_rl.base.arguments import check_integer, unknown_name
 
@@ -28,7 +30,14 @@ class Memoryless(Core):
         return [self.layer]
 
 
-CORES: dict[str, Callable[[int, int, int], Core]] = {"lstm": lstm, "gru": gru, "rnn": rnn, "none": Memoryless}
+CORES: dict[str, Callable[[int, int, int], Core]] = {
+    "lstm": lstm,
+    "gru": gru,
+    "rnn": rnn,
+    "linear": LinearRecurrence,
+    "attention": Attention,
+    "none": Memoryless,
+}
 
 
 class Stack(Core):

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Dense
+from recall_rl.agents.kernels.linear import Averages
 from recall_rl.agents.kernels.recurrent import KINDS, Recurrent
 
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
+Layer = Dense | Recurrent | Averages
 
 
 class Tower:
     """Arrays are contiguous float32. The next call of a method overwrites what the last one returned."""
 
-    def __init__(self, layers: list[Dense | Recurrent]) -> None:
+    def __init__(self, layers: list[Layer]) -> None:
         self.layers = layers
         self.input_size, self.output_size = layers[0].input_size, layers[-1].output_size
         self.state_end = max(layer.state_end for layer in layers)
@@ -26,7 +29,7 @@ class Tower:
     @classmethod
     def of(cls, modules: Iterable[nn.Module], column: int = 0) -> "Tower | None":
         """None unless kernels do exactly what the modules do. Recurrent layers use the state from `column` on."""
-        layers: list[Dense | Recurrent] = []
+        layers: list[Layer] = []
         for module in _leaves(modules):
             last = layers[-1] if layers else None
             if is_hooked(module) or not all(_is_plain(tensor) for tensor in module.parameters()):
@@ -39,6 +42,9 @@ class Tower:
                 for index in range(module.num_layers):
                     layers.append(Recurrent(module, index, column))
                     column = layers[-1].state_end
+            elif type(module) is LinearRecurrence and not is_hooked(module.projection):
+                layers.append(Averages(module, column))
+                column = layers[-1].state_end
             else:
                 return None
         fits = all(below.output_size == above.input_size for below, above in pairwise(layers))

@@ -1,0 +1,88 @@
+"""A gated linear recurrence: moving averages, some slow and some turning, whose gates read only the input."""
+
+import math
+
+import torch
+from torch import nn
+
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.recurrent import HORIZONS_HELD
+
+TURNING_SHARE = 0.75
+SHORTEST_TIME = 0.25
+
+
+class LinearRecurrence(Core):
+    """Units come in pairs, each a point in the plane. At every step a pair turns by its own fixed angle, and then
+    moves towards a projection of the input by the share that its gate allows.
+
+    Pairs that do not turn hold a value for up to several horizons. Those that do are a running Fourier transform, from
+    which one linear layer can read what was seen a given number of steps ago.
+
+    The state is every pair's first unit, then every second unit, and then a 1 once the episode has begun. The
+    projection has an extra input that is 1 on an episode's first step.
+    """
+
+    constants: torch.Tensor  # [3, pairs]: the cosine and sine of the angle, and the gain on the input
+
+    def __init__(self, input_size: int, memory_size: int, memory_horizon: int) -> None:
+        super().__init__(input_size, memory_size, memory_horizon)
+        self.pairs = -(-memory_size // 2)
+        self.state_size = 2 * self.pairs + 1
+        self.projection = nn.Linear(input_size + 1, 3 * self.pairs)  # first units, second units, gates
+        self._initialize()
+
+    def forward(
+        self, inputs: torch.Tensor, state: torch.Tensor, starts: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        first, second, begun = state.masked_fill(starts[0, :, None], 0).split([self.pairs, self.pairs, 1], dim=1)
+        fresh = torch.cat([1 - begun[None], starts[1:, :, None].float()]) if len(inputs) > 1 else 1 - begun[None]
+        to_first, to_second, gates = self.projection(torch.cat([inputs, fresh], dim=2)).split(self.pairs, dim=2)
+        cos, sin, gain = self.constants[0], self.constants[1], self.constants[2]
+        write = gates.sigmoid()
+        keep = (1 - write).masked_fill(starts[..., None], 0)
+        terms = keep * cos, keep * sin, write * gain * to_first, write * gain * to_second
+        firsts, seconds = _scan(first, second, *terms)
+        outputs = torch.cat([firsts, seconds], dim=2)[..., : self.memory_size].tanh()
+        return outputs, torch.cat([firsts[-1], seconds[-1], torch.ones_like(begun)], dim=1)
+
+    @torch.no_grad()
+    def _initialize(self) -> None:
+        turning = int(self.pairs * TURNING_SHARE)
+        still = self.pairs - turning
+        # Evenly spaced angles tell apart about as many steps as there are angles, so they hold no longer than that.
+        span = min(self.memory_horizon, turning) / 2
+        times = torch.cat(
+            [
+                torch.linspace(math.log(HORIZONS_HELD * self.memory_horizon), math.log(SHORTEST_TIME), still).exp(),
+                torch.full((turning,), span),
+            ]
+        )
+        angles = torch.cat([torch.zeros(still), (torch.arange(turning) + 0.5) * math.pi / max(turning, 1)])
+        # Turning cancels a steady input, and averaging shrinks a varying one, which this gain undoes.
+        gains = torch.cat([torch.ones(still), torch.full((turning,), math.sqrt(2 * span + 1) / 2)])
+        self.register_buffer("constants", torch.stack([angles.cos(), angles.sin(), gains]))
+
+        weight, bias = self.projection.weight.view(3, self.pairs, -1), self.projection.bias.view(3, self.pairs)
+        weight.normal_(std=min(1.0, math.sqrt(2 / self.input_size)))
+        weight[2, still:] = 0  # a gate that varies would blur the transform
+        bias.zero_()
+        bias[2] = -times.log()  # it writes 1 / (time + 1) of the input
+        # Every other average starts from its first input instead of from zero.
+        weight[:, :, -1] = 0
+        weight[2, :still:2, -1] = times[:still:2].log() + 2
+
+
+def _scan(first: torch.Tensor, second: torch.Tensor, *terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """z[t] = a[t] z[t - 1] + b[t] for complex numbers in two parts, in log2(T) rounds that each double the reach."""
+    a_real, a_imaginary, b_real, b_imaginary = terms
+    reach = 1
+    while reach < len(a_real):
+        real, imaginary = a_real[reach:], a_imaginary[reach:]
+        a, b = (a_real[:-reach], a_imaginary[:-reach]), (b_real[:-reach], b_imaginary[:-reach])
+        b_real = torch.cat([b_real[:reach], b_real[reach:] + real * b[0] - imaginary * b[1]])
+        b_imaginary = torch.cat([b_imaginary[:reach], b_imaginary[reach:] + real * b[1] + imaginary * b[0]])
+        a_real = torch.cat([a_real[:reach], real * a[0] - imaginary * a[1]])
+        a_imaginary = torch.cat([a_imaginary[:reach], real * a[1] + imaginary * a[0]])
+        reach *= 2
+    return b_real + a_real * first - a_imaginary * second, b_imaginary + a_real * second + a_imaginary * first

@@ -1,0 +1,136 @@
+"""The linear core over packed pieces: one matrix product for all steps, then one pass that carries the state."""
+
+import numpy as np
+
+from recall_rl.agents.cores.linear import LinearRecurrence
+from recall_rl.agents.kernels.compile import kernel, routine
+from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.instructions import LANES
+from recall_rl.agents.kernels.matmul import add_products
+from recall_rl.agents.kernels.scratch import Scratch
+from recall_rl.agents.kernels.vectors import address, flush, load, sigmoid, store, tanh
+
+
+class Averages:
+    """A `LinearRecurrence`, whose state lies in the columns from `column` on."""
+
+    def __init__(self, core: LinearRecurrence, column: int) -> None:
+        self.affine = Affine(core.projection.weight, core.projection.bias)
+        self.affines = [self.affine]
+        self.constants = core.constants.numpy()
+        self.input_size, self.output_size = self.affine.input_size - 1, core.memory_size
+        pairs = -(-self.output_size // 2)
+        if self.constants.shape != (3, pairs) or self.affine.output_size != 3 * pairs:
+            raise ValueError(f"The linear core's weights do not fit its memory_size of {self.output_size}")
+        self.column, self.state_end = column, column + 2 * pairs + 1
+        self._scratch = Scratch()
+
+    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+        marked = self._scratch("step_marked", len(x), self.input_size + 1)
+        projections = self._scratch("projections", len(x), self.affine.output_size)
+        y = self._scratch("step", len(x), self.output_size)
+        weights = self.affine.weight, self.affine.bias, self.constants
+        _step(x, *weights, state, next_state, self.column, marked, projections, y)
+        return y
+
+    def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        marked = self._scratch("marked", len(x), self.input_size + 1)
+        marked[:, :-1], marked[:, -1] = x, 0
+        marked[: len(state), -1] = 1 - state[:, self.state_end - 1]
+        carried = self._scratch("carried", len(state), self.state_end - 1 - self.column)
+        carried[:] = state[:, self.column : self.state_end - 1]
+        y = self._scratch("y", len(x), self.output_size)
+        self._saved = self.constants, sizes, carried, self.affine.forward(marked), y
+        _forward(*self._saved)
+        return y
+
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+        _, _, carried, d_projections, _ = self._saved
+        carried.fill(0)
+        _backward(d_y, *self._saved)
+        d_marked = self.affine.backward(d_projections, to_input, to_weights)
+        if d_marked is None:
+            return None
+        d_x = self._scratch("d_x", len(d_y), self.input_size)
+        d_x[:] = d_marked[:, :-1]
+        return d_x
+
+
+@routine
+def _advance(size: int, constants: int, projections: int, before: int, after: int, y: int) -> None:
+    """One row. It replaces the projections with what backward needs: each unit's way to its target, and the gate."""
+    pairs = (size + 1) // 2
+    for j in range(0, pairs, LANES):
+        n, at = pairs - j, projections + j
+        cos, sin, gain = load(constants + j, n), load(constants + pairs + j, n), load(constants + 2 * pairs + j, n)
+        first, second = load(before + j, n), load(before + pairs + j, n)
+        first, second = cos * first - sin * second, cos * second + sin * first
+        first_way, second_way = gain * load(at, n) - first, gain * load(at + pairs, n) - second
+        write = sigmoid(load(at + 2 * pairs, n))
+        first, second = flush(first + write * first_way), flush(second + write * second_way)
+        store(at, first_way, n)
+        store(at + pairs, second_way, n)
+        store(at + 2 * pairs, write, n)
+        store(after + j, first, n)
+        store(after + pairs + j, second, n)
+        store(y + j, tanh(first), n)
+        store(y + pairs + j, tanh(second), size - pairs - j)  # an odd size hides the last unit
+
+
+@kernel
+def _step(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, constants: np.ndarray, state: np.ndarray,
+    next_state: np.ndarray, column: int, marked: np.ndarray, projections: np.ndarray, y: np.ndarray,
+) -> None:  # fmt: skip
+    (rows, size), inputs, pairs = y.shape, x.shape[1], constants.shape[1]
+    for i in range(rows):
+        for j in range(0, inputs, LANES):
+            store(address(marked) + i * (inputs + 1) + j, load(address(x) + i * inputs + j, inputs - j), inputs - j)
+        marked[i, inputs] = 1 - state[i, column + 2 * pairs]
+        next_state[i, column + 2 * pairs] = 1
+    add_products(address(marked), inputs + 1, rows, weight, bias, address(projections), np.bool_(False))
+    for i in range(rows):
+        at = i * state.shape[1] + column
+        row, output = address(projections) + i * 3 * pairs, address(y) + i * size
+        _advance(size, address(constants), row, address(state) + at, address(next_state) + at, output)
+
+
+@kernel
+def _forward(
+    constants: np.ndarray, sizes: np.ndarray, carried: np.ndarray, projections: np.ndarray, y: np.ndarray
+) -> None:
+    size, pairs, row = y.shape[1], constants.shape[1], 0
+    for t in range(len(sizes)):
+        for i in range(sizes[t]):
+            units = address(carried) + i * 2 * pairs
+            _advance(
+                size, address(constants), address(projections) + row * 3 * pairs, units, units, address(y) + row * size
+            )
+            row += 1
+
+
+@kernel
+def _backward(
+    d_y: np.ndarray, constants: np.ndarray, sizes: np.ndarray, carried: np.ndarray, projections: np.ndarray,
+    y: np.ndarray,
+) -> None:  # fmt: skip
+    """Leaves the projections' gradients in their place."""
+    (row, size), pairs = y.shape, constants.shape[1]
+    for t in range(len(sizes) - 1, -1, -1):
+        for i in range(sizes[t] - 1, -1, -1):
+            row -= 1
+            for j in range(0, pairs, LANES):
+                n, shown, fixed = pairs - j, size - pairs - j, address(constants) + j
+                at, d_units = address(projections) + row * 3 * pairs + j, address(carried) + i * 2 * pairs + j
+                output, d_output = address(y) + row * size + j, address(d_y) + row * size + j
+                first, second = load(output, n), load(output + pairs, shown)
+                d_first = flush(load(d_units, n) + load(d_output, n) * (1 - first * first))
+                d_second = flush(load(d_units + pairs, n) + load(d_output + pairs, shown) * (1 - second * second))
+                cos, sin, gain = load(fixed, n), load(fixed + pairs, n), load(fixed + 2 * pairs, n)
+                write = load(at + 2 * pairs, n)
+                keep, d_write = 1 - write, d_first * load(at, n) + d_second * load(at + pairs, n)
+                store(at, flush(d_first * write * gain), n)
+                store(at + pairs, flush(d_second * write * gain), n)
+                store(at + 2 * pairs, flush(d_write * write * keep), n)
+                store(d_units, keep * (cos * d_first + sin * d_second), n)
+                store(d_units + pairs, keep * (cos * d_second - sin * d_first), n)
