@@ -13,16 +13,16 @@ _LOG_SQRT_TAU = math.log(math.tau) / 2
 
 class Gaussian:
     def __init__(self, means: tf.Tensor, log_std: tf.Variable) -> None:
-        self._means, self._log_std = means, log_std
+        self._means, self._log_std, self.std = means, log_std, tf.exp(log_std)
 
     def mode(self) -> tf.Tensor:
         return self._means
 
     def sample(self, seed: tf.Tensor) -> tf.Tensor:
-        return self._means + tf.exp(self._log_std) * tf.random.stateless_normal(tf.shape(self._means), seed)
+        return self._means + self.std * tf.random.stateless_normal(tf.shape(self._means), seed)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        standard = (actions - self._means) / tf.exp(self._log_std)
+        standard = (actions - self._means) / self.std
         return -tf.reduce_sum(tf.square(standard) / 2 + self._log_std + _LOG_SQRT_TAU, axis=1)
 
     def mean_entropy(self) -> tf.Tensor:

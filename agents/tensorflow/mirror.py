@@ -8,6 +8,8 @@ import tensorflow as tf
 import torch
 from torch import nn
 
+from recall_rl.agents.tensorflow.graphs import Graph
+
 
 class Mirror:
     """Torch holds the master copy, since that is what loading, saving and callbacks touch."""
@@ -17,6 +19,8 @@ class Mirror:
         self.variables: dict[torch.Tensor, tf.Variable] = {}
         self._finders: dict[torch.Tensor, Callable[[], torch.Tensor]] = {}
         self._known: dict[torch.Tensor, np.ndarray] = {}  # what each variable holds
+        # One call for all, as reading a variable from Python costs far more than copying it.
+        self._read = Graph(lambda: tf.concat([tf.reshape(one, [-1]) for one in self.variables.values()], axis=0))
 
     def follow(self, find: Callable[[], torch.Tensor]) -> tf.Variable:
         tensor = find()
@@ -43,7 +47,10 @@ class Mirror:
         self._known = {}
 
     def push(self) -> None:
-        known = {key: variable.numpy() for key, variable in self.variables.items()}
+        """Write the variables to torch. No more can be followed after this."""
+        values, known, end = self._read(), {}, 0
         for key, find in self._finders.items():
+            first, end = end, end + key.numel()
+            known[key] = values[first:end].reshape(key.shape)
             find().detach().copy_(torch.from_numpy(known[key]))
         self._known = known

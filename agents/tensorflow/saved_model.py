@@ -1,6 +1,5 @@
-"""Write a model's actor as a SavedModel that needs nothing of Recall."""
+"""Write a model's actor as a SavedModel that needs nothing of Recall. Its tensors are those of the ONNX export."""
 
-import json
 import os
 import re
 import secrets
@@ -11,16 +10,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from recall_rl.agents.policies.network import Network
-from recall_rl.agents.tensorflow.export_check import check
+from recall_rl.agents.export import description as names
+from recall_rl.agents.export.actor import Actor
+from recall_rl.agents.export.check import ATOL, RTOL, Expected, roll_out
+from recall_rl.agents.export.plain import Plain
 from recall_rl.agents.tensorflow.support import supported_network
 from recall_rl.agents.tensorflow.twin import Twin
-from recall_rl.base.arrays import SINGLE
+from recall_rl.base.arrays import SINGLE, map_arrays
 from recall_rl.base.atomic import sync_folder
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 
-FORMAT_VERSION = 1
 METADATA = Path("assets.extra", "recall.json")
 # What an export consists of. A folder that holds anything else is not ours to replace.
 _OWN_FILES = re.compile(r"saved_model\.pb|fingerprint\.pb|variables/variables\.[\w-]+|assets\.extra/recall\.json")
@@ -28,8 +28,8 @@ _OWN_FILES = re.compile(r"saved_model\.pb|fingerprint\.pb|variables/variables\.[
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:
     """The folder `path` is replaced only by a SavedModel that was loaded back and matched torch."""
-    network, normalizer = supported_network(model), model._normalizer()
-    twin, names = Twin(network, with_critic=False), _input_names(network)
+    twin, interface = Twin(supported_network(model), with_critic=False), Plain(Actor(model))
+    actor, rollout = interface.actor, roll_out(interface)
     target = Path(os.path.realpath(path))  # a symbolic link stays one
     _check_replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -38,40 +38,45 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
         with tf.device("CPU"):
             module = tf.Module()
             module.weights = list(twin.mirror.variables.values())
-            tf.saved_model.save(module, str(partial), signatures=_step_function(twin, normalizer, names))
-            check(tf.saved_model.load(str(partial)), names, network, normalizer)
+            tf.saved_model.save(module, str(partial), signatures=_step_function(twin, actor))
+            _check(tf.saved_model.load(str(partial)), interface, rollout)
         (partial / METADATA).parent.mkdir()
-        (partial / METADATA).write_text(json.dumps(_metadata(network, names), indent=2) + "\n")
+        (partial / METADATA).write_text(_describe(actor))
         _replace(target, partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _input_names(network: Network) -> dict[str, str]:
+def _input_names(actor: Actor) -> dict[str, str]:
     """By sensor key. TensorFlow would rename an input that is not a lower-case identifier."""
-    names: dict[str, str] = {}
-    for key in network.observations.sensors:
+    inputs: dict[str, str] = {}
+    for key in actor.sensors:
         name = "obs" if key == SINGLE else "obs_" + re.sub(r"[^a-z0-9]", "_", key.lower())
-        while name in names.values():
+        while name in inputs.values():
             name += "_"
-        names[key] = name
-    return names
+        inputs[key] = name
+    return inputs
 
 
-def _step_function(twin: Twin, normalizer: Normalizer | None, names: dict[str, str]) -> Any:
-    actions, sensors = twin.actions, twin.network.observations.sensors
-    forms = {names[key]: (sensor.shape, sensor.dtype) for key, sensor in sensors.items()}
-    forms |= {"state_in": ((twin.layout.size,), np.dtype(np.float32)), "episode_start": ((), np.dtype(np.bool_))}
-    if actions.branches:
-        forms["action_masks"] = (actions.mask_size,), np.dtype(np.bool_)
+def _step_function(twin: Twin, actor: Actor) -> Any:
+    spec, obs_names = actor.actions, _input_names(actor)
+    forms: dict[str, Any] = {obs_names[key]: (sensor.shape, sensor.dtype) for key, sensor in actor.sensors.items()}
+    forms |= {names.STATE_IN: ((twin.layout.size,), np.float32), names.EPISODE_START: ((), np.bool_)}
+    if spec.branches:
+        forms[names.MASKS] = (spec.mask_size,), np.bool_
 
     def step(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        obs = [_normalized(inputs[names[key]], key, normalizer) for key in sensors]
-        state = tf.where(inputs["episode_start"][:, None], 0.0, inputs["state_in"])
-        distribution, states = twin.act(obs, state, twin.previous(state), inputs.get("action_masks"))
+        obs = [_normalized(inputs[name], key, actor.normalizer) for key, name in obs_names.items()]
+        state = tf.where(inputs[names.EPISODE_START][:, None], 0.0, inputs[names.STATE_IN])
+        masks: Any = inputs.get(names.MASKS)
+        if actor.sees_masks:
+            masks &= tf.cast(tf.reshape(inputs[obs_names[MASK_KEY]], [-1, spec.mask_size]), tf.bool)
+        distribution, states = twin.act(obs, state, twin.previous(state), masks)
         chosen = distribution.mode()
-        outputs = {"action": _to_env(actions, chosen), "state_out": twin.remember(states, chosen)}
-        return outputs | ({"logits": distribution.logits} if actions.branches else {})
+        outputs = {names.action_name(SINGLE): _to_env(spec, chosen), names.STATE_OUT: twin.remember(states, chosen)}
+        if spec.branches:
+            return outputs | {names.LOGITS: distribution.logits}
+        return outputs | {names.MEAN: chosen, names.STD: distribution.std + tf.zeros_like(chosen)}
 
     specs = {name: tf.TensorSpec((None, *shape), dtype, name) for name, (shape, dtype) in forms.items()}
     return tf.function(step, autograph=False).get_concrete_function(**specs)
@@ -94,13 +99,33 @@ def _to_env(spec: ActionSpec, actions: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(values, spec.space.dtype), [-1, *spec.shape])
 
 
-def _metadata(network: Network, names: dict[str, str]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "observation_inputs": {name: key for key, name in names.items()},
-        "state_size": network.layout.size,
-        "action_branches": list(network.actions.branches),
+def _check(loaded: Any, interface: Plain, rollout: list[Expected]) -> None:
+    """Each step starts from the state that torch had."""
+    renamed = {names.observation_name(key): name for key, name in _input_names(interface.actor).items()}
+    for index, (situation, results, is_tied) in enumerate(rollout):
+        feed = {renamed.get(name, name): tf.constant(rows) for name, rows in interface.feed(situation).items()}
+        outputs = map_arrays(np.array, loaded.signatures["serving_default"](**feed))
+        for kind, found in interface.read(outputs).items():
+            wrong = ~(np.isclose(found, results[kind], RTOL, ATOL) | is_tied.get(kind, False))
+            if wrong.any():
+                raise RuntimeError(
+                    f"The SavedModel does not match torch, so it was not written: at step {index} its {kind} had "
+                    f"{found[wrong][0]:.7g} where torch has {results[kind][wrong][0]:.7g}"
+                )
+
+
+def _describe(actor: Actor) -> str:
+    fields = {
+        "target": "tensorflow",
+        "observation_inputs": {name: key for key, name in _input_names(actor).items()},
+        "observation_space": names.describe_space(actor.network.observations.space),
+        "normalized": actor.normalized_keys,
+        "action_space": names.describe_space(actor.actions.space),
+        "mask_branches": actor.actions.branches,
+        "requires_masks": bool(actor.requires_masks),
+        "state_size": actor.layout.size,
     }
+    return names.write_description(fields)
 
 
 def _check_replaceable(target: Path) -> None:

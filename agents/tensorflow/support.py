@@ -36,8 +36,9 @@ def supported_network(model: Any) -> Network:
         refuse(f"hybrid actions ({network.actions.space})")
     if core not in CORES:
         refuse(f"the core {getattr(core, '__name__', core)!r} (only {', '.join(CORES)})")
+    images = [*getattr(policy.pi_features_extractor, "images", ()), *model._channels_last]
     for key, sensor in network.observations.sensors.items():
-        if sensor.is_pixels or key in getattr(policy.pi_features_extractor, "images", ()):
+        if sensor.is_pixels or key in images:
             refuse(f"images (the {sensor.label} has the shape {sensor.shape})")
     for extractor in policy.pi_features_extractor, policy.vf_features_extractor:
         if type(extractor) not in (Encoder, FlattenExtractor, CombinedExtractor):
