@@ -1,0 +1,31 @@
+"""The `recall` command. Each subcommand imports what it needs only when it runs, so that help comes at once."""
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from recall_rl.cli.app import app
+from recall_rl.cli.output import complain, notice
+from recall_rl.runs.errors import describe_error
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notice(str(message))
+        try:
+            return app(arguments, prog_name="recall", standalone_mode=False) or 0
+        except typer.TyperException as error:
+            complain(getattr(error, "format_message", error.__str__)())
+            return MISUSED
+        except (typer.Abort, KeyboardInterrupt):
+            return INTERRUPTED
+        except Exception as error:
+            if os.environ.get("RECALL_DEBUG"):
+                raise
+            complain(describe_error(error))
+            return FAILED

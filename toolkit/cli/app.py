@@ -1,0 +1,173 @@
+"""Every subcommand and its options. The work is done in the modules that they import."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recall_rl.cli import options as o
+from recall_rl.cli.output import say
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+
+
+@app.callback(invoke_without_command=True)
+def recall(context: typer.Context, version: Annotated[bool, o.flag("--version", "Print the version.")] = False) -> None:
+    """Train agents that have to remember. Start with: recall train Memory1D-v0"""
+    if version:
+        from importlib import metadata
+
+        say(f"recall {metadata.version('recall-rl')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+@app.command()
+def train(
+    env: o.Env = None,
+    algo: o.Algo = None,
+    core: o.Core = None,
+    config: o.ConfigFile = None,
+    behavior: o.Behavior = None,
+    steps: o.Steps = None,
+    seed: Annotated[int | None, o.option("By default a random one, which the run's config records.", "N")] = None,
+    out: Annotated[Path | None, o.option("The run's folder; by default runs/ENV.", "DIR")] = None,
+    resume: Annotated[bool, o.flag("--resume", "Continue the run at --out.")] = False,
+    force: o.Force = False,
+    init_from: o.InitFrom = None,
+    checkpoint_every: o.CheckpointEvery = None,
+    env_args: o.EnvArgs = None,
+    settings: o.Settings = None,
+    curiosity: o.Curiosity = None,
+    rnd: o.RND = None,
+    novelty: o.Novelty = None,
+    demos: o.Demos = None,
+    gail: o.GAIL = None,
+    cloning: o.Cloning = None,
+) -> int:
+    """Train an agent, with checkpoints, logs and a learning curve."""
+    given = dict(locals())
+    from recall_rl.cli.training import run_training
+
+    return run_training(given, out, resume, force)
+
+
+@app.command("eval")
+def evaluate(
+    model: o.Model,
+    env: o.PlayEnv = None,
+    env_args: o.EnvArgs = None,
+    episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="100, or 5 with a window or GIF.")] = None,
+    seed: o.PlaySeed = 0,
+    sample: o.Sample = False,
+    forget_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Clear the memory every N steps, to see what it is worth.")
+    ] = None,
+    max_steps: o.MaxSteps = 10_000,
+    as_json: o.Json = False,
+    window: Annotated[bool, o.flag("--window", "Watch the episodes.")] = False,
+    gif: Annotated[Path | None, o.option("Save the episodes as an animation.", "FILE")] = None,
+) -> None:
+    """Score an agent on fresh episodes, or watch it."""
+    from recall_rl.cli.playing import Play, run_evaluation
+
+    play = Play(model, env, env_args, episodes or (5 if window or gif else 100), seed, sample, max_steps)
+    run_evaluation(play, forget_every, as_json, window, gif)
+
+
+@app.command()
+def record(
+    model: o.Model,
+    out: Annotated[Path, o.option("The folder for the episodes.", "DIR")],
+    env: o.PlayEnv = None,
+    env_args: o.EnvArgs = None,
+    episodes: o.Episodes = 100,
+    seed: o.PlaySeed = 0,
+    sample: o.Sample = False,
+    max_steps: o.MaxSteps = 10_000,
+    force: o.Force = False,
+) -> None:
+    """Record an agent's episodes as demonstrations."""
+    from recall_rl.cli.playing import Play, run_recording
+
+    run_recording(Play(model, env, env_args, episodes, seed, sample, max_steps), out, force)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, o.argument("A run folder or a checkpoint.", "MODEL")],
+    out: Annotated[Path | None, o.option("By default beside the model, named after it.", "PATH")] = None,
+    target: Annotated[str, o.option("onnx (the default), unity, godot or tensorflow.", "NAME")] = "onnx",
+    force: o.Force = False,
+) -> None:
+    """Write an agent as ONNX, or for Unity, Godot or TensorFlow."""
+    from recall_rl.cli.playing import run_export
+
+    run_export(model, out, target, force)
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, o.argument("A run folder, a checkpoint, an ONNX file or demonstrations.", "PATH")],
+    as_json: o.Json = False,
+) -> None:
+    """Say what a checkpoint or demonstration file holds."""
+    from recall_rl.cli.reading import run_inspection
+
+    run_inspection(path, as_json)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], o.argument("Run folders, or folders that hold them.", "RUNS...")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf file.")] = Path("curves.png"),
+    metric: Annotated[str, typer.Option(metavar="NAME", help="A column of progress.csv.")] = "rollout/ep_rew_mean",
+) -> None:
+    """Draw learning curves, with intervals across seeds."""
+    from recall_rl.cli.reading import run_plot
+
+    run_plot(runs, out, metric)
+
+
+@app.command("config")
+def show_config(
+    file: Annotated[Path, o.argument("A Recall config or an ML-Agents trainer file.", "FILE")],
+    behavior: o.Behavior = None,
+) -> None:
+    """Check a config, or translate one from ML-Agents, and print it."""
+    from recall_rl.cli.reading import run_translation
+
+    run_translation(file, behavior)
+
+
+@app.command()
+def sweep(
+    env: o.Env = None,
+    seeds: Annotated[str, typer.Option(metavar="SEEDS", help="A count, a range such as 10-14, or a list.")] = "3",
+    vary: Annotated[list[str] | None, o.option("A setting and its values. Repeatable.", "KEY=A,B,...")] = None,
+    out: Annotated[Path | None, o.option("The sweep's folder; by default sweeps/ENV.", "DIR")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs at a time; one for each CPU.")] = None,
+    ray: Annotated[str | None, o.option("Run on the Ray cluster at HOST:PORT, or auto.", "ADDRESS")] = None,
+    force: Annotated[bool, o.flag("--force", "Train all runs again.")] = False,
+    algo: o.Algo = None,
+    core: o.Core = None,
+    config: o.ConfigFile = None,
+    behavior: o.Behavior = None,
+    steps: o.Steps = None,
+    init_from: o.InitFrom = None,
+    checkpoint_every: o.CheckpointEvery = None,
+    env_args: o.EnvArgs = None,
+    settings: o.Settings = None,
+    curiosity: o.Curiosity = None,
+    rnd: o.RND = None,
+    novelty: o.Novelty = None,
+    demos: o.Demos = None,
+    gail: o.GAIL = None,
+    cloning: o.Cloning = None,
+) -> int:
+    """Train seeds × settings, locally or on Ray. Run it again to continue."""
+    given = dict(locals())
+    from recall_rl.cli.sweeping import run_sweep
+
+    return run_sweep(given, seeds, vary or [], out, workers, ray, force)

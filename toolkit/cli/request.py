@@ -1,0 +1,58 @@
+"""The config that a command line asks for."""
+
+from pathlib import Path
+from typing import Any
+
+from recall_rl.cli.output import notice
+from recall_rl.config.layers import Config, assignments, layered, paths_of, read_config, read_value
+from recall_rl.config.schema import Providers
+from recall_rl.config.trees import merged, nested
+from recall_rl.runs.env_names import check_named_by_file
+from recall_rl.runs.folder import find_model
+
+
+def read_layers(given: dict[str, Any], command: str, algo: str | None = None) -> list[Config]:
+    """The file's, the flags' and those of `--set`, from the options that `train` and `sweep` share.
+
+    :param algo: If none of them names one.
+    """
+    flags = {name: given.get(name) for name in ("env", "algo", "core", "seed", "init_from", "demos")}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    for name in "steps", "checkpoint_every":
+        if given[name] is not None:
+            flags[name] = read_value(given[name], f"--{name.replace('_', '-')}")
+    for name in *Providers.model_fields, "cloning":
+        if given[name] is not None:
+            block = name if name == "cloning" else f"reward_providers.{name}"
+            flags = merged(flags, nested(f"{block}.strength", given[name]))
+    if given["env_args"]:
+        flags["env_kwargs"] = assignments(given["env_args"], "--env-arg")
+    overrides = assignments(given["settings"] or (), "--set")
+
+    file: Config = {}
+    if given["config"] is not None:
+        file, notices = read_config(given["config"], given["behavior"], (flags | overrides).get("algo", algo))
+        for text in notices:
+            notice(text)
+        if "env" in file and not (flags | overrides).get("env"):
+            check_named_by_file(file["env"], given["config"], f"recall {command}")
+    elif given["behavior"] is not None:
+        raise ValueError("--behavior picks from an ML-Agents file, so it needs --config")
+    return [{"algo": algo} if algo else {}, file, flags, overrides]
+
+
+def requested_config(*layers: Config) -> Config:
+    """With absolute paths, so that the run can be resumed from any folder."""
+    config = layered(*layers)
+    for key, text in paths_of(config).items():
+        path = Path(text).expanduser()
+        if key == "init_from" and not path.is_file() and (path.is_dir() or Path(f"{path}.zip").is_file()):
+            path = find_model(path)
+        config = merged(config, nested(key, path.resolve().as_posix()))
+    return config
+
+
+def require_env(config: Config, command: str) -> str:
+    if "env" not in config:
+        raise ValueError(f"Name an env, as in: recall {command} Memory1D-v0")
+    return config["env"]

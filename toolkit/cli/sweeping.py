@@ -1,0 +1,112 @@
+"""`recall sweep`."""
+
+import contextlib
+import itertools
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from recall_rl.cli.output import notice, number, one_line, say, write
+from recall_rl.cli.request import read_layers, requested_config, require_env
+from recall_rl.cli.signals import StopSignals
+from recall_rl.config.layers import Config, value_text
+from recall_rl.runs.env_names import EDITOR, short_name
+from recall_rl.runs.folder import locked
+from recall_rl.sweeps.cluster import RayWorkers
+from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
+from recall_rl.sweeps.local import LocalWorkers
+from recall_rl.sweeps.results import by_setting, rows_of, score_of, write_results
+from recall_rl.sweeps.schedule import Workers, clear_runs, jobs_left, run_jobs
+
+
+def run_sweep(
+    given: dict[str, Any],
+    seeds: str,
+    vary: list[str],
+    out: Path | None,
+    count: int | None,
+    address: str | None,
+    force: bool,
+) -> int:
+    axes, layers = read_axes(vary), read_layers(given, "sweep")
+    if any("seed" in layer for layer in layers):
+        notice("seed has no effect in a sweep: --seeds replaces it.")
+
+    def complete(own: Config) -> Config:
+        # One thread, since a sum split over more can round differently, and the machines may differ.
+        config = requested_config({"threads": 1}, *layers, own)
+        if require_env(config, "sweep") == EDITOR:
+            raise ValueError("A sweep cannot press Play for each run. Export the game.")
+        return {"threads": 1} | config
+
+    def root(config: Config) -> Path:
+        return out.expanduser() if out else Path("sweeps", short_name(config["env"]))
+
+    jobs = make_jobs(axes, read_seeds(seeds), root, complete)
+    folder, signals = root(jobs[0].config), StopSignals()
+    with locked(folder):
+        left = jobs_left(jobs, force)
+        say(f"{len(jobs)} run(s) in {folder}: {len(jobs) - len(left)} finished already, {len(left)} to do")
+        counter = itertools.count(len(jobs) - len(left) + 1)
+        if left:
+            threads = max(job.config["threads"] for job in left)
+            workers: Workers = LocalWorkers(count, threads) if address is None else RayWorkers(address, count)
+            with signals.caught() as should_stop, contextlib.closing(workers):
+                clear_runs(left if force else [])
+                run_jobs(left, workers, should_stop, lambda job: say(f"[{next(counter)}/{len(jobs)}] {_ending(job)}"))
+                if should_stop():
+                    say("Stopping. To continue, run the same command" + (" without --force." if force else "."))
+                    return signals.exit_status
+        _report(jobs, folder)
+    if failed := [job for job in jobs if job.error]:
+        raise RuntimeError(f"{len(failed)} of {len(jobs)} runs failed. The first was {failed[0]}: {failed[0].error}")
+    return 0
+
+
+def _ending(job: Job) -> str:
+    if job.error:
+        return f"{job}: failed: {job.error}"
+    return f"{job}: {'no episode ended' if (score := score_of(job)) is None else f'score {number(score)}'}"
+
+
+def _report(jobs: list[Job], folder: Path) -> None:
+    from recall_rl.runs.curves import draw_groups
+
+    write_results(jobs, folder / "results.csv")
+    scored = [job for job in jobs if score_of(job) is not None]
+    if not scored:
+        return
+    _print_table(jobs)
+    say(f"Table: {folder / 'results.csv'}")
+    title = ", ".join(dict.fromkeys(short_name(job.config["env"]) for job in jobs))
+    groups = {label or title: [job.folder for job in group] for label, group in by_setting(scored).items()}
+    try:
+        notices = draw_groups(groups, title, folder / "curves.png")
+        say(f"Plot: {folder / 'curves.png'}")
+    except ValueError as error:
+        notices = [f"There is no plot: {error}"]
+    for text in notices:
+        notice(text)
+
+
+def _print_table(jobs: list[Job]) -> None:
+    columns = [Column(Text(one_line(key)), overflow="fold") for key in jobs[0].varied]
+    columns += [Column(name, justify="right") for name in ("seeds", "score", "95% interval", "min", "max")]
+    table = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in rows_of(jobs):
+        scores, half = row.scores, row.half_interval
+        cells = [one_line(value_text(value)) for value in row.varied.values()]
+        cells += [str(row.seeds) if len(scores) == row.seeds else f"{len(scores)} of {row.seeds}"]
+        if scores:
+            spread = "" if half is None else f"± {number(half)}"
+            cells += [number(sum(scores) / len(scores)), spread, number(min(scores)), number(max(scores))]
+        table.add_row(*map(Text, cells))
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as capture:
+        console.print(table)
+    write(capture.get(), sys.stdout)

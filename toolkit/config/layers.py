@@ -1,0 +1,118 @@
+"""A config is a plain dict, built in layers: a file, then the command's flags, then each `--set`."""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from recall_rl.base.arguments import unknown_name
+from recall_rl.config import ml_agents
+from recall_rl.config.schema import ALTERNATIVES, BLOCKS, MEMORY_SETTINGS, VERSION
+from recall_rl.config.trees import flattened, merged, nested
+from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
+
+Config = dict[str, Any]
+PATH_KEYS = ("init_from", "demos", "reward_providers.gail.demos", "cloning.demos")
+
+
+def read_config(path: Path, behavior: str | None = None, algo: str | None = None) -> tuple[Config, list[str]]:
+    """Our YAML or an ML-Agents trainer file, and notices about what has no effect.
+
+    :param algo: For a file that names none.
+    """
+    data, notices = read_yaml(path), []
+    try:
+        if not isinstance(data, dict) or not data:
+            raise ValueError("a config is a block of `key: value` lines" + ("" if data else ", and this one is empty"))
+        if ml_agents.is_trainer_file(data):
+            data, notices = ml_agents.translate(data, behavior)
+        elif behavior is not None:
+            raise ValueError("--behavior is for ML-Agents trainer files, and this is a Recall config")
+        config = checked(data if data.get("algo") or not algo else data | {"algo": algo})
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    for key, text in paths_of(config).items():
+        beside = path.parent / text
+        if not Path(text).expanduser().exists() and beside.exists():
+            config = merged(config, nested(key, beside.as_posix()))
+    return config, notices
+
+
+def checked(data: Config) -> Config:
+    """The same settings in their own types, or a ValueError that names the first bad one."""
+    version = data.get("version")
+    if isinstance(version, int | float) and version > VERSION:
+        raise ValueError(f"this is a version {version} config, and this Recall reads up to {VERSION}. Upgrade Recall.")
+    algo = str(data.get("algo") or "ppo").strip().lower()
+    if algo not in BLOCKS:
+        raise ValueError(unknown_name("algo", algo, BLOCKS))
+    config = BLOCKS[algo].read(_with_memory_on_top(data)).given()
+    config.pop("version", None)
+    for block in config, config.get("reward_providers", {}):
+        for name in block if block is not config else block.keys() & {"cloning"}:
+            block[name] = False if block[name] is None else block[name]
+    return config
+
+
+def layered(*layers: Config) -> Config:
+    """Later layers win, key by key."""
+    config: Config = {}
+    for layer in map(_with_memory_on_top, layers):
+        for total, parts in ALTERNATIVES.items():
+            replaced = parts if total in layer else (total,) if layer.keys() & parts else ()
+            config = {key: value for key, value in config.items() if key not in replaced}
+        config = merged(config, layer)
+    return checked(config)
+
+
+def assignments(texts: Iterable[str], flag: str) -> Config:
+    """From `KEY=VALUE` words, where a key may be dotted and a value is YAML."""
+    layer: Config = {}
+    for text in texts:
+        key, value = split_assignment(text, flag)
+        layer = merged(layer, nested(key, read_value(value, flag)))
+    return layer
+
+
+def split_assignment(text: str, flag: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and value and all(key.split("."))):
+        raise ValueError(f"{flag} takes KEY=VALUE, not {text!r:.80}")
+    return key.replace("-", "_"), value
+
+
+def read_value(text: str, flag: str) -> Any:
+    if text == "None":  # as Python's users type it
+        return None
+    if text.startswith("#") or " #" in text:  # no comment, on a command line
+        return text
+    try:
+        return parse_yaml(text)
+    except ValueError as error:
+        raise ValueError(f"{flag} cannot read the value {text!r:.80}: {error}") from None
+
+
+def value_text(value: Any) -> str:
+    """As `read_value` takes it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+
+
+def paths_of(config: Config) -> dict[str, str]:
+    """The files that a run reads, by dotted key."""
+    return {key: value for key, value in flattened(config).items() if key in PATH_KEYS}
+
+
+def config_text(config: Config) -> str:
+    return to_yaml({"version": VERSION} | config)
+
+
+def _with_memory_on_top(layer: Config) -> Config:
+    """As with `make`, the memory's settings may also be given in `policy_kwargs`."""
+    layer = copy.deepcopy(layer)
+    policy = layer.get("policy_kwargs")
+    for name in policy.keys() & MEMORY_SETTINGS if isinstance(policy, dict) else ():
+        value = layer["policy_kwargs"].pop(name)
+        if layer.setdefault(name, value) != value:
+            raise ValueError(f"{name} is {layer[name]!r:.60}, but policy_kwargs.{name} is {value!r:.60}")
+    return layer

@@ -1,0 +1,216 @@
+"""Translate an ML-Agents trainer file. Each setting in it either changes the result or gets a notice."""
+
+import difflib
+from collections import defaultdict
+from typing import Any
+
+from recall_rl.config import ml_agents_schema as theirs
+from recall_rl.config.blocks import Block
+from recall_rl.config.ml_agents_layouts import (
+    Unused,
+    is_flat_file,
+    modernized,
+    split_file,
+    trainer_of,
+    with_current_names,
+)
+from recall_rl.config.schema import BLOCKS
+from recall_rl.config.trees import flattened
+
+# Where ML-Agents' linear schedules end.
+_LAST_LEARNING_RATE, _LAST_BETA, _LAST_EPSILON = 1e-10, 1e-5, 0.1
+_UNITY = "Recall does not run Unity"
+_NETWORK_REASONS = {
+    "vis_encode_type": "the encoder follows from the size of each image",
+    "goal_conditioning_type": "goals are ordinary observations",
+    "deterministic": "training samples its actions, and `recall eval` does not",
+}
+
+
+def is_trainer_file(data: dict[str, Any]) -> bool:
+    """Even with a misspelt `behaviors`, so that the error names the right word."""
+    strangers = {key: value for key, value in data.items() if not any(key in b.model_fields for b in BLOCKS.values())}
+    return is_flat_file(strangers) or any(
+        difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
+    )
+
+
+def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], list[str]]:
+    """Our config for one behaviour, and the notices."""
+    file, name, settings = split_file(data, name)
+    unused: Unused = {}
+    try:
+        algo = trainer_of(settings)
+        behavior = theirs.Behavior.read(with_current_names(modernized(settings, unused)))
+        trainer = theirs.TRAINERS[algo].read(behavior.hyperparameters, "hyperparameters")
+        config = {"algo": algo} | _run(behavior, unused) | _network(behavior.network_settings, trainer, unused)
+    except ValueError as error:
+        raise ValueError(f"behaviour {name}: {error}") from None
+    if isinstance(trainer, theirs.PPO):
+        config |= _ppo(trainer)
+        config["policy_kwargs"] |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True}
+    else:
+        config |= _sac(trainer, unused)
+    config |= _signals(behavior.reward_signals, unused) | _teachers(behavior, unused) | _whole_file(file, unused)
+    notices = _grouped(unused)
+    if behavior.network_settings.memory:
+        notices.append("hidden_units and num_layers become layers after the memory; ML-Agents puts them before it.")
+    return config, notices
+
+
+def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+    reasons = {
+        "time_horizon": "returns run to the end of the episode or rollout",
+        "threaded": "acting and learning take turns",
+        "framework": "ML-Agents dropped it too",
+    }
+    _note(behavior, "", reasons, unused)
+    keep, interval = max(0, behavior.keep_checkpoints), behavior.checkpoint_interval
+    if behavior.even_checkpoints and keep:
+        interval = max(1, behavior.max_steps // keep)
+        _note(behavior, "", {"checkpoint_interval": "even_checkpoints replaces it"}, unused)
+    elif behavior.even_checkpoints:
+        unused["even_checkpoints"] = "it needs keep_checkpoints above 0"
+    config: dict[str, Any] = {"steps": behavior.max_steps, "checkpoint_every": interval, "keep_checkpoints": keep}
+    if "summary_freq" in behavior.model_fields_set:
+        config["log_every"] = behavior.summary_freq
+    if behavior.init_path and behavior.init_path.lower().endswith(".zip"):
+        config["init_from"] = behavior.init_path
+    elif behavior.init_path:
+        unused["init_path"] = "ML-Agents' checkpoints do not fit Recall's networks, so this run starts afresh"
+    return config
+
+
+def _network(network: theirs.Network, trainer: theirs.PPO | theirs.SAC, unused: Unused) -> dict[str, Any]:
+    _note(network, "network_settings.", _NETWORK_REASONS, unused)
+    layers = [network.hidden_units] * network.num_layers
+    policy = {"net_arch": layers, "normalize_observations": network.normalize, "previous_action": False}
+    if (memory := network.memory) is None:
+        if isinstance(trainer, theirs.SAC):
+            return {"core": "none", "policy_kwargs": policy}
+        # In PPO, core "none" is itself a layer.
+        return {"core": "none", "memory_size": network.hidden_units, "policy_kwargs": policy | {"net_arch": layers[1:]}}
+    if memory.memory_size % 2:
+        raise ValueError(f"memory_size holds both halves of an LSTM's state, so it cannot be {memory.memory_size}")
+    if memory.sequence_length > trainer.batch_size:
+        raise ValueError(f"sequence_length ({memory.sequence_length}) is above batch_size ({trainer.batch_size})")
+    sizes = {"memory_size": memory.memory_size // 2, "sequence_length": memory.sequence_length}
+    return {"core": "lstm", **sizes, "policy_kwargs": policy}
+
+
+def _ppo(trainer: theirs.PPO) -> dict[str, Any]:
+    schedule = trainer.learning_rate_schedule
+    epsilon = _scheduled(trainer.epsilon, trainer.epsilon_schedule or schedule, _LAST_EPSILON)
+    return {
+        "rollout_size": trainer.buffer_size,
+        "batch_size": trainer.batch_size,
+        "n_epochs": trainer.num_epoch,
+        "learning_rate": _scheduled(trainer.learning_rate, schedule, _LAST_LEARNING_RATE),
+        "ent_coef": _scheduled(trainer.beta, trainer.beta_schedule or schedule, _LAST_BETA),
+        "clip_range": epsilon,
+        "clip_range_vf": epsilon or None,
+        "gae_lambda": trainer.lambd,
+        "normalize_reward": False,
+    }
+
+
+def _sac(trainer: theirs.SAC, unused: Unused) -> dict[str, Any]:
+    _note(trainer, "hyperparameters.", {"reward_signal_steps_per_update": "providers learn with each update"}, unused)
+    return {
+        "buffer_size": trainer.buffer_size,
+        "batch_size": trainer.batch_size,
+        "learning_starts": trainer.buffer_init_steps,
+        "learning_rate": _scheduled(trainer.learning_rate, trainer.learning_rate_schedule, _LAST_LEARNING_RATE),
+        "core_learning_rate": None,
+        "tau": trainer.tau,
+        "steps_per_update": trainer.steps_per_update,
+        "ent_coef": f"auto_{trainer.init_entcoef}",
+        "save_replay_buffer": trainer.save_replay_buffer,
+    }
+
+
+def _scheduled(start: float, schedule: str, end: float) -> Any:
+    return {"start": start, "end": end} if schedule == "linear" else start
+
+
+def _signals(signals: theirs.Signals, unused: Unused) -> dict[str, Any]:
+    present = {name: signal for name, signal in signals if signal is not None}
+    providers = {}
+    for name, signal in present.items():
+        where = f"reward_signals.{name}."
+        network = signal.network_settings
+        if not isinstance(signal, theirs.Curiosity):
+            _note(signal, where, {"network_settings": "the env's reward needs no network"}, unused)
+            continue
+        reasons = _NETWORK_REASONS | {
+            "memory": "ML-Agents ignores it too",
+            "normalize": "providers always standardise their inputs",
+            "num_layers": "a provider's depth is fixed",
+        }
+        _note(network, f"{where}network_settings.", reasons, unused)
+        width = network.hidden_units
+        if "network_settings" in signal.model_fields_set:
+            _note(signal, where, {"encoding_size": "network_settings replaces it"}, unused)
+        else:
+            width = signal.encoding_size or width
+        providers[name] = signal.model_dump(include={"strength", "gamma", "learning_rate", "use_actions", "use_vail"})
+        providers[name]["hidden_size"] = width
+        if isinstance(signal, theirs.GAIL):
+            providers[name]["demos"] = signal.demo_path
+    if not present:
+        raise ValueError("reward_signals names no signal, so there is nothing to learn from")
+    return {
+        "gamma": next(iter(present.values())).gamma,
+        "extrinsic_strength": signals.extrinsic.strength if signals.extrinsic else 0.0,
+    } | ({"reward_providers": providers} if providers else {})
+
+
+def _teachers(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    if cloning := behavior.behavioral_cloning:
+        reasons = dict.fromkeys(
+            ("samples_per_update", "num_epoch", "batch_size"), "cloning follows the trainer's updates"
+        )
+        _note(cloning, "behavioral_cloning.", reasons, unused)
+        config["cloning"] = {"demos": cloning.demo_path, "strength": cloning.strength, "steps": cloning.steps}
+    if self_play := behavior.self_play:
+        _note(self_play, "self_play.", {"team_change": "one policy plays every side; see train_teams"}, unused)
+        config["self_play"] = self_play.model_dump(exclude={"team_change"})
+    return config
+
+
+def _whole_file(file: theirs.File, unused: Unused) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    envs = file.env_settings
+    if envs.model_fields_set & {"num_envs", "num_areas"}:
+        config["n_envs"] = envs.num_envs * envs.num_areas
+    if envs.seed >= 0:  # -1 asks for a random one
+        config["seed"] = envs.seed
+    if file.torch_settings.device:
+        config["device"] = file.torch_settings.device
+    for_unity = [name for name in theirs.EnvSettings.model_fields if name not in ("num_envs", "num_areas", "seed")]
+    _note(envs, "env_settings.", dict.fromkeys(for_unity, _UNITY), unused)
+    _note(file.engine_settings, "engine_settings.", dict.fromkeys(theirs.EngineSettings.model_fields, _UNITY), unused)
+    flags = dict.fromkeys(theirs.CheckpointSettings.model_fields, "use --out, --resume, --force and --init-from")
+    _note(file.checkpoint_settings, "checkpoint_settings.", flags, unused)
+    _note(file, "", {"debug": "set RECALL_DEBUG=1 for tracebacks"}, unused)
+    for name, value in file.environment_parameters.items():
+        is_curriculum = isinstance(value, dict) and any(key.startswith("curriculum") for key in flattened(value))
+        what = "Recall has no curriculum" if is_curriculum else "they travel through Unity's side channel"
+        unused[f"environment_parameters.{name}"] = f"{what}; give fixed values with --env-arg"
+    return config
+
+
+def _note(block: Block, where: str, reasons: dict[str, str], unused: Unused) -> None:
+    """Only of those that the file sets."""
+    unused |= {where + name: reason for name, reason in reasons.items() if name in block.model_fields_set}
+
+
+def _grouped(unused: Unused) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in unused.items():
+        by_reason[reason].append(name)
+    return [
+        f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
+        for reason, names in by_reason.items()
+    ]

@@ -1,0 +1,133 @@
+"""Pick a behaviour from a trainer file, and bring the two older layouts to the current one."""
+
+from typing import Any
+
+from recall_rl.base.arguments import unknown_name
+from recall_rl.config import ml_agents_schema as schema
+from recall_rl.config.blocks import Block, Positive
+from recall_rl.config.trees import merged, without_nulls
+
+# The dotted name of each setting that has no effect, and the reason.
+Unused = dict[str, str]
+
+_REFUSED = {
+    "poca": "POCA trains cooperating groups with a shared critic, which Recall does not have. With trainer_type: ppo, "
+    "each agent learns from its own reward.",
+    **dict.fromkeys(
+        ("offline_bc", "online_bc", "imitation"),
+        "it only clones demonstrations. Use ppo with a behavioral_cloning block, or `pretrain` in Python.",
+    ),
+}
+_HYPERPARAMETERS = schema.PPO.model_fields.keys() | schema.SAC.model_fields.keys()
+_NETWORK = {"normalize", "hidden_units", "num_layers", "vis_encode_type"}
+_OLD_CURIOSITY = {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"}
+_OLD_NAMES = {"trainer", "use_recurrent", "pretraining", "num_update", "train_interval", "use_curiosity", "gamma"}
+FLAT_KEYS = {*_HYPERPARAMETERS, *_NETWORK, *schema.Memory.model_fields, *_OLD_CURIOSITY, *_OLD_NAMES}
+_SIGNS = {"trainer", "max_steps", "batch_size", "buffer_size", "hidden_units", "reward_signals", "use_recurrent"}
+_ONLY_CURRENT = {"trainer_type", "hyperparameters", "network_settings"}
+
+
+class _OldSettings(Block):
+    use_recurrent: bool = False
+    use_curiosity: bool = False
+    num_update: Positive = 1
+    train_interval: Positive = 1
+
+
+def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str, dict[str, Any]]:
+    """The settings of the whole file, and the chosen behaviour's name and settings, with the file's defaults."""
+    if is_flat_file(data):
+        behaviors = {key: value for key, value in data.items() if key != "default"}
+        file, defaults = schema.File(), data.get("default")
+    else:
+        file = schema.File.read(data)
+        behaviors, defaults = file.behaviors, file.default_settings
+    names = list(behaviors)
+    if name is None and len(names) > 1:
+        raise ValueError(f"it has {len(names)} behaviours, so choose one with --behavior: {', '.join(names)}")
+    if name is None:
+        name = names[0] if names else "default"
+    if name not in behaviors and (name != "default" or defaults is None):
+        raise ValueError(unknown_name("behaviour", name, names) if names else "it has no behaviours")
+    layers = [{} if layer is None else layer for layer in (defaults, behaviors.get(name))]
+    for layer in layers:
+        if not isinstance(layer, dict):
+            raise ValueError(f"the settings of {name} should be a block of `key: value` lines, not {layer!r:.60}")
+    return file, name, without_nulls(layers[0] | layers[1] if is_flat_file(data) else merged(*layers))
+
+
+def is_flat_file(data: dict[str, Any]) -> bool:
+    """Up to ML-Agents 0.16: `default`, and a block for each behaviour."""
+    if data.keys() & schema.File.model_fields:
+        return False
+    return "default" in data or any(isinstance(block, dict) and block.keys() & _SIGNS for block in data.values())
+
+
+def trainer_of(settings: dict[str, Any]) -> str:
+    trainer = str(settings.get("trainer_type", settings.get("trainer", "ppo"))).strip().lower()
+    if trainer in _REFUSED:
+        raise ValueError(f"the trainer {trainer} cannot be translated: {_REFUSED[trainer]}")
+    if trainer not in schema.TRAINERS:
+        raise ValueError(unknown_name("trainer", trainer, schema.TRAINERS))
+    return trainer
+
+
+def modernized(settings: dict[str, Any], unused: Unused) -> dict[str, Any]:
+    """A behaviour in the current layout, whichever it came in."""
+    trainer, misplaced = trainer_of(settings), sorted(settings.keys() & FLAT_KEYS)
+    if not misplaced:
+        return settings
+    if current := sorted(settings.keys() & _ONLY_CURRENT):
+        raise ValueError(
+            f"{misplaced[0]} stands where ML-Agents' old layout has it, but {current[0]} is from the current one. "
+            "Check the indentation."
+        )
+    known = FLAT_KEYS | schema.Behavior.model_fields.keys()
+    for key in sorted(settings.keys() - known):
+        raise ValueError(unknown_name("setting", key, known - _ONLY_CURRENT))
+
+    def taken(keys: Any) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key in keys}
+
+    old = _OldSettings.read(taken(_OldSettings.model_fields))
+    behavior = taken(settings.keys() - FLAT_KEYS) | {"network_settings": taken(_NETWORK)}
+    behavior["hyperparameters"] = taken(schema.TRAINERS[trainer].model_fields)
+    for key in taken(_HYPERPARAMETERS - behavior["hyperparameters"].keys()):
+        unused[key] = f"{trainer} does not have it"
+    if pace := taken({"num_update", "train_interval"}):
+        if trainer == "sac" and "steps_per_update" not in settings:
+            behavior["hyperparameters"]["steps_per_update"] = old.train_interval / old.num_update
+        else:
+            unused |= dict.fromkeys(pace, "it is for sac without steps_per_update")
+
+    if old.use_recurrent:
+        behavior["network_settings"]["memory"] = taken(schema.Memory.model_fields)
+    else:
+        unused |= dict.fromkeys(taken(schema.Memory.model_fields), "use_recurrent is not true")
+
+    if "reward_signals" in settings:
+        unused |= dict.fromkeys(taken({"gamma", "use_curiosity", *_OLD_CURIOSITY}), "reward_signals replaces it")
+    else:
+        behavior["reward_signals"] = {"extrinsic": taken({"gamma"})}
+        if old.use_curiosity:
+            curiosity = {_OLD_CURIOSITY[key]: value for key, value in taken(_OLD_CURIOSITY).items()}
+            behavior["reward_signals"]["curiosity"] = {"strength": 0.01} | taken({"gamma"}) | curiosity
+        else:
+            unused |= dict.fromkeys(taken(_OLD_CURIOSITY), "use_curiosity is not true")
+
+    if "pretraining" in settings and "behavioral_cloning" in settings:
+        unused["pretraining"] = "behavioral_cloning replaces it"
+    elif "pretraining" in settings:
+        behavior["behavioral_cloning"] = settings["pretraining"]
+    return behavior
+
+
+def with_current_names(behavior: dict[str, Any]) -> dict[str, Any]:
+    """Inside `self_play`, in any layout."""
+    block, names = behavior.get("self_play"), {"play_against_current_self_ratio": "play_against_latest_model_ratio"}
+    if not isinstance(block, dict):
+        return behavior
+    for old, new in names.items():
+        if old in block and new in block:
+            raise ValueError(f"self_play has {new} and also its old name, {old}")
+    return behavior | {"self_play": {names.get(key, key): value for key, value in block.items()}}

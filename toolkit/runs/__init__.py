@@ -1,0 +1,1 @@
+"""A training run in a folder, and what can be done with its results."""

@@ -1,0 +1,140 @@
+"""The files of a run."""
+
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from recall_rl.base.atomic import atomic_write
+from recall_rl.config.layers import Config, config_text, read_config
+
+FORMAT, VERSION = "recall-run", 1
+CHECKPOINT_PREFIX = "model"
+_CHECKPOINT = re.compile(rf"{CHECKPOINT_PREFIX}_(\d+)_steps(_\d+)?\.zip")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.summary = path / "run.json"
+        self.model = path / "model.zip"
+        self.checkpoints = path / "checkpoints"
+        self.progress = path / "progress.csv"
+        self.tensorboard = path / "tensorboard"
+        self.curve = path / "curve.png"
+        self.crash = path / "crash.log"
+
+    @classmethod
+    def around(cls, file: Path) -> "RunFolder | None":
+        """The run that a model or checkpoint lies in."""
+        parent = file.absolute().parent
+        folder = cls(parent.parent if parent.name == "checkpoints" else parent)
+        return folder if folder.summary.is_file() else None
+
+    def files(self) -> list[Path]:
+        """Those that training writes, the summary last. Whatever else is in the folder belongs to the user."""
+        events = sorted(self.tensorboard.glob("events.out.tfevents.*"))
+        named = [self.model, self.progress, self.curve, self.crash, self.config, self.summary]
+        return [*self.saved_checkpoints(), *events, *(path for path in named if path.exists())]
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Newest first."""
+        matches = [(_CHECKPOINT.fullmatch(path.name), path) for path in self.checkpoints.glob("*.zip")]
+        return [path for _, path in sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)]
+
+    def models(self) -> list[Path]:
+        """Newest first. model.zip is as of the last orderly stop, which later checkpoints may have overtaken."""
+        model = [self.model] if self.model.is_file() else []
+        is_overtaken = self.summary.is_file() and self.read_summary()["status"] == "running"
+        return self.saved_checkpoints() + model if is_overtaken else model + self.saved_checkpoints()
+
+    def check_for(self, resume: bool, force: bool) -> None:
+        if resume and force:
+            raise ValueError("--resume continues a run and --force replaces it, so give only one of them")
+        if resume and not self.config.is_file():
+            raise FileNotFoundError(f"There is no run to resume in {self.path}")
+        if not resume and not force and (files := self.files()):
+            raise FileExistsError(
+                f"{self.path} holds a run already ({files[-1].name}). "
+                "Continue it with --resume, replace it with --force, or change --out."
+            )
+
+    def clear(self) -> None:
+        for path in self.files():
+            path.unlink()
+
+    def read_config(self) -> Config:
+        return read_config(self.config)[0]
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config, config_text(config))
+
+    def read_summary(self) -> dict[str, Any]:
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.summary} is damaged: {error}") from None
+        if not isinstance(summary, dict) or summary.get("format") != FORMAT or type(summary.get("version")) is not int:
+            raise ValueError(f"{self.summary} is not the summary of a Recall run")
+        if summary["version"] > VERSION:
+            raise ValueError(f"{self.path} is a version {summary['version']} run folder. Upgrade Recall to open it.")
+        for name, kind in ("status", str), ("steps", int), ("requested", dict), ("score", dict | None):
+            if not isinstance(summary.setdefault(name, None), kind):
+                raise ValueError(f"{self.summary} is damaged: its {name} is {summary[name]!r:.60}")
+        return summary
+
+    def write_summary(self, status: str, steps: int, requested: Config, score: dict[str, Any] | None = None) -> None:
+        """`requested` is what the user set, before the preset filled in the rest."""
+        header = {"format": FORMAT, "version": VERSION, "recall": version("recall-rl")}
+        fields = {"status": status, "steps": steps, "score": score, "requested": requested}
+        write_text(self.summary, json.dumps(header | fields, indent=2) + "\n")
+
+    def publish(self, checkpoint: Path) -> None:
+        with open(checkpoint, "rb") as source, atomic_write(self.model) as target:
+            shutil.copyfileobj(source, target)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies, so none is ever stale."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, and a run needs a folder")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise RuntimeError(f"{folder} is in use by another process. Wait for it, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # a command that got nowhere leaves no folder
+            if is_new and [path.name for path in folder.iterdir()] == [".lock"]:
+                (folder / ".lock").unlink()
+                folder.rmdir()
+        lock.release()
+
+
+def find_model(path: Path) -> Path:
+    """A model's file, from itself or from its run's folder."""
+    if path.is_dir():
+        if models := RunFolder(path).models():
+            return models[0]
+        raise FileNotFoundError(f"The folder {path} holds no model.zip and no checkpoints")
+    for candidate in path, Path(f"{path}.zip"):
+        if candidate.is_file():
+            return candidate
+    raise FileNotFoundError(f"There is no model or run folder at {path}")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,149 @@
+"""From a config to a model, and to the resolved config that gives the same model again."""
+
+import contextlib
+import inspect
+import secrets
+import warnings
+from fractions import Fraction
+from typing import Any
+
+import torch
+from stable_baselines3.common.utils import LinearSchedule
+
+import recall_rl
+from recall_rl.builder import Plan, plan
+from recall_rl.config.layers import Config, checked, paths_of
+from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
+from recall_rl.config.trees import merged, nested
+from recall_rl.runs.env_names import kind_of
+from recall_rl.runs.environments import gym_factory, open_envs
+from recall_rl.runs.reports import RECENT_EPISODES
+
+PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
+MOST_ENVS_FOR_A_ROLLOUT = 16
+_CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
+_NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
+
+
+def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[str, str]) -> tuple[Any, Config]:
+    """A new model, and every setting that made it. `cleanup` closes the envs."""
+    config = _with_teachers({"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested)
+    local = config
+    for key, path in paths_of(config).items():
+        local = merged(local, nested(key, moved.get(path, path)))
+    teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
+    chosen = _plan(config, cleanup)
+    resolved = _resolved(config, chosen)
+    settings = chosen.settings | _from_totals(config, chosen.env.num_envs)
+    chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
+    chosen.settings |= {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")}
+    model = chosen.build()
+    defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
+    return model, checked(resolved | {"policy_kwargs": defaults | resolved["policy_kwargs"]})
+
+
+def _plan(config: Config, cleanup: contextlib.ExitStack) -> Plan:
+    kind, n_envs = kind_of(config["env"]), config.get("n_envs")
+    if "self_play" in config and kind != "pettingzoo":
+        warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
+    if n_envs is None and "rollout_size" in config and kind != "godot":  # each env's share should hold a window
+        n_envs = max(1, min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)))
+    env: Any = gym_factory(config) if kind == "gymnasium" else open_envs(config, n_envs)
+    if kind != "gymnasium":
+        cleanup.callback(env.close)
+        if n_envs not in (None, env.num_envs):
+            raise ValueError(
+                f"n_envs is {n_envs}, but the game has {env.num_envs} agents. "
+                "Use --set n_envs=null, and --env-arg n_parallel=N for more copies of the game."
+            )
+    overrides = {name: value for name, value in config.items() if name not in _NOT_ARGUMENTS}
+    if "rollout_size" in config:
+        overrides |= _from_totals(config, n_envs or env.num_envs)
+    memory = {name: config.get(name) for name in MEMORY_SETTINGS}
+    chosen = plan(env, config["algo"], n_envs=n_envs, **memory, **overrides)
+    if kind == "gymnasium":
+        cleanup.callback(chosen.env.close)
+    return chosen
+
+
+def _from_totals(config: Config, n_envs: int) -> dict[str, int]:
+    """SB3 counts the steps of one env, where ML-Agents counts those of all."""
+    if "rollout_size" in config:
+        return {"n_steps": -(-config["rollout_size"] // n_envs)}
+    if "steps_per_update" in config:
+        pace = Fraction(config["steps_per_update"]).limit_denominator(1000) / n_envs
+        pace = pace.limit_denominator(100) if pace > 0.1 else Fraction(1, round(1 / max(pace, Fraction(1, 10**6))))
+        return {"train_freq": pace.numerator, "gradient_steps": pace.denominator}
+    return {}
+
+
+def _resolved(config: Config, chosen: Plan) -> Config:
+    """The defaults too, so that a later release's presets cannot change the run."""
+    resolved = _defaults(chosen.algorithm, BLOCKS[config["algo"]]) | config | chosen.settings
+    for total in config.keys() & ALTERNATIVES:
+        resolved = {name: value for name, value in resolved.items() if name not in ALTERNATIVES[total]}
+    steps = resolved.setdefault("steps", chosen.steps)
+    resolved.setdefault("memory_horizon", chosen.settings["policy_kwargs"].get("memory_horizon"))
+    resolved.setdefault("checkpoint_every", max(1000, steps // 10))
+    resolved.setdefault("keep_checkpoints", 5)
+    resolved.setdefault("log_every", max(1, steps // 200))
+    if config["algo"] == "sac":
+        resolved.setdefault("save_replay_buffer", True)
+    if kind_of(config["env"]) != "godot":
+        resolved["n_envs"] = chosen.env.num_envs
+    return resolved
+
+
+def _defaults(constructor: Any, block: Any) -> Config:
+    parameters = inspect.signature(constructor).parameters
+    return {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if name in block.model_fields and name != "cloning"  # whose None would turn it on
+        if isinstance(parameter.default, bool | int | float | str | None)
+    }
+
+
+def _argument(name: str, value: Any) -> Any:
+    if name == "policy_kwargs":
+        classes = {key: getattr(module, value[key]) for key, module in _CLASSES.items() if key in value}
+        return value | classes
+    if name == "train_freq" and isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, dict):
+        # PPO's entropy coefficient takes no schedule, so the training loop moves it.
+        return value["start"] if name == "ent_coef" else LinearSchedule(value["start"], value["end"], 1.0)
+    return value
+
+
+def _with_teachers(config: Config) -> Config:
+    """`demos` serves GAIL and cloning where they name none, and is cloned if nothing else asks for it."""
+    providers = {
+        name: _defaults(getattr(recall_rl, PROVIDERS[name]), GAIL) | part
+        for name, part in config.get("reward_providers", {}).items()
+        if part is not False
+    }
+    cloning = config.get("cloning", {} if "demos" in config and "gail" not in providers else False)
+    cloning = cloning if cloning is False else _defaults(recall_rl.Cloning, Cloning) | cloning
+    users = {
+        name: part for name, part in (("gail", providers.get("gail", False)), ("cloning", cloning)) if part is not False
+    }
+    if "demos" in config and all("demos" in part for part in users.values()):
+        raise ValueError("Nothing would use demos: GAIL and cloning are off, or name their own")
+    for name, part in users.items():
+        if "demos" not in part and "demos" not in config:
+            raise ValueError(f"{name} needs demonstrations: add --demos PATH")
+    changes = {"reward_providers": providers} if "reward_providers" in config else {}
+    return config | changes | ({} if cloning is False else {"cloning": cloning})
+
+
+def _teachers(config: Config) -> dict[str, Any]:
+    """The constructor's `reward_providers` and `cloning`."""
+    demos = {"demos": config.get("demos")}
+    providers = [
+        getattr(recall_rl, PROVIDERS[name])(**(demos | part if name == "gail" else part))
+        for name, part in config.get("reward_providers", {}).items()
+    ]
+    cloning = config.get("cloning", False)
+    arguments: dict[str, Any] = {"reward_providers": providers} if providers else {}
+    return arguments | ({} if cloning is False else {"cloning": recall_rl.Cloning(**demos | cloning)})

@@ -1,0 +1,113 @@
+"""Show episodes in a window, or keep them for a GIF."""
+
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from stable_baselines3.common.vec_env import VecEnv
+
+from recall_rl.base.atomic import atomic_write
+from recall_rl.config.layers import Config
+from recall_rl.config.trees import merged
+from recall_rl.runs.env_names import EDITOR, kind_of
+
+MOST_FRAMES = 2000
+LONGEST_SIDE, SHORTEST_LONG_SIDE = 640, 240  # in pixels
+
+
+class Viewer:
+    def __init__(self, window: bool, gif: Path | None) -> None:
+        if gif is not None and gif.suffix.lower() != ".gif":
+            raise ValueError(f"--gif takes a file name that ends in .gif, not {gif}")
+        self._has_window, self._gif = window, gif
+        self._frames: list[Image.Image] = []
+        self._seconds = self._due = 0.0  # for each frame, and when the next one is
+        self._picture: Any = None
+        self._name = ""
+
+    def prepare(self, config: Config) -> Config:
+        """The env's config, with rendering on."""
+        self._name = config["env"]
+        if not self._has_window and self._gif is None:
+            return config
+        if kind_of(self._name) != "godot":
+            if self._has_window:
+                _check_display()
+            return merged(config, {"env_kwargs": {"render_mode": "rgb_array"}})
+        if self._gif is not None:
+            raise ValueError("A Godot game sends no pictures for a GIF. Use --window.")
+        self._has_window = False  # the game has its own
+        return config if self._name == EDITOR else merged(config, {"env_kwargs": {"show_window": True}})
+
+    def watch(self, venv: VecEnv) -> None:
+        is_kept = self._gif is not None and len(self._frames) < MOST_FRAMES
+        if not is_kept and not self._has_window:
+            return
+        try:
+            frame = venv.env_method("render", indices=0)[0]
+        except NotImplementedError:
+            frame = None
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
+            raise ValueError(f"{self._name} draws no pictures: it needs the render mode rgb_array")
+        if not self._seconds:
+            self._seconds = 1 / (venv.get_attr("metadata", 0)[0].get("render_fps") or 10)
+        if is_kept:
+            self._frames.append(_fitted(frame))
+            if len(self._frames) == MOST_FRAMES:
+                warnings.warn(f"The GIF ends after {MOST_FRAMES:,} steps.", stacklevel=1)
+        if self._has_window:
+            self._show(frame)
+
+    def save(self) -> int:
+        """Returns the number of frames."""
+        if self._gif is not None:
+            first, *rest = self._frames
+            with atomic_write(self._gif) as file:
+                # Browsers slow down anything faster than 20 ms.
+                duration = max(20, round(1000 * self._seconds))
+                first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+        return len(self._frames)
+
+    def close(self) -> None:
+        if self._picture is not None:
+            from matplotlib import pyplot
+
+            pyplot.close(self._picture.figure)
+
+    def _show(self, frame: np.ndarray) -> None:
+        from matplotlib import pyplot
+
+        if self._picture is None:
+            height, width = frame.shape[:2]
+            figure = pyplot.figure(self._name, figsize=(7, max(1.0, min(8.0, 7 * height / width))))
+            axes = figure.add_axes((0, 0, 1, 1))
+            axes.set_axis_off()
+            self._picture = axes.imshow(frame, interpolation="nearest")
+            pyplot.show(block=False)
+        if not pyplot.fignum_exists(self._picture.figure.number):  # the user has closed it, and the scoring goes on
+            self._has_window = False
+            return
+        self._picture.set_data(frame)
+        self._picture.figure.canvas.draw_idle()
+        self._picture.figure.canvas.start_event_loop(max(0.001, self._due - time.monotonic()))
+        self._due = time.monotonic() + self._seconds
+
+
+def _check_display() -> None:
+    from matplotlib import pyplot
+    from matplotlib.backends import BackendFilter, backend_registry
+
+    if pyplot.get_backend().lower() in backend_registry.list_builtin(BackendFilter.NON_INTERACTIVE):
+        raise RuntimeError("No window can open: that needs a display, and Tk or Qt for Python. Use --gif FILE instead.")
+
+
+def _fitted(frame: np.ndarray) -> Image.Image:
+    """With a palette, which takes a third of the memory."""
+    image = Image.fromarray(frame.astype(np.uint8).squeeze(axis=2) if frame.shape[2] == 1 else frame.astype(np.uint8))
+    if (zoom := -(-SHORTEST_LONG_SIDE // max(image.size))) > 1:
+        image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    return image.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)

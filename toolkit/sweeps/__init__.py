@@ -1,0 +1,1 @@
+"""Seeds × settings, in local processes or on a Ray cluster."""

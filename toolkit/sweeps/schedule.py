@@ -1,0 +1,84 @@
+"""Decide which runs are left, and see them through."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from recall_rl.config.layers import paths_of
+from recall_rl.config.trees import flattened
+from recall_rl.runs.folder import locked
+from recall_rl.sweeps.grid import Job
+from recall_rl.sweeps.worker import Outcome
+
+ATTEMPTS = 3
+SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class Workers(Protocol):
+    def has_room(self) -> bool: ...
+
+    def submit(self, job: Job) -> None: ...
+
+    def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
+        """The jobs that end within `seconds`, with None for one whose worker has died."""
+
+    def close(self) -> None: ...
+
+
+def jobs_left(jobs: list[Job], force: bool) -> list[Job]:
+    """With `force`, all of them. Nothing is changed yet."""
+    left = [job for job in jobs if force or not _is_done(job)]
+    for key, path in dict.fromkeys(item for job in left for item in paths_of(job.config).items()):
+        if not Path(path).exists():
+            raise FileNotFoundError(f"{key} is {path}, but there is no such file or folder")
+    return left
+
+
+def clear_runs(jobs: list[Job]) -> None:
+    for job in jobs:
+        with locked(job.folder.path):
+            job.folder.clear()
+
+
+def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool], on_end: Callable[[Job], None]) -> None:
+    """A run that raises has failed for good, and gets an `error`. One whose worker dies is tried again."""
+    waiting, running, noticed = deque(jobs), 0, set()
+    while (waiting or running) and not should_stop():
+        while waiting and workers.has_room():
+            workers.submit(waiting.popleft())
+            running += 1
+        for job, outcome in workers.collect(SECONDS_BETWEEN_LOOKS):
+            running -= 1
+            if outcome is None and should_stop():  # the same signal reached it
+                continue
+            job.deaths += outcome is None
+            if outcome is None and job.deaths < ATTEMPTS:
+                warnings.warn(
+                    f"The worker of {job} died. Attempt {job.deaths + 1} of {ATTEMPTS} follows.", stacklevel=1
+                )
+                waiting.appendleft(job)
+                continue
+            job.error, notices = outcome or (f"Its worker died {ATTEMPTS} times", [])
+            for text in sorted(set(notices) - noticed):
+                noticed.add(text)
+                warnings.warn(text, stacklevel=1)
+            on_end(job)
+
+
+def _is_done(job: Job) -> bool:
+    """Raises if the folder holds another run than this job's. Only the budget may differ."""
+    if not job.folder.summary.is_file():
+        return False
+    summary = job.folder.read_summary()
+    before, now = flattened(summary["requested"]), flattened(job.config)
+    for key in sorted((before.keys() | now.keys()) - {"steps"}):
+        if before.get(key, ...) != now.get(key, ...):
+            was, wanted = (f"{side[key]!r:.80}" if key in side else "unset" for side in (before, now))
+            raise FileExistsError(
+                f"{job.folder.path} holds a run with {key} {was}, not {wanted}. "
+                "Replace it with --force, or change --out."
+            )
+    is_whole = summary["status"] == "finished" and job.folder.model.is_file() and job.folder.progress.is_file()
+    return is_whole and summary["steps"] >= job.config.get("steps", 0)
