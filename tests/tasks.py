@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+import recall_rl
 from recall_rl import Core
 
 
@@ -137,3 +138,12 @@ ACTION_SPACES = {
     "dict of choices": spaces.Dict(a=spaces.Discrete(2), b=spaces.MultiDiscrete([3, 2])),
     "tuple of boxes": spaces.Tuple([spaces.Box(-1, 0, (1,)), spaces.Box(5, 6, (2,))]),
 }
+
+
+def quick_model(algo, env, policy="MemoryPolicy", policy_kwargs=None, **settings):
+    """Small, and updated within 32 steps."""
+    options = ({"memory_size": 8} if policy == "MemoryPolicy" else {}) | {"net_arch": [8]} | (policy_kwargs or {})
+    common = {"batch_size": 8, "seed": 0, "device": "cpu", "policy_kwargs": options}
+    if algo == "ppo":
+        return recall_rl.RecurrentPPO(policy, env, **common | {"n_steps": 16, "n_epochs": 1} | settings)
+    return recall_rl.RecurrentSAC(policy, env, **common | {"learning_starts": 12, "train_freq": 4} | settings)

@@ -1,7 +1,5 @@
 """Act in the envs, and store what happens as it was before any normalisation."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +9,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from recall_rl.agents.acting.runners import runner_of
 from recall_rl.agents.algorithm import reads_locals
 from recall_rl.agents.policies.encoder import Encoder
-from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.arrays import map_arrays, named
 from recall_rl.episodes.sequences import generator
+from recall_rl.wrappers.originals import originals, unnormalized
 
 if TYPE_CHECKING:
     from recall_rl.agents.sac.algorithm import RecurrentSAC
@@ -23,6 +22,7 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
     feed, normalizer, runner = model._feed, model._vec_normalize_env, runner_of(model.policy)
     spec, masks = runner.actions, model._last_masks
     last_obs: Any = model._last_obs
+    starts = model._last_episode_starts
     if masks is not None:
         vars(model.policy)["requires_masks"] = True
     # The policy runs during the warm-up too, so that its memory is ready when that ends in mid-episode.
@@ -34,10 +34,10 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
     runner.remember(state, actions)
     env_actions = spec.to_env(actions)
     # A copy, as an env may overwrite the arrays that it gave.
-    obs = map_arrays(np.array, _unnormalized(normalizer, last_obs, model._last_original_obs))
+    obs = map_arrays(np.array, unnormalized(normalizer, last_obs, model._last_original_obs))
 
     try:
-        with _originals(normalizer) as originals:
+        with originals(normalizer) as seen:
             new_obs, rewards, dones, infos = feed.step(env_actions, model.num_timesteps + model.n_envs)
         new_masks = feed.masks(new_obs, dones, infos)
         if normalizer is not None:
@@ -57,11 +57,11 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
         model._last_state, model._last_masks = state, new_masks
         if normalizer is not None:
             model._last_original_obs, rewards = normalizer.get_original_obs(), normalizer.get_original_reward()
-        next_obs = map_arrays(np.array, _unnormalized(normalizer, new_obs, model._last_original_obs))
-        finals = iter(originals[1:])
+        next_obs = map_arrays(np.array, unnormalized(normalizer, new_obs, model._last_original_obs))
+        finals = iter(seen[1:])
         for row in np.flatnonzero(dones):
             if (final := infos[row].get("terminal_observation")) is not None:
-                for key, value in named(_unnormalized(normalizer, final, next(finals, None))).items():
+                for key, value in named(unnormalized(normalizer, final, next(finals, None))).items():
                     named(next_obs)[key][row] = value
         # An ended episode's last mask is unknown: the env has been reset since.
         next_masks = None if new_masks is None else new_masks | dones[:, None]
@@ -69,36 +69,13 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
             obs, next_obs, actions, rewards, dones, infos, action_masks=masks, next_action_masks=next_masks
         )
     model._update_info_buffer(infos, dones)
+    if model._signals is not None:
+        model._signals.watch(obs, starts, actions, (next_obs, rewards, dones, infos), model.logger)
+    feed.warn_if_out_of_bounds(new_obs)
     for extractor in {model.actor.features_extractor, model.critic.features_extractor}:
         if isinstance(extractor, Encoder):
             extractor.observe(new_obs)
     return dones, bool(carry_on)
-
-
-def _unnormalized(normalizer: VecNormalize | None, obs: Arrays, original: Any) -> Arrays:
-    """`obs` with the parts that VecNormalize changed put back. Others may have been transposed since."""
-    if normalizer is None or not normalizer.norm_obs:
-        return obs
-    return unnamed(named(obs) | {key: named(original)[key] for key in named(normalizer.obs_rms)})
-
-
-@contextlib.contextmanager
-def _originals(normalizer: Any) -> Iterator[list[Any]]:
-    """What VecNormalize is given in a step: the batch, then each final observation, which it keeps only clipped."""
-    seen: list[Any] = []
-    if normalizer is None:
-        yield seen
-        return
-
-    def normalize_obs(obs: Any) -> Any:
-        seen.append(obs)
-        return type(normalizer).normalize_obs(normalizer, obs)
-
-    normalizer.normalize_obs = normalize_obs
-    try:
-        yield seen
-    finally:
-        del normalizer.normalize_obs
 
 
 def _check_rewards_pass_through(normalizer: VecNormalize, rewards: np.ndarray) -> None:

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import sb3_contrib
@@ -6,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
 from recall_rl import MemoryPolicy, RecurrentPPO
-from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything
+from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, quick_model
 
 QUICK = {"n_steps": 16, "batch_size": 8, "n_epochs": 1, "seed": 0, "device": "cpu"}
 
@@ -69,3 +70,29 @@ def test_memory_policy_under_stock_recurrent_ppo(name, core):
 def test_unsupported_spaces_are_named(env, message):
     with pytest.raises(ValueError, match=message):
         RecurrentPPO("MemoryPolicy", env)
+
+
+@pytest.mark.parametrize("name", OBSERVATION_SPACES)
+def test_sac_observation_spaces(name):
+    for policy in "MemoryPolicy", "MlpPolicy", "CnnPolicy", "MultiInputPolicy":
+        options = {"normalize_observations": True} if policy == "MemoryPolicy" else {}
+        model = quick_model("sac", Anything(OBSERVATION_SPACES[name]), policy, options, train_freq=16)
+        train_and_play(model, Anything(OBSERVATION_SPACES[name]))
+
+
+@pytest.mark.parametrize("use_kernels", [True, False])
+@pytest.mark.parametrize("name", ACTION_SPACES)
+def test_sac_action_spaces(name, use_kernels):
+    env = make_vec_env(lambda: Anything(action_space=ACTION_SPACES[name]), 2)
+    model = quick_model("sac", env, policy_kwargs={"previous_action": True}, use_kernels=use_kernels)
+    train_and_play(model, Anything(action_space=ACTION_SPACES[name]))
+
+
+def test_every_popgym_task_builds_and_trains():
+    """One difficulty of each: the others differ only in sizes."""
+    pytest.importorskip("popgym")
+    tasks = [name for name in gym.registry if name.startswith("popgym-") and name.endswith("Easy-v0")]
+    assert len(tasks) >= 14
+    for task in tasks:
+        model = recall_rl.make(task, seed=0, n_envs=2, n_steps=16, memory_horizon=16)
+        train_and_play(model, gym.make(task))

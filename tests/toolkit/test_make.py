@@ -1,0 +1,81 @@
+import gymnasium as gym
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+import recall_rl
+from recall_rl.builder import plan
+from tests.tasks import Anything, Gates
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.parametrize(
+    "env",
+    [
+        "Memory1D-v0",
+        "recall_rl:Memory1D-v0",
+        lambda: gym.make("Memory1D-v0"),
+        gym.make("Memory1D-v0"),
+        make_vec_env("Memory1D-v0"),
+    ],
+)
+def test_every_form_of_env_finds_its_preset(env, algo):
+    found, expected = plan(env, algo), plan("Memory1D-v0", algo)
+    assert found.settings == expected.settings
+    assert found.steps < plan("CartPole-v1", algo).steps
+
+
+def test_the_horizon_comes_from_the_argument_the_time_limit_or_probes():
+    def horizon(*arguments, **settings):
+        setup = plan(*arguments, **settings)
+        return setup.settings["policy_kwargs"]["memory_horizon"], setup.probe_steps
+
+    assert horizon(Anything, memory_horizon=77) == (77, 0)
+    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 300)) == (300, 0)
+    assert horizon(Anything, env_kwargs={"limit": 1500, "end_chance": 0}) == (1500, 1500)
+    assert horizon(Gates, env_kwargs={"length": 6})[0] == 6
+
+
+def test_a_longer_horizon_lengthens_the_rollout_window_and_discount():
+    short, long = (recall_rl.make(Anything, memory_horizon=horizon) for horizon in (40, 400))
+    assert long.n_steps > short.n_steps
+    assert long.sequence_length > short.sequence_length
+    assert long.gamma > short.gamma
+
+
+def test_probes_leave_normalisation_statistics_alone():
+    env = VecNormalize(make_vec_env(Anything, 2))
+    assert plan(env).probe_steps > 0
+    assert env.obs_rms.count < 1
+
+
+def test_overrides_win_and_policy_kwargs_merge():
+    preset = plan("Memory1D-v0").settings["policy_kwargs"]
+    model = recall_rl.make("Memory1D-v0", n_envs=3, core="rnn", gamma=0.5, policy_kwargs={"n_lstm_layers": 2})
+    assert (model.n_envs, model.gamma) == (3, 0.5)
+    assert model.policy_kwargs == preset | {"core": "rnn", "n_lstm_layers": 2}
+    assert recall_rl.make("Memory1D-v0", policy="MlpLstmPolicy").policy.lstm_actor.hidden_size == 256
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_the_preset_gives_way_to_a_batch_size_or_a_window(algo):
+    assert recall_rl.make("CartPole-v1", algo, batch_size=4).sequence_length == 4
+    assert recall_rl.make("Memory1D-v0", algo, sequence_length=5000).batch_size == 5000
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("Memory1D-v0", {"algo": "pop"}, "Did you mean 'ppo'"),
+        ("Memory1D-v0", {"learnin_rate": 1}, "Did you mean 'learning_rate'"),
+        ("Memory1D-v0", {"n_envs": 0}, "n_envs must be"),
+        ("Memory1D-v0", {"memory_horizon": 0}, "memory_horizon must be"),
+        ("Memory1D-v0", {"policy": "MlpLstmPolicy", "core": "gru"}, "settings of MemoryPolicy"),
+        (Anything(), {"n_envs": 2}, "Pass an id or a function"),
+        (Anything(), {"env_kwargs": {"limit": 2}}, "already built"),
+        (None, {}, "Expected a Gymnasium env"),
+    ],
+)
+def test_mistakes_are_named(env, settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        recall_rl.make(env, **settings)
