@@ -68,6 +68,15 @@ class KernelRunner:
         memory = self._recall(0, features, state, after) if self._shares_core else features
         return self._values(features, memory, state, after)
 
+    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+        """What `value_net` reads, [n, width], from the joint state."""
+        after, latent = np.empty_like(state), self._features(obs, critic=True)
+        if self._shares_core or self.layout.has_critic:
+            latent = self._recall(0 if self._shares_core else 1, latent, state, after)
+        for layer in self.towers.critic.layers[:-1]:
+            latent = layer.step(latent, state, after)
+        return latent.copy()
+
     def _features(self, obs: Arrays, critic: bool = False) -> np.ndarray:
         if flatten := self.towers.flatteners[critic]:
             return flatten(obs)

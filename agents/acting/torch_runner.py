@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from recall_rl.agents.cores.timelines import Grid
-from recall_rl.agents.policies.network import Network
+from recall_rl.agents.policies.network import Network, inputs_of
 from recall_rl.agents.policies.towers import as_tensor
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.protocols import Decision
@@ -36,6 +36,12 @@ class TorchRunner:
     def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
         tensors, own, starts, _ = self._inputs(obs, state[:, self.joint_state_size - self.state_size :], None)
         return _array(self.network.policy.predict_values(tensors, self._pair(own), starts).flatten())
+
+    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+        """What `value_net` reads, [n, width], from the joint state."""
+        with inputs_of(self.network.policy.value_net) as inputs:
+            self.values(obs, state)
+        return _array(inputs[-1])
 
     def _act(self, obs: Any, state: torch.Tensor, starts: torch.Tensor, masks: Any, deterministic: bool) -> Any:
         distribution, _, state = self.network.run(obs, state, Grid(starts, len(state)), masks=masks, critic=False)

@@ -1,5 +1,7 @@
 """An actor-critic policy's forward pass in torch, the same for sb3-contrib's networks and MemoryPolicy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -143,6 +145,22 @@ def encode_actions(spec: ActionSpec, actions: torch.Tensor) -> torch.Tensor:
     values, choices = actions.reshape(-1, spec.width).float().split([spec.continuous, len(spec.branches)], dim=1)
     scaled = values if spec.squashed else (values - values.new_tensor(spec.centre)) / values.new_tensor(spec.radius)
     return torch.cat([scaled.clamp(-1, 1), one_hot(choices, spec.one_hot)], dim=1)
+
+
+@contextlib.contextmanager
+def inputs_of(module: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """What the module is called with meanwhile. A torch hook would make the policy's runner be built anew."""
+    inputs, forward, own = [], module.forward, vars(module).get("forward")
+
+    def watched(tensor: torch.Tensor) -> torch.Tensor:
+        inputs.append(tensor)
+        return forward(tensor)
+
+    vars(module)["forward"] = watched
+    try:
+        yield inputs
+    finally:
+        vars(module).pop("forward") if own is None else vars(module).update(forward=own)
 
 
 def is_overridden(policy: Any, method: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of, runner_of
-from recall_rl.agents.algorithm import Algorithm
+from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.policies.encoder import Encoder
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
@@ -29,18 +30,25 @@ from recall_rl.agents.ppo.kernel_optimizer import KernelOptimizer
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.agents.ppo.torch_optimizer import TorchOptimizer
+from recall_rl.agents.signals.algorithm import GuidedAlgorithm
+from recall_rl.agents.signals.on_policy import RolloutSignals
 from recall_rl.base.arguments import check_flag, check_integer, check_number, unknown_name
 from recall_rl.base.protocols import Optimizer
+from recall_rl.wrappers.rewards.provider import RewardProvider
+from recall_rl.wrappers.rewards.wrapper import without_bonus
 
 FRAMEWORKS = ("torch", "tensorflow")
 
 
-class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
+class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     """sb3-contrib's RecurrentPPO, with its arguments and their meanings, and these:
 
     :param sequence_length: The most steps that a gradient flows back through. Windows begin with each episode and are
         shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
+    :param reward_providers: Sources of reward beside the task's, each with its own strength, discount and value head.
+    :param extrinsic_strength: The weight of the task's reward. With 0, it is not learned from.
+    :param cloning: Behavioural cloning beside the updates.
     :param init_path: A checkpoint whose weights this new run starts from.
     :param framework: "torch", or "tensorflow" to act and update in TensorFlow.
     :param use_kernels: With False, everything runs in plain torch.
@@ -54,6 +62,7 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
     }
     policy: RecurrentActorCriticPolicy
     rollout_buffer: Rollout
+    _last_signals: dict[str, dict[str, np.ndarray]]
     _backend: Any = None
 
     def __init__(
@@ -85,6 +94,9 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         *,
         sequence_length: int | None = None,
         normalize_reward: bool = False,
+        reward_providers: Sequence[RewardProvider] | None = None,
+        extrinsic_strength: float = 1.0,
+        cloning: Cloning | None = None,
         init_path: str | os.PathLike[str] | None = None,
         framework: str = "torch",
         use_kernels: bool = True,
@@ -99,13 +111,13 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         self.normalize_reward = normalize_reward
         self.framework = framework
         self.use_kernels = use_kernels
+        self._take_guidance(reward_providers, extrinsic_strength, cloning, new=_init_setup_model)
         if _init_setup_model:
             self._setup_model()
             self._initialize_from(init_path)
             self._runner()  # another framework refuses now what it does not support
 
-    def get_modules(self) -> dict[str, Any]:
-        """Everything that learns, by name. Each has `state_dict()` and `load_state_dict()`."""
+    def _algorithm_modules(self) -> dict[str, Any]:
         scale = {"Module:RewardScale": self._reward_scale} if self.normalize_reward else {}
         return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale}
 
@@ -115,22 +127,33 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         callback.on_rollout_start()
         if self.use_sde:  # after the callback, so that a checkpoint it saves need not hold the noise
             self.policy.reset_noise(env.num_envs)
-        if not collect(self, callback, rollout_buffer, n_rollout_steps):
+        if (signals := self._signals) is not None:
+            signals.begin()
+        with without_bonus(env):  # a RewardWrapper's providers are this model's
+            is_complete = collect(self, callback, rollout_buffer, n_rollout_steps)
+        if not is_complete:
+            if signals is not None:
+                signals.abandon(self)
             return False
 
         rewards, starts = rollout_buffer.rewards, rollout_buffer.episode_starts
         if self.normalize_reward:
             rewards[:] = self._reward_scale(rewards, starts, self._last_returns, self.gamma)
+        rewards *= self.extrinsic_strength
         rewards += self.gamma * rollout_buffer.final_values
         last_values = self._runner().values(self._last_obs, self._fresh_state())
         rollout_buffer.compute_returns_and_advantage(last_values, self._last_episode_starts)
+        if not self.extrinsic_strength:  # only the critic's noise is in them
+            rollout_buffer.advantages = np.zeros_like(rewards)
+        if signals is not None:
+            signals.finish(self, rollout_buffer)
         self._feed.warn_if_out_of_bounds(rollout_buffer.observations)
         callback.on_rollout_end()
         return True
 
     def train(self) -> None:
         self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
+        self._update_learning_rate([self.policy.optimizer, *(head.optimizer for head in self._heads())])
         objective, optimizer, rollout = self._objective(), self._make_optimizer(), self.rollout_buffer
         history: dict[str, list[float]] = defaultdict(list)
         for epoch in range(self.n_epochs):
@@ -146,6 +169,8 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
                 if self.verbose >= 1:
                     print(f"Stopped in epoch {epoch}: the KL divergence reached {statistics['approx_kl']:.2f}")
                 break
+
+        self._clone(len(history["loss"]), self.batch_size or self.n_steps * self.n_envs)
 
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         for extractor in {self.policy.pi_features_extractor, self.policy.vf_features_extractor}:
@@ -174,6 +199,10 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         self.clip_range = FloatSchedule(self.clip_range)
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
+        self._setup_guidance()
+
+    def _make_signals(self) -> RolloutSignals:
+        return RolloutSignals(self)
 
     def _check_settings(self) -> None:
         for name in "n_steps", "n_epochs":
@@ -187,6 +216,8 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
             check_flag(name, getattr(self, name))
         if self.framework not in FRAMEWORKS:
             raise ValueError(unknown_name("framework", self.framework, FRAMEWORKS))
+        if self.framework != "torch" and (self.reward_providers or self.cloning):
+            raise ValueError('reward_providers and cloning need framework="torch"')
         check_number("ent_coef", self.ent_coef, -math.inf)
         for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
             value, is_optional = getattr(self, name), name in ("clip_range_vf", "target_kl")
@@ -219,8 +250,8 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
         if self.framework != "torch":
             return self._backend.optimizer()
         if isinstance(runner, KernelRunner):
-            return KernelOptimizer(runner.towers)
-        return TorchOptimizer(runner.network, self.use_kernels)
+            return KernelOptimizer(runner.towers, self._heads())
+        return TorchOptimizer(runner.network, self.use_kernels, self._heads())
 
     def _log_training(self, history: dict[str, list[float]], objective: Objective) -> None:
         rollout, record = self.rollout_buffer, self.logger.record
@@ -245,7 +276,14 @@ class RecurrentPPO(Algorithm, sb3_contrib.RecurrentPPO):
             self._last_state = network_of(self.policy).layout.from_states(states).detach().cpu().numpy()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_state", "_last_returns", "_reward_scale", "_backend"]
+        return [
+            *super()._excluded_save_params(),
+            "_last_state",
+            "_last_returns",
+            "_last_signals",
+            "_reward_scale",
+            "_backend",
+        ]
 
 
 def _standardized(batch: Minibatch) -> Minibatch:

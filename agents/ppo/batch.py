@@ -34,3 +34,4 @@ class Minibatch(NamedTuple):
     advantages: np.ndarray  # [rows]
     returns: np.ndarray  # [rows]
     objective: Objective
+    signals: np.ndarray | None = None  # [reward providers, 2, rows]: each one's old values and returns

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_steps: int) -> bool:
     """False if a callback stopped it."""
     feed, has_callback, shows_locals = model._feed, not is_idle(callback), reads_locals(callback)
-    runner = model._runner()
+    runner, signals = model._runner(), model._signals
     for step in range(n_steps):
         if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
             model.policy.reset_noise(model.n_envs)
@@ -33,7 +33,10 @@ def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_s
         env_actions = runner.actions.to_env(decision.actions)
 
         try:
-            new_obs, rewards, dones, infos = feed.step(env_actions, model.num_timesteps + model.n_envs)
+            if signals is None:
+                new_obs, rewards, dones, infos = feed.step(env_actions, model.num_timesteps + model.n_envs)
+            else:
+                new_obs, rewards, dones, infos = signals.step(model, runner, state, env_actions)
             new_masks = feed.masks(new_obs, dones, infos)
         except BaseException:
             model._last_obs = None  # the envs are in an unknown state, so the next `learn` resets them
@@ -56,13 +59,13 @@ def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_s
             return False
 
         if np.count_nonzero(dones):
-            _value_truncated_episodes(runner, rollout, decision.state, dones, infos)
+            _value_truncated_episodes(runner, rollout, signals, decision.state, dones, infos)
         rollout.advance(rewards)
     return True
 
 
 def _value_truncated_episodes(
-    runner: ActorCritic, rollout: Rollout, state: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
+    runner: ActorCritic, rollout: Rollout, signals: Any, state: np.ndarray, dones: np.ndarray, infos: list[Any]
 ) -> None:
     rows = [
         row
@@ -75,6 +78,8 @@ def _value_truncated_episodes(
             for index, row in enumerate(rows):
                 array[index] = runner.observations.flatten(infos[row]["terminal_observation"])[key]
         rollout.final_values[rollout.pos, rows] = runner.values(finals, state[rows])
+        if signals is not None:
+            signals.note_time_limits(runner, rows, finals, state[rows])
 
 
 def _locals(model: "RecurrentPPO", runner: Any, decision: Decision, env_actions: np.ndarray) -> dict[str, Any]:

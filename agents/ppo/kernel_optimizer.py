@@ -1,5 +1,6 @@
 """PPO's update on kernels. Torch runs only a features extractor that has weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from recall_rl.agents.kernels.actions import clipped_policy_loss
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.policies.towers import NO_MASKS, Towers
-from recall_rl.agents.ppo.batch import Minibatch
+from recall_rl.agents.ppo.batch import Minibatch, Objective
 
 
 class KernelOptimizer:
-    def __init__(self, towers: Towers) -> None:
+    def __init__(self, towers: Towers, heads: Sequence[Any] = ()) -> None:
         self.towers, self.policy = towers, towers.network.policy
         self._step = ClippedStep(self.policy.optimizer, use_kernels=True)
+        self._heads = {head: ClippedStep(head.optimizer, use_kernels=True) for head in heads}
         self._log_p = np.empty(towers.network.actions.mask_size)
         self._d_log_std = np.zeros_like(towers.log_std)
         self._has_gradients = False
@@ -37,7 +39,16 @@ class KernelOptimizer:
             critic_input = towers.cores[1].forward(_beside(critic_features, previous), *timing)
         else:
             critic_input = memory if policy.shared_lstm else critic_features
-        d_values, statistics["value_loss"] = _value_loss(towers.critic.forward(critic_input, *timing), batch)
+        latent = critic_input
+        for layer in towers.critic.layers[:-1]:
+            latent = layer.forward(latent, *timing)
+        values = towers.critic.layers[-1].forward(latent, *timing)[:, 0]
+        d_values, statistics["value_loss"] = _value_loss(values, batch.old_values, batch.returns, objective)
+        d_heads = []
+        for head, (old, returns) in zip(self._heads, () if batch.signals is None else batch.signals, strict=True):
+            d_head, loss = _value_loss(head.values(latent), old, returns, objective)
+            d_heads.append(d_head)
+            statistics["value_loss"] += loss
         statistics["loss"] = (
             statistics["policy_gradient_loss"]
             + objective.ent_coef * statistics["entropy_loss"]
@@ -46,7 +57,7 @@ class KernelOptimizer:
         if objective.has_diverged(statistics["approx_kl"]):
             return statistics
 
-        d_critic: Any = towers.critic.backward(d_values, True)
+        d_critic = self._critic_backward(latent, d_values, d_heads)
         d_memory: Any = towers.actor.backward(d_outputs, True)
         if len(towers.cores) == 2:
             d_critic = towers.cores[1].backward(d_critic, critic_tensor is not None)
@@ -54,11 +65,23 @@ class KernelOptimizer:
             d_memory, d_critic = d_memory + d_critic if towers.network.critic_trains_shared_core else d_memory, None
         d_actor = towers.cores[0].backward(d_memory, actor_tensor is not None)
         self._set_gradients([(actor_tensor, d_actor), (critic_tensor, d_critic)])
-        self._step(objective.max_grad_norm)
+        for step in self._step, *self._heads.values():
+            step(objective.max_grad_norm)
         return statistics
 
     def get_modules(self) -> dict[str, Any]:
         return {"Policy": self.policy, "Optimizer": self.policy.optimizer}
+
+    def _critic_backward(self, latent: np.ndarray, d_values: np.ndarray, d_heads: list[np.ndarray]) -> Any:
+        """The reward providers' value heads branch off before the critic's last layer."""
+        *body, last = self.towers.critic.layers
+        gradient: Any = last.backward(d_values[:, None], True, True)
+        for head, d_head in zip(self._heads, d_heads, strict=True):
+            head.weight.grad, head.bias.grad = map(torch.from_numpy, (d_head @ latent, d_head.sum(keepdims=True)))
+            gradient += d_head[:, None] * head.weight.detach().numpy()
+        for layer in reversed(body):
+            gradient = layer.backward(gradient, True, True)
+        return gradient
 
     def _previous_actions(self, batch: Minibatch) -> np.ndarray | None:
         layout, spec = self.towers.network.layout, self.towers.network.actions
@@ -102,11 +125,14 @@ def _beside(features: np.ndarray, previous_actions: np.ndarray | None) -> np.nda
     return features if previous_actions is None else np.concatenate([features, previous_actions], axis=1)
 
 
-def _value_loss(outputs: np.ndarray, batch: Minibatch) -> tuple[np.ndarray, float]:
+def _value_loss(
+    values: np.ndarray, old: np.ndarray, returns: np.ndarray, objective: Objective
+) -> tuple[np.ndarray, float]:
     """The gradient of the weighted loss, and the loss."""
-    values, limit, slope = outputs[:, 0], batch.objective.clip_range_vf, 2 * batch.objective.vf_coef / len(outputs)
+    slope: Any
+    limit, slope = objective.clip_range_vf, 2 * objective.vf_coef / len(values)
     if limit is not None:
-        change = values - batch.old_values
-        values, slope = batch.old_values + np.clip(change, -limit, limit), slope * (np.abs(change) <= limit)
-    errors = (values - batch.returns).astype(np.float64)
-    return (errors * slope).astype(np.float32)[:, None], float(errors @ errors) / len(errors)
+        change = values - old
+        values, slope = old + np.clip(change, -limit, limit), slope * (np.abs(change) <= limit)
+    errors = (values - returns).astype(np.float64)
+    return (errors * slope).astype(np.float32), float(errors @ errors) / len(errors)

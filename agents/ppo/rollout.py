@@ -54,6 +54,7 @@ class Rollout(RolloutBuffer):
         self.episode_starts, self.values, self.log_probs = (np.zeros(shape, np.float32) for _ in range(3))
         self.action_masks: np.ndarray | None = None  # until something is forbidden
         self.final_values = np.zeros(shape, np.float32)  # of the last observation, where a time limit cut an episode
+        self.signals: np.ndarray | None = None  # as in a minibatch, by flat index
         self._state_rows, self._states_kept = np.zeros(shape, np.int64), 1
         self._window_ends = np.zeros(self.n_envs, np.int64)
         self.pos, self.full = 0, False
@@ -86,13 +87,10 @@ class Rollout(RolloutBuffer):
         self.full = self.pos == self.buffer_size
 
     def compute_returns_and_advantage(self, last_values: Any, dones: np.ndarray) -> None:
-        """Generalised advantage estimation. `rewards` must already include what truncated episodes had to come."""
+        """`rewards` must already include what truncated episodes had to come."""
         last = last_values.cpu().numpy() if isinstance(last_values, torch.Tensor) else last_values
-        discounts = self.gamma * (1 - np.concatenate([self.episode_starts[1:], dones[None]], dtype=np.float32))
-        advantages = self.rewards + discounts * np.concatenate([self.values[1:], last.reshape(1, -1)]) - self.values
-        discounts *= self.gae_lambda
-        for step in range(self.buffer_size - 2, -1, -1):
-            advantages[step] += discounts[step] * advantages[step + 1]
+        values = np.concatenate([self.values, last.reshape(1, -1)])
+        advantages = estimate_advantages(self.rewards, values, self.episode_starts, dones, self.gamma, self.gae_lambda)
         self.advantages, self.returns = advantages, advantages + self.values
 
     def flat_observations(self) -> Arrays:
@@ -117,6 +115,7 @@ class Rollout(RolloutBuffer):
                 np.asarray(self.advantages.take(rows), np.float32),  # a callback may have replaced these two
                 np.asarray(self.returns.take(rows), np.float32),
                 objective,
+                None if self.signals is None else self.signals.take(rows, axis=2),
             )
 
     def get(self, batch_size: int | None = None) -> Iterator[RecurrentRolloutBufferSamples]:  # type: ignore[override]
@@ -147,6 +146,18 @@ class Rollout(RolloutBuffer):
         edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]
         for low, high in pairwise(edges):
             yield firsts[low:high], lengths[low:high]
+
+
+def estimate_advantages(
+    rewards: np.ndarray, values: np.ndarray, starts: np.ndarray, dones: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """Generalised advantage estimation for [steps, envs]. `values` has a row more, and `dones` is the last step's."""
+    discounts = gamma * (1 - np.concatenate([starts[1:], dones[None]], dtype=np.float32))
+    advantages = rewards + discounts * values[1:] - values[:-1]
+    discounts *= gae_lambda
+    for step in range(len(rewards) - 2, -1, -1):
+        advantages[step] += discounts[step] * advantages[step + 1]
+    return advantages
 
 
 def padded(batch: Minibatch, layout: StateLayout, device: torch.device) -> RecurrentRolloutBufferSamples:

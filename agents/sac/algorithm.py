@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.algorithm import Algorithm
+from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
 from recall_rl.agents.sac.collect import take_step
@@ -26,8 +27,12 @@ from recall_rl.agents.sac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from recall_rl.agents.sac.sampling import Batch, draw_windows, read_batch
 from recall_rl.agents.sac.settings import check_settings
 from recall_rl.agents.sac.temperature import Temperature
+from recall_rl.agents.signals.algorithm import GuidedAlgorithm
+from recall_rl.agents.signals.off_policy import ReplaySignals
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.episodes.sequences import generator
+from recall_rl.wrappers.rewards.provider import RewardProvider
+from recall_rl.wrappers.rewards.wrapper import without_bonus
 
 DEFAULT_SEQUENCE_LENGTH = 64
 _FOR_CLASS: dict[type, type] = {
@@ -38,7 +43,7 @@ _FOR_CLASS: dict[type, type] = {
 }
 
 
-class RecurrentSAC(Algorithm, stable_baselines3.SAC):
+class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
     """SB3's SAC, with its arguments and their meanings, for any action space, and with these:
 
     :param sequence_length: The most steps of an episode that are learnt from together; an episode that fits is taken
@@ -46,6 +51,9 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
     :param burn_in: How many earlier steps the memory sees before a window that does not begin its episode.
         With None, `sequence_length`.
     :param core_learning_rate: For the memory cores. With None, `learning_rate`.
+    :param reward_providers: Sources of reward beside the task's, each with its own strength, discount and value head.
+    :param extrinsic_strength: The weight of the task's reward. With 0, it is not learned from.
+    :param cloning: Behavioural cloning beside the updates.
     :param init_path: A checkpoint whose weights this new run starts from.
     :param use_kernels: With False, everything runs in plain torch.
     """
@@ -95,6 +103,9 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
         sequence_length: int | None = None,
         burn_in: int | None = None,
         core_learning_rate: float | Schedule | None = None,
+        reward_providers: Sequence[RewardProvider] | None = None,
+        extrinsic_strength: float = 1.0,
+        cloning: Cloning | None = None,
         init_path: str | os.PathLike[str] | None = None,
         use_kernels: bool = True,
     ) -> None:
@@ -110,12 +121,12 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
         self.burn_in = burn_in
         self.core_learning_rate = core_learning_rate
         self.use_kernels = use_kernels
+        self._take_guidance(reward_providers, extrinsic_strength, cloning, new=_init_setup_model)
         if _init_setup_model:
             self._setup_model()
             self._initialize_from(init_path)
 
-    def get_modules(self) -> dict[str, Any]:
-        """Everything that learns, by name. Each has `state_dict()` and `load_state_dict()`."""
+    def _algorithm_modules(self) -> dict[str, Any]:
         modules = {
             "Policy": self.policy,
             "Optimizer:Actor": self.actor.optimizer,
@@ -147,7 +158,8 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
                 self.actor.reset_noise(env.num_envs)
             steps += 1
             counts = {"num_collected_steps": steps, "num_collected_episodes": episodes}
-            dones, carry_on = take_step(self, callback, context | counts)
+            with without_bonus(env):  # a RewardWrapper's providers are this model's
+                dones, carry_on = take_step(self, callback, context | counts)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             for row in np.flatnonzero(dones).tolist():
                 episodes, self._episode_num = episodes + 1, self._episode_num + 1
@@ -181,6 +193,7 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
             if self._n_updates % self.target_update_interval == 0:
                 self._optimizer.update_targets(self.tau)
             self._n_updates += 1
+        self._clone(gradient_steps, batch_size)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in history.items():
             self.logger.record(f"train/{name}", sum(values) / len(values))
@@ -221,6 +234,10 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
         self.log_ent_coef = self._temperature.log_ent_coef
         if self.log_ent_coef.requires_grad:
             self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], lr=self.lr_schedule(1))
+        self._setup_guidance()
+
+    def _make_signals(self) -> ReplaySignals:
+        return ReplaySignals(self)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         check_settings(self)
@@ -235,7 +252,8 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
 
     def _set_learning_rates(self) -> None:
         optimizers = [self.actor.optimizer, self.critic.optimizer]
-        self._update_learning_rate([*optimizers, *filter(None, [self.ent_coef_optimizer])])
+        others = [self.ent_coef_optimizer, *(head.optimizer for head in self._heads())]
+        self._update_learning_rate([*optimizers, *filter(None, others)])
         if (rate := self.core_learning_rate) is not None:
             for group in (group for optimizer in optimizers for group in optimizer.param_groups[1:]):
                 group["lr"] = rate(self._current_progress_remaining) if callable(rate) else rate
@@ -246,10 +264,14 @@ class RecurrentSAC(Algorithm, stable_baselines3.SAC):
             length = self.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, batch_size)
             burn_in = length if self.burn_in is None else self.burn_in
         store, scaler = self.replay_buffer._store, self._vec_normalize_env
-        batch = read_batch(store, draw_windows(store, batch_size, length, generator(None)), burn_in, self.n_steps)
+        windows = draw_windows(store, batch_size, length, generator(None))
+        batch = read_batch(store, windows, burn_in, self.n_steps)
+        if self._signals is not None:
+            batch = batch._replace(signals=self._signals.rewards(store, windows, batch, self._n_updates))
         if normalize := Normalizer.of(scaler):
             batch = batch._replace(observations=normalize(batch.observations))
-        return batch if scaler is None else batch._replace(rewards=scaler.normalize_reward(batch.rewards))
+        rewards = batch.rewards if scaler is None else scaler.normalize_reward(batch.rewards)
+        return batch._replace(rewards=rewards * np.float32(self.extrinsic_strength))
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         tuned = [] if self.ent_coef_optimizer is None else ["ent_coef_optimizer"]

@@ -31,14 +31,20 @@ class SoftOptimizer:
         policy = network.policy
         self._device, self._use_kernels = policy.device, model.use_kernels and policy.device.type == "cpu"
         self._towers: dict[nn.Module, Tower | None] = {}
+        self._bodies: dict[nn.Module, nn.Module] = {}
         self._flatteners = {
             half: flattener(half.features_extractor, network.observations, policy.normalize_images)
             for half in (policy.actor, policy.critic, policy.critic_target)
         }
         optimizers = [policy.actor.optimizer, policy.critic.optimizer, model.ent_coef_optimizer]
+        self._heads = model._heads()
+        optimizers += [head.optimizer for head in self._heads]
         self._steps = {one: ClippedStep(one, self._use_kernels) for one in optimizers if one is not None}
         self._states = [one.state for one in self._steps]
         self._averaged = list(policy.critic_target.parameters()), list(policy.critic.parameters())
+        for head in self._heads:
+            self._averaged[0].extend(head.targets.parameters())
+            self._averaged[1].extend(head.layers.parameters())
         self._copied = list(policy.critic_target.buffers()), list(policy.critic.buffers())
 
     def is_current(self, network: SoftNetwork) -> bool:
@@ -60,29 +66,28 @@ class SoftOptimizer:
         statistics = {"ent_coef": ent_coefs.mean().item()}
         if model.ent_coef_optimizer is not None:
             excess = entropies.detach().mean(dim=0) - self._tensor(self._target_entropies(batch))
-            statistics["ent_coef_loss"] = self._descend(model.ent_coef_optimizer, model.log_ent_coef @ excess)
+            statistics["ent_coef_loss"] = self._descend(model.log_ent_coef @ excess, model.ent_coef_optimizer)
 
         with torch.no_grad():
             seen_ahead = self._see(policy.critic_target, used[ahead], *inputs)
             values = self._values(policy.critic_target, seen_ahead, choice.values[ahead], _rows(weights, ahead))
-            soft_values = values.amin(dim=0) + choice.entropies[ahead] @ ent_coefs
-            discounts = model.gamma**batch.horizons * ~batch.terminated
-            returns = batch.rewards @ model.gamma ** np.arange(batch.rewards.shape[1])
-            targets = (
-                self._tensor(returns.astype(np.float32)) + self._tensor(discounts.astype(np.float32)) * soft_values
-            )
+            soft_values = _of_lowest_critic(values)
+            soft_values[0] += choice.entropies[ahead] @ ent_coefs
+            returns, discounts = self._returns(batch)
+            targets = returns + discounts * soft_values
 
         rows, count = used[now], network.actions.continuous
         seen_now, taken = self._see(policy.critic, rows, *inputs), encoded[rows]
         taken_weights = None if weights is None else taken[:, count:] / len(network.actions.branches)
         errors = self._values(policy.critic, seen_now, taken[:, :count], taken_weights) - targets
-        statistics["critic_loss"] = self._descend(policy.critic.optimizer, errors.square().sum() * (0.5 / len(rows)))
+        optimizers = policy.critic.optimizer, *(head.optimizer for head in self._heads)
+        statistics["critic_loss"] = self._descend(errors.square().sum() * (0.5 / len(rows)), *optimizers)
 
         # The critics' heads have just moved. Their memories are not run again for so small a change.
         seen_now = [one.detach() for one in seen_now]
         values = self._values(policy.critic, seen_now, choice.values[now], _rows(weights, now), trains=False)
-        actor_loss = -(values.amin(dim=0) + entropies @ ent_coefs).mean()
-        statistics["actor_loss"] = self._descend(policy.actor.optimizer, actor_loss)
+        actor_loss = -(values.sum(dim=1).amin(dim=0) + entropies @ ent_coefs).mean()
+        statistics["actor_loss"] = self._descend(actor_loss, policy.actor.optimizer)
         return statistics
 
     @torch.no_grad()
@@ -120,10 +125,30 @@ class SoftOptimizer:
     def _values(
         self, critic: Any, seen: list[torch.Tensor], values: torch.Tensor, weights: Any, trains: bool = True
     ) -> torch.Tensor:
-        """[critics, rows]. With branches, each critic's outputs are summed by `weights`."""
+        """[critics, signals, rows], the task's reward first. With branches, outputs are summed by `weights`."""
         inputs = [torch.cat([one, values], dim=1) for one in seen] if values.shape[1] else seen
-        outputs = torch.stack([self._run(head, x, trains) for head, x in zip(critic.q_networks, inputs, strict=True)])
-        return outputs.squeeze(dim=2) if weights is None else (outputs * weights).sum(dim=2)
+        outputs = torch.stack([self._action_values(critic, index, x, trains) for index, x in enumerate(inputs)])
+        return outputs.squeeze(dim=3) if weights is None else (outputs * weights).sum(dim=3)
+
+    def _action_values(self, critic: Any, index: int, inputs: torch.Tensor, trains: bool) -> torch.Tensor:
+        """[signals, rows, outputs]. The reward providers' heads branch off before the last layer."""
+        layers = critic.q_networks[index]
+        if not self._heads:
+            return self._run(layers, inputs, trains)[None]
+        if layers not in self._bodies:
+            self._bodies[layers] = layers[:-1]
+        hidden = self._run(self._bodies[layers], inputs, trains)
+        is_target = critic is self.network.policy.critic_target
+        lasts = [layers[-1], *((head.targets if is_target else head.layers)[index] for head in self._heads)]
+        return torch.stack([last(hidden) for last in lasts])
+
+    def _returns(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """[signals, steps] of both: the discounted rewards, and the discount of the value after them."""
+        gammas = np.array([self.model.gamma, *(provider.gamma for provider in self.model.reward_providers)])[:, None]
+        rewards = batch.rewards[None] if batch.signals is None else np.concatenate([batch.rewards[None], batch.signals])
+        returns = (rewards * gammas[..., None] ** np.arange(rewards.shape[2])).sum(axis=2)
+        discounts = gammas**batch.horizons * ~batch.terminated
+        return self._tensor(returns.astype(np.float32)), self._tensor(discounts.astype(np.float32))
 
     def _branch_weights(self, choice: Choice) -> torch.Tensor | None:
         """An action's value is the mean over its branches, so its expectation needs no sampling."""
@@ -151,16 +176,25 @@ class SoftOptimizer:
             self._towers[module] = build(module) if self._use_kernels else None
         return self._towers[module]
 
-    def _descend(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> float:
-        step = self._steps[optimizer]
-        for tensor in step.parameters:
-            tensor.grad = None
+    def _descend(self, loss: torch.Tensor, *optimizers: torch.optim.Optimizer) -> float:
+        steps = [self._steps[optimizer] for optimizer in optimizers]
+        for step in steps:
+            for tensor in step.parameters:
+                tensor.grad = None
         loss.backward()
-        step(math.inf)
+        for step in steps:
+            step(math.inf)
         return loss.item()
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, device=self._device)
+
+
+def _of_lowest_critic(values: torch.Tensor) -> torch.Tensor:
+    """[critics, signals, rows] as [signals, rows]. Each signal's own minimum would add up to too much pessimism."""
+    if values.shape[1] == 1:
+        return values.amin(dim=0)
+    return values.gather(0, values.sum(dim=1, keepdim=True).argmin(dim=0, keepdim=True).expand(1, *values.shape[1:]))[0]
 
 
 def _rows(tensor: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor | None:

@@ -32,6 +32,9 @@ class Batch(NamedTuple):
     rewards: np.ndarray  # [steps, n_steps], zero beyond the episode
     horizons: np.ndarray  # [steps]: how many steps `ahead` lies after `now`
     terminated: np.ndarray  # [steps]: whether the episode truly ended there
+    windows: np.ndarray  # [steps]: which window each lies in
+    offsets: np.ndarray  # [steps]: and how far into it
+    signals: np.ndarray | None = None  # [reward providers, steps, n_steps], as `rewards`
 
 
 def draw_windows(store: EpisodeStore, batch_size: int, length: int, rng: np.random.Generator) -> Windows:
@@ -77,4 +80,6 @@ def read_batch(store: EpisodeStore, windows: Windows, burn_in: int, n_steps: int
         rewards[later[:, :-1]] * (np.arange(n_steps) < horizons[:, None]),
         horizons,
         terminated[later[np.arange(len(now)), horizons - 1]],
+        owners[now],
+        steps[now] - windows.starts[owners[now]],
     )

@@ -12,6 +12,9 @@ from recall_rl.episodes.demos.fit import Demos, fit_demos
 from recall_rl.episodes.demos.read import read_demos
 from recall_rl.episodes.sequences import read_sequences
 
+# The most steps of an episode that fill a memory before a window that is learned from.
+LONGEST_HISTORY = 256
+
 
 def as_buffer(demos: Demos) -> EpisodeBuffer:
     """A path is read at once, so that a bad file is reported early and a good one is not needed again."""

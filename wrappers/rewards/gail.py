@@ -9,12 +9,11 @@ from torch.nn.functional import softplus
 
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.episodes.demos.fit import Demos
-from recall_rl.wrappers.rewards.demonstrations import Demonstrations, as_buffer
+from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations, as_buffer
 from recall_rl.wrappers.rewards.networks import NeuralProvider, Senses, Standardizer, Steps, Trainable, as_numpy, mlp
 from recall_rl.wrappers.rewards.provider import Batch, check_finite
 
-# With a memory, the expert's steps come in windows, after at most this much of their episode.
-WINDOW, LONGEST_HISTORY = 32, 512
+WINDOW = 32  # with a memory, the expert's steps come this many at a time
 # The bottleneck's width, the information in nats that it lets through, and how fast its weight adapts.
 LATENT_SIZE, INFORMATION_LIMIT, BETA_RATE = 32, 0.5, 5e-4
 BASELINE_RATE = 0.25

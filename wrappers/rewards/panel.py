@@ -80,13 +80,15 @@ class Report:
         self._returns: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=EPISODES_AVERAGED))
         self._statistics: dict[str, list[float]] = defaultdict(list)
 
-    def add_rewards(self, name: str, rewards: np.ndarray, dones: np.ndarray, totals: np.ndarray) -> None:
-        """[steps, envs] of both. `totals` [envs] carries the running episodes' on, in place."""
+    def add_rewards(
+        self, name: str, rewards: np.ndarray, starts: np.ndarray, dones: np.ndarray, totals: np.ndarray
+    ) -> None:
+        """[steps, envs] of each. `totals` [envs] carries the running episodes' on, in place."""
         for step, ended in enumerate(dones):
+            totals[starts[step]] = 0
             totals += rewards[step]
             if np.count_nonzero(ended):
                 self._returns[name].extend(totals[ended].tolist())
-                totals[ended] = 0
 
     def update(self, provider: RewardProvider, batch: Batch) -> None:
         for key, value in (provider.update(batch) or {}).items():

@@ -35,7 +35,7 @@ class RewardWrapper(VecEnvWrapper):
         if unwrap_vec_normalize(venv) is not None:
             raise ValueError(
                 "RewardWrapper must go inside VecNormalize, as VecNormalize(RewardWrapper(venv, providers)). "
-                "Outside it, SAC would store the reward without the bonus, and providers would not see raw observations."
+                "Outside it, SAC would store the reward without the bonus."
             )
         if find_wrapper(venv) is not None:
             raise ValueError("This env has a RewardWrapper already. Give all the providers to one.")
@@ -103,11 +103,11 @@ class RewardWrapper(VecEnvWrapper):
 
     def _bonus(self, step: Step) -> np.ndarray:
         windows, bonus = Windows([step]), np.zeros(self.num_envs, np.float32)
-        before, self._returns[:, step["starts"]] = self._states, 0
+        before = self._states
         after = [windows.first_states(state) for state in before]
         for provider, state, totals in zip(self.providers, after, self._returns, strict=True):
             rewards = provider.strength * score(provider, windows.batch, state)[:, 0]
-            self._report.add_rewards(provider.name, rewards[None], step["done"][None], totals)
+            self._report.add_rewards(provider.name, rewards[None], step["starts"][None], step["done"][None], totals)
             bonus += rewards
         if len(self._tape) % WINDOW == 0:
             self._window_states.append(before)

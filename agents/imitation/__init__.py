@@ -1,0 +1,1 @@
+"""Learning from demonstrations by cloning, and taking them."""

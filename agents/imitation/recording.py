@@ -1,0 +1,124 @@
+"""Take demonstrations from an agent."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.evaluation import _MaskTracker, _Player
+from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.base.arrays import map_arrays, named, unnamed
+from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.spaces.actions import _nested
+from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.wrappers.rewards.tape import Step, StepReader
+from recall_rl.wrappers.rewards.wrapper import without_bonus
+from recall_rl.wrappers.vectorize import vectorize
+
+Actor = Callable[[Any, np.ndarray], Any]  # from a batch of observations and their episode starts, to actions
+
+
+def record(
+    env: str | gym.Env[Any, Any] | VecEnv,
+    agent: Any,
+    episodes: int,
+    *,
+    deterministic: bool = True,
+    seed: int | None = None,
+) -> EpisodeBuffer:
+    """Play whole episodes, and return them with raw observations, the task's own rewards and any action masks.
+
+    :param env: A Gymnasium id, an env or a VecEnv.
+    :param agent: An `Agent`, a model, or a function from one observation to one action. If the function has a `reset`
+        method, that is called before each episode.
+    :param seed: For the env.
+    """
+    episodes, deterministic = check_integer("episodes", episodes, 1), check_flag("deterministic", deterministic)
+    if not (isinstance(agent, Agent) or hasattr(agent, "predict") or callable(agent)):
+        raise TypeError(f"Expected an Agent, a model or a function from observation to action, not {agent!r:.80}")
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(gym.make(env)) if isinstance(env, str) else env
+        scaler = unwrap_vec_normalize(source) if isinstance(source, VecEnv) else None
+        source = source if scaler is None else scaler.venv
+        venv = _MaskTracker(vectorize(source, monitor=False))
+        stack.enter_context(without_bonus(venv))
+        if seed is not None:
+            venv.seed(check_integer("seed", seed, 0))
+        if isinstance(agent, Agent) or hasattr(agent, "predict"):
+            return _play(venv, _model_actor(agent, venv, scaler, deterministic), episodes)
+        return _play(venv, _function_actor(agent, source.observation_space, venv), episodes)
+
+
+def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
+    buffer, reader = EpisodeBuffer(), StepReader(venv.observation_space, venv.action_space)
+    # A share for each env, as the first episodes to end would be the shortest.
+    wanted = np.bincount(np.arange(episodes) % venv.num_envs, minlength=venv.num_envs)
+    running: list[list[Step]] = [[] for _ in wanted]
+    finished: list[list[Step]] = []
+    obs, starts = venv.reset(), np.ones(venv.num_envs, np.bool_)
+    everything = np.ones((venv.num_envs, venv.reader.spec.mask_size), np.bool_)
+    while wanted.any():
+        before, masks, actions = reader.observations(obs), venv.masks, act(obs, starts)
+        taken, result = reader.actions(actions), venv.step(actions)
+        step = reader.step(before, starts, taken, result) | {"masks": everything if masks is None else masks}
+        obs, starts = result[0], step["done"]
+        for row in np.flatnonzero(wanted).tolist():
+            running[row].append({field: _row(arrays, row) for field, arrays in step.items()})
+            if starts[row]:
+                finished.append(running[row])
+                running[row], wanted[row] = [], wanted[row] - 1
+        if not wanted.any() or venv.reader.is_offered or not everything.size:  # else a mask may yet turn up
+            while finished:
+                _add(buffer, finished.pop(0), venv.reader.is_offered)
+    return buffer
+
+
+def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
+    obs = [step["obs"] for step in steps] + [steps[-1]["reached"]]
+    fields = ([step[field] for step in steps] for field in ("actions", "rewards", "terminated", "truncated"))
+    buffer.add_episode(obs, *fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
+
+
+def _model_actor(agent: Any, venv: _MaskTracker, scaler: Any, deterministic: bool) -> Actor:
+    player, state = _Player(agent, venv), None
+    player._normalizer = player._normalizer or Normalizer.of(scaler)
+
+    def act(obs: Any, starts: np.ndarray) -> Any:
+        nonlocal state
+        actions, state = player.predict(obs, state, starts, deterministic)
+        return actions
+
+    return act
+
+
+def _function_actor(function: Any, space: gym.Space[Any], venv: VecEnv) -> Actor:
+    if hasattr(function, "reset") and venv.num_envs > 1:
+        raise ValueError("A function with a reset method remembers one episode, so it needs a single env")
+    is_hybrid = isinstance(venv.action_space, gym.spaces.Dict | gym.spaces.Tuple)
+
+    def act(obs: Any, starts: np.ndarray) -> Any:
+        if starts[0] and hasattr(function, "reset"):
+            function.reset()
+        rows = [named(_row(obs, row)) for row in range(venv.num_envs)]
+        actions = [function(_nested(space, iter(row.values()))) for row in rows]
+        return actions if is_hybrid else np.array([_checked(action, venv.action_space) for action in actions])
+
+    return act
+
+
+def _checked(action: Any, space: Any) -> np.ndarray:
+    """In the space's shape and dtype. A Box takes values beyond its bounds, which many envs clip."""
+    array = np.asarray(action)
+    if array.dtype.kind in "fiub" and array.size == np.prod(space.shape):
+        member = array.astype(space.dtype).reshape(space.shape)
+        if isinstance(space, gym.spaces.Box) or (space.contains(member) and (member.flat == array.flat).all()):
+            return member
+    raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}")
+
+
+def _row(arrays: Any, row: int) -> Any:
+    return unnamed(map_arrays(lambda rows: rows[row].copy(), named(arrays)))
