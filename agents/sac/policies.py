@@ -13,6 +13,7 @@ from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
 from recall_rl.agents.acting.predict import predict
+from recall_rl.agents.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.policies.encoder import Encoder, stand_in
@@ -23,7 +24,7 @@ from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 
 
-class MlpPolicy(SACPolicy):
+class MlpPolicy(SavablePolicy, SACPolicy):
     """For Box actions, SB3's modules and initialisation.
 
     The actor's `mu` gives the means and then each branch's logits. Each critic takes the continuous values as input,
