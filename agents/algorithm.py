@@ -42,6 +42,7 @@ class Algorithm(BaseAlgorithm):
     _feed: Feed
     # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
     _is_mid_step = False
+    _schedule_end: int | None = None  # where schedules end, if one `learn` is only part of a run
     _saved_channels_last: Sequence[str] = ()
 
     def agent(self) -> Agent:
@@ -93,7 +94,7 @@ class Algorithm(BaseAlgorithm):
         return load_model(path, env, request, max_bytes)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3, for any number of envs. VecNormalize's statistics and the wrappers' modules move to the new env."""
+        """As in SB3, for any number of envs. VecNormalize's statistics and wrappers' modules move to the new env."""
         venv = carried.wrapped(type(self), env, carried.current_statistics(self))
         check_for_correct_spaces(venv, self.observation_space, self.action_space)
         if venv.num_envs != self.n_envs:
@@ -204,10 +205,10 @@ class Algorithm(BaseAlgorithm):
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots the total, and a negative progress would give a negative learning rate.
-        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / total_timesteps)
+        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / (self._schedule_end or total_timesteps))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_feed"]
+        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_feed", "_schedule_end"]
 
 
 def reads_locals(callback: BaseCallback) -> bool:

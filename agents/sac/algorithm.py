@@ -178,11 +178,12 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         store = self.replay_buffer._store
         if len(store) < max(1, min(self.learning_starts, store.capacity or math.inf)):
             return
-        self.policy.set_training_mode(True)
         self._set_learning_rates()
         network = network_of(self.policy)
         if self._optimizer is None or not self._optimizer.is_current(network):
             self._optimizer = SoftOptimizer(self, network)
+        if self._optimizer.needs_training_mode:
+            self.policy.set_training_mode(True)
         history: dict[str, list[float]] = defaultdict(list)
         for _ in range(gradient_steps):
             if self.use_sde:

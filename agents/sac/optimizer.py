@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The automatic target for a branch, as a share of its greatest possible entropy.
 DISCRETE_ENTROPY_SHARE = 0.2
+_MODELESS = nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Flatten, nn.Sequential, nn.ModuleList, nn.LSTM, nn.GRU, nn.RNN
 
 
 class SoftOptimizer:
@@ -30,6 +31,8 @@ class SoftOptimizer:
         self.model, self.network = model, network
         policy = network.policy
         self._device, self._use_kernels = policy.device, model.use_kernels and policy.device.type == "cpu"
+        # Switching modes twice a step is slow, and only such modules as dropout and cuDNN's recurrences notice.
+        self.needs_training_mode = not self._use_kernels or not all(map(_ignores_mode, policy.modules()))
         self._towers: dict[nn.Module, Tower | None] = {}
         self._bodies: dict[nn.Module, nn.Module] = {}
         self._flatteners = {
@@ -195,6 +198,10 @@ def _of_lowest_critic(values: torch.Tensor) -> torch.Tensor:
     if values.shape[1] == 1:
         return values.amin(dim=0)
     return values.gather(0, values.sum(dim=1, keepdim=True).argmin(dim=0, keepdim=True).expand(1, *values.shape[1:]))[0]
+
+
+def _ignores_mode(module: nn.Module) -> bool:
+    return type(module) in _MODELESS or type(module).__module__.startswith(("recall_rl.", "stable_baselines3."))
 
 
 def _rows(tensor: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor | None:
