@@ -39,7 +39,7 @@ class Algorithm(BaseAlgorithm):
     # For each env, as its latest observation found them. The state's rows are zeroed when they are next used.
     _last_state: np.ndarray
     _last_masks: np.ndarray | None = None
-    _feed: Feed
+    _current_feed: Feed | None = None
     # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
     _is_mid_step = False
     _schedule_end: int | None = None  # where schedules end, if one `learn` is only part of a run
@@ -132,6 +132,14 @@ class Algorithm(BaseAlgorithm):
             raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
 
     @property
+    def _feed(self) -> Feed:
+        """It follows `set_env`, which a callback may call in the middle of a run."""
+        assert self.env is not None
+        if self._current_feed is None or self._current_feed.venv is not self.env:
+            self._current_feed = Feed(self.env)
+        return self._current_feed
+
+    @property
     def _channels_last(self) -> list[str]:
         """The keys of the images that the env gives with their channels last. A model with no env remembers them."""
         if self.env is None:
@@ -167,8 +175,6 @@ class Algorithm(BaseAlgorithm):
         check_number("total_timesteps", total_timesteps, 0)
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
-        if getattr(self, "_feed", None) is None or self._feed.venv is not self.env:
-            self._feed = Feed(self.env)
         for layer in layers_of(self.env):
             if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
                 layer._attach(self)
@@ -208,7 +214,7 @@ class Algorithm(BaseAlgorithm):
         self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / (self._schedule_end or total_timesteps))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_feed", "_schedule_end"]
+        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_current_feed", "_schedule_end"]
 
 
 def reads_locals(callback: BaseCallback) -> bool:

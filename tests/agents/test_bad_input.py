@@ -191,3 +191,20 @@ def test_bad_settings_are_named(algo, settings, message):
 def test_a_gymnasium_vector_env_is_named():
     with pytest.raises(TypeError, match="make_vec_env"):
         quick_model("ppo", gym.make_vec("CartPole-v1", 2))
+
+
+@both
+def test_a_callback_may_change_the_env(algo):
+    second = Anything()
+    second.reset()
+
+    class Curriculum(BaseCallback):
+        def _on_rollout_start(self):
+            if self.model.num_timesteps == 16:
+                self.model.set_env(DummyVecEnv([lambda: second]), force_reset=False)
+
+        def _on_step(self):
+            return True
+
+    quick_model(algo, Anything()).learn(48, Curriculum())
+    assert len(second.actions) == 32
