@@ -10,10 +10,14 @@ from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
 
+import torch
 from gymnasium import spaces
+from stable_baselines3.common.utils import LinearSchedule
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
+
+_CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
 def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> dict[str, Any]:
@@ -31,6 +35,16 @@ def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> di
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`policy_kwargs` merge key by key, and everything else is replaced."""
     return base | changes | {"policy_kwargs": (base.get("policy_kwargs") or {}) | (changes.get("policy_kwargs") or {})}
+
+
+def as_argument(name: str, value: Any) -> Any:
+    """A setting as the constructor takes it. Files give classes by name, and a ramp as `{start, end}`."""
+    if name == "policy_kwargs":
+        names = {key: value[key] for key in _CLASSES if isinstance(value.get(key), str)}
+        return value | {key: getattr(_CLASSES[key], text) for key, text in names.items()}
+    if isinstance(value, dict) and value.keys() == {"start", "end"}:
+        return LinearSchedule(value["start"], value["end"], 1.0)
+    return value
 
 
 def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
