@@ -1,0 +1,51 @@
+"""`target="onnx"`: the env's own arrays in and out, for any ONNX runtime."""
+
+import numpy as np
+import torch
+
+from recall_rl.agents.export import description as names
+from recall_rl.agents.export.interface import Interface, Situation, Tensors
+from recall_rl.base.spaces.actions import ActionSpec
+
+
+class Plain(Interface):
+    target = "onnx"
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        actor, state = self.actor, inputs[names.STATE_IN]
+        obs = {key: self.from_raw(key, inputs[names.observation_name(key)]) for key in actor.sensors}
+        if actor.layout.size:
+            state = torch.where(inputs[names.EPISODE_START][:, None], torch.zeros(()), state)
+        step = actor(obs, state, inputs.get(names.MASKS))
+        values = None if step.mean is None else actor.scaled(step.mean)
+        outputs = {
+            names.action_name(key): _member(part, actor.part_of(key, values, step.choices))
+            for key, part in actor.parts.items()
+        }
+        others = {names.STATE_OUT: step.state, names.MEAN: step.mean, names.STD: step.std, names.LOGITS: step.logits}
+        return outputs | {name: tensor for name, tensor in others.items() if tensor is not None}
+
+    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+        feed = {names.observation_name(key): self.to_raw(key, rows) for key, rows in situation.obs.items()}
+        feed |= {names.STATE_IN: situation.state, names.EPISODE_START: situation.starts}
+        return feed | ({names.MASKS: situation.masks} if self.actor.actions.branches else {})
+
+    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        found = {name: outputs[name] for name in (names.MEAN, names.STD, names.LOGITS) if name in outputs}
+        kinds: dict[str, list[np.ndarray]] = {"values": [], "choices": []}
+        for key, part in self.actor.parts.items():
+            columns = ActionSpec(part.space).from_env(outputs[names.action_name(key)])
+            kinds["values" if part.continuous else "choices"].append(columns)
+        found |= {kind: np.concatenate(columns, axis=1) for kind, columns in kinds.items() if columns}
+        return found | {"state": outputs[names.STATE_OUT]}
+
+
+def _member(part: ActionSpec, columns: torch.Tensor) -> torch.Tensor:
+    """[B, width] as [B, *shape] members of the part's space."""
+    start = np.reshape(getattr(part.space, "start", 0), -1)
+    if start.any():
+        columns = columns + torch.from_numpy(start.astype(np.int64))
+    columns = columns.to(torch.from_numpy(np.zeros(0, part.space.dtype)).dtype)
+    if columns.dtype == torch.float64:  # a bound rounded to float32 may lie outside the space
+        columns = columns.maximum(torch.tensor(part.low)).minimum(torch.tensor(part.high))
+    return columns if len(part.shape) == 1 else columns.reshape(-1, *part.shape)

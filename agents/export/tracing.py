@@ -1,0 +1,115 @@
+"""Record one step of an interface as an ONNX graph with a dynamic batch."""
+
+import builtins
+import contextlib
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from recall_rl.agents.export.cells import spell_out
+from recall_rl.agents.export.interface import Interface
+from recall_rl.agents.export.simplify import simplify
+
+# The newest that every target reads: Unity takes opsets up to 15, and Godot's onnxruntime 1.15.1 IR versions up to 9.
+OPSET, IR_VERSION = 15, 8
+BATCH = "batch"
+_ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
+
+
+class _Positional(nn.Module):
+    """Torch's exporter takes and gives tuples. This notes what the outputs were."""
+
+    def __init__(self, interface: Interface, input_names: list[str]) -> None:
+        super().__init__()
+        self.interface, self.input_names = interface, input_names
+        self.outputs: dict[str, tuple[int, ...]] = {}
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _traced_len():
+            outputs = self.interface(dict(zip(self.input_names, inputs, strict=True)))
+        self.outputs = {name: tuple(map(int, tensor.shape)) for name, tensor in outputs.items()}
+        return tuple(outputs.values())
+
+
+def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelProto:
+    """This rewrites the interface's recurrent modules, so whatever is compared with the result must run first."""
+    spell_out(interface)
+    module, content = _Positional(interface, list(example)).eval(), io.BytesIO()
+    given = {f"input_{index}": name for index, name in enumerate(example)}
+    with _ONE_AT_A_TIME, warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        # The tracer warns of everything that might not generalise. The check finds out whether it does.
+        warnings.simplefilter("ignore")
+        # The newer exporter takes seconds, needs more packages and starts at opset 18.
+        torch.onnx.export(
+            module,
+            tuple(torch.from_numpy(array.copy()) for array in example.values()),
+            content,  # type: ignore[arg-type]
+            input_names=list(given),
+            dynamic_axes={name: {0: BATCH} for name in given},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    model = onnx.load_from_string(content.getvalue())
+    model.ir_version = IR_VERSION
+    _rename(model.graph, given)
+    _declare(model.graph, example, module.outputs, interface.constants)
+    simplify(model)
+    onnx.checker.check_model(model)
+    return model
+
+
+@contextlib.contextmanager
+def _traced_len() -> Iterator[None]:
+    """`len(tensor)` is a plain number, which would fix the batch size in the graph. Other threads see no change."""
+    plain = builtins.len
+
+    def traced(value: Any) -> Any:
+        return value.size(0) if isinstance(value, torch.Tensor) and torch.jit.is_tracing() else plain(value)
+
+    builtins.len = traced
+    try:
+        yield
+    finally:
+        builtins.len = plain
+
+
+def _rename(graph: onnx.GraphProto, given: dict[str, str]) -> None:
+    """Give the inputs their names, and set all else apart from them: a user's keys may be any text."""
+
+    def renamed(name: str) -> str:
+        return given.get(name, name and f"recall:{name}")
+
+    for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        value.name = renamed(value.name)
+    for node in graph.node:
+        node.input[:], node.output[:] = map(renamed, list(node.input)), map(renamed, list(node.output))
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, given)
+
+
+def _declare(
+    graph: onnx.GraphProto, inputs: dict[str, np.ndarray], outputs: dict[str, Any], constants: dict[str, Any]
+) -> None:
+    """Torch leaves out inputs that go unused and widths that it cannot infer. The engines need both."""
+    helper = onnx.helper
+    del graph.input[:]
+    for name, array in inputs.items():
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(helper.make_tensor_value_info(name, kind, [BATCH, *array.shape[1:]]))
+    for value, (name, shape) in zip(graph.output, outputs.items(), strict=True):
+        graph.node.append(helper.make_node("Identity", [value.name], [name]))
+        value.CopyFrom(helper.make_tensor_value_info(name, value.type.tensor_type.elem_type, [BATCH, *shape[1:]]))
+    for name, numbers in constants.items():
+        array = np.array(numbers, np.float32)
+        graph.initializer.append(onnx.numpy_helper.from_array(array, f"{name}.value"))
+        # Unity drops an output that no operator writes.
+        graph.node.append(helper.make_node("Identity", [f"{name}.value"], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape))

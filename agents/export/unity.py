@@ -1,0 +1,105 @@
+"""`target="unity"`: the tensors that ML-Agents looks for in a model of its version 3."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from recall_rl.agents.export.actor import Actor
+from recall_rl.agents.export.interface import Interface, Situation, Tensors
+from recall_rl.base.spaces.actions import MASK_KEY
+
+MODEL_VERSION = 3
+# What the ONNX importer of Sentis 1 takes. Later versions take more.
+_OPERATOR_NAMES = """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Bernoulli Cast CastLike
+    Ceil Celu Clip Compress Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace Div Dropout
+    Einsum Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool
+    GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN
+    LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Mean Min Mod Mul Multinomial
+    Neg NonMaxSuppression NonZero Not OneHot Or PRelu Pad Pow RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RoiAlign Round Scatter ScatterElements ScatterND Selu Shape
+    Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh
+    ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+"""
+OPERATORS = frozenset(_OPERATOR_NAMES.split())
+
+
+class Unity(Interface):
+    target = "unity"
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__(actor)
+        self.refuse_offsets()
+        spec = actor.actions
+        # Unity has masks of its own, so an observation of them is no sensor there.
+        keys = [key for key in actor.sensors if not (key == MASK_KEY and actor.sees_masks)]
+        self.names = {key: f"obs_{index}" for index, key in enumerate(keys)}
+        self.constants = {"version_number": [MODEL_VERSION], "memory_size": [actor.layout.size]}
+        if spec.continuous:
+            self.constants["continuous_action_output_shape"] = [spec.continuous]
+        if spec.branches:
+            self.constants["discrete_action_output_shape"] = [spec.branches]
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        actor, masks = self.actor, inputs.get("action_masks")
+        obs = {key: self._sensed(key, inputs[name]) for key, name in self.names.items()}
+        if masks is not None and actor.sees_masks:
+            obs[MASK_KEY] = masks.reshape(-1, *actor.sensors[MASK_KEY].shape)
+        state = inputs["recurrent_in"].flatten(1) if actor.layout.size else inputs["obs_0"].flatten(1)[:, :0]
+        step = actor(obs, state, None if masks is None else masks > 0)
+        outputs = {"recurrent_out": step.state[:, None]} if actor.layout.size else {}
+        # One `recurrent_out` serves both kinds of inference, so a memory that holds the action allows only one action.
+        samples = not actor.layout.action_size
+        if step.mean is not None:
+            drawn = step.mean + step.std * torch.randn_like(step.mean) if samples else step.mean
+            outputs["continuous_actions"] = actor.scaled(drawn)
+            outputs["deterministic_continuous_actions"] = actor.scaled(step.mean)
+        if step.logits is not None:
+            gumbel = -(-torch.rand_like(step.logits).clamp(1e-20, 1 - 1e-7).log()).log() if samples else 0
+            outputs["discrete_actions"] = actor.likeliest(step.logits + gumbel)
+            outputs["deterministic_discrete_actions"] = step.choices
+        return outputs
+
+    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+        feed = {}
+        for key, name in self.names.items():
+            rows = situation.obs[key] / (255 if self.is_camera(key) else 1)
+            rows = np.moveaxis(rows, -1, 1) if self._has_channels_last(key) else rows
+            feed[name] = rows if 2 <= rows.ndim <= 4 else rows.reshape(len(rows), -1)
+        if self.actor.actions.branches:
+            feed["action_masks"] = situation.masks
+        if self.actor.layout.size:
+            feed["recurrent_in"] = situation.fresh_state[:, None]  # ML-Agents forgets at an episode's end
+        return {name: rows.astype(np.float32) for name, rows in feed.items()}
+
+    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        sources = {
+            "values": "deterministic_continuous_actions",
+            "choices": "deterministic_discrete_actions",
+            "state": "recurrent_out",
+        }
+        return {
+            kind: outputs[name].reshape(len(outputs[name]), -1) for kind, name in sources.items() if name in outputs
+        }
+
+    def _sensed(self, key: str, rows: torch.Tensor) -> torch.Tensor:
+        """Unity's sensors have one to three axes, with an image's channels first and its values from 0 to 1."""
+        shape = self.actor.sensors[key].shape
+        if self._has_channels_last(key):
+            rows = rows.permute(0, 2, 3, 1)
+        if self.is_camera(key):
+            rows = (rows * 255).round()
+        return rows if 1 <= len(shape) <= 3 else rows.reshape(-1, *shape)
+
+    def _has_channels_last(self, key: str) -> bool:
+        """Still so in the model: SB3 moves only those of byte images."""
+        shape = self.actor.sensors[key].shape
+        return len(shape) == 3 and shape[2] <= 4 < shape[0]
+
+
+def warn_of_unknown_operators(model: Any) -> None:
+    if unknown := sorted({node.op_type for node in model.graph.node} - OPERATORS):
+        warnings.warn(f"This model uses the ONNX operators {unknown}, which Unity may not import", stacklevel=4)
