@@ -16,7 +16,7 @@ from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.presets.horizon import probe, time_limit
-from recall_rl.presets.settings import fit_ppo, fit_sac, read_preset
+from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, read_preset
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 
 ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
@@ -36,7 +36,8 @@ class Plan:
     probe_steps: int  # env steps spent on finding the horizon
 
     def build(self) -> Any:
-        return self.algorithm(env=self.env, **self.settings)
+        arguments = {name: as_argument(name, value) for name, value in self.settings.items()}
+        return self.algorithm(env=self.env, **arguments)
 
 
 def make(

@@ -21,7 +21,7 @@ from recall_rl.base.arguments import check_flag, check_integer, unknown_name
 class MemoryPolicy(ActorCritic):
     """An encoder chosen from the observation space, a memory, and then actor and critic heads.
 
-    :param core: "lstm", "gru", "rnn", "none" (no memory) or a subclass of `Core`.
+    :param core: "lstm", "gru", "rnn", "linear", "attention", "none" (no memory) or a subclass of `Core`.
     :param memory_size: The core's width.
     :param memory_horizon: How many steps the core should start out able to hold.
     :param n_lstm_layers: How many layers of the core, whichever it is.
