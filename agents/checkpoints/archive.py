@@ -13,11 +13,14 @@ from importlib import metadata
 from typing import Any
 
 import torch
+from torch.utils.serialization import config
 
 from recall_rl.agents.checkpoints.errors import CheckpointError, Refusal
 from recall_rl.agents.checkpoints.manifest import MANIFEST, VERSION, Location, Source
 from recall_rl.agents.checkpoints.trees import Decoder, Encoder, leaves
 from recall_rl.base.atomic import atomic_write
+
+_NO_CHECKSUM = {"save.compute_crc32": False}
 
 
 class Draft:
@@ -47,15 +50,16 @@ class Draft:
                     if isinstance(content, str):
                         archive.writestr(name, content)
                     else:
-                        with archive.open(name, "w", force_zip64=True) as member:
+                        # The zip's own checksum covers the entry, so torch's would only take time.
+                        with archive.open(name, "w", force_zip64=True) as member, config.patch(_NO_CHECKSUM):  # type: ignore[attr-defined]
                             torch.save(content, member)
         except Exception as error:
             # While they close, torch and zipfile bury a Ctrl-C or a full disk under errors of their own.
-            first: BaseException = error
-            while first.__context__ not in (None, handled):
-                first = first.__context__  # type: ignore[assignment]
-            if first is not error and isinstance(first, KeyboardInterrupt | SystemExit | OSError):
-                raise first from None
+            cause = error.__context__
+            while cause is not None and cause is not handled:
+                if isinstance(cause, KeyboardInterrupt | SystemExit | OSError):
+                    raise cause from None
+                cause = cause.__context__
             raise
 
     def _add_tensors(self, stem: str, encoder: Encoder) -> None:

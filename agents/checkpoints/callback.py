@@ -43,7 +43,7 @@ class CheckpointCallback(callbacks.CheckpointCallback):
         verbose: int = 0,
         keep_checkpoints: int | None = 5,
     ) -> None:
-        is_whole = isinstance(save_freq, float) and save_freq.is_integer()  # as 1e4
+        is_whole = isinstance(save_freq, float) and save_freq % 1 == 0  # as 1e4
         save_freq = check_integer("save_freq", int(save_freq) if is_whole else save_freq, 1)
         if not isinstance(name_prefix, str) or os.path.basename(name_prefix) != name_prefix:
             raise ValueError(f"name_prefix must be the start of a file's name, with no folder, not {name_prefix!r}")

@@ -10,6 +10,7 @@ from recall_rl.agents.checkpoints import attributes
 from recall_rl.agents.checkpoints.archive import decoder_of, read_tree
 from recall_rl.agents.checkpoints.classes import OWN, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.generators import generators_kept, set_global_generators
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Source
 from recall_rl.agents.checkpoints.providers import PROVIDER_SETTINGS, is_stock
 from recall_rl.agents.checkpoints.resume import RUN_PREFIX
@@ -62,6 +63,11 @@ def read_contents(source: Source, request: Request) -> Contents:
     manifest = model_manifest(source)
     contents = _from_sb3(source, request) if manifest is None else _from_recall(source, manifest, request)
     check_integer("n_envs", contents.n_envs, 1)
+    for name in contents.counters.keys() & {"num_timesteps", "_n_updates", "_episode_num"}:
+        check_integer(name, contents.counters[name], 0)
+    if contents.run is not None:
+        with generators_kept():  # a fault shows now, and not in `learn`
+            set_global_generators(contents.run["generators"])
     for name in contents.attributes:
         if attributes.is_behaviour(contents.algorithm, name):
             raise Refusal(f"its entry {name!r} would replace a part of {contents.algorithm.__name__}")
@@ -104,8 +110,8 @@ def _from_recall(source: Source, manifest: dict[str, Any], request: Request) -> 
     if isinstance(alias := settings.get("policy"), str):
         settings["policy"] = saved.policy_aliases[alias]
     spaces = {name: custom[name] if name in custom else decoder.decode(manifest[name]) for name in attributes.SPACES}
-    tables = (dict(manifest[name]) for name in ("sb3_modules", "modules", "env_modules"))
-    contents = Contents(algorithm, spaces, manifest["n_envs"], settings, {}, {}, *tables)
+    tables: dict[str, Any] = {name: dict(manifest[name]) for name in ("sb3_modules", "modules", "env_modules")}
+    contents = Contents(algorithm, spaces, manifest["n_envs"], settings, {}, {}, **tables)
 
     decoder, state = decoder_of(source, "state", device=request.device, **options), source.json("state.json")
     contents.policy_notes, contents.statistics = decoder.decode([state["policy"], state["vec_normalize"]])

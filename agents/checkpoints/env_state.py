@@ -42,9 +42,10 @@ _NOT_STATE = {"env", "venv", "class_attributes", "reset_infos", "_seeds", "_opti
 def env_state(venv: VecEnv) -> dict[str, Any] | None:
     """None if the envs offer no state."""
     layers = layers_of(venv)
-    state = {"envs": None, "layers": [_layer_state(layer) for layer in layers], "outline": _outline(layers)}
-    if any(_has_state(layer) and part is None for layer, part in zip(layers, state["layers"], strict=True)):
+    parts = [_layer_state(layer) for layer in layers]
+    if any(_has_state(layer) and part is None for layer, part in zip(layers, parts, strict=True)):
         return None
+    state: dict[str, Any] = {"envs": None, "layers": parts, "outline": _outline(layers)}
     if _has_state(layers[-1]):
         return state
     envs = _member_states(layers[-1])

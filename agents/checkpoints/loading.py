@@ -1,12 +1,15 @@
 """Build a model from a checkpoint."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import torch
+from sb3_contrib import ARS
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -26,6 +29,8 @@ from recall_rl.agents.checkpoints.replay import set_buffer_state
 from recall_rl.agents.checkpoints.saving import REPLAY, VARIABLES
 from recall_rl.agents.checkpoints.stock import add_hooks
 from recall_rl.base.arguments import check_flag
+
+_ENTROPY = re.compile("ent_coef|EntropyCoefficient")
 
 
 def load_model(path: Location, env: Any, request: Request, max_bytes: int | None = None) -> Any:
@@ -49,7 +54,7 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
             if request.only_acts:
                 restore(POLICY, model.policy, read_tree(source, contents.sb3_modules["policy"]))
                 return model
-            _restore_modules(source, contents, model)
+            _restore_modules(source, contents, model, {*request.overrides, *request.custom_objects})
             _restore_replay(source, contents, model)
             carried.modules = {name: read_tree(source, entry) for name, entry in contents.env_modules.items()}
         with source.blamed("it does not fit this env"):
@@ -69,6 +74,8 @@ def load_agent(path: Location, **options: Any) -> Agent:
 
 def resize(model: Any, n_envs: int) -> None:
     """Rebuild the model's per-env parts for another number of envs."""
+    if model._is_mid_step:
+        raise ValueError(f"The number of envs cannot change from {model.n_envs} to {n_envs} in the middle of a rollout")
     if getattr(model, REPLAY, None) is not None:
         if model.replay_buffer.size():
             raise ValueError(f"The replay buffer holds the steps of {model.n_envs} env(s), so it cannot take {n_envs}")
@@ -128,10 +135,13 @@ def _unseeded(model: Any) -> Iterator[None]:
         del model.set_random_seed
 
 
-def _restore_modules(source: Source, contents: Contents, model: Any) -> None:
+def _restore_modules(source: Source, contents: Contents, model: Any, changed: set[str]) -> None:
     """A module that the file lacks is one that an override or a later release has added, and it starts fresh."""
     restored = set()
     modules, (parts, variables) = own_modules(model), sb3_parts(model)
+    if "ent_coef" in changed:  # SAC holds it as a tensor, which would undo the new setting
+        modules = {name: module for name, module in modules.items() if not _ENTROPY.search(name)}
+        parts, variables = {path: module for path, module in parts.items() if not _ENTROPY.search(path)}, {}
     for name, module in modules.items():
         if name in contents.modules:
             restore(name, module, read_tree(source, contents.modules[name]))
@@ -143,6 +153,8 @@ def _restore_modules(source: Source, contents: Contents, model: Any) -> None:
         saved = read_tensors(source, VARIABLES)
         for path in variables.keys() & saved.keys():
             restore(path, Variable(variables[path]), {"value": saved[path]})
+    if isinstance(model, ARS):  # it trains a flat copy of the weights
+        vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
 def _restore_replay(source: Source, contents: Contents, model: Any) -> None:

@@ -92,10 +92,10 @@ def misfits(module: torch.nn.Module, state: Mapping[str, Any]) -> str:
     return "; ".join(problems[:MAX_LISTED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
-def check_finite(name: str, module: Any, state: Any) -> None:
-    """Weights and optimisers must be finite. Other state may hold an infinity on purpose, as a mask or a bound."""
+def check_finite(name: str, state: Any, module: Any = None) -> None:
+    """A module's state besides weights and optimisers may hold an infinity on purpose, as a mask or a bound."""
     weights = dict(module.named_parameters()) if isinstance(module, torch.nn.Module) else {}
-    is_strict = isinstance(module, torch.optim.Optimizer | Variable)
+    is_strict = module is None or isinstance(module, torch.optim.Optimizer | Variable)
     for key, part in state.items() if isinstance(state, Mapping) else [("state", state)]:
         for leaf in leaves(part):
             if _is_bad(leaf, is_strict or key in weights):
@@ -103,7 +103,7 @@ def check_finite(name: str, module: Any, state: Any) -> None:
 
 
 def _is_bad(leaf: Any, refuses_infinity: bool) -> bool:
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
+    if isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.kind == "f":
         return not np.isfinite(leaf).all() if refuses_infinity else bool(np.isnan(leaf).any())
     if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point() or leaf.sum().isfinite():
         return False  # a finite sum is the quickest proof

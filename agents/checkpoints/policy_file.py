@@ -33,7 +33,7 @@ class SavablePolicy:
         """The policy alone, without its optimiser or any VecNormalize. As safe as `model.save`."""
         with drafting(path) as draft:
             state, encoder = self.state_dict(), Encoder(takes_functions=True)
-            check_finite(POLICY, self, state)
+            check_finite(POLICY, state, self)
             fields = {
                 "policy": name_of(type(self)),
                 "arguments": encoder.encode(self._constructed_with, "the policy's arguments"),
@@ -55,7 +55,7 @@ class SavablePolicy:
             saved = cls if is_this else find_class(manifest["policy"], "policy")
             arguments = decoder_of(source, "recall", custom_objects=custom_objects or {}).decode(manifest["arguments"])
             spaces = [arguments["keywords"].pop(name) for name in SPACES]
-            policy: Any = saved(*spaces, ConstantSchedule(0.0), *arguments["positional"], **arguments["keywords"])  # type: ignore[call-arg]
+            policy: Any = saved(*spaces, ConstantSchedule(0.0), *arguments["positional"], **arguments["keywords"])
             restore(POLICY, policy, read_tree(source, manifest["modules"][POLICY]))
             set_policy_notes(policy, manifest["notes"])
             if getattr(policy, "use_sde", False):

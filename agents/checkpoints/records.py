@@ -97,7 +97,8 @@ _PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_m
 
 def pack_episodes(buffer: EpisodeBuffer) -> dict[str, Any]:
     """Each field of all its episodes, end to end."""
-    episodes, columns = list(buffer.episodes.values()), {}
+    episodes = list(buffer.episodes.values())
+    columns: dict[str, Any] = {}
     for name in _PER_EPISODE if episodes else ():
         parts = [getattr(episode, name) for episode in episodes]
         if isinstance(parts[0], dict):

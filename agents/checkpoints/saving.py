@@ -44,7 +44,7 @@ def save_model(
     """`note` is plain JSON for the manifest."""
     check_model(model)
     included = _names(include)
-    excluded = _names(exclude) - included
+    excluded = _names(exclude) - included - {"policy", "policy_class"}
     for name in included - vars(model).keys():
         raise ValueError(unknown_name("attribute to include", name, vars(model)))
     if isinstance(path, str | os.PathLike) and not Path(path).suffix:
@@ -61,7 +61,7 @@ def save_model(
         draft.add_tree("run", run_state(model), "The run's state")  # before a schedule can draw a random number
         _check_attributes(counters | others)
         statistics = current_statistics(model)
-        check_finite("VecNormalize", None, statistics or {})
+        check_finite("VecNormalize", statistics and {name: statistics[name] for name in ("observations", "returns")})
         state = {"counters": counters, "attributes": others, "policy": attributes.policy_notes(model.policy)}
         draft.add_tree("state", state | {"vec_normalize": statistics}, "The model's state")
         has_replay = REPLAY in included and getattr(model, REPLAY) is not None
@@ -119,7 +119,7 @@ def _add_modules(draft: Draft, model: Any) -> dict[str, dict[str, str]]:
     def add(name: str, module: Any) -> str:
         if id(module) not in entries:
             state = state_of(module)
-            check_finite(name, module, state)
+            check_finite(name, state, module)
             if id(module) in sb3_paths and is_weights_only(state):
                 entries[id(module)] = f"{sb3_paths[id(module)]}.pth"
                 draft.entries[entries[id(module)]] = state
@@ -135,8 +135,6 @@ def _add_modules(draft: Draft, model: Any) -> dict[str, dict[str, str]]:
     for index, (name, state) in enumerate(carried_by(model).modules.items()):
         if name not in outer:
             tables["env_modules"][name] = draft.add_tree(f"modules/carried_{index}", state, name)
-    for path, tensor in variables.items():
-        if not tensor.isfinite().all():
-            raise Refusal(f"{path!r} is NaN or infinite (non-finite), so training has diverged.")
+    check_finite("Variables", variables)
     draft.entries[VARIABLES] = {path: tensor.detach() for path, tensor in variables.items()}
     return tables

@@ -49,9 +49,11 @@ def write_data(model: Any, settings: dict[str, Any], attributes: dict[str, Any])
         values["policy_class"] = getattr(ppo_recurrent, policy.__name__)  # which opens where Recall is not installed
     data: dict[str, Any] = {}
     for name, value in values.items():
-        if not any(isinstance(leaf, configured_bases()) for leaf in leaves(value)):
+        if type(value) in (bool, int, float, str, type(None)):
+            data[name] = value
+        elif not any(isinstance(leaf, configured_bases()) for leaf in leaves(value)):
             data |= _serialized(name, value)
-    return json.dumps(data, indent=1)
+    return json.dumps(data)
 
 
 def _serialized(name: str, value: Any) -> dict[str, Any]:
@@ -69,12 +71,17 @@ def read_data(source: Source, custom_objects: Mapping[str, Any], trusted: bool) 
     if not isinstance(data, dict) or not {"policy_class", *SPACES} <= data.keys() | custom_objects.keys():
         raise Refusal("its 'data' entry is not that of an SB3 model")
     values, refused = dict(custom_objects), {}
+    skipped = {*DERIVED} - {"lr_schedule"} | {*custom_objects}
+    if "learning_rate" in custom_objects:  # from which lr_schedule is made
+        skipped.add("lr_schedule")
+    if "n_delta" in data:  # ARS keeps a second copy of its policy
+        skipped.add("weights")
     for name, value in data.items():
-        if name in custom_objects or (name in DERIVED and name != "lr_schedule"):
+        if name in skipped:
             continue
         if not (isinstance(value, dict) and PICKLE in value):
             values[name] = value
-        elif name != "lr_schedule" or "learning_rate" not in custom_objects:  # it is made from learning_rate
+        else:
             try:
                 content = base64.b64decode(value[PICKLE])
                 values[name] = cloudpickle.loads(content) if trusted else read_pickle(content, name, custom_objects)

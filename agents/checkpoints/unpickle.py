@@ -18,7 +18,7 @@ from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.records import RECORDS
 from recall_rl.agents.checkpoints.trees import MAX_DEPTH, plain_dtype
 
-MAX_VALUES = 1_000_000  # a pickle can refer to one list many times over
+MAX_VALUES = 250_000  # a pickle can refer to one list many times over
 _RECORDS = {f"{record.cls.__module__}:{record.cls.__name__}": record for record in RECORDS.values()}
 _NUMPY_TYPES = {f"numpy:{name}": np.dtype(name) for name in ("float16", "float32", "float64")}
 _DATA = {
