@@ -58,7 +58,11 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_e
 
 
 def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
-    return _fit_window(merged(preset, overrides), overrides, horizon)
+    settings = merged(preset, overrides)
+    # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
+    batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon, 2048)))
+    settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
+    return _fit_window(settings, overrides, horizon)
 
 
 def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], horizon: int) -> dict[str, Any]:
