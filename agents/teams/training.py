@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.agents.algorithm import Algorithm
@@ -61,14 +62,28 @@ def _announce(leagues: list[League], turn: int, team: str) -> None:
             league.swap()
 
 
+class _Watch(CallbackList):
+    """Remembers whether the user's callbacks asked to stop, which `learn` does not tell."""
+
+    has_stopped = False
+
+    def _on_step(self) -> bool:
+        self.has_stopped = not super()._on_step()
+        return not self.has_stopped
+
+
 def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
     """False if a callback stopped it."""
-    goal, model._schedule_end = model.num_timesteps + steps, end  # schedules span the whole run, not one turn
+    watch = None
+    if callback is not None:
+        given = callback if isinstance(callback, list) else [callback]
+        watch = _Watch([one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given])
+    model._schedule_end = end  # schedules span the whole run, not one turn
     try:
-        model.learn(steps, callback, tb_log_name=name, reset_num_timesteps=model.num_timesteps == 0)
+        model.learn(steps, watch, tb_log_name=name, reset_num_timesteps=model.num_timesteps == 0)
     finally:
         del model._schedule_end
-    return model.num_timesteps >= goal
+    return watch is None or not watch.has_stopped
 
 
 def _check_models(models: Any) -> tuple[list[Any], list[SelfPlay]]:

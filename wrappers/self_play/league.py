@@ -54,13 +54,13 @@ class Opponent(NamedTuple):
     def state_dict(self) -> dict[str, Any]:
         return {"snapshot": self.snapshot.state_dict(), "is_latest": self.is_latest}
 
-    @classmethod
-    def of(cls, state: dict[str, Any]) -> "Opponent":
-        return cls(Snapshot.of(state["snapshot"]), bool(state["is_latest"]))
-
 
 class League:
     """All of self-play that outlives a game, and so the module that a checkpoint holds."""
+
+    # For games that start now; None until one does.
+    _opponent: Opponent | None
+    _teammate: Snapshot | None
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.rng = settings, np.random.default_rng()
@@ -72,13 +72,21 @@ class League:
     def opponents(self) -> Pool:
         return (self.rival or self).pool
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Any, rival: "League | None") -> None:
         """Another model than the last starts a league of its own, unless it came with one."""
         if self.pool.model is not None and self.pool.model is not model and not self._is_restored:
             self._start_afresh()
         self.pool.model, self._is_restored = model, False
         if not self.pool.snapshots:
             self.pool.add()
+        if rival is not None and rival is not self.rival:
+            self.rival = rival
+            self.swap()
+
+    @property
+    def lacks_rival(self) -> bool:
+        """Whether it was saved while it played against another team's model, and has not been given one since."""
+        return self._had_rival and self.rival is None
 
     def opponent(self) -> Opponent:
         """For a game that starts now."""
@@ -115,7 +123,7 @@ class League:
     def rate(self, opponent: Opponent, score: float) -> None:
         """`score` is the learner's: 1, 0.5 or 0."""
         # The other team's model rests while this one learns, so its latest copy is the model itself.
-        rated = self.opponents if opponent.is_latest and self.rival else self.opponents.find(opponent.snapshot)
+        rated = self.opponents if opponent.is_latest and self.rival else opponent.snapshot
         expected = (1 + math.tanh((self.pool.rating - rated.rating) * math.log(10) / (2 * ELO_SCALE))) / 2
         change = ELO_K * (score - expected)
         self.pool.rating += change
@@ -130,6 +138,14 @@ class League:
             logger.record("self_play/elo", self.pool.rating)
             for name in "wins", "draws", "losses":
                 logger.record(f"self_play/{name}", getattr(self.progress, name))
+
+    def known(self, snapshot: Snapshot, is_teammate: bool) -> Snapshot:
+        """The league's own object for a restored snapshot, if it has one: they must share a rating and a batch."""
+        if is_teammate:
+            held = [self._teammate]
+        else:
+            held = [*self.opponents.snapshots, self._opponent and self._opponent.snapshot]
+        return next((own for own in held if own and own.number == snapshot.number), snapshot)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -146,12 +162,13 @@ class League:
             raise ValueError(f"This self-play state has version {state['version']}, and needs a newer Recall")
         self.pool.load_state_dict(state["pool"])
         self.progress = Progress(**state["progress"])
-        self._opponent = state["opponent"] and Opponent.of(state["opponent"])
+        self._opponent = None
+        if opponent := state["opponent"]:
+            self._opponent = Opponent(self.known(Snapshot.of(opponent["snapshot"]), False), bool(opponent["is_latest"]))
         self._teammate = state["teammate"] and Snapshot.of(state["teammate"])
         self._had_rival, self._is_restored = bool(state["has_rival"]), True
 
     def _start_afresh(self) -> None:
         self.pool = Pool(min(int(self.settings.window), sys.maxsize), float(self.settings.initial_elo))
         self.progress, self._had_rival = Progress(), False
-        self._opponent: Opponent | None = None
-        self._teammate: Snapshot | None = None
+        self._opponent = self._teammate = None

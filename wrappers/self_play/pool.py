@@ -55,10 +55,6 @@ class Pool:
             snapshot.agent._normalizer = snapshot.normalizer
         return snapshot.agent
 
-    def find(self, snapshot: Snapshot) -> Snapshot:
-        """The pool's own object for a restored snapshot, if it has one, so that both share a rating."""
-        return next((own for own in self.snapshots if own.number == snapshot.number), snapshot)
-
     def state_dict(self) -> dict[str, Any]:
         return {"rating": self.rating, "taken": self._taken, "snapshots": [one.state_dict() for one in self.snapshots]}
 

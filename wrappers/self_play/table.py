@@ -11,6 +11,7 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.wrappers.self_play.teams import Team
 
 RESULTS = ("final_reward", "return")
+_STATE = ("waiting", "left", "observations", "infos", "rewards", "returns", "moved", "memories")
 
 
 class Table:
@@ -19,6 +20,17 @@ class Table:
     def __init__(self, game: Any, index: int) -> None:
         self.game, self.index, self.is_turn_based = game, index, hasattr(game, "agent_iter")
         self._clear()
+
+    def _clear(self) -> None:
+        self.waiting: list[Any] = []  # the seats that must move now; none once the game is over
+        self.left: dict[Any, bool] = {}  # the seats that are out, and whether by truncation
+        self.observations: dict[Any, Any] = {}
+        self.infos: dict[Any, dict[str, Any]] = {}
+        self.rewards: dict[Any, float] = {}  # since the seat's last move
+        self.returns: dict[Any, float] = {}
+        self.moved: dict[Any, int] = {}  # how many times
+        self.players: dict[Any, Any] = {}  # for the seats that `choose_moves` plays
+        self.memories: dict[Any, np.ndarray] = {}  # those players' states
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._clear()
@@ -58,25 +70,20 @@ class Table:
         ours, theirs = (sum(rewards.get(seat, 0) for seat in one.seats) / len(one.seats) for one in (team, rival))
         return 0.5 if math.isclose(ours, theirs, abs_tol=1e-9) else float(ours > theirs)
 
-    def _clear(self) -> None:
-        self.waiting: list[Any] = []  # the seats that must move now; none once the game is over
-        self.left: dict[Any, bool] = {}  # the seats that are out, and whether by truncation
-        self.observations: dict[Any, Any] = {}
-        self.infos: dict[Any, dict[str, Any]] = {}
-        self.rewards: dict[Any, float] = {}  # since the seat's last move
-        self.returns: dict[Any, float] = {}
-        self.moved: dict[Any, int] = {}  # how many times
-        self.players: dict[Any, Any] = {}  # for the seats that `choose_moves` plays
-        self.memories: dict[Any, np.ndarray] = {}  # those players' states
+    def state_dict(self) -> dict[str, Any]:
+        """For a game that has one of its own. The players are left to whoever seated them."""
+        return {"game": self.game.state_dict(), **deepcopy({name: getattr(self, name) for name in _STATE})}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.game.reset()  # PettingZoo's wrappers refuse everything before their first
+        self.game.load_state_dict(state["game"])
+        vars(self).update(deepcopy({name: state[name] for name in _STATE}))
 
     def _find_turn(self) -> None:
         game, self.waiting = self.game, []
         while game.agents:
             seat = game.agent_selection
             if seat in self.left:
-                # Not every game removes its finished agents, and all that matters is whether any other is left.
-                if all(other in self.left for other in game.agents):
-                    return
                 raise ValueError(f"The game gave a turn to {seat!r} after its last, which it took with step(None)")
             observation, reward, terminated, truncated, self.infos[seat] = game.last()
             if observation is not None:
@@ -85,7 +92,8 @@ class Table:
             if not (terminated or truncated):
                 self.waiting = [seat]
                 return
-            self._leave(seat, truncated and not terminated)
+            if not self._leave(seat, truncated and not terminated):
+                return
             game.step(None)
 
     def _pay(self, seat: Any, reward: Any) -> None:
@@ -98,10 +106,12 @@ class Table:
         self.rewards[seat] = self.rewards.get(seat, 0.0) + amount
         self.returns[seat] = self.returns.get(seat, 0.0) + amount
 
-    def _leave(self, seat: Any, is_truncated: Any) -> None:
+    def _leave(self, seat: Any, is_truncated: Any) -> bool:
+        """Whether anyone is still in the game."""
         self.left[seat] = bool(is_truncated)
-        if any(other not in self.left for other in self.game.agents):  # the game goes on, and may reuse its arrays
+        if goes_on := any(other not in self.left for other in self.game.agents):  # and it may reuse its arrays
             self.observations[seat] = _copy(self.observations.get(seat))
+        return goes_on
 
 
 def _copy(observation: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arguments import unknown_name
-from recall_rl.base.arrays import Arrays, named, unnamed
+from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
-from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.masks import METHOD
 from recall_rl.wrappers.vectorize import _converted
 
@@ -34,21 +34,27 @@ class Team:
 
     def stack(self, observations: Sequence[Any], envs: Sequence[int]) -> Arrays:
         """The games' own observations as a new flat batch. `envs` numbers them, for messages."""
-        spec = self.observations
-        batch = named(spec.zeros(len(observations)))
-        for row, observation in enumerate(observations):
-            is_flat = type(observation) is dict and observation.keys() == batch.keys()
-            for key, value in (observation if is_flat else spec.flatten(observation)).items():
-                sensor = spec.sensors[key]
-                is_exact = type(value) is np.ndarray and value.shape == sensor.shape and value.dtype == sensor.dtype
-                batch[key][row] = value if is_exact else _converted(sensor, value, envs[row])
-        return unnamed(batch)
+        spec, keys = self.observations, self.observations.sensors.keys()
+        rows = [one if type(one) is dict and one.keys() == keys else spec.flatten(one) for one in observations]
+        return unnamed({key: _stack(spec.sensors[key], [row[key] for row in rows], envs) for key in keys})
 
     def masks(self, observations: Sequence[Any], infos: Sequence[dict[str, Any]]) -> np.ndarray:
         """Bool [n, mask_size], from each observation or else its info."""
         found = [_find_mask(observation, info) for observation, info in zip(observations, infos, strict=True)]
         masks = self.actions.masks([self._everything if mask is None else mask for mask in found], len(found))
         return np.ones((len(found), self.actions.mask_size), np.bool_) if masks is None else masks
+
+
+def _stack(sensor: Sensor, values: list[Any], envs: Sequence[int]) -> np.ndarray:
+    try:
+        rows = np.array(values)
+        if rows.shape[1:] == sensor.shape and (
+            rows.dtype == sensor.dtype or rows.dtype.kind == sensor.dtype.kind == "f"
+        ):
+            return rows.astype(sensor.dtype, copy=False)
+    except ValueError:  # their shapes differ
+        pass
+    return np.array([_converted(sensor, value, env) for value, env in zip(values, envs, strict=True)], sensor.dtype)
 
 
 def _find_mask(observation: Any, info: dict[str, Any]) -> Any:

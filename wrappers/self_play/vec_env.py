@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,26 +12,18 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays
-from recall_rl.wrappers.self_play.league import League, Opponent, Settings
+from recall_rl.wrappers.self_play.league import League, Settings
+from recall_rl.wrappers.self_play.match import Match, restore_matches, store_matches
 from recall_rl.wrappers.self_play.players import AgentPlayer, Player, choose_moves, misfit
 from recall_rl.wrappers.self_play.pool import Pool, Snapshot
 from recall_rl.wrappers.self_play.table import Table, check_result, open_tables
 from recall_rl.wrappers.self_play.teams import Lineup, Team, find_teams, team_index
 
-# How many moves, or whole games, may pass at a table without a turn for the learner.
+# Once the learner is out, a game is played on for this many moves at most to find its result. Twice as many moves
+# with no turn for the learner, over any number of games, are an error.
 MOST_IDLE_MOVES = 10_000
+STATE_METHODS = ("state_dict", "load_state_dict")
 RESULT_NAMES = {1.0: "win", 0.5: "draw", 0.0: "loss", None: None}
-
-
-@dataclass
-class Match:
-    """The learner's part in the game at one table."""
-
-    number: int  # seats rotate with it
-    side: int
-    seat: Any
-    opponent: Opponent | None = None  # None plays at random
-    teammate: Snapshot | None = None
 
 
 class SelfPlay(VecEnv):
@@ -89,6 +80,26 @@ class SelfPlay(VecEnv):
 
     def get_modules(self) -> dict[str, Any]:
         return {"Module:SelfPlay": self._league}
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The running games, with the opponents' memories. None unless the games have a `state_dict` too."""
+        if not self._matches or not all(hasattr(self._tables[0].game, name) for name in STATE_METHODS):
+            return None
+        return {
+            "sides": self._sides,
+            "tables": [table.state_dict() for table in self._tables],
+            "matches": store_matches(self._matches),
+            "generator": self._league.rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (tuple(state["sides"]), len(state["tables"])) != (self._sides, self.num_envs):
+            raise ValueError("These games were saved with another team or n_envs")
+        self._matches = restore_matches(state["matches"], self._league)
+        for table, match, part in zip(self._tables, self._matches, state["tables"], strict=True):
+            table.load_state_dict(part)
+            self._seat_players(table, match)
+        self._league.rng.bit_generator.state = state["generator"]
 
     def seed(self, seed: int | None = None) -> Any:
         seeds = super().seed(seed)
@@ -161,7 +172,7 @@ class SelfPlay(VecEnv):
     def _attach(self, model: Any, rival: League | None = None) -> None:
         """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
         league = self._league
-        if rival is None and league.rival is None and (league._had_rival or not self._is_symmetric):
+        if rival is None and (league.lacks_rival or not (league.rival or self._is_symmetric)):
             raise ValueError(
                 f"Team {self._team.name!r} needs the other team's model as its opponent. "
                 "Pass both models to train_teams instead of calling learn."
@@ -171,8 +182,7 @@ class SelfPlay(VecEnv):
                 f"The model's snapshots could not play this game: {reason}. "
                 "Put wrappers that change the spaces inside make_game, where they serve both teams."
             )
-        league.attach(model)
-        league.rival = rival or league.rival
+        league.attach(model, rival)
 
     def _advance(self, actions: dict[Table, Any], endings: dict[Table, tuple[float, dict[str, Any]]]) -> int:
         """Make the learner's moves, and everyone else's until it is to move at every table.
@@ -199,7 +209,7 @@ class SelfPlay(VecEnv):
                     table.step(moves)
             actions = {}
         seat = self._matches[tables[0].index].seat
-        raise RuntimeError(f"Game {tables[0].index} went on for {MOST_IDLE_MOVES:,} moves with no turn for {seat!r}")
+        raise RuntimeError(f"Game {tables[0].index} went on for {idle_moves + 1:,} moves with no turn for {seat!r}")
 
     def _start(self, table: Table, number: int, seed: int | None = None) -> Match:
         side = self._sides[number % len(self._sides)]
