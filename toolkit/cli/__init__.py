@@ -1,6 +1,7 @@
 """The `recall` command. Each subcommand imports what it needs only when it runs, so that help comes at once."""
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -18,13 +19,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: notice(str(message))
         try:
-            return app(arguments, prog_name="recall", standalone_mode=False) or 0
+            # Not `app()`, which would take an env's EOFError or broken pipe for the terminal's, and say nothing.
+            command = typer.main.get_command(app)
+            with command.make_context("recall", list(sys.argv[1:] if arguments is None else arguments)) as context:
+                return command.invoke(context) or 0
+        except typer.Exit as done:
+            return done.exit_code
         except typer.TyperException as error:
             complain(getattr(error, "format_message", error.__str__)())
             return MISUSED
-        except (typer.Abort, KeyboardInterrupt):
+        except KeyboardInterrupt:
             return INTERRUPTED
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if os.environ.get("RECALL_DEBUG"):
                 raise
             complain(describe_error(error))

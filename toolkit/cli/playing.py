@@ -34,7 +34,7 @@ class Play:
             raise ValueError(f"{path} is not in a run folder, so name its env with --env")
         if run and not self.env:
             check_named_by_file(name, run.config, "--env")
-        kept = ["previous_reward", *["env_kwargs"] * is_same_env(name, stored.get("env", name))]
+        kept = ["previous_reward", *["env_kwargs"] * is_same_env(name, stored.get("env", ""))]
         config = {"env": name} | {key: stored[key] for key in kept if key in stored}
         return path, merged(config, {"env_kwargs": assignments(self.env_args or (), "--env-arg")})
 
@@ -62,7 +62,7 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
         write(json.dumps({"model": str(path), "env": config["env"], "seed": play.seed} | score) + "\n", sys.stdout)
         return
     if gif is not None:
-        say(f"Animation: {gif} ({frames:,} steps)")
+        say(f"Animation: {gif} ({frames:,} frames)")
     say(score_line(score))
 
 

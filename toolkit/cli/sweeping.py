@@ -109,4 +109,4 @@ def _print_table(jobs: list[Job]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as capture:
         console.print(table)
-    write(capture.get(), sys.stdout)
+    write("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()), sys.stdout)

@@ -21,7 +21,8 @@ def read_config(path: Path, behavior: str | None = None, algo: str | None = None
 
     :param algo: For a file that names none.
     """
-    data, notices = read_yaml(path), []
+    data = read_yaml(path)
+    notices: list[str] = []
     try:
         if not isinstance(data, dict) or not data:
             raise ValueError("a config is a block of `key: value` lines" + ("" if data else ", and this one is empty"))
@@ -49,9 +50,10 @@ def checked(data: Config) -> Config:
         raise ValueError(unknown_name("algo", algo, BLOCKS))
     config = BLOCKS[algo].read(_with_memory_on_top(data)).given()
     config.pop("version", None)
-    for block in config, config.get("reward_providers", {}):
-        for name in block if block is not config else block.keys() & {"cloning"}:
-            block[name] = False if block[name] is None else block[name]
+    # A part that is off is written as false, since a key with nothing under it turns it on.
+    for key, value in flattened(config).items():
+        if value is None and (key == "cloning" or key.startswith("reward_providers.")):
+            config = merged(config, nested(key, False))
     return config
 
 
@@ -62,6 +64,9 @@ def layered(*layers: Config) -> Config:
         for total, parts in ALTERNATIVES.items():
             replaced = parts if total in layer else (total,) if layer.keys() & parts else ()
             config = {key: value for key, value in config.items() if key not in replaced}
+        if layer.get("demos"):  # they replace those that earlier layers gave to GAIL or cloning
+            for key in paths_of(config).keys() - {"init_from"}:
+                config = merged(config, nested(key, None))
         config = merged(config, layer)
     return checked(config)
 

@@ -43,7 +43,9 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
         algo = trainer_of(settings)
         behavior = theirs.Behavior.read(with_current_names(modernized(settings, unused)))
         trainer = theirs.TRAINERS[algo].read(behavior.hyperparameters, "hyperparameters")
-        config = {"algo": algo} | _run(behavior, unused) | _network(behavior.network_settings, trainer, unused)
+        config: dict[str, Any] = (
+            {"algo": algo} | _run(behavior, unused) | _network(behavior.network_settings, trainer, unused)
+        )
     except ValueError as error:
         raise ValueError(f"behaviour {name}: {error}") from None
     if isinstance(trainer, theirs.PPO):

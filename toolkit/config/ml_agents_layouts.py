@@ -49,7 +49,7 @@ def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str
         name = names[0] if names else "default"
     if name not in behaviors and (name != "default" or defaults is None):
         raise ValueError(unknown_name("behaviour", name, names) if names else "it has no behaviours")
-    layers = [{} if layer is None else layer for layer in (defaults, behaviors.get(name))]
+    layers: list[Any] = [{} if layer is None else layer for layer in (defaults, behaviors.get(name))]
     for layer in layers:
         if not isinstance(layer, dict):
             raise ValueError(f"the settings of {name} should be a block of `key: value` lines, not {layer!r:.60}")

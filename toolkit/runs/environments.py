@@ -80,7 +80,7 @@ def _game_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
 def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
     known = inspect.signature(GodotVecEnv).parameters.keys() - {"env_path", "seed"}
     for key in kwargs.keys() - known:
-        raise ValueError(unknown_name("argument of a Godot game", key, known))
+        raise ValueError(unknown_name("env argument", key, known))
     command = game_command(name)
     return GodotVecEnv(command, seed=None if command is None else seed, **kwargs)
 
@@ -104,7 +104,9 @@ def _arguments_blamed(name: str, constructor: Callable[[], Any]) -> Iterator[Non
         yield
     except TypeError as error:
         if match := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            if match[1] == "render_mode":
+                raise ValueError(f"{name} draws no pictures: it takes no render_mode") from None
             with contextlib.suppress(gym.error.Error):
                 if known := inspect.signature(constructor()).parameters.keys() - {"args", "kwargs", match[1]}:
-                    raise ValueError(unknown_name(f"argument of {name}", match[1], known)) from None
+                    raise ValueError(unknown_name("env argument", match[1], known)) from None
         raise

@@ -9,7 +9,7 @@ import recall_rl
 
 MOST_CHARACTERS = 1500
 # Those that Recall raises on purpose, with a message that stands by itself.
-_DELIBERATE = ValueError, TypeError, OSError, RuntimeError, ImportError
+_DELIBERATE = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError
 
 
 def describe_error(error: BaseException) -> str:

@@ -7,21 +7,18 @@ import warnings
 from fractions import Fraction
 from typing import Any
 
-import torch
-from stable_baselines3.common.utils import LinearSchedule
-
 import recall_rl
 from recall_rl.builder import Plan, plan
 from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import merged, nested
+from recall_rl.presets.settings import as_argument
 from recall_rl.runs.env_names import kind_of
 from recall_rl.runs.environments import gym_factory, open_envs
 from recall_rl.runs.reports import RECENT_EPISODES
 
 PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
 MOST_ENVS_FOR_A_ROLLOUT = 16
-_CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 
 
@@ -39,6 +36,10 @@ def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[st
     chosen.settings |= {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")}
     model = chosen.build()
     defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
+    defaults |= {
+        name: getattr(model.policy, name) for name in ("ortho_init", "log_std_init") if hasattr(model.policy, name)
+    }
+    defaults["activation_fn"] = model.policy.activation_fn.__name__
     return model, checked(resolved | {"policy_kwargs": defaults | resolved["policy_kwargs"]})
 
 
@@ -82,11 +83,8 @@ def _resolved(config: Config, chosen: Plan) -> Config:
     resolved = _defaults(chosen.algorithm, BLOCKS[config["algo"]]) | config | chosen.settings
     for total in config.keys() & ALTERNATIVES:
         resolved = {name: value for name, value in resolved.items() if name not in ALTERNATIVES[total]}
-    steps = resolved.setdefault("steps", chosen.steps)
+    resolved.setdefault("steps", chosen.steps)
     resolved.setdefault("memory_horizon", chosen.settings["policy_kwargs"].get("memory_horizon"))
-    resolved.setdefault("checkpoint_every", max(1000, steps // 10))
-    resolved.setdefault("keep_checkpoints", 5)
-    resolved.setdefault("log_every", max(1, steps // 200))
     if config["algo"] == "sac":
         resolved.setdefault("save_replay_buffer", True)
     if kind_of(config["env"]) != "godot":
@@ -105,15 +103,11 @@ def _defaults(constructor: Any, block: Any) -> Config:
 
 
 def _argument(name: str, value: Any) -> Any:
-    if name == "policy_kwargs":
-        classes = {key: getattr(module, value[key]) for key, module in _CLASSES.items() if key in value}
-        return value | classes
     if name == "train_freq" and isinstance(value, list):
         return tuple(value)
-    if isinstance(value, dict):
-        # PPO's entropy coefficient takes no schedule, so the training loop moves it.
-        return value["start"] if name == "ent_coef" else LinearSchedule(value["start"], value["end"], 1.0)
-    return value
+    if name == "ent_coef" and isinstance(value, dict):
+        return value["start"]  # PPO's takes no schedule, so the training loop moves it
+    return as_argument(name, value)
 
 
 def _with_teachers(config: Config) -> Config:

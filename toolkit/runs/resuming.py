@@ -20,7 +20,7 @@ _FREE_IN_GODOT = {"speedup", "show_window", "port", "timeout", "connect_timeout"
 def resumed_config(folder: RunFolder, requested: Config) -> Config:
     """The run's own settings, with the changes that a resume allows."""
     stored = folder.read_config()
-    for name in "env", "algo", "steps", "seed", "checkpoint_every", "keep_checkpoints", "log_every":
+    for name in "env", "algo", "steps", "seed":
         if name not in stored:
             raise ValueError(f"Cannot resume: {folder.config} has lost its {name}")
     free = _FREE | {"save_replay_buffer"}

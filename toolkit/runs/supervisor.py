@@ -10,7 +10,7 @@ from recall_rl.runs.folder import CHECKPOINT_PREFIX, RunFolder
 from recall_rl.runs.progress import HIGH_RETURN, LOW_RETURN
 from recall_rl.runs.reports import Reporter, recent_returns
 
-FEWEST_LOG_ROWS = 20
+LOG_ROWS, FEWEST_LOG_ROWS = 200, 20
 SECONDS_BETWEEN_LOOKS = 0.1
 # How long a run that is asked to stop goes on for the end of its rollout, from which it would resume exactly.
 GRACE_SECONDS = 5.0
@@ -24,10 +24,12 @@ class Supervisor(CheckpointCallback):
     _needs_locals = False
 
     def __init__(self, folder: RunFolder, config: Config, reporter: Reporter, should_stop: Callable[[], bool]) -> None:
-        keep, has_replay = config["keep_checkpoints"] or None, config.get("save_replay_buffer", False)
+        keep, has_replay = config.get("keep_checkpoints", 5) or None, config.get("save_replay_buffer", False)
         super().__init__(1, folder.checkpoints, CHECKPOINT_PREFIX, has_replay, keep_checkpoints=keep)
         self._config, self._reporter, self._should_stop = config, reporter, should_stop
-        self._log_every = min(config["log_every"], max(1, config["steps"] // FEWEST_LOG_ROWS))
+        steps = config["steps"]
+        self._save_every = config.get("checkpoint_every", max(1000, steps // 10))
+        self._log_every = max(1, min(config.get("log_every", steps // LOG_ROWS), steps // FEWEST_LOG_ROWS))
         self._next_look, self._deadline = 0.0, float("inf")
         self._logged_at = 0
         self._latest: tuple[int, Path] | None = None
@@ -86,7 +88,7 @@ class Supervisor(CheckpointCallback):
         self._reporter.show(self.model.num_timesteps, returns)
 
     def _periods(self) -> int:
-        return self.model.num_timesteps // self._config["checkpoint_every"]
+        return self.model.num_timesteps // self._save_every
 
     def _save(self) -> None:
         path = self._free_path()

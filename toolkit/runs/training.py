@@ -52,7 +52,8 @@ def train(
         if resume and folder.summary.exists():
             earlier = folder.read_summary()
             requested = earlier["requested"] | {key: requested[key] for key in requested.keys() & {"steps"}}
-            if earlier["status"] == "finished" and model.num_timesteps >= config["steps"] and folder.model.exists():
+            is_whole = earlier["status"] == "finished" and folder.model.exists() and folder.progress.exists()
+            if is_whole and model.num_timesteps >= config["steps"]:
                 reporter.say(f"{folder.path} has {model.num_timesteps:,} steps already. Raise --steps to go on.")
                 return earlier
         elif not resume:

@@ -54,10 +54,11 @@ class Viewer:
             raise ValueError(f"{self._name} draws no pictures: it needs the render mode rgb_array")
         if not self._seconds:
             self._seconds = 1 / (venv.get_attr("metadata", 0)[0].get("render_fps") or 10)
+            self._watch_endings(venv)
         if is_kept:
             self._frames.append(_fitted(frame))
             if len(self._frames) == MOST_FRAMES:
-                warnings.warn(f"The GIF ends after {MOST_FRAMES:,} steps.", stacklevel=1)
+                warnings.warn(f"The GIF ends after {MOST_FRAMES:,} frames.", stacklevel=1)
         if self._has_window:
             self._show(frame)
 
@@ -76,6 +77,17 @@ class Viewer:
             from matplotlib import pyplot
 
             pyplot.close(self._picture.figure)
+
+    def _watch_endings(self, venv: VecEnv) -> None:
+        """A VecEnv resets within an episode's last step, so that is the only time to see how it ended."""
+        env = venv.get_attr("unwrapped", 0)[0]
+        reset = env.reset
+
+        def watch_and_reset(*args: Any, **kwargs: Any) -> Any:
+            self.watch(venv)
+            return reset(*args, **kwargs)
+
+        env.reset = watch_and_reset
 
     def _show(self, frame: np.ndarray) -> None:
         from matplotlib import pyplot

@@ -94,6 +94,7 @@ def _serve(pipe: Any) -> None:
             signal.signal(getattr(signal, name), on_terminate)
     with contextlib.suppress(EOFError, OSError):
         while not is_terminated:
-            outcome = run_job(*pipe.recv(), should_stop)
+            folder, config = pipe.recv()
+            outcome = run_job(folder, config, should_stop)
             if not is_terminated:  # or it counts as a death, and the run is tried again
                 pipe.send(outcome)

@@ -44,7 +44,8 @@ def clear_runs(jobs: list[Job]) -> None:
 
 def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool], on_end: Callable[[Job], None]) -> None:
     """A run that raises has failed for good, and gets an `error`. One whose worker dies is tried again."""
-    waiting, running, noticed = deque(jobs), 0, set()
+    waiting, running = deque(jobs), 0
+    noticed: set[str] = set()
     while (waiting or running) and not should_stop():
         while waiting and workers.has_room():
             workers.submit(waiting.popleft())
@@ -68,12 +69,14 @@ def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool],
 
 
 def _is_done(job: Job) -> bool:
-    """Raises if the folder holds another run than this job's. Only the budget may differ."""
+    """Raises if the folder holds another run than this job's. The budget may have been raised."""
     if not job.folder.summary.is_file():
         return False
     summary = job.folder.read_summary()
     before, now = flattened(summary["requested"]), flattened(job.config)
-    for key in sorted((before.keys() | now.keys()) - {"steps"}):
+    if now.get("steps", 0) > before.get("steps", summary["steps"]):
+        before["steps"] = now["steps"]
+    for key in sorted(before.keys() | now.keys()):
         if before.get(key, ...) != now.get(key, ...):
             was, wanted = (f"{side[key]!r:.80}" if key in side else "unset" for side in (before, now))
             raise FileExistsError(

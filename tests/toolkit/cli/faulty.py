@@ -1,0 +1,48 @@
+"""Memory1D with a fault that a file sets off, so that the run's config is the same with and without it.
+
+At its 100th step an env looks for the file that RECALL_TEST_FAULT names, and does what the first line says, using up
+that line.
+"""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+
+from recall_rl.envs.line import Memory1D
+
+
+class Faulty(Memory1D):
+    steps_taken = 0
+
+    def step(self, action):
+        self.steps_taken += 1
+        trigger = Path(os.environ.get("RECALL_TEST_FAULT", ""))
+        if self.steps_taken == 100 and trigger.is_file() and trigger.read_text():
+            fault, *rest = trigger.read_text().split()
+            trigger.write_text("\n".join(rest))
+            misbehave(fault, trigger)
+        return super().step(action)
+
+
+def misbehave(fault, trigger):
+    if fault == "raise":
+        raise EOFError("the simulator hung up")
+    if fault == "exit":
+        raise SystemExit("the game has quit")
+    if fault == "die":
+        os._exit(9)
+    if fault == "wait":  # until the test has done something to this process
+        marker, deadline = trigger.with_suffix(".waiting"), time.monotonic() + 300
+        marker.touch()
+        while marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+    for _ in range({"interrupt": 1, "interrupt-twice": 2}.get(fault, 0)):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(0.3)
+    time.sleep(0.3)  # a run looks for signals ten times a second
+
+
+gym.register("Faulty-v0", Faulty, max_episode_steps=500)

@@ -1,0 +1,100 @@
+import inspect
+
+import pytest
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.sac.policies import SACPolicy
+
+import recall_rl
+from recall_rl.agents.cores.stack import CORES
+from recall_rl.builder import ALGORITHMS
+from recall_rl.config import schema
+from recall_rl.config.layers import assignments, checked, config_text, layered, read_config
+from recall_rl.config.yaml_text import parse_yaml
+from recall_rl.runs.models import PROVIDERS
+
+
+def parameters_of(*classes):
+    return {name for owner in classes for name in inspect.signature(owner).parameters if name[0] != "_"} - {"kwargs"}
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_argument_of_the_algorithms_can_be_set(algo):
+    algorithm = ALGORITHMS[algo][0]
+    assert parameters_of(algorithm) - schema.PYTHON_ONLY.keys() <= schema.BLOCKS[algo].model_fields.keys()
+    policies = algorithm.policy_aliases["MemoryPolicy"], ActorCriticPolicy if algo == "ppo" else SACPolicy
+    elsewhere = {"observation_space", "action_space", "lr_schedule", "use_sde", "features_extractor_class"}
+    wanted = parameters_of(*policies) - elsewhere - set(schema.MEMORY_SETTINGS)
+    assert wanted <= schema.POLICY_BLOCKS[algo].model_fields.keys()
+
+
+def test_every_argument_of_the_other_parts_can_be_set():
+    for name, provider in PROVIDERS.items():
+        block = schema.GAIL if name == "gail" else schema.Provider
+        assert parameters_of(getattr(recall_rl, provider)) == block.model_fields.keys()
+    assert parameters_of(recall_rl.Cloning) == schema.Cloning.model_fields.keys()
+    assert parameters_of(recall_rl.SelfPlay) - {"make_game", "n_envs"} == schema.SelfPlay.model_fields.keys()
+    assert [checked({"core": core})["core"] for core in CORES] == list(CORES)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lerning_rate: 1", "Did you mean 'learning_rate'"),
+        ("policy_kwargs: {net_ach: [1]}", "policy_kwargs: Unknown setting 'net_ach'. Did you mean 'net_arch'"),
+        ("reward_providers: {curiosty: }", "Did you mean 'curiosity'"),
+        ("net_arch: [1]", "Did you mean 'policy_kwargs.net_arch'"),
+        ("tau: 0.1", "tau is a setting of algo: sac only"),
+        ("core: lsmt", "Did you mean 'lstm'"),
+        ("algo: poca", "Unknown algo"),
+        ("steps: 1.5", "steps should be a valid integer"),
+        ("steps: yes", "steps should be a number, not true"),
+        ("steps: 1,000", "steps should be a valid integer, not '1,000'"),
+        ("gamma: .nan", "gamma should be"),
+        ("learning_rate: fast", "learning_rate should be a number"),
+        ("learning_rate: {start: 1}", "end is missing"),
+        ("policy_kwargs: 3", "policy_kwargs should be a block"),
+        ("policy_kwargs: {activation_fn: os.system}", "Unknown value 'os.system'"),
+        ("tensorboard_log: x", "cannot be set in a config"),
+        ("n_steps: 8\nrollout_size: 8", "set only one"),
+        ("core: gru\npolicy_kwargs: {core: rnn}", "but policy_kwargs.core"),
+        ("version: 2\nnew_key: 1", "Upgrade Recall"),
+    ],
+)
+def test_mistakes_are_named(text, message):
+    with pytest.raises(ValueError, match=message):
+        checked(parse_yaml(text))
+
+
+def test_later_layers_win_key_by_key():
+    file = parse_yaml(
+        """
+        rollout_size: 64
+        gamma: 0.5
+        target_kl: 0.1
+        policy_kwargs: {core: rnn, net_arch: [4], shared_lstm: true}
+        reward_providers: {curiosity: , rnd: {strength: 2}}
+        cloning: {demos: a\\b}
+        """
+    )
+    words = "n-steps=1e2", "gamma=null", "target_kl=None", "policy_kwargs.net_arch=[8, 8]", "reward_providers.rnd=false"
+    config = layered(checked(file), {"core": "GRU"}, assignments(words, "--set"))
+    assert config == {
+        "n_steps": 100,
+        "target_kl": None,
+        "core": "gru",
+        "policy_kwargs": {"net_arch": [8, 8], "shared_lstm": True},
+        "reward_providers": {"curiosity": {}, "rnd": False},
+        "cloning": {"demos": "a/b"},
+    }
+    assert checked(parse_yaml(config_text(config))) == config
+    assert layered(config, {"demos": "c"}) == config | {"demos": "c", "cloning": {}}
+
+
+def test_a_path_is_looked_for_in_the_working_folder_and_then_beside_the_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "configs/run.yaml"
+    (tmp_path / "configs/expert").mkdir(parents=True)
+    path.write_text("demos: expert")
+    assert read_config(path)[0] == {"demos": (tmp_path / "configs/expert").as_posix()}
+    (tmp_path / "expert").mkdir()
+    assert read_config(path)[0] == {"demos": "expert"}

@@ -1,0 +1,46 @@
+version: 1
+env: MemoryCue-v0
+env_kwargs:
+  length: 3
+algo: ppo
+steps: 128
+n_envs: 2
+core: gru
+memory_size: 2
+memory_horizon: 3
+eval_episodes: 2
+seed: 0
+policy: MemoryPolicy
+learning_rate:
+  start: 0.001
+  end: 0.0001
+batch_size: 8
+sequence_length: 3
+n_steps: 32
+gamma: 0.95
+extrinsic_strength: 1.0
+use_sde: false
+sde_sample_freq: -1
+device: auto
+use_kernels: true
+n_epochs: 4
+gae_lambda: 0.9
+clip_range: 0.2
+clip_range_vf: null
+ent_coef: 0.005
+vf_coef: 0.5
+max_grad_norm: 0.5
+target_kl: null
+normalize_advantage: true
+normalize_reward: true
+framework: torch
+policy_kwargs:
+  net_arch: []
+  activation_fn: Tanh
+  n_lstm_layers: 1
+  previous_action: false
+  normalize_observations: true
+  log_std_init: 0.0
+  shared_lstm: false
+  enable_critic_lstm: true
+  ortho_init: true

@@ -1,0 +1,94 @@
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from recall_rl.runs.folder import RunFolder
+from recall_rl.sweeps.cluster import _unpack
+from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, is_same_run, started, succeed, wait_for
+from tests.toolkit.sweeps import ray_node
+
+
+@contextlib.contextmanager
+def node(head=None, **variables):
+    """In a folder and a process group of its own."""
+    with tempfile.TemporaryDirectory(prefix="ray") as folder:  # short, as it holds Unix sockets
+        process = subprocess.Popen(
+            [sys.executable, ray_node.__file__, folder, *filter(None, [head])],
+            env=os.environ | ray_node.QUIET | {"PYTHONPATH": str(ROOT), "TMPDIR": folder} | variables,
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        with process:
+            try:
+                address = process.stdout.readline().strip()
+                assert address.startswith("127.0.0.1:")
+                yield process, address
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray supports clusters only on Linux")
+def test_a_two_node_cluster_loses_a_node_and_gives_the_local_results(tmp_path):
+    pytest.importorskip("ray")
+    succeed("train", FAULTY, *TINY, "--steps", 64, "--seed", 0, "--out", tmp_path / "teacher")
+    succeed("record", tmp_path / "teacher", "--env", FAULTY, "--episodes", 2, "--out", tmp_path / "demos")
+    inputs = "--demos", tmp_path / "demos", "--init-from", tmp_path / "teacher"
+    options = FAULTY, *TINY, "--steps", 320, *inputs
+    seeds = range(4)
+    for seed in seeds:  # test_local.py shows that these equal a local sweep's runs
+        succeed("train", *options, "--seed", seed, "--set", "threads=1", "--out", tmp_path / f"local-{seed}")
+
+    trigger = tmp_path / "fault"
+    trigger.write_text("wait")
+    with node() as (_, address), node(address, RECALL_TEST_FAULT=str(trigger)) as (victim, _):
+        words = "sweep", *options, "--seeds", len(seeds), "--ray", address, "--out", tmp_path / "sweep"
+        with started(*words, variables=ray_node.QUIET) as sweep:
+            wait_for(trigger.with_suffix(".waiting").exists, sweep)
+            # From here on, a node has only what the sweep has sent it.
+            shutil.rmtree(tmp_path / "demos")
+            shutil.rmtree(tmp_path / "teacher")
+            os.killpg(victim.pid, signal.SIGKILL)
+            printed = sweep.communicate(timeout=300)[0]
+
+    assert sweep.returncode == 0, printed
+    assert printed.count("died. Attempt 2 of 3") == 1
+    for seed in seeds:
+        remote, local = RunFolder(tmp_path / "sweep" / f"seed-{seed}"), RunFolder(tmp_path / f"local-{seed}")
+        assert is_same_run(remote.path, local.path)
+        assert remote.read_summary() == local.read_summary()
+        assert remote.read_config() == local.read_config()
+        assert len(remote.files()) == len(local.files())
+    assert not is_same_run(tmp_path / "sweep/seed-0", tmp_path / "sweep/seed-1")
+    assert (tmp_path / "sweep/curves.png").is_file()
+
+
+def test_a_bad_address_fails_at_once(tmp_path):
+    pytest.importorskip("ray")
+    words = "sweep", "Memory1D-v0", "--out", tmp_path / "sweep", "--ray"
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))  # ours, and not listening
+        assert "No Ray cluster answers" in error_of(*words, f"127.0.0.1:{silent.getsockname()[1]}")
+    assert "HOST:PORT" in error_of(*words, "127.0.0.1")
+
+
+def test_without_ray_the_error_says_how_to_install_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "recall-rl[ray]" in error_of("sweep", "Memory1D-v0", "--out", tmp_path, "--ray", "auto")
+
+
+def test_results_stay_in_their_folder(tmp_path):
+    for name in "../outside", str(tmp_path / "outside"):
+        with pytest.raises(ValueError, match="outside its folder"):
+            _unpack({name: b""}, tmp_path / "run")
+    assert not list(tmp_path.iterdir())
