@@ -54,7 +54,13 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
     else:
         config |= _sac(trainer, unused)
     config |= _signals(behavior.reward_signals, unused) | _teachers(behavior, unused) | _whole_file(file, unused)
+    providers = config.get("reward_providers", {})
+    for provider, part in providers.items() if algo == "sac" else ():
+        if part["gamma"] != config["gamma"]:
+            unused[f"reward_signals.{provider}.gamma"] = "SAC has one discount for all rewards"
     notices = _grouped(unused)
+    if providers:
+        notices.append("Recall scales reward signals differently, so the same strength may weigh more or less.")
     if behavior.network_settings.memory:
         notices.append("hidden_units and num_layers become layers after the memory; ML-Agents puts them before it.")
     return config, notices

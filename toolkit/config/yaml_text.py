@@ -155,8 +155,8 @@ def _decoded(data: bytes) -> str:
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
     text = re.sub(r"\r\n?", "\n", text)
-    # Indentation copied from a web page.
-    return re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    # Text copied from a web page has no-break spaces.
+    return re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda blank: " " * len(blank[0]), text)
 
 
 def _with_literal_backslashes(match: re.Match[str]) -> str:

@@ -86,6 +86,7 @@ def test_the_three_layouts_mean_the_same(text):
         ),
         ("behaviors: {A: {reward_signals: {rnd: {gamma: 0.8}}}}", {"extrinsic_strength": 0, "gamma": 0.8}, ""),
         ("behaviors: {A: {even_checkpoints: true, max_steps: 100}}", {"checkpoint_every": 20}, ""),
+        ("default: {trainer: sac, reward_signals: {extrinsic: {}, rnd: {gamma: 0.5}}}", {}, "rnd.gamma has no effect"),
         ("behaviors: {A: {init_path: a.pt}}", {}, "init_path has no effect"),
         (
             "behaviors: {A: }\nenv_settings: {seed: 4, num_envs: 2, num_areas: 3, env_path: game}",

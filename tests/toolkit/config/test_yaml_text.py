@@ -27,7 +27,7 @@ def test_scalars(text, value):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, encoding, line_end):
-    text = line_end.join(["---", "a:\t# note", "\t", "\xa0 b: café  ", "  c:\t2"])
+    text = line_end.join(["---", "a:\t# note", "\t", "\xa0 b:\xa0café  ", "  c:\t2"])
     assert read(tmp_path, text.encode(encoding)) == {"a": {"b": "café", "c": 2}}
 
 
