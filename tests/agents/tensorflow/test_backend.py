@@ -38,7 +38,7 @@ def test_memory1d_is_learnt_with_memory_only(core, should_solve):
     model = recall_rl.make("Memory1D-v0", framework="tensorflow", core=core, seed=0)
     assert not model.policy.previous_action
     assert score(model, deterministic=False) < 0.5
-    model.learn(3_000 // model.n_steps // model.n_envs * model.n_steps * model.n_envs)
+    assert model.learn(1_000).num_timesteps <= 3_000  # the task's budget, of which a third is ample
     assert (score(model, deterministic=True) > 0.9 and score(model, deterministic=False) > 0.8) == should_solve
 
 

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
+import recall_rl
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.policies.lstm import MlpLstmPolicy
 from tests.agents.tensorflow.models import build, needs_tensorflow
@@ -37,6 +38,7 @@ REFUSED = {
     r"images \(the observation\['a'\]": {"env": partial(Anything, spaces.Dict(a=OBSERVATION_SPACES["float image"]))},
     "hybrid actions": {"env": partial(Anything, action_space=ACTION_SPACES["hybrid tuple"])},
     "gSDE": {"env": partial(Anything, action_space=ACTION_SPACES["box"]), "use_sde": True},
+    "the core 'attention'": options(core="attention"),
     "the core 'OwnCore'": options(core=OwnCore),
     "the features extractor OwnExtractor": options(features_extractor_class=OwnExtractor),
     "the layer Softsign": options(activation_fn=nn.Softsign),
@@ -68,6 +70,18 @@ def test_a_later_change_is_refused_too(message, change):
     change(model)
     with pytest.raises(ValueError, match=f"does not support {message}"):
         model.learn(32)
+
+
+@needs_tensorflow
+def test_reward_providers_and_cloning_are_refused():
+    demos = recall_rl.record(Anything(), build(framework="torch").agent(), 2)
+    for name, value in ("reward_providers", [recall_rl.Curiosity()]), ("cloning", recall_rl.Cloning(demos)):
+        with pytest.raises(ValueError, match=f'{name}.*framework="torch"'):
+            build(**{name: value})
+        model = build()
+        setattr(model, name, value)
+        with pytest.raises(ValueError, match=f'{name}.*framework="torch"'):
+            model._runner()
 
 
 @needs_tensorflow
