@@ -1,6 +1,6 @@
 """Read the preset files, and fit their settings to a task's horizon.
 
-A file has a `default` table and a table under `tasks` for each pattern of env ids, later ones winning. Any of them may
+A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them may
 hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for `n_envs`,
 `memory_horizon`, `minibatches` and `steps`, the budget that `recall train` uses.
 """
@@ -22,7 +22,11 @@ _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> dict[str, Any]:
     tables = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
-    matches = [table for pattern, table in tables["tasks"].items() if fnmatchcase(env_id or "", pattern)]
+    matches = [
+        table
+        for patterns, table in tables["tasks"].items()
+        if any(fnmatchcase(env_id or "", pattern) for pattern in patterns.split("|"))
+    ]
     preset: dict[str, Any] = {}
     for table in tables["default"], *matches:
         kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous")}
