@@ -8,8 +8,9 @@ from torch import nn
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.recurrent import HORIZONS_HELD
 
-TURNING_SHARE = 0.75
-SHORTEST_TIME = 0.25
+TURNING_SHARE = 0.625
+TURNING_GAIN = 0.35
+SHORTEST_TIME = 0.1
 
 
 class LinearRecurrence(Core):
@@ -48,19 +49,21 @@ class LinearRecurrence(Core):
 
     @torch.no_grad()
     def _initialize(self) -> None:
-        turning = int(self.pairs * TURNING_SHARE)
+        horizon, turning = self.memory_horizon, int(self.pairs * TURNING_SHARE)
         still = self.pairs - turning
+        slow = -(-still // 2)
         # Evenly spaced angles tell apart about as many steps as there are angles, so they hold no longer than that.
-        span = min(self.memory_horizon, turning) / 2
+        span = min(horizon, turning) / 2
         times = torch.cat(
             [
-                torch.linspace(math.log(HORIZONS_HELD * self.memory_horizon), math.log(SHORTEST_TIME), still).exp(),
+                torch.logspace(math.log10(HORIZONS_HELD * horizon), math.log10(horizon), slow),
+                torch.logspace(math.log10(SHORTEST_TIME), math.log10(horizon), still - slow),
                 torch.full((turning,), span),
             ]
         )
         angles = torch.cat([torch.zeros(still), (torch.arange(turning) + 0.5) * math.pi / max(turning, 1)])
-        # Turning cancels a steady input, and averaging shrinks a varying one, which this gain undoes.
-        gains = torch.cat([torch.ones(still), torch.full((turning,), math.sqrt(2 * span + 1) / 2)])
+        # Averaging shrinks an input that varies, and this gain undoes some of that. A steady one cancels as it turns.
+        gains = torch.cat([torch.ones(still), torch.full((turning,), TURNING_GAIN * math.sqrt(2 * span + 1))])
         self.register_buffer("constants", torch.stack([angles.cos(), angles.sin(), gains]))
 
         weight, bias = self.projection.weight.view(3, self.pairs, -1), self.projection.bias.view(3, self.pairs)
@@ -68,9 +71,9 @@ class LinearRecurrence(Core):
         weight[2, still:] = 0  # a gate that varies would blur the transform
         bias.zero_()
         bias[2] = -times.log()  # it writes 1 / (time + 1) of the input
-        # Every other average starts from its first input instead of from zero.
+        # Every other slow average starts from its first input instead of from zero.
         weight[:, :, -1] = 0
-        weight[2, :still:2, -1] = times[:still:2].log() + 2
+        weight[2, :slow:2, -1] = times[:slow:2].log() + 2
 
 
 def _scan(first: torch.Tensor, second: torch.Tensor, *terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
