@@ -1,6 +1,7 @@
 """Gradient clipping and Adam in two passes, on the state of a torch optimiser."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,11 @@ class ClippedStep:
             and all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self.parameters)
         )
 
-    def __call__(self, max_norm: float) -> None:
-        """Raises FloatingPointError, before any weight changes, if a gradient is not finite."""
+    def __call__(self, max_norm: float, both: Callable[..., Any] | None = None) -> None:
+        """Raises FloatingPointError, before any weight changes, if a gradient is not finite.
+
+        `both` runs two functions at once, which then share the parameters between them.
+        """
         if not self._use_kernels:
             _check(float(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)))
             self.optimizer.step()
@@ -42,8 +46,16 @@ class ClippedStep:
         ]
         norm = _check(math.sqrt(sum(_sum_of_squares(gradient) for _, _, gradient in work)))
         scale = min(max_norm / (norm + 1e-6), 1.0)
-        for group, views, gradient in work:
-            _adam(*views, gradient, scale, float(group["lr"]), *map(float, group["betas"]), float(group["eps"]))
+
+        def step(share: list[Any]) -> None:
+            for group, views, gradient in share:
+                _adam(*views, gradient, scale, float(group["lr"]), *map(float, group["betas"]), float(group["eps"]))
+
+        if both is None:
+            step(work)
+        else:
+            work.sort(key=lambda item: item[2].size)
+            both(lambda: step(work[::2]), lambda: step(work[1::2]))
 
     def _view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         state = self.optimizer.state[tensor]

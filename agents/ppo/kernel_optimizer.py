@@ -10,6 +10,9 @@ from recall_rl.agents.kernels.actions import clipped_policy_loss
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.policies.towers import NO_MASKS, Towers
 from recall_rl.agents.ppo.batch import Minibatch, Objective
+from recall_rl.agents.ppo.second_thread import SecondThread
+
+SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second thread wakes
 
 
 class KernelOptimizer:
@@ -20,6 +23,7 @@ class KernelOptimizer:
         self._log_p = np.empty(towers.network.actions.mask_size)
         self._d_log_std = np.zeros_like(towers.log_std)
         self._has_gradients = False
+        self._threads, self._weight_count = SecondThread(), sum(tensor.numel() for tensor in self._step.parameters)
         self.policy.optimizer.zero_grad()
 
     def update(self, batch: Minibatch) -> dict[str, float]:
@@ -30,58 +34,59 @@ class KernelOptimizer:
             if policy.share_features_extractor
             else towers.features(batch.observations, True)
         )
-        timing = batch.state, batch.pieces.sizes
-        previous = self._previous_actions(batch)
+        previous, timing = self._previous_actions(batch), (batch.state, batch.pieces.sizes)
+        self._threads.work = len(batch.actions) * self._weight_count
 
-        memory = towers.cores[0].forward(_beside(actor_features, previous), *timing)
-        d_outputs, statistics = self._policy_loss(towers.actor.forward(memory, *timing), batch)
-        if len(towers.cores) == 2:
-            critic_input = towers.cores[1].forward(_beside(critic_features, previous), *timing)
-        else:
-            critic_input = memory if policy.shared_lstm else critic_features
-        latent = critic_input
-        for layer in towers.critic.layers[:-1]:
-            latent = layer.forward(latent, *timing)
-        values = towers.critic.layers[-1].forward(latent, *timing)[:, 0]
-        d_values, statistics["value_loss"] = _value_loss(values, batch.old_values, batch.returns, objective)
-        d_heads = []
-        for head, (old, returns) in zip(self._heads, () if batch.signals is None else batch.signals, strict=True):
-            d_head, loss = _value_loss(head.values(latent), old, returns, objective)
-            d_heads.append(d_head)
-            statistics["value_loss"] += loss
+        def actor_half() -> tuple[Any, dict[str, float]]:
+            memory = towers.cores[0].forward(_beside(actor_features, previous), *timing)
+            d_outputs, statistics = self._policy_loss(towers.actor.forward(memory, *timing), batch)
+            d_memory: Any = towers.actor.backward(d_outputs, True)
+            if policy.shared_lstm:
+                d_shared, statistics["value_loss"] = self._critic_heads(memory, batch)
+                d_memory = d_memory + d_shared if towers.network.critic_trains_shared_core else d_memory
+            return towers.cores[0].backward(d_memory, actor_tensor is not None), statistics
+
+        def critic_half() -> tuple[Any, dict[str, float]]:
+            if policy.shared_lstm:
+                return None, {}
+            core = towers.cores[1] if len(towers.cores) == 2 else None
+            memory = core.forward(_beside(critic_features, previous), *timing) if core else critic_features
+            d_memory, loss = self._critic_heads(memory, batch)
+            return core.backward(d_memory, critic_tensor is not None) if core else d_memory, {"value_loss": loss}
+
+        (d_actor, statistics), (d_critic, critic_statistics) = self._threads.both(actor_half, critic_half)
+        statistics |= critic_statistics
         statistics["loss"] = (
             statistics["policy_gradient_loss"]
             + objective.ent_coef * statistics["entropy_loss"]
             + objective.vf_coef * statistics["value_loss"]
         )
-        if objective.has_diverged(statistics["approx_kl"]):
-            return statistics
-
-        d_critic = self._critic_backward(latent, d_values, d_heads)
-        d_memory: Any = towers.actor.backward(d_outputs, True)
-        if len(towers.cores) == 2:
-            d_critic = towers.cores[1].backward(d_critic, critic_tensor is not None)
-        elif policy.shared_lstm:
-            d_memory, d_critic = d_memory + d_critic if towers.network.critic_trains_shared_core else d_memory, None
-        d_actor = towers.cores[0].backward(d_memory, actor_tensor is not None)
-        self._set_gradients([(actor_tensor, d_actor), (critic_tensor, d_critic)])
-        for step in self._step, *self._heads.values():
-            step(objective.max_grad_norm)
+        if not objective.has_diverged(statistics["approx_kl"]):
+            self._set_gradients([(actor_tensor, d_actor), (critic_tensor, d_critic)])
+            self._step(objective.max_grad_norm, self._threads.both if self._weight_count > SHARED_ADAM_SIZE else None)
+            for step in self._heads.values():
+                step(objective.max_grad_norm)
         return statistics
 
     def get_modules(self) -> dict[str, Any]:
         return {"Policy": self.policy, "Optimizer": self.policy.optimizer}
 
-    def _critic_backward(self, latent: np.ndarray, d_values: np.ndarray, d_heads: list[np.ndarray]) -> Any:
-        """The reward providers' value heads branch off before the critic's last layer."""
-        *body, last = self.towers.critic.layers
+    def _critic_heads(self, latent: np.ndarray, batch: Minibatch) -> tuple[Any, float]:
+        """The input's gradient and the value loss. Reward providers' heads stand beside the last layer."""
+        timing, (*body, last) = (batch.state, batch.pieces.sizes), self.towers.critic.layers
+        for layer in body:
+            latent = layer.forward(latent, *timing)
+        values = last.forward(latent, *timing)[:, 0]
+        d_values, total = _value_loss(values, batch.old_values, batch.returns, batch.objective)
         gradient: Any = last.backward(d_values[:, None], True, True)
-        for head, d_head in zip(self._heads, d_heads, strict=True):
+        for head, (old, returns) in zip(self._heads, () if batch.signals is None else batch.signals, strict=True):
+            d_head, loss = _value_loss(head.values(latent), old, returns, batch.objective)
             head.weight.grad, head.bias.grad = map(torch.from_numpy, (d_head @ latent, d_head.sum(keepdims=True)))
             gradient += d_head[:, None] * head.weight.detach().numpy()
+            total += loss
         for layer in reversed(body):
             gradient = layer.backward(gradient, True, True)
-        return gradient
+        return gradient, total
 
     def _previous_actions(self, batch: Minibatch) -> np.ndarray | None:
         layout, spec = self.towers.network.layout, self.towers.network.actions

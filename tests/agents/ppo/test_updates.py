@@ -137,3 +137,15 @@ def test_users_subclasses_train_as_in_sb3_contrib(algorithm, policy):
 def test_masks_are_never_dropped_for_a_policy_with_its_own_forward_pass():
     with pytest.raises(ValueError, match="masks cannot be applied to OwnForward"):
         quick_model("ppo", Gates(), OwnForward).learn(16)
+
+
+def test_two_threads_give_the_weights_of_one(monkeypatch):
+    monkeypatch.setattr("recall_rl.agents.ppo.second_thread.SMALLEST_SHARED_WORK", 0)
+    monkeypatch.setattr("recall_rl.agents.ppo.kernel_optimizer.SHARED_ADAM_SIZE", 0)
+    weights = []
+    for threads in 1, 2:
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        model = quick_model("ppo", make_vec_env(Anything, 3)).learn(96)
+        assert (model._make_optimizer()._threads._pool is not None) == (threads == 2)
+        weights.append(model.policy.parameters_to_vector())
+    np.testing.assert_array_equal(*weights)

@@ -1,0 +1,27 @@
+"""The second core. Kernels release the GIL, and results do not depend on which thread ran them."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+# Multiply-adds in a forward pass below which handing over the GIL costs more than a second thread gains.
+SMALLEST_SHARED_WORK = 8_000_000
+
+
+class SecondThread:
+    """Used if torch may use more than one. Each lives for one `train`, so none is ever inherited by a fork."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1) if torch.get_num_threads() > 1 else None
+        self.work = 0
+
+    def both(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        if self._pool is None or self.work < SMALLEST_SHARED_WORK:
+            return first(), second()
+        future = self._pool.submit(second)
+        try:
+            return first(), future.result()
+        finally:
+            wait([future])  # even after Ctrl-C, nothing may still be writing to the weights
