@@ -90,12 +90,13 @@ class CheckpointCallback(callbacks.CheckpointCallback):
             self._prune(self.keep_checkpoints)
 
     def _free_path(self) -> Path:
-        """SB3's name, unless a file that no CheckpointCallback wrote has it."""
+        """SB3's name, unless a file that this run did not write has it."""
         stem = f"{self.name_prefix}_{self.model.num_timesteps}_steps"
         paths = (Path(self.save_path, f"{stem}_{number}.zip" if number > 1 else f"{stem}.zip") for number in count(1))
-        path = next(path for path in paths if not os.path.lexists(path) or _note_in(path))
+        run = vars(self.model)[RUN_ID]
+        path = next(path for path in paths if not os.path.lexists(path) or _note_in(path).get("run") == run)
         if path.stem != stem:
-            warnings.warn(f"{stem}.zip is someone else's file, so this checkpoint is {path}", stacklevel=2)
+            warnings.warn(f"{stem}.zip is not this run's file, so this checkpoint is {path}", stacklevel=2)
         return path
 
     def _prune(self, keep: int) -> None:

@@ -52,6 +52,14 @@ def test_it_deletes_only_its_own_files(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def test_a_second_run_leaves_the_first_runs_files_alone(tmp_path):
+    ppo().learn(32, CheckpointCallback(16, tmp_path))
+    first = (tmp_path / "rl_model_32_steps.zip").read_bytes()
+    with pytest.warns(UserWarning, match="rl_model_32_steps_2.zip"):
+        ppo().learn(32, CheckpointCallback(16, tmp_path))
+    assert (tmp_path / "rl_model_32_steps.zip").read_bytes() == first
+
+
 def test_under_an_event_it_saves_at_once(tmp_path):
     ppo().learn(32, EveryNTimesteps(12, CheckpointCallback(1, tmp_path)))
     assert steps_in(tmp_path) == [12, 24]
