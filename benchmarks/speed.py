@@ -10,14 +10,19 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import popgym  # noqa: F401
 import sb3_contrib
+import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
+from recall_rl.agents.kernels import matmul
+from recall_rl.agents.kernels.scratch import Scratch
 
 CARTPOLE = "popgym-PositionOnlyCartPoleEasy-v0"
 # task, envs, n_steps, batch_size, n_epochs, LSTM width, net_arch, steps timed
@@ -44,11 +49,28 @@ def build(peer, workload, seed):
     )
 
 
-def steps_per_second(peer, workload, seed):
+def steps_per_second(peer, workload, seed, threads=1):
     model = build(peer, workload, seed)
+    torch.set_num_threads(threads)
     start = time.perf_counter()
     model.learn(WORKLOADS[workload][-1])
-    return model.num_timesteps / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    torch.set_num_threads(1)
+    return model.num_timesteps / seconds
+
+
+def product_limit(workload):
+    """Steps per second if only the matrix products took time, each at the best rate that this core reaches."""
+    model, scratch, size = build("recall", workload, 0), Scratch(), 256
+    a, b, c = (scratch(name, size, size) for name in "abc")
+    panels = scratch("panels", *matmul.panels_shape(size, size))
+    a[:] = b[:] = 1
+    matmul.pack(b, panels)
+    products = lambda: matmul.multiply(a, False, panels, b[0], c), lambda: np.matmul(a, b, out=c)
+    multiply_adds_per_second = size**3 / min(min(timeit.repeat(product, number=1, repeat=50)) for product in products)
+    weights = sum(tensor.numel() for tensor in model.policy.parameters() if tensor.ndim == 2)
+    # One product a weight to act, and three in each epoch: forward, and backward to the inputs and to the weights.
+    return multiply_adds_per_second / (weights * (1 + 3 * model.n_epochs))
 
 
 def report_memory(peer, workload):
@@ -93,15 +115,19 @@ def main():
 
     for peer in PEERS:
         build(peer, "tiny", 0).learn(1)
-    print(
-        "| Workload | sb3-contrib, steps/s | Recall, steps/s | Ratio of medians | Range over rounds |\n|---|---|---|---|---|"
-    )
+    print("| Workload | sb3-contrib, steps/s | Recall, steps/s | Ratio (range) | Share of the limit | Two threads |")
+    print("|---|---|---|---|---|---|")
     for workload in options.workloads:
-        rounds = [[steps_per_second(peer, workload, seed) for peer in PEERS] for seed in range(options.rounds)]
-        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [second / first for first, second in rounds]
+        runs = [("sb3-contrib", 1), ("recall", 1), ("recall", 2)]
+        rounds = [
+            [*(steps_per_second(peer, workload, seed, threads) for peer, threads in runs), product_limit(workload)]
+            for seed in range(options.rounds)
+        ]
+        theirs, ours, threaded, limit = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [figures[1] / figures[0] for figures in rounds]
         print(
-            f"| {workload} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.1f}× | {min(ratios):.1f}–{max(ratios):.1f} |",
+            f"| {workload} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.1f}× ({min(ratios):.1f}–{max(ratios):.1f}) "
+            f"| {ours / limit:.0%} | {threaded / ours:.2f}× |",
             flush=True,
         )
 
