@@ -1,0 +1,123 @@
+"""Exploration bonuses on sparse tasks, and what Curiosity costs in speed.
+
+python benchmarks/exploration.py lock|doorkey|speed [--bonuses none Curiosity RND EpisodicNovelty] [--seeds 0 1 2]
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import time
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+import recall_rl
+
+BONUSES = "none", "Curiosity", "RND", "EpisodicNovelty"
+TEST_SEED = 2_000
+
+
+class Lock(gym.Env):
+    """Only the last of `length` right choices in a row pays, and a wrong one leads back to the start.
+
+    Random play opens it about once in 3 ** length steps.
+    """
+
+    def __init__(self, length=14):
+        self.observation_space, self.action_space = spaces.Discrete(length + 1), spaces.Discrete(3)
+        self.code = np.random.default_rng(0).integers(3, size=length)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.position = self.position + 1 if action == self.code[self.position] else 0
+        self.steps += 1
+        is_open = self.position == len(self.code)
+        return self.position, float(is_open), is_open, self.steps == 2 * len(self.code), {}
+
+
+def door_key():
+    import minigrid.wrappers
+
+    return minigrid.wrappers.ImgObsWrapper(gym.make("MiniGrid-DoorKey-8x8-v0"))
+
+
+# For each task: the env, the budget, the steps between tests, and the arguments of `make` and of each bonus.
+PPO = {"core": "gru", "n_epochs": 4, "learning_rate": 2e-3, "gae_lambda": 0.9, "normalize_reward": True}
+TASKS = {
+    "lock": (
+        Lock, 30_000, 1_024,
+        PPO | {"n_envs": 8, "memory_horizon": 16, "n_steps": 32, "batch_size": 64, "gamma": 0.95, "ent_coef": 0.01,
+               "memory_size": 32, "policy_kwargs": {"net_arch": [32]}},
+        {"learning_rate": 3e-3, "hidden_size": 64},
+    ),
+    "doorkey": (
+        door_key, 500_000, 8_192,
+        PPO | {"n_envs": 16, "memory_horizon": 16, "n_steps": 64, "batch_size": 256, "gamma": 0.98, "ent_coef": 0.01,
+               "memory_size": 64, "policy_kwargs": {"net_arch": [64], "normalize_observations": True}},
+        {},
+    ),
+}  # fmt: skip
+
+
+def test(model, make_env, episodes):
+    return recall_rl.evaluate(model, make_vec_env(make_env, 10, seed=TEST_SEED), episodes)[0]
+
+
+def explore(task, bonus, seed, budget=None):
+    """The step at which deterministic actions first scored above 0.9 over 100 episodes, or None; and the last score."""
+    make_env, steps, interval, settings, options = TASKS[task]
+    providers = [] if bonus == "none" else [getattr(recall_rl, bonus)(**options)]
+    model = recall_rl.make(make_env, seed=seed, reward_providers=providers, **settings)
+    while model.num_timesteps + interval <= (budget or steps):
+        model.learn(interval, reset_num_timesteps=False)
+        is_promising = np.mean([episode["r"] for episode in model.ep_info_buffer] or 0) > 0.5
+        if is_promising and (score := test(model, make_env, 100)) > 0.9:
+            return model.num_timesteps, score
+    return None, test(model, make_env, 100)
+
+
+def steps_per_second(bonus, seed):
+    """On the zoo workload of speed.py, by CPU time."""
+    import popgym  # noqa: F401
+
+    model = recall_rl.RecurrentPPO(
+        "MlpLstmPolicy", make_vec_env("popgym-PositionOnlyCartPoleEasy-v0", 8), n_steps=32, batch_size=256, n_epochs=20,
+        policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]}, seed=seed, device="cpu",
+        reward_providers=[] if bonus == "none" else [getattr(recall_rl, bonus)()],
+    )  # fmt: skip
+    model.learn(1)
+    start = time.process_time()
+    return model.learn(4096).num_timesteps / (time.process_time() - start)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=[*TASKS, "speed"])
+    parser.add_argument("--bonuses", nargs="+", default=BONUSES, choices=BONUSES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    options = parser.parse_args()
+    if options.task == "speed":
+        rounds = [[steps_per_second(bonus, seed) for bonus in BONUSES] for seed in options.seeds]
+        speeds = list(map(statistics.median, zip(*rounds, strict=True)))
+        print("| Bonus | Steps/s | Share |\n|---|---|---|")
+        for bonus, speed in zip(BONUSES, speeds, strict=True):
+            print(f"| {bonus} | {speed:,.0f} | {speed / speeds[0]:.0%} |")
+        return
+    print("| Bonus | Seed | Solved at step | Return | CPU seconds |\n|---|---|---|---|---|")
+    for bonus, seed in itertools.product(options.bonuses, options.seeds):
+        start = time.process_time()
+        step, score = explore(options.task, bonus, seed)
+        print(f"| {bonus} | {seed} | {step or 'never'} | {score:.3f} | {time.process_time() - start:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+import recall_rl
+from benchmarks.imitation import Walker
+from recall_rl import Cloning
+from recall_rl.base.spaces.actions import ActionSpec
+from tests.agents.signals.test_signals import OwnForward
+from tests.tasks import ACTION_SPACES, Anything, Gates, quick_model
+from tests.wrappers.rewards.samples import differences, logged, random_demos, tensors
+
+both = pytest.mark.parametrize("algo", ["ppo", "sac"])
+MEMORY = {"memory_size": 16, "net_arch": [16], "memory_horizon": 8}
+
+
+def walker(discrete=True):
+    env = gym.make("Memory1D-v0", discrete=discrete)
+    return env, recall_rl.record(env, Walker(discrete), 20, seed=0)
+
+
+def sampled_score(model, env):
+    return recall_rl.evaluate(model, env, 60, deterministic=False, warn=False)[0]
+
+
+@both
+@pytest.mark.parametrize(("discrete", "core"), [(True, "lstm"), (False, "gru"), (True, "none")])
+def test_pretraining_teaches_a_memory_task_with_no_env_steps(algo, discrete, core):
+    env, demos = walker(discrete)
+    # Windows shorter than the cue's age: only the steps before each can tell the goal.
+    model = quick_model(algo, env, policy_kwargs=MEMORY | {"core": core}, sequence_length=1)
+    assert sampled_score(model, env) < 0.6
+    model.set_env(Anything(env.observation_space, env.action_space))
+    assert model.pretrain(demos, gradient_steps=120, batch_size=32, learning_rate=0.03) is model
+    assert model.num_timesteps == 0
+    assert not model.env.get_attr("actions")[0]
+    assert (sampled_score(model, env) > 0.9) == (core != "none")
+
+
+@both
+@pytest.mark.parametrize("strength", [1, 0])
+def test_cloning_teaches_beside_the_algorithm(algo, strength):
+    env, demos = walker()
+    options = {"cloning": Cloning(demos, strength), "extrinsic_strength": 0, "learning_rate": 0.02, "batch_size": 16}
+    options |= {"n_epochs": 4} if algo == "ppo" else {"ent_coef": 0.001}
+    assert (sampled_score(quick_model(algo, env, policy_kwargs=MEMORY, **options).learn(400), env) > 0.8) == strength
+
+
+@both
+def test_cloning_fades_and_then_stops(algo):
+    env, demos = walker()
+    model = quick_model(algo, env, cloning=Cloning(demos, 0.5, steps=64), learning_rate=0.01)
+    log = logged(model)
+    model.learn(32).dump_logs()
+    assert log["cloning/learning_rate"] == pytest.approx(0.01 * 0.5 * 0.5)
+    model.learn(32, reset_num_timesteps=False)
+    optimizer = {"": model.get_modules()["Optimizer:Cloning"]}
+    before = tensors(optimizer)
+    model.learn(32, reset_num_timesteps=False)
+    assert before
+    assert not differences(before, tensors(optimizer))
+
+
+@both
+@pytest.mark.parametrize("name", ["box", "discrete from 5", "multidiscrete", "multibinary", "hybrid tuple"])
+def test_every_kind_of_action_is_cloned_in_the_env_s_units(algo, name):
+    env, spec = Anything(action_space=ACTION_SPACES[name]), ActionSpec(ACTION_SPACES[name])
+    wanted = np.float32([[*(spec.centre + spec.radius / 2), *(np.array(spec.branches) - 1)]])
+    demos = recall_rl.record(env, lambda obs: spec.to_env(wanted)[0], 10, seed=0)
+    model = quick_model(algo, env, policy_kwargs={"previous_action": True})
+    model.pretrain(demos, gradient_steps=100, batch_size=16, learning_rate=0.05)
+    action = model.agent().act(demos.episodes[0].obs[0])
+    np.testing.assert_allclose(spec.from_env([action]), wanted, atol=0.25)
+
+
+@pytest.mark.parametrize(
+    ("algo", "policy", "options", "settings"),
+    [
+        ("ppo", OwnForward, {"lstm_hidden_size": 8}, {}),
+        ("ppo", "MlpLstmPolicy", {"lstm_hidden_size": 8, "squash_output": True}, {"use_sde": True}),
+        ("ppo", "MemoryPolicy", {"normalize_observations": True}, {"use_kernels": False}),
+        ("sac", "MlpPolicy", {}, {"use_sde": True}),
+    ],
+)
+def test_raw_demonstrations_teach_any_policy_under_vec_normalize(algo, policy, options, settings):
+    def make_env():
+        return Anything(spaces.Box(100, 102, (1,)), spaces.Box(-2, 2, (1,)))
+
+    demos = recall_rl.record(make_env(), lambda obs: obs - 101, 30, seed=0)
+    model = quick_model(algo, VecNormalize(make_vec_env(make_env)), policy, options, **settings)
+    model.pretrain(demos, gradient_steps=120, batch_size=32, learning_rate=0.03)
+    np.testing.assert_allclose(model.agent().act(np.float32([[100.3], [101.7]])), [[-0.7], [0.7]], atol=0.3)
+    model.learn(16)
+
+
+@both
+def test_masks_leave_nothing_to_learn_where_there_was_no_choice(algo):
+    env = Gates(action_space=spaces.Discrete(2))
+    model = quick_model(algo, env)
+    before = tensors({"": model.policy})
+    model.pretrain(recall_rl.record(env, model, 4), gradient_steps=3)
+    assert not differences(before, tensors({"": model.policy}))
+
+
+@both
+def test_bad_arguments_are_named(algo):
+    env, demos = walker()
+    with pytest.raises(ValueError, match=r"shape \(3,\).*shape \(1,\)"):
+        quick_model(algo, env, cloning=Cloning(random_demos(Anything())))
+    with pytest.raises(ValueError, match="gradient_steps"):
+        quick_model(algo, env).pretrain(demos, gradient_steps=0)
+    for name in "strength", "steps":
+        with pytest.raises(ValueError, match=name):
+            Cloning(demos, **{name: -1})
