@@ -17,6 +17,9 @@ from stable_baselines3.common.utils import LinearSchedule
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 
+SHORTEST_ROLLOUT = 32
+SMALLEST_MINIBATCH = 128
+WIDEST_OTHER_CORE = 64
 _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
@@ -53,10 +56,11 @@ def as_argument(name: str, value: Any) -> Any:
 
 def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
     """What neither names follows from the horizon, and the preset gives way to the overrides."""
-    settings = merged(preset, overrides)
+    settings = merged(_fit_core(preset, overrides), overrides)
     minibatches = settings.pop("minibatches")
-    # Whole episodes, if they all have the horizon's length, and at least 32 steps.
-    n_steps = settings.setdefault("n_steps", horizon * -(-32 // horizon))
+    # Whole episodes, if they all have the horizon's length, and one or more for each minibatch however few the envs.
+    fewest = max(SHORTEST_ROLLOUT, -(-minibatches * max(horizon, SMALLEST_MINIBATCH) // n_envs))
+    n_steps = settings.setdefault("n_steps", horizon * -(-fewest // horizon))
     settings.setdefault("batch_size", max(1, check_integer("n_steps", n_steps, 1) * n_envs // minibatches))
     return _fit_window(settings, overrides, horizon)
 
@@ -67,6 +71,16 @@ def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_e
     batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon, 2048)))
     settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
     return _fit_window(settings, overrides, horizon)
+
+
+def _fit_core(preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Only the linear core is cheap at the widths that presets give it, and TensorFlow does not have it."""
+    own = preset["policy_kwargs"]
+    if own.get("core") != "linear":
+        return preset
+    core = overrides["policy_kwargs"].get("core", "lstm" if overrides.get("framework") == "tensorflow" else "linear")
+    width = own["memory_size"] if core == "linear" else min(own["memory_size"], WIDEST_OTHER_CORE)
+    return merged(preset, {"policy_kwargs": {"core": core, "memory_size": width}})
 
 
 def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], horizon: int) -> dict[str, Any]:
