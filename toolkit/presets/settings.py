@@ -1,8 +1,8 @@
 """Read the preset files, and fit their settings to a task's horizon.
 
-A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them may
-hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for `n_envs`,
-`memory_horizon`, `minibatches` and `steps`, the budget that `recall train` uses.
+A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
+may hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for
+`n_envs`, `memory_horizon`, `minibatches` and `steps`, the budget that `recall train` uses.
 """
 
 import tomllib
