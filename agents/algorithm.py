@@ -36,6 +36,7 @@ from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 class Algorithm(BaseAlgorithm):
     use_kernels: bool
+    use_masking: bool
     # For each env, as its latest observation found them. The state's rows are zeroed when they are next used.
     _last_state: np.ndarray
     _last_masks: np.ndarray | None = None
@@ -107,7 +108,7 @@ class Algorithm(BaseAlgorithm):
         if seed is None:
             return
         carried.forget_run(self)
-        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        set_random_seed(int(seed), using_cuda=self.device.type == "cuda")
         self.action_space.seed(int(seed))
         try:
             if self.env is not None:
@@ -137,6 +138,7 @@ class Algorithm(BaseAlgorithm):
         assert self.env is not None
         if self._current_feed is None or self._current_feed.venv is not self.env:
             self._current_feed = Feed(self.env)
+        self._current_feed.use_masking = self.use_masking
         return self._current_feed
 
     @property
@@ -175,6 +177,7 @@ class Algorithm(BaseAlgorithm):
         check_number("total_timesteps", total_timesteps, 0)
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
+        vars(self.policy)["use_kernels"] = self.use_kernels
         for layer in layers_of(self.env):
             if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
                 layer._attach(self)
@@ -200,6 +203,22 @@ class Algorithm(BaseAlgorithm):
         self._last_obs, self._last_episode_starts = obs, np.ones(self.n_envs, np.bool_)
         if self._vec_normalize_env is not None:
             self._last_original_obs = self._vec_normalize_env.get_original_obs()
+
+    def _follow_env(self) -> Feed:
+        """Start episodes if a callback has just set a new env."""
+        if self._last_obs is None:
+            self._start_episodes()
+        return self._feed
+
+    def _build_policy(self, policy_class: Any, **options: Any) -> Any:
+        """A model that is being fitted to another number of envs keeps the policy that it has."""
+        policy = vars(self).get("policy") if vars(self).pop("_keeps_policy", False) else None
+        if policy is None:
+            policy = policy_class(self.observation_space, self.action_space, self.lr_schedule, **options).to(
+                self.device
+            )
+        vars(policy)["use_kernels"] = self.use_kernels
+        return policy
 
     def _fresh_state(self) -> np.ndarray:
         """The last state, with zeros where an episode starts."""

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_n
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.checkpoints.api import save
 from recall_rl.agents.checkpoints.carried import normalizer_of
+from recall_rl.agents.checkpoints.normalization import is_unused
 from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.masks import MaskReader
 from recall_rl.wrappers.vectorize import vectorize
@@ -33,7 +34,7 @@ def evaluate(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's `evaluate_policy`, for a model or an `Agent`.
 
-    It passes on the env's action masks. If the model was trained under VecNormalize and `env` is not, it normalises.
+    It passes on action masks. A model trained under VecNormalize uses its own statistics, unless `env` has some.
     """
     check_integer("n_eval_episodes", n_eval_episodes, 1)
     venv = _MaskTracker(vectorize(env))
@@ -92,7 +93,8 @@ class _Player:
             self._normalizer = normalizer_of(model)
         # The env's own VecNormalize is bypassed where the model has the statistics that count.
         self._bypassed = unwrap_vec_normalize(venv)
-        if self._bypassed and not (isinstance(model, Agent) or (follows_training and self._normalizer)):
+        prefers_model = self._normalizer and self._bypassed and (follows_training or is_unused(self._bypassed))
+        if self._bypassed and not (isinstance(model, Agent) or prefers_model):
             self._bypassed = self._normalizer = None
         self._takes_masks = isinstance(model, Agent) or "action_masks" in inspect.signature(model.predict).parameters
 

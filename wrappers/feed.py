@@ -13,6 +13,8 @@ from recall_rl.wrappers.masks import MaskReader
 
 
 class Feed:
+    use_masking = True
+
     def __init__(self, venv: VecEnv) -> None:
         self.venv, self._normalizer = venv, unwrap_vec_normalize(venv)
         self._spec = ObservationSpec(venv.observation_space)
@@ -40,6 +42,8 @@ class Feed:
         return obs, rewards, dones, infos
 
     def masks(self, obs: Arrays, dones: np.ndarray | None = None, infos: Any = ()) -> np.ndarray | None:
+        if not self.use_masking:
+            return None
         # Not before the first reset: an env's `action_masks()` may need a running episode.
         self._reader = self._reader or MaskReader(self.venv)
         return self._reader.read(obs, dones, infos)

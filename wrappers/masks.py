@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
-from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_in, mask_keys
 from recall_rl.wrappers.vectorize import layers_of
 
 METHOD = "action_masks"
@@ -19,12 +19,12 @@ class MaskReader:
     def __init__(self, venv: VecEnv) -> None:
         self.spec, self._rows, self._base = ActionSpec(venv.action_space), venv.num_envs, venv.unwrapped
         space = venv.observation_space
-        self._in_observation = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+        self._in_observation = isinstance(space, spaces.Dict) and bool(mask_keys(space.spaces))
         self._ask = _find_method(venv) if self.spec.branches and not self._in_observation else None
         # Whether the env has been seen to offer masks, even if only such as allow everything.
         self.is_offered = bool(self.spec.branches) and (self._in_observation or self._ask is not None)
         normalizer = unwrap_vec_normalize(venv)
-        if self.spec.branches and normalizer and normalizer.norm_obs and MASK_KEY in (normalizer.norm_obs_keys or ()):
+        if self.spec.branches and normalizer and normalizer.norm_obs and mask_keys(normalizer.norm_obs_keys or ()):
             raise ValueError(f"VecNormalize would distort the action mask: leave {MASK_KEY!r} out of norm_obs_keys")
 
     def read(self, obs: Any, dones: np.ndarray | None = None, infos: Sequence[dict[str, Any]] = ()) -> Any:
@@ -32,7 +32,7 @@ class MaskReader:
         if not self.spec.branches:
             return None
         if self._in_observation:
-            return self.spec.masks(obs[MASK_KEY], self._rows)
+            return self.spec.masks(mask_in(obs), self._rows)
         if self._ask is not None:
             return self.spec.masks(self._ask(), self._rows)
         reset_infos = getattr(self._base, "reset_infos", None) or [{}] * self._rows
@@ -60,8 +60,12 @@ def _find_method(venv: VecEnv) -> Callable[[], Any] | None:
             return None
         if isinstance(layer, DummyVecEnv):
             methods = layer.get_attr(METHOD)
-            return (lambda: [method() for method in methods]) if all(map(callable, methods)) else None
+            if all(map(callable, methods)):
+                return lambda: [method() for method in methods]
+            return None if any(mask is None for mask in methods) else lambda: layer.get_attr(METHOD)
         # Some VecEnvs claim to have every attribute.
         return None if venv.env_method(METHOD) is None else lambda: venv.env_method(METHOD)
     except (NotImplementedError, AttributeError):
         return None
+    except EOFError as error:
+        raise RuntimeError("An env's process ended when its action_masks() was called. Is that a method?") from error

@@ -1,7 +1,7 @@
 """Fill an episode buffer from a vector env while any algorithm runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,13 @@ class RecordEpisodes(VecEnvWrapper):
         for recording, terminated in ended:
             self._add(recording, terminated)
         return obs, rewards, dones, infos
+
+    def state_dict(self) -> dict[str, Any]:
+        """The running episodes, for a checkpoint. The buffer has its own `save`."""
+        return {"recordings": [asdict(recording) for recording in self._recordings]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._recordings = [_Recording(**recording) for recording in state["recordings"]]
 
     def close(self) -> None:
         try:

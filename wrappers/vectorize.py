@@ -1,5 +1,7 @@
 """Turn whatever a user passes as `env` into a VecEnv with flat observations."""
 
+import inspect
+import traceback
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -75,7 +77,11 @@ class SerialVecEnv(DummyVecEnv):
                 observation, reward, terminated, truncated, info = env.step(self.actions[index])
                 rewards[index] = reward
             except Exception as error:
-                error.add_note(f"Raised by a step of env {index}, which must return one number as its reward.")
+                # SB3's Monitor, or the line above, is where a reward that is no number fails.
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                is_reward = place.filename in (__file__, inspect.getfile(Monitor)) and "reward" in (place.line or "")
+                hint = ", which must return one number as its reward" if is_reward else ""
+                error.add_note(f"Raised by a step of env {index}{hint}.")
                 raise
             info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
             info["TimeLimit.truncated"] = truncated and not terminated

@@ -6,12 +6,12 @@ import numpy as np
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.protocols import Policy
-from recall_rl.base.spaces.actions import MASK_KEY
+from recall_rl.base.spaces.actions import mask_in
 
 
 def masks_for(policy: Policy, obs: Arrays, rows: int, given: Any, required: bool) -> np.ndarray | None:
-    if given is None and isinstance(obs, dict):
-        given = obs.get(MASK_KEY)
+    if given is None:
+        given = mask_in(obs)
     if given is None and required:
         raise ValueError(
             "This model saw actions forbidden in training, so it needs action_masks=. "

@@ -56,7 +56,9 @@ class CheckpointCallback(callbacks.CheckpointCallback):
 
     def _init_callback(self) -> None:
         super()._init_callback()
-        if self.model.num_timesteps == 0 or RUN_ID not in vars(self.model):
+        steps = self.model.num_timesteps
+        # A run that is resumed from before its last checkpoint is a new branch, and leaves the old one's files alone.
+        if steps == 0 or RUN_ID not in vars(self.model) or any(later > steps for later, _, _ in self._own_files()):
             vars(self.model)[RUN_ID] = secrets.token_hex(8)
         self._periods_saved = self._periods()
 
@@ -99,14 +101,18 @@ class CheckpointCallback(callbacks.CheckpointCallback):
             warnings.warn(f"{stem}.zip is not this run's file, so this checkpoint is {path}", stacklevel=2)
         return path
 
-    def _prune(self, keep: int) -> None:
-        """Only this run's files, up to this step: later ones are left from a run that was resumed further back."""
+    def _own_files(self) -> list[tuple[int, float | None, Path]]:
+        """The step count, mean return and path of each checkpoint of this run."""
         pattern, found = re.compile(rf"{re.escape(self.name_prefix)}_(\d+)_steps(_\d+)?\.zip"), []
         for path in Path(self.save_path).iterdir():
-            if (match := pattern.fullmatch(path.name)) and int(match[1]) <= self.model.num_timesteps:
-                note = _note_in(path)
-                if note.get("run") == vars(self.model)[RUN_ID]:
-                    found.append((int(match[1]), note["mean_return"], path))
+            if (match := pattern.fullmatch(path.name)) and (note := _note_in(path)).get("run") == vars(self.model)[
+                RUN_ID
+            ]:
+                found.append((int(match[1]), note["mean_return"], path))
+        return found
+
+    def _prune(self, keep: int) -> None:
+        found = self._own_files()
         found.sort(key=lambda item: item[0], reverse=True)
         scored = [(score, steps, path) for steps, score, path in found if score is not None]
         best = max(scored)[2] if scored else None

@@ -43,6 +43,8 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
                 print(f"{source.name} was saved with:", source.read("system_info.txt").decode(), sep="\n")
             contents = read_contents(source, request)
         check_keywords(contents.algorithm, request)
+        saved = (source.manifest or {}).get("settings", {})
+        repeated = {name for name, new in request.overrides.items() if _is_same(new, saved.get(name))}
         contents.settings |= request.overrides
         venv = None if env is None else _fitted(env, contents)
         with source.blamed("its settings do not make a model"):
@@ -54,7 +56,7 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
             if request.only_acts:
                 restore(POLICY, model.policy, read_tree(source, contents.sb3_modules["policy"]))
                 return model
-            _restore_modules(source, contents, model, {*request.overrides, *request.custom_objects})
+            _restore_modules(source, contents, model, {*request.overrides, *request.custom_objects} - repeated)
             _restore_replay(source, contents, model)
             carried.modules = {name: read_tree(source, entry) for name, entry in contents.env_modules.items()}
         with source.blamed("it does not fit this env"):
@@ -82,13 +84,17 @@ def resize(model: Any, n_envs: int) -> None:
         model.replay_buffer = None
     states = {name: deepcopy(state_of(module)) for name, module in own_modules(model).items()}
     counters, notes = attributes.counters_of(model), attributes.policy_notes(model.policy)
-    model.n_envs, model._last_obs = n_envs, None
+    model.n_envs, model._last_obs, model._keeps_policy = n_envs, None, True
     with generators_kept(), _unseeded(model):
         model._setup_model()
     for name, module in own_modules(model).items():
         module.load_state_dict(states[name])
     vars(model).update(counters)
     attributes.set_policy_notes(model.policy, notes)
+
+
+def _is_same(new: Any, saved: Any) -> bool:
+    return isinstance(new, str | int | float) and isinstance(saved, str | int | float) and new == saved
 
 
 def _fitted(env: Any, contents: Contents) -> VecEnv:
@@ -144,7 +150,11 @@ def _restore_modules(source: Source, contents: Contents, model: Any, changed: se
         parts, variables = {path: module for path, module in parts.items() if not _ENTROPY.search(path)}, {}
     for name, module in modules.items():
         if name in contents.modules:
-            restore(name, module, read_tree(source, contents.modules[name]))
+            state = read_tree(source, contents.modules[name])
+            if isinstance(module, torch.optim.Optimizer):
+                _restore_optimizer(name, module, state, keeps_options="policy_kwargs" in changed)
+            else:
+                restore(name, module, state)
             restored.add(id(module))
     for path, module in parts.items():
         if id(module) not in restored:
@@ -155,6 +165,22 @@ def _restore_modules(source: Source, contents: Contents, model: Any, changed: se
             restore(path, Variable(variables[path]), {"value": saved[path]})
     if isinstance(model, ARS):  # it trains a flat copy of the weights
         vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
+
+
+def _restore_optimizer(name: str, optimizer: torch.optim.Optimizer, state: Any, keeps_options: bool) -> None:
+    """A user may have replaced the optimiser by one that the settings do not build. That must not cost the weights."""
+    fresh = deepcopy(optimizer.state_dict())
+    groups = state.get("param_groups") if isinstance(state, Mapping) else None
+    if isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups):
+        layouts = [
+            [(len(group["params"]), "betas" in group) for group in side] for side in (groups, fresh["param_groups"])
+        ]
+        if layouts[0] != layouts[1]:
+            warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=5)
+            return
+        if keeps_options:  # such as a new weight decay in `optimizer_kwargs`
+            state = {**state, "param_groups": fresh["param_groups"]}
+    restore(name, optimizer, state)
 
 
 def _restore_replay(source: Source, contents: Contents, model: Any) -> None:

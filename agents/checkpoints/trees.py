@@ -26,7 +26,7 @@ _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozen
 
 class Encoder:
     def __init__(self, takes_functions: bool = False) -> None:
-        """With `takes_functions`, one that cannot be stored leaves a gap for `custom_objects` to fill."""
+        """With `takes_functions`, whatever cannot be stored leaves a gap for `custom_objects` to fill."""
         self.tensors: list[torch.Tensor] = []
         self._takes_functions = takes_functions
 
@@ -94,7 +94,7 @@ class Encoder:
                 return inner(TableSchedule.of(value))
             except (TypeError, ValueError) as error:
                 raise Refusal(f"{where} is not a schedule that maps progress to a number ({error}).") from None
-        if callable(value) and self._takes_functions:
+        if self._takes_functions:
             return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)}
         raise Refusal(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
 
@@ -152,7 +152,7 @@ class Decoder:
             return self.custom_objects[key]
         if node[TAG] == "function":
             raise Refusal(
-                f"{key!r} was {node['name']}, which is code, and a checkpoint holds none. "
+                f"{key!r} was {node['name']}, which needs code, and a checkpoint holds none. "
                 f"Pass it again: custom_objects={{{key!r}: ...}}."
             )
         cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")

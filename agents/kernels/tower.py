@@ -32,7 +32,7 @@ class Tower:
         layers: list[Layer] = []
         for module in _leaves(modules):
             last = layers[-1] if layers else None
-            if is_hooked(module) or not all(_is_plain(tensor) for tensor in module.parameters()):
+            if is_hooked(module) or not all(map(_is_plain, module.parameters())) or not _has_its_shapes(module):
                 return None
             if type(module) is nn.Linear and module.bias is not None:
                 layers.append(Dense(module))
@@ -105,6 +105,21 @@ def _leaves(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
 
 def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _has_its_shapes(module: nn.Module) -> bool:
+    """A user may have replaced a parameter by one that torch broadcasts, and that a kernel would read beyond."""
+    for part in module.modules():
+        if isinstance(part, nn.Linear) and part.bias is not None:
+            if part.weight.ndim != 2 or part.bias.shape != part.weight.shape[:1]:
+                return False
+        elif isinstance(part, nn.RNNBase):
+            width = part.hidden_size * {"LSTM": 4, "GRU": 3}.get(part.mode, 1)
+            for name, tensor in part.named_parameters():
+                columns = (part.input_size if name == "weight_ih_l0" else part.hidden_size,) * name.startswith("weight")
+                if tensor.shape != (width, *columns):
+                    return False
+    return True
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

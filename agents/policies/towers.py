@@ -52,6 +52,8 @@ class Towers:
         if actor.output_size != (spec.width if spec.is_binary else spec.encoded_size) or critic.output_size != 1:
             return None
         log_std = policy.log_std.detach().numpy() if spec.continuous else np.zeros(0, np.float32)
+        if log_std.shape != (spec.continuous,) or log_std.dtype != np.float32 or not log_std.flags.c_contiguous:
+            return None  # torch would broadcast it
         extractors = policy.pi_features_extractor, policy.vf_features_extractor
         flatteners = [flattener(one, network.observations, policy.normalize_images) for one in extractors]
         return cls(network, [core for core in cores if core], actor, critic, log_std, flatteners)

@@ -51,6 +51,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     :param cloning: Behavioural cloning beside the updates.
     :param init_path: A checkpoint whose weights this new run starts from.
     :param framework: "torch", or "tensorflow" to act and update in TensorFlow.
+    :param use_masking: With False, training ignores the action masks that the env offers.
     :param use_kernels: With False, everything runs in plain torch.
     """
 
@@ -99,6 +100,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         cloning: Cloning | None = None,
         init_path: str | os.PathLike[str] | None = None,
         framework: str = "torch",
+        use_masking: bool = True,
         use_kernels: bool = True,
     ) -> None:
         sb3_contrib.RecurrentPPO.__init__(
@@ -110,6 +112,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self.sequence_length = sequence_length
         self.normalize_reward = normalize_reward
         self.framework = framework
+        self.use_masking = use_masking
         self.use_kernels = use_kernels
         self._take_guidance(reward_providers, extrinsic_strength, cloning, new=_init_setup_model)
         if _init_setup_model:
@@ -122,6 +125,8 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale}
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        if (n_rollout_steps, self.sequence_length) != (rollout_buffer.buffer_size, rollout_buffer.sequence_length):
+            raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
@@ -185,10 +190,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         policy_class: Any = FOR_STOCK_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentActorCriticPolicy)):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")
-        self.policy = policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
-        ).to(self.device)
-        vars(self.policy)["use_kernels"] = self.use_kernels
+        self.policy = self._build_policy(policy_class, use_sde=self.use_sde, **self.policy_kwargs)
         layout = network_of(self.policy).layout
         self._last_state = np.zeros((self.n_envs, layout.joint_size), np.float32)
         self._last_returns, self._reward_scale = np.zeros(self.n_envs), RewardScale()
@@ -212,7 +214,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 check_integer(name, getattr(self, name), minimum)
         for name in "gamma", "gae_lambda":
             check_number(name, getattr(self, name), 0, 1)
-        for name in "normalize_reward", "use_kernels":
+        for name in "normalize_reward", "use_masking", "use_kernels":
             check_flag(name, getattr(self, name))
         if self.framework not in FRAMEWORKS:
             raise ValueError(unknown_name("framework", self.framework, FRAMEWORKS))

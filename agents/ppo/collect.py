@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_steps: int) -> bool:
     """False if a callback stopped it."""
-    feed, has_callback, shows_locals = model._feed, not is_idle(callback), reads_locals(callback)
+    feed, has_callback, shows_locals = model._follow_env(), not is_idle(callback), reads_locals(callback)
     runner, signals = model._runner(), model._signals
     for step in range(n_steps):
         if model.use_sde and model.sde_sample_freq > 0 and step % model.sde_sample_freq == 0:
@@ -61,6 +61,9 @@ def collect(model: "RecurrentPPO", callback: BaseCallback, rollout: Rollout, n_s
         if np.count_nonzero(dones):
             _value_truncated_episodes(runner, rollout, signals, decision.state, dones, infos)
         rollout.advance(rewards)
+        if model.env is not feed.venv:  # a callback has set another, which counts as the end of every episode
+            model._last_obs = None
+            feed = model._follow_env()
     return True
 
 

@@ -40,7 +40,7 @@ class Rollout(RolloutBuffer):
         self.gamma, self.gae_lambda = gamma, gae_lambda
         self.observation_space, self.action_space = observation_space, action_space
         self._observations, self._actions = ObservationSpec(observation_space), ActionSpec(action_space)
-        self._layout, self._window = layout, sequence_length
+        self._layout, self.sequence_length = layout, sequence_length
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
         kept = buffer_size if sequence_length is None else -(-buffer_size // sequence_length)
         self._states = np.zeros((1 + kept * n_envs, layout.joint_size), np.float32)
@@ -70,15 +70,15 @@ class Rollout(RolloutBuffer):
             if self.action_masks is None:
                 self.action_masks = np.ones((self.buffer_size, self.n_envs, masks.shape[1]), np.bool_)
             self.action_masks[step] = masks
-        if self._window is None:
+        if self.sequence_length is None:
             self._states[1 + step * self.n_envs : 1 + (step + 1) * self.n_envs] = state
             return
         # A window begins with each episode and each rollout, and again whenever one is full.
-        self._window_ends[starts] = step + self._window
+        self._window_ends[starts] = step + self.sequence_length
         (due,) = (self._window_ends == step).nonzero()
         if len(due):
             rows = self._state_rows[step, due] = self._states_kept + np.arange(len(due))
-            self._states[rows], self._window_ends[due] = state[due], step + self._window
+            self._states[rows], self._window_ends[due] = state[due], step + self.sequence_length
             self._states_kept += len(due)
 
     def advance(self, rewards: np.ndarray) -> None:
@@ -100,13 +100,13 @@ class Rollout(RolloutBuffer):
         """One epoch, every step once."""
         size = batch_size or self.buffer_size * self.n_envs
         observations = named(self.flat_observations())
-        for firsts, lengths in self._slices(size) if self._window is None else self._windows(size):
+        for firsts, lengths in self._slices(size) if self.sequence_length is None else self._windows(size):
             pieces = Pieces(lengths)
             rows = pieces.indices(firsts, self.n_envs)
             heads = rows[: pieces.count]
             yield Minibatch(
                 pieces,
-                self._states[heads + 1 if self._window is None else self._state_rows.take(heads)],
+                self._states[heads + 1 if self.sequence_length is None else self._state_rows.take(heads)],
                 unnamed({key: array.take(rows, axis=0) for key, array in observations.items()}),
                 _flat(self.actions).take(rows, axis=0),
                 None if self.action_masks is None else _flat(self.action_masks).take(rows, axis=0),

@@ -10,6 +10,7 @@ import numpy as np
 import stable_baselines3
 import torch
 from stable_baselines3 import sac as stock
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
@@ -55,6 +56,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
     :param extrinsic_strength: The weight of the task's reward. With 0, it is not learned from.
     :param cloning: Behavioural cloning beside the updates.
     :param init_path: A checkpoint whose weights this new run starts from.
+    :param use_masking: With False, training ignores the action masks that the env offers.
     :param use_kernels: With False, everything runs in plain torch.
     """
 
@@ -107,6 +109,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         extrinsic_strength: float = 1.0,
         cloning: Cloning | None = None,
         init_path: str | os.PathLike[str] | None = None,
+        use_masking: bool = True,
         use_kernels: bool = True,
     ) -> None:
         untyped: Any = policy, None
@@ -120,6 +123,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         self.sequence_length = sequence_length
         self.burn_in = burn_in
         self.core_learning_rate = core_learning_rate
+        self.use_masking = use_masking
         self.use_kernels = use_kernels
         self._take_guidance(reward_providers, extrinsic_strength, cloning, new=_init_setup_model)
         if _init_setup_model:
@@ -153,6 +157,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
             self.actor.reset_noise(env.num_envs)
         steps, episodes, carry_on = 0, 0, True
         context = {"self": self, "env": env, "callback": callback, "replay_buffer": replay_buffer}
+        context |= {"train_freq": train_freq, "action_noise": action_noise, "learning_starts": learning_starts}
         while carry_on and should_collect_more_steps(train_freq, steps, episodes):
             if self.use_sde and self.sde_sample_freq > 0 and steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)
@@ -211,6 +216,11 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
 
     def _setup_model(self) -> None:
         self._convert_train_freq()
+        if self.replay_buffer_class in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):  # SB3's own defaults
+            self.replay_buffer_class = None
+            self.replay_buffer_kwargs = {
+                k: v for k, v in self.replay_buffer_kwargs.items() if k not in ("n_steps", "gamma")
+            }
         check_settings(self)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
@@ -221,9 +231,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
                 "Pass a Core or features extractor of your own in policy_kwargs instead."
             )
         spaces: Any = self.observation_space, self.action_space
-        options: dict[str, Any] = self.policy_kwargs | {"use_sde": self.use_sde}
-        self.policy = policy_class(spaces[0], spaces[1], self.lr_schedule, **options).to(self.device)
-        vars(self.policy)["use_kernels"] = self.use_kernels
+        self.policy = self._build_policy(policy_class, **self.policy_kwargs | {"use_sde": self.use_sde})
         self._create_aliases()
         buffer_class: Any = self.replay_buffer_class or EpisodeReplayBuffer
         self.replay_buffer = buffer_class(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, Any]) -> tuple[np.ndarray, bool]:
     """One step of every env. Returns `dones`, and False if a callback stopped the run."""
-    feed, normalizer, runner = model._feed, model._vec_normalize_env, runner_of(model.policy)
+    feed, normalizer, runner = model._follow_env(), model._vec_normalize_env, runner_of(model.policy)
     spec, masks = runner.actions, model._last_masks
     last_obs: Any = model._last_obs
     starts = model._last_episode_starts
@@ -75,6 +75,8 @@ def take_step(model: "RecurrentSAC", callback: BaseCallback, context: dict[str, 
     for extractor in {model.actor.features_extractor, model.critic.features_extractor}:
         if isinstance(extractor, Encoder):
             extractor.observe(new_obs)
+    if model.env is not feed.venv:  # a callback has set another
+        model._last_obs = None
     return dones, bool(carry_on)
 
 

@@ -21,7 +21,8 @@ def check_settings(model: Any) -> None:
     check_number("learning_starts", model.learning_starts, 0)
     check_number("gamma", model.gamma, 0, 1)
     check_number("tau", model.tau, 0, 1)
-    check_flag("use_kernels", model.use_kernels)
+    for name in "use_masking", "use_kernels":
+        check_flag(name, getattr(model, name))
     for name in "learning_rate", "core_learning_rate":
         value = getattr(model, name)
         if not callable(value) and (value is not None or name == "learning_rate"):

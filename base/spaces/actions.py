@@ -1,17 +1,28 @@
 """Any action space as continuous values followed by discrete branches, and the masks of those branches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.spaces.observations import ObservationSpec, leaf_spaces
+from recall_rl.base.spaces.observations import SEPARATOR, ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
 
-# Where an observation or an info dict holds the mask.
+# Where an observation or an info dict holds the mask. The plural is taken too.
 MASK_KEY = "action_mask"
+
+
+def mask_keys(keys: Iterable[str]) -> list[str]:
+    """Which keys of a flat observation hold the mask: one, or one for each branch, such as "action_mask/0"."""
+    return [key for key in keys if key.split(SEPARATOR)[0] in (MASK_KEY, f"{MASK_KEY}s")]
+
+
+def mask_in(obs: Any) -> np.ndarray | None:
+    """[n, mask size] from a batch of flat observations, if they hold it."""
+    parts = [obs[key].reshape(len(obs[key]), -1) for key in mask_keys(obs)] if isinstance(obs, dict) else []
+    return np.concatenate(parts, axis=1) if parts else None
 
 
 class ActionSpec:
@@ -136,11 +147,12 @@ class ActionSpec:
     def masks(self, value: Any, n: int) -> np.ndarray | None:
         """A user's masks for `n` rows, checked; None if they allow everything.
 
-        A row is one flat array or a sequence with an array per branch. A single row needs no batch axis.
+        A row is one flat array, a sequence with an array per branch, or a dict of these by action. A single row needs
+        no batch axis.
         """
         if value is None or not self.branches:
             return None
-        flat = _flatten_mask(value)
+        flat = _flatten_mask(self._rows_first(value, n))
         if flat.size != n * self.mask_size:
             raise ValueError(
                 f"Expected {n} action mask(s) of {self.mask_size} values for {self.space}, "
@@ -157,6 +169,26 @@ class ActionSpec:
             where = f" of branch {branch}" if len(self.branches) > 1 else ""
             raise ValueError(f"The action mask of env {row} forbids every action{where}")
         return masks
+
+    def _rows_first(self, value: Any, n: int) -> Any:
+        if isinstance(value, Mapping):
+            wanted = [key for key, part in self.parts.items() if part.branches]
+            if not wanted or any(key not in value for key in wanted):
+                raise ValueError(f"A dict of action masks needs the keys {wanted} of {self.space}, not {list(value)}")
+            return np.concatenate([_flatten_mask(value[key]).reshape(n, -1) for key in wanted], axis=1)
+        if isinstance(value, list | tuple) and value and all(isinstance(row, Mapping) for row in value):
+            return [self._rows_first(row, 1) for row in value]
+        is_nested = isinstance(value, list | tuple) or np.ndim(value) > 1
+        if (
+            n > 1
+            and is_nested
+            and not all(np.isscalar(row) or _flatten_mask(row).size == self.mask_size for row in value)
+        ):
+            raise ValueError(
+                f"A batch of action masks has one row of {self.mask_size} values for each of the {n} envs. "
+                "Join masks that are split by branch with np.concatenate(masks, axis=1)."
+            )
+        return value
 
 
 def _nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:

@@ -194,17 +194,28 @@ def test_a_gymnasium_vector_env_is_named():
 
 
 @both
-def test_a_callback_may_change_the_env(algo):
+@pytest.mark.parametrize("event", ["_on_rollout_start", "_on_step", "_on_rollout_end"])
+def test_a_callback_may_change_the_env(algo, event):
     second = Anything()
-    second.reset()
 
-    class Curriculum(BaseCallback):
-        def _on_rollout_start(self):
-            if self.model.num_timesteps == 16:
-                self.model.set_env(DummyVecEnv([lambda: second]), force_reset=False)
+    def switch(callback):
+        if callback.model.num_timesteps == 16:
+            callback.model.set_env(second)
+        return True
 
-        def _on_step(self):
-            return True
-
-    quick_model(algo, Anything()).learn(48, Curriculum())
+    quick_model(algo, Anything()).learn(48, type("Curriculum", (BaseCallback,), {"_on_step": lambda _: True, event: switch})())
     assert len(second.actions) == 32
+
+
+def test_an_error_in_a_step_names_the_env_and_nothing_else():
+    env = gym.wrappers.TransformAction(Anything(), lambda _: {}["missing"], None)
+    with pytest.raises(KeyError) as caught:
+        quick_model("ppo", env, seed=np.int64(3)).learn(16)
+    assert caught.value.__notes__ == ["Raised by a step of env 0."]
+
+
+def test_a_built_model_keeps_its_rollouts_shape():
+    model = quick_model("ppo", Anything())
+    model.n_steps = 4
+    with pytest.raises(ValueError, match="cannot change once a model is built"):
+        model.learn(16)

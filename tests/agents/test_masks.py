@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import recall_rl
 from recall_rl.wrappers.masks import MaskReader
-from tests.tasks import Gates, quick_model
+from tests.tasks import Anything, Gates, quick_model
 
 both = pytest.mark.parametrize("algo", ["ppo", "sac"])
 
@@ -100,3 +100,38 @@ def test_a_normalised_mask_is_refused():
     env.norm_obs_keys.append("action_mask")
     with pytest.raises(ValueError, match="out of norm_obs_keys"):
         MaskReader(env)
+
+
+@both
+@pytest.mark.parametrize("key", ["action_mask", "action_masks"])
+def test_an_observation_may_hold_a_mask_for_each_branch(algo, key):
+    def env():
+        space = spaces.Dict({key: spaces.Tuple([spaces.MultiBinary(3), spaces.MultiBinary(2)])})
+        gates = Gates("none", spaces.MultiDiscrete([3, 2]))
+        return gym.wrappers.TransformObservation(gates, lambda _: {key: tuple(map(np.int8, gates.masks))}, space)
+
+    assert recall_rl.evaluate(quick_model(algo, env()).learn(48), env(), deterministic=False)[0] >= 0
+
+
+def test_a_mask_may_be_an_attribute():
+    class Attribute(Gates):
+        action_masks = property(lambda self: self.masks)
+
+    assert quick_model("ppo", Attribute("none")).learn(32).policy.requires_masks
+
+
+def test_masks_by_action_are_taken_and_masks_by_branch_are_not_scrambled():
+    agent = quick_model("ppo", Anything(action_space=spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(2)))).agent()
+    masks = {"b": np.eye(2)[[1, 0]], "a": np.eye(3)[[0, 2]]}
+    assert agent.act(np.zeros((2, 3)), masks) == [{"a": 0, "b": 1}, {"a": 2, "b": 0}]
+    with pytest.raises(ValueError, match="one row of 5 values for each of the 2 envs"):
+        agent.act(np.zeros((2, 3)), [masks["a"], masks["b"]])
+
+
+@both
+def test_masking_can_be_switched_off(algo):
+    env = Anything()
+    env.action_masks = lambda: [True, False, False]
+    model = quick_model(algo, env, use_masking=False).learn(32)
+    assert len(set(env.actions)) > 1
+    evaluate_policy(model, env, warn=False)

@@ -5,6 +5,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import recall_rl
 from recall_rl.builder import plan
+from recall_rl.presets.settings import read_preset
 from tests.tasks import Anything, Gates
 
 
@@ -50,7 +51,7 @@ def test_probes_leave_normalisation_statistics_alone():
 
 
 def test_overrides_win_and_policy_kwargs_merge():
-    preset = plan("Memory1D-v0").settings["policy_kwargs"]
+    preset = recall_rl.make("Memory1D-v0").policy_kwargs
     model = recall_rl.make("Memory1D-v0", n_envs=3, core="rnn", gamma=0.5, policy_kwargs={"n_lstm_layers": 2})
     assert (model.n_envs, model.gamma) == (3, 0.5)
     assert model.policy_kwargs == preset | {"core": "rnn", "n_lstm_layers": 2}
@@ -79,3 +80,13 @@ def test_the_preset_gives_way_to_a_batch_size_or_a_window(algo):
 def test_mistakes_are_named(env, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         recall_rl.make(env, **settings)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_similar_name_gets_no_preset(algo):
+    space = gym.spaces.Discrete(2)
+    assert (
+        read_preset(algo, "Maze1D-v0", space)
+        == read_preset(algo, None, space)
+        != read_preset(algo, "Memory1D-v0", space)
+    )

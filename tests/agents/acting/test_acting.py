@@ -64,7 +64,7 @@ def test_evaluation_normalises_exactly_once():
     expected = evaluate_policy(model, normalized(), 3)
     assert evaluate_policy(model, env(), 3) != pytest.approx(expected)
     for player in model, model.agent():
-        for build in env, normalized:
+        for build in env, normalized, lambda: VecNormalize(env()):
             assert recall_rl.evaluate(player, build(), 3) == pytest.approx(expected)
     for build in env, lambda: VecNormalize(env()):
         callback = recall_rl.EvalCallback(build(), eval_freq=1, n_eval_episodes=3, verbose=0)
@@ -88,12 +88,19 @@ def test_acting_follows_every_kind_of_edit():
         lambda: policy.action_net.bias.data.add_(1),
         lambda: policy.load_from_vector(policy.parameters_to_vector() * 0.5),
         lambda: model.set_parameters(quick_model("ppo", continuous(), seed=9).get_parameters()),
+        lambda: setattr(policy.action_net.bias, "data", torch.tensor([0.5, 111.0])[:1]),  # which torch broadcasts
         lambda: setattr(policy, "action_net", torch.nn.Linear(8, 2)),
         lambda: policy.action_net.register_forward_hook(lambda *arguments: -arguments[2]),
     ):
         edit()
         check()
         assert (seen[-1] != seen[-2]).all()
+
+
+def test_one_log_std_may_serve_every_action():
+    model = quick_model("ppo", continuous())
+    model.policy.log_std.data = torch.tensor([-2.0])
+    assert np.abs(model.predict(OBS[0])[0]).max() < 1
 
 
 @both
