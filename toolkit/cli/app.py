@@ -8,7 +8,12 @@ import typer
 from recall_rl.cli import options as o
 from recall_rl.cli.output import say
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+# Plain help, since loading Rich's would nearly double its time.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+)
 
 
 @app.callback(invoke_without_command=True)
@@ -166,7 +171,7 @@ def sweep(
     gail: o.GAIL = None,
     cloning: o.Cloning = None,
 ) -> int:
-    """Train seeds × settings, locally or on Ray. Run it again to continue."""
+    """Train each setting with each seed, locally or on Ray."""
     given = dict(locals())
     from recall_rl.cli.sweeping import run_sweep
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 
-def option(text: str, metavar: str, *names: str, panel: str | None = None) -> Any:
-    return Option(*names, help=text, metavar=metavar, show_default=False, rich_help_panel=panel)
+def option(text: str, metavar: str, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, show_default=False)
 
 
 def flag(name: str, text: str) -> Any:
-    return Option(name, help=text, metavar=" ", show_default=False)
+    return Option(name, help=text, show_default=False)
 
 
 def argument(text: str, metavar: str) -> Any:
@@ -19,14 +19,14 @@ def argument(text: str, metavar: str) -> Any:
 
 
 def _strength(text: str) -> Any:
-    return option(text, "STRENGTH", panel="Reward providers and demonstrations")
+    return option(text, "STRENGTH")
 
 
 Env = Annotated[
     str | None,
     argument(
         "A Gymnasium id or module:Id, a PettingZoo module for self-play, a Godot game, or godot-editor. "
-        "Optional if the config or the resumed run names one.",
+        "Optional if a config names one.",
         "ENV",
     ),
 ]
@@ -39,14 +39,7 @@ InitFrom = Annotated[str | None, option("Start from the weights of a checkpoint 
 CheckpointEvery = Annotated[str | None, option("Steps between checkpoints; by default a tenth of the run.", "N")]
 EnvArgs = Annotated[list[str] | None, option("An argument of the env. Repeatable.", "KEY=VALUE", "--env-arg")]
 Settings = Annotated[list[str] | None, option("Any setting of a config. Repeatable.", "KEY=VALUE", "--set")]
-Demos = Annotated[
-    str | None,
-    option(
-        "Demonstrations, for --gail and --cloning. Alone, it means cloning.",
-        "PATH",
-        panel="Reward providers and demonstrations",
-    ),
-]
+Demos = Annotated[str | None, option("Demonstrations, for --gail and --cloning. Alone, it means cloning.", "PATH")]
 Curiosity = Annotated[float | None, _strength("Reward steps whose outcome is hard to predict.")]
 RND = Annotated[float | None, _strength("Reward observations that are rare in the run.")]
 Novelty = Annotated[float | None, _strength("Reward observations that are new in the episode.")]

@@ -10,7 +10,7 @@ import recall_rl
 from recall_rl.cli.output import notice, number, say, score_line, write
 from recall_rl.config.layers import Config, assignments
 from recall_rl.config.trees import merged
-from recall_rl.runs.env_names import check_named_by_file, is_same_env, kind_of
+from recall_rl.runs.env_names import EDITOR, check_named_by_file, is_same_env, kind_of
 from recall_rl.runs.folder import RunFolder, find_model
 
 
@@ -24,7 +24,7 @@ class Play:
     sample: bool
     max_steps: int
 
-    def find(self) -> tuple[Path, Config]:
+    def find(self, is_watched: bool = False) -> tuple[Path, Config]:
         """The model's file, and the config of the env to play in."""
         path = find_model(self.model)
         run = RunFolder.around(path)
@@ -35,12 +35,15 @@ class Play:
         if run and not self.env:
             check_named_by_file(name, run.config, "--env")
         kept = ["previous_reward", *["env_kwargs"] * is_same_env(name, stored.get("env", ""))]
-        config = {"env": name} | {key: stored[key] for key in kept if key in stored}
+        config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
+        if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
+            unwanted = {"n_parallel", "speedup", *["action_repeat"] * (name == EDITOR)}
+            config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
         return path, merged(config, {"env_kwargs": assignments(self.env_args or (), "--env-arg")})
 
 
 def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: bool, gif: Path | None) -> None:
-    path, config = play.find()
+    path, config = play.find(is_watched=window)
     from recall_rl.runs.scoring import score_agent
     from recall_rl.runs.viewing import Viewer
 

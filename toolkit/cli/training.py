@@ -19,6 +19,8 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
     requested = requested_config(*read_layers(given, "train", stored.get("algo")))
     folder = folder or _default_folder(require_env(requested, "train"))
     folder.check_for(resume, force)
+    if force and "init_from" in requested and Path(requested["init_from"]) in map(Path.resolve, folder.files()):
+        raise ValueError("--force would delete the checkpoint that --init-from names. Choose another --out.")
     if not resume:
         require_env(requested, "train")
     elif "env" not in requested:

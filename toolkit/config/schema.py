@@ -180,6 +180,7 @@ class _Algorithm(Run):
     sde_sample_freq: Integer | None = None
     device: str | None = None
     use_kernels: bool | None = None
+    use_masking: bool | None = None
 
     @model_validator(mode="after")
     def _one_way_to_say_it(self) -> Any:

@@ -12,7 +12,9 @@ EDITOR = "godot-editor"
 _GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".exe", ".app", ".godot")
 _ID = re.compile(r"(?:[\w.]+:)?(?:[\w-]+/)?[\w.-]+?-v\d+")
 # Modules that a file may name: the env packages that Recall works with.
-_KNOWN = re.compile(r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid):[\w./-]+")
+KNOWN_MODULES = re.compile(
+    r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid):[\w./-]+"
+)
 
 
 def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot"]:
@@ -33,7 +35,7 @@ def check_named_by_file(env: str, file: Path, how: str) -> None:
     kind = kind_of(env)
     # Shimmy's two compatibility ids import whatever their arguments name.
     is_registered = kind == "gymnasium" and ":" not in env
-    if (is_registered or _KNOWN.fullmatch(env) or env == EDITOR) and not re.search(r"GymV\d+Environment", env):
+    if (is_registered or KNOWN_MODULES.fullmatch(env) or env == EDITOR) and not re.search(r"GymV\d+Environment", env):
         return
     effect = "start a program" if kind == "godot" else "import a module"
     raise ValueError(

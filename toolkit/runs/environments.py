@@ -16,7 +16,7 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.builder import env_factory
 from recall_rl.config.layers import Config
 from recall_rl.envs.godot.vec_env import GodotVecEnv
-from recall_rl.runs.env_names import game_command, kind_of
+from recall_rl.runs.env_names import KNOWN_MODULES, game_command, kind_of
 from recall_rl.wrappers.previous_reward import PreviousReward
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
@@ -44,7 +44,7 @@ def open_envs(config: Config, n_envs: int | None, max_steps: int | None = None) 
 def gym_factory(config: Config) -> Callable[[], gym.Env[Any, Any]]:
     name, kwargs = config["env"], config.get("env_kwargs", {})
     if ":" in name:
-        _import(name.partition(":")[0])
+        _import(name)
     factory = env_factory(name, kwargs)
     assert factory is not None
 
@@ -85,9 +85,10 @@ def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
     return GodotVecEnv(command, seed=None if command is None else seed, **kwargs)
 
 
-def _import(name: str) -> Any:
-    """As `python -m` would, it also looks in the working folder, but last."""
-    if os.getcwd() not in sys.path:
+def _import(env: str) -> Any:
+    """As `python -m` would, it also looks in the working folder: last, and not for a name that a file may give."""
+    name = env.partition(":")[0]
+    if os.getcwd() not in sys.path and not KNOWN_MODULES.fullmatch(env):
         sys.path.append(os.getcwd())
     try:
         return importlib.import_module(name)

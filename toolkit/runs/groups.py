@@ -7,6 +7,7 @@ from recall_rl.config.trees import flattened
 from recall_rl.runs.env_names import short_name
 from recall_rl.runs.folder import RunFolder
 
+LONGEST_LABEL = 70
 _INCIDENTAL = {"seed", "checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "threads", "device"}
 
 
@@ -43,6 +44,8 @@ def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
     labelled: dict[str, list[RunFolder]] = {}
     for _, resolved, members in groups:
         label = ", ".join(f"{key}={value_text(resolved[key])}" for key in differing if key in resolved)
+        if len(label) > LONGEST_LABEL:
+            label = str(members[0].path) + (" and others" if len(members) > 1 else "")
         label = label or ("defaults" if differing else str(resolved.get("algo", "")).upper())
         labelled[f"{label} ({members[0].path})" if label in labelled else label] = members
     return ", ".join(dict.fromkeys(short_name(resolved.get("env", "")) for _, resolved, _ in groups)), labelled

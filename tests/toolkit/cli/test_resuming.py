@@ -116,6 +116,14 @@ def test_steps_is_the_total_to_reach(whole):
     assert RunFolder(Path("a")).read_config() == RunFolder(whole).read_config()
 
 
+def test_a_run_that_was_stopped_while_scoring_gets_its_score(whole):
+    folder = RunFolder(Path(shutil.copytree(whole, "a")))
+    folder.write_summary("stopped", 640, folder.read_summary()["requested"])
+    succeed(*TRAIN, "--out", "a", "--resume")
+    assert folder.read_summary() == RunFolder(whole).read_summary()
+    assert is_same_run(whole, "a")
+
+
 def test_a_run_is_never_overwritten_by_accident(whole):
     shutil.copytree(whole, "a")
     Path("a/notes.txt").write_text("mine")
@@ -123,6 +131,7 @@ def test_a_run_is_never_overwritten_by_accident(whole):
     assert "trained with core='gru'" in error_of(*TRAIN, "--out", "a", "--resume", "--core", "rnn")
     assert "trained with env=" in error_of("train", "Simple1D-v0", "--out", "a", "--resume")
     assert "doesn't exist" in error_of("train", "Missing-v0", "--out", "a", "--force")
+    assert "would delete the checkpoint" in error_of(*TRAIN, "--out", "a", "--force", "--init-from", "a")
     assert is_same_run(whole, "a")
     succeed(*TRAIN, "--steps", 64, "--out", "a", "--force")
     assert [path.name for path in Path("a/checkpoints").iterdir()] == ["model_64_steps.zip"]

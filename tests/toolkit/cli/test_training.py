@@ -12,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import recall_rl
 from recall_rl.cli import main
+from recall_rl.runs.environments import gym_factory
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.progress import MEAN_RETURN, STEPS, read_progress
 from tests.envs.godot import stand_in
@@ -153,6 +154,8 @@ def test_a_godot_game_trains_resumes_and_plays():
     assert "from step 128 to 256" in succeed("train", game, *options, "--steps", 256, "--resume").out
     assert "over 4 episodes" in succeed("eval", "a", "--env", game, "--episodes", 4).out
     assert "would start a program" in error_of("eval", "a")
+    assert "--resume continues" in error_of("train", f"{game} --fault=crash", "--resume", "--steps", 999, "--out", "a")
+    assert "from step" in succeed("train", game, "--resume", "--steps", 384, "--out", "a").out
 
 
 @pytest.mark.parametrize(
@@ -177,6 +180,15 @@ def test_a_module_in_the_working_folder_is_found_when_it_is_typed(monkeypatch):
     Path("own_tasks.py").write_text("import gymnasium; gymnasium.register('Own-v0', 'recall_rl.envs.line:Simple1D')")
     succeed("train", "own_tasks:Own-v0", *TINY, "--steps", 64, "--set", "eval_episodes=0")
     assert Path("runs/Own-v0/model.zip").is_file()
+
+
+def test_a_file_in_the_working_folder_cannot_pose_as_a_known_package(monkeypatch):
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path and "site-packages" not in path])
+    monkeypatch.delitem(sys.modules, "minigrid", raising=False)
+    Path("minigrid.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(ModuleNotFoundError, match="minigrid"):
+        gym_factory({"env": "minigrid:Memory1D-v0"})
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize(
