@@ -33,7 +33,8 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
     say(f"Model: {folder.model}")
     say(f"Learning curve: {folder.curve}")
     if summary["status"] != "finished":
-        say(f"Stopped at step {summary['steps']:,}. To continue, run the same command with --resume.")
+        flag = "--resume in place of --force" if force else "--resume"
+        say(f"Stopped at step {summary['steps']:,}. To continue, run the same command with {flag}.")
         return signals.exit_status
     say(score_line(summary["score"]))
     return 0

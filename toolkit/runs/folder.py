@@ -15,6 +15,7 @@ from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config, config_text, read_config
 
 FORMAT, VERSION = "recall-run", 1
+STATUSES = "running", "stopped", "crashed", "finished"
 CHECKPOINT_PREFIX = "model"
 _CHECKPOINT = re.compile(rf"{CHECKPOINT_PREFIX}_(\d+)_steps(_\d+)?\.zip")
 
@@ -85,9 +86,15 @@ class RunFolder:
             raise ValueError(f"{self.summary} is not the summary of a Recall run")
         if summary["version"] > VERSION:
             raise ValueError(f"{self.path} is a version {summary['version']} run folder. Upgrade Recall to open it.")
-        for name, kind in ("status", str), ("steps", int), ("requested", dict), ("score", dict | None):
-            if not isinstance(summary.setdefault(name, None), kind):
-                raise ValueError(f"{self.summary} is damaged: its {name} is {summary[name]!r:.60}")
+        score = summary.setdefault("score", None)
+        checks = {
+            "status": summary.get("status") in STATUSES,
+            "steps": isinstance(summary.get("steps"), int),
+            "requested": isinstance(summary.get("requested"), dict),
+            "score": score is None or (isinstance(score, dict) and isinstance(score.get("mean_return"), int | float)),
+        }
+        for name in (name for name, is_sound in checks.items() if not is_sound):
+            raise ValueError(f"{self.summary} is damaged: its {name} is {summary.get(name)!r:.60}")
         return summary
 
     def write_summary(self, status: str, steps: int, requested: Config, score: dict[str, Any] | None = None) -> None:

@@ -32,7 +32,13 @@ def test_a_version_1_run_folder_still_opens(old, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade Recall"), ({"steps": "x"}, "damaged"), ({"format": 1}, "not the summary")],
+    [
+        ({"version": 2}, "Upgrade Recall"),
+        ({"steps": "x"}, "damaged"),
+        ({"status": "Done"}, "damaged"),
+        ({"score": {}}, "damaged"),
+        ({"format": 1}, "not the summary"),
+    ],
 )
 def test_a_newer_or_damaged_summary_is_refused(old, change, message):
     (old / "run.json").write_text(json.dumps(json.loads((old / "run.json").read_text()) | change))
