@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 
 from recall_rl.agents.kernels.compile import kernel
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.vectors import address, flush, load, sqrt, store, total, zeros
+from recall_rl.agents.kernels.vectors import flush, load, sqrt, store, total, zeros
 
 _UNUSUAL = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
+# The columns of the kernels' table: five addresses, the number of values and the parameter group.
+GRADIENTS, WEIGHTS, MEANS, SQUARES, STEP, SIZE, GROUP = range(7)
 
 
 class ClippedStep:
@@ -20,7 +23,11 @@ class ClippedStep:
     def __init__(self, optimizer: torch.optim.Optimizer, use_kernels: bool) -> None:
         self.optimizer = optimizer
         self.parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        self._views: dict[torch.Tensor, tuple[Any, ...]] = {}
+        self._groups = [index for index, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+        self._rows: dict[int, tuple[int, ...]] = {}
+        self._held: list[torch.Tensor] = []
+        self._gradients: list[Any] = []
+        self._dense: list[torch.Tensor] = []
         self._use_kernels = (
             use_kernels
             and type(optimizer) is torch.optim.Adam
@@ -32,43 +39,50 @@ class ClippedStep:
     def __call__(self, max_norm: float, both: Callable[..., Any] | None = None) -> None:
         """Raises FloatingPointError, before any weight changes, if a gradient is not finite.
 
-        `both` runs two functions at once, which then share the parameters between them.
+        `both` runs two functions at once, which then share the work.
         """
         if not self._use_kernels:
-            _check(float(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)))
+            check_gradient_norm(float(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)))
             self.optimizer.step()
             return
-        work = [
-            (group, self._views.get(tensor) or self._view(tensor), tensor.grad.numpy().reshape(-1))
-            for group in self.optimizer.param_groups
-            for tensor in group["params"]
-            if tensor.grad is not None
-        ]
-        norm = _check(math.sqrt(sum(_sum_of_squares(gradient) for _, _, gradient in work)))
-        scale = min(max_norm / (norm + 1e-6), 1.0)
-
-        def step(share: list[Any]) -> None:
-            for group, views, gradient in share:
-                _adam(*views, gradient, scale, float(group["lr"]), *map(float, group["betas"]), float(group["eps"]))
-
+        gradients = [tensor.grad for tensor in self.parameters]
+        if len(gradients) != len(self._gradients) or not all(map(is_, gradients, self._gradients)):
+            self._tabulate(gradients)
+        scale = min(max_norm / (check_gradient_norm(math.sqrt(_sum_of_squares(self._table))) + 1e-6), 1.0)
+        options = np.array([(g["lr"], *g["betas"], g["eps"]) for g in self.optimizer.param_groups], np.float64)
+        _count_step(self._table)
         if both is None:
-            step(work)
+            _adam(self._table, options, scale, 0, 1)
         else:
-            work.sort(key=lambda item: item[2].size)
-            both(lambda: step(work[::2]), lambda: step(work[1::2]))
+            both(lambda: _adam(self._table, options, scale, 0, 2), lambda: _adam(self._table, options, scale, 1, 2))
 
-    def _view(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _tabulate(self, gradients: list[Any]) -> None:
+        """A row for each parameter that has a gradient. What its addresses point to is held here."""
+        rows, self._gradients, self._dense = [], gradients, []
+        for index, gradient in enumerate(gradients):
+            if gradient is not None:
+                self._dense.append(gradient.contiguous())
+                rows.append((self._dense[-1].data_ptr() // 4, *(self._rows.get(index) or self._row(index))))
+        if not all(tensor.is_contiguous() for tensor in gradients if tensor is not None):
+            self._gradients = []  # copies go stale
+        self._table = np.array(rows, np.int64).reshape(-1, 7)
+
+    def _row(self, index: int) -> tuple[int, ...]:
+        tensor = self.parameters[index]
         state = self.optimizer.state[tensor]
         if not state:
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(tensor), exp_avg_sq=torch.zeros_like(tensor))
-        if not state["exp_avg"].shape == state["exp_avg_sq"].shape == tensor.shape:
+        if not state["exp_avg"].shape == state["exp_avg_sq"].shape == tensor.shape or state["step"].numel() != 1:
             raise ValueError(f"The optimiser's state does not fit a parameter of shape {tuple(tensor.shape)}")
-        arrays = tensor.detach(), state["exp_avg"], state["exp_avg_sq"], state["step"]
-        self._views[tensor] = tuple(array.view(-1).numpy() for array in arrays)
-        return self._views[tensor]
+        names = "exp_avg", "exp_avg_sq", "step"
+        state.update({name: state[name].to("cpu", torch.float32).contiguous() for name in names})
+        held = tensor.detach(), *(state[name] for name in names)
+        self._held += held
+        self._rows[index] = (*(part.data_ptr() // 4 for part in held), tensor.numel(), self._groups[index])
+        return self._rows[index]
 
 
-def _check(norm: float) -> float:
+def check_gradient_norm(norm: float) -> float:
     if not math.isfinite(norm):
         raise FloatingPointError(
             "The gradient is NaN or infinite, so the update was not applied. "
@@ -78,33 +92,42 @@ def _check(norm: float) -> float:
 
 
 @kernel
-def _sum_of_squares(values: np.ndarray) -> float:
+def _sum_of_squares(table: np.ndarray) -> float:
     result = 0.0
-    for block in range(0, values.size, 4096):  # short float32 sums keep the rounding small
-        squares = zeros()
-        for j in range(block, block + 4096 if block + 4096 < values.size else values.size, LANES):
-            value = load(address(values) + j, values.size - j)
-            squares = squares + value * value
-        result += total(squares)
+    for row in range(len(table)):
+        gradients, size = table[row, GRADIENTS], table[row, SIZE]
+        for block in range(0, size, 4096):  # short float32 sums keep the rounding small
+            squares = zeros()
+            for j in range(block, block + 4096 if block + 4096 < size else size, LANES):
+                value = load(gradients + j, size - j)
+                squares = squares + value * value
+            result += total(squares)
     return result
 
 
 @kernel
-def _adam(
-    weights: np.ndarray, means: np.ndarray, squares: np.ndarray, step: np.ndarray, gradients: np.ndarray,
-    scale: float, rate: float, beta1: float, beta2: float, epsilon: float,
-) -> None:  # fmt: skip
-    step[0] += 1
-    step_size = rate / (1 - beta1 ** np.float64(step[0]))
-    correction = 1 / math.sqrt(1 - beta2 ** np.float64(step[0]))
-    for j in range(0, weights.size, LANES):
-        n = weights.size - j
-        gradient = load(address(gradients) + j, n) * scale
-        mean, square = load(address(means) + j, n), load(address(squares) + j, n)
-        mean = flush(mean + (1 - beta1) * (gradient - mean))
-        square = flush(beta2 * square + (1 - beta2) * gradient * gradient)
-        store(address(gradients) + j, gradient, n)
-        store(address(means) + j, mean, n)
-        store(address(squares) + j, square, n)
-        change = step_size * mean / (sqrt(square) * correction + epsilon)
-        store(address(weights) + j, load(address(weights) + j, n) - change, n)
+def _count_step(table: np.ndarray) -> None:
+    for row in range(len(table)):
+        store(table[row, STEP], load(table[row, STEP], 1) + 1, 1)
+
+
+@kernel
+def _adam(table: np.ndarray, options: np.ndarray, scale: float, share: int, shares: int) -> None:
+    """One of `shares` equal stretches of every parameter."""
+    for row in range(len(table)):
+        gradients, weights = table[row, GRADIENTS], table[row, WEIGHTS]
+        means, squares, size, group = table[row, MEANS], table[row, SQUARES], table[row, SIZE], table[row, GROUP]
+        rate, beta1, beta2, epsilon = options[group, 0], options[group, 1], options[group, 2], options[group, 3]
+        step = np.float64(total(load(table[row, STEP], 1)))
+        step_size, correction = rate / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+        vectors = (size + LANES - 1) // LANES
+        for j in range(vectors * share // shares * LANES, vectors * (share + 1) // shares * LANES, LANES):
+            n = size - j
+            gradient = load(gradients + j, n) * scale
+            mean, square = load(means + j, n), load(squares + j, n)
+            mean = flush(mean + (1 - beta1) * (gradient - mean))
+            square = flush(beta2 * square + (1 - beta2) * gradient * gradient)
+            store(gradients + j, gradient, n)
+            store(means + j, mean, n)
+            store(squares + j, square, n)
+            store(weights + j, load(weights + j, n) - step_size * mean / (sqrt(square) * correction + epsilon), n)

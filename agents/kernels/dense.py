@@ -7,6 +7,7 @@ from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_products, multiply, pack, pack_transposed, panels_shape, sum_rows
 from recall_rl.agents.kernels.scratch import Scratch
+from recall_rl.agents.kernels.tiles import PANEL
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
 IDENTITY, TANH, RELU = range(3)
@@ -20,6 +21,7 @@ class Affine:
         self.parameters = weight, bias
         self.weight, self.bias = weight.detach().numpy(), bias.detach().numpy()
         self.output_size, self.input_size = self.weight.shape
+        self._transposed_shape = panels_shape(self.input_size, self.output_size)
         self._scratch = Scratch()
 
     def forward(self, x: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
@@ -40,22 +42,25 @@ class Affine:
         """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
         self.d_weight = self._scratch("d_weight", *self.weight.shape)
         self.d_bias = self._scratch("d_bias", self.output_size)
-        panels = self._scratch("panels", *panels_shape(*x.shape))
-        pack(x, panels)
-        multiply(d_y, True, panels, _NO_BIAS, self.d_weight)
+        multiply(d_y, True, self._packed(x), _NO_BIAS, self.d_weight)
         if d_bias is None:
             sum_rows(d_y, self.d_bias)
         else:
             self.d_bias[:] = d_bias
 
     def pack_forward(self) -> np.ndarray:
-        panels = self._scratch("panels", *panels_shape(self.input_size, self.output_size))
+        panels = self._scratch("transposed", *self._transposed_shape)
         pack_transposed(self.weight, panels)
         return panels
 
     def pack_backward(self) -> np.ndarray:
-        panels = self._scratch("panels", *panels_shape(self.output_size, self.input_size))
-        pack(self.weight, panels)
+        return self._packed(self.weight)
+
+    def _packed(self, matrix: np.ndarray) -> np.ndarray:
+        if matrix.shape[1] == PANEL:  # it is one panel already
+            return matrix[None]
+        panels = self._scratch("packed", *panels_shape(*matrix.shape))
+        pack(matrix, panels)
         return panels
 
 

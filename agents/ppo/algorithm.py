@@ -293,6 +293,7 @@ def _standardized(batch: Minibatch) -> Minibatch:
     count = len(batch.advantages)
     if count == 1:
         return batch
-    centred = batch.advantages - batch.advantages.sum(dtype=np.float64) / count
-    spread = math.sqrt(centred @ centred / (count - 1))
-    return batch._replace(advantages=(centred / (spread + 1e-8)).astype(np.float32))
+    centred = batch.advantages.astype(np.float64)
+    centred -= np.add.reduce(centred) / count
+    centred /= math.sqrt(centred.dot(centred) / (count - 1)) + 1e-8
+    return batch._replace(advantages=centred.astype(np.float32))

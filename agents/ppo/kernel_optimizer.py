@@ -24,7 +24,8 @@ class KernelOptimizer:
         self._d_log_std = np.zeros_like(towers.log_std)
         self._has_gradients = False
         self._threads, self._weight_count = SecondThread(), sum(tensor.numel() for tensor in self._step.parameters)
-        self.policy.optimizer.zero_grad()
+        for tensor in self._step.parameters:
+            tensor.grad = None
 
     def update(self, batch: Minibatch) -> dict[str, float]:
         towers, policy, objective = self.towers, self.policy, batch.objective
@@ -139,5 +140,5 @@ def _value_loss(
     if limit is not None:
         change = values - old
         values, slope = old + np.clip(change, -limit, limit), slope * (np.abs(change) <= limit)
-    errors = (values - returns).astype(np.float64)
-    return (errors * slope).astype(np.float32), float(errors @ errors) / len(errors)
+    errors = np.subtract(values, returns, dtype=np.float64)
+    return np.multiply(errors, slope, dtype=np.float32), float(errors.dot(errors)) / len(errors)

@@ -44,6 +44,8 @@ class Rollout(RolloutBuffer):
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
         kept = buffer_size if sequence_length is None else -(-buffer_size // sequence_length)
         self._states = np.zeros((1 + kept * n_envs, layout.joint_size), np.float32)
+        if sequence_length is None:
+            self._twice_around = np.tile(np.arange(buffer_size * n_envs).reshape(-1, n_envs).T.reshape(-1), 2)
         self.reset()
 
     def reset(self) -> None:
@@ -126,12 +128,13 @@ class Rollout(RolloutBuffer):
     def _slices(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """sb3-contrib's way: env after env, rotated at random, cut every `size` steps and at episode starts."""
         total = self.buffer_size * self.n_envs
-        indices = np.roll(np.arange(total).reshape(-1, self.n_envs).T.reshape(-1), -np.random.randint(total))
+        offset = np.random.randint(total)
+        indices = self._twice_around[offset : offset + total + 1]  # and one more, to end the last piece
         cuts = (self.episode_starts.take(indices) > 0) | (indices < self.n_envs)
-        cuts[::size] = True
+        cuts[::size] = cuts[-1] = True
         (positions,) = cuts.nonzero()
-        firsts, lengths = indices[positions], np.diff(positions, append=total)
-        edges = np.searchsorted(positions, np.arange(0, total + size, size)).tolist()
+        firsts, lengths = indices[positions[:-1]], positions[1:] - positions[:-1]
+        edges = [*positions.searchsorted(np.arange(0, total, size)).tolist(), len(lengths)]
         for low, high in pairwise(edges):
             yield firsts[low:high], lengths[low:high]
 
@@ -155,8 +158,10 @@ def estimate_advantages(
     discounts = gamma * (1 - np.concatenate([starts[1:], dones[None]], dtype=np.float32))
     advantages = rewards + discounts * values[1:] - values[:-1]
     discounts *= gae_lambda
-    for step in range(len(rewards) - 2, -1, -1):
-        advantages[step] += discounts[step] * advantages[step + 1]
+    # Each pass doubles the number of later steps that have been summed.
+    for reach in (2**power for power in range((len(rewards) - 1).bit_length())):
+        advantages[:-reach] += discounts[:-reach] * advantages[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
     return advantages
 
 

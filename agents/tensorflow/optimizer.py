@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import torch
 
-from recall_rl.agents.kernels.adam import _check as check_gradient_norm
+from recall_rl.agents.kernels.adam import check_gradient_norm
 from recall_rl.agents.ppo.batch import Minibatch
 from recall_rl.agents.tensorflow.graphs import Graph
 from recall_rl.agents.tensorflow.mirror import Mirror

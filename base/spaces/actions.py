@@ -152,6 +152,8 @@ class ActionSpec:
         """
         if value is None or not self.branches:
             return None
+        if type(value) is list and len(value) == n and all(map(self._is_open, value)):
+            return None  # the usual case, found quickly
         flat = _flatten_mask(self._rows_first(value, n))
         if flat.size != n * self.mask_size:
             raise ValueError(
@@ -169,6 +171,9 @@ class ActionSpec:
             where = f" of branch {branch}" if len(self.branches) > 1 else ""
             raise ValueError(f"The action mask of env {row} forbids every action{where}")
         return masks
+
+    def _is_open(self, row: Any) -> bool:
+        return type(row) is np.ndarray and row.dtype == np.bool_ and row.tobytes() == b"\1" * self.mask_size
 
     def _rows_first(self, value: Any, n: int) -> Any:
         if isinstance(value, Mapping):
