@@ -13,8 +13,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import recall_rl
 
@@ -50,25 +52,42 @@ def door_key():
     return minigrid.wrappers.ImgObsWrapper(gym.make("MiniGrid-DoorKey-8x8-v0"))
 
 
+class Cells(BaseFeaturesExtractor):
+    """MiniGrid's numbers are names, not amounts, so each cell's object and state become one-hot."""
+
+    def __init__(self, observation_space, features_dim=64):
+        super().__init__(observation_space, features_dim)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(7 * 7 * (9 + 2), features_dim), torch.nn.ReLU())
+
+    def forward(self, observations):
+        objects, _, states = observations[..., None].unbind(dim=1)
+        parts = objects == torch.arange(2, 11), states == torch.arange(1, 3)  # unseen and empty cells are all zero
+        return self.layers(torch.cat(parts, dim=3).flatten(1).float())
+
+
 # For each task: the env, the budget, the steps between tests, and the arguments of `make` and of each bonus.
-PPO = {"core": "gru", "n_epochs": 4, "learning_rate": 2e-3, "gae_lambda": 0.9, "normalize_reward": True}
+PPO = {"core": "gru", "n_epochs": 4, "ent_coef": 0.01}
 TASKS = {
     "lock": (
         Lock, 30_000, 1_024,
-        PPO | {"n_envs": 8, "memory_horizon": 16, "n_steps": 32, "batch_size": 64, "gamma": 0.95, "ent_coef": 0.01,
-               "memory_size": 32, "policy_kwargs": {"net_arch": [32]}},
+        PPO | {"n_envs": 8, "n_steps": 32, "batch_size": 64, "learning_rate": 2e-3, "gamma": 0.95, "gae_lambda": 0.9,
+               "normalize_reward": True, "memory_size": 32, "memory_horizon": 16,
+               "policy_kwargs": {"net_arch": [32], "activation_fn": torch.nn.Tanh}},
         {"learning_rate": 3e-3, "hidden_size": 64},
     ),
     "doorkey": (
-        door_key, 500_000, 8_192,
-        PPO | {"n_envs": 16, "memory_horizon": 16, "n_steps": 64, "batch_size": 256, "gamma": 0.98, "ent_coef": 0.01,
-               "memory_size": 64, "policy_kwargs": {"net_arch": [64], "normalize_observations": True}},
-        {},
+        door_key, 500_000, 4_096,
+        PPO | {"n_envs": 16, "n_steps": 256, "batch_size": 256, "learning_rate": 1e-3, "gamma": 0.99,
+               "gae_lambda": 0.95, "normalize_reward": False, "memory_size": 64, "memory_horizon": 2,
+               "sequence_length": 16,
+               "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh, "features_extractor_class": Cells,
+                                 "normalize_images": False}},
+        {"strength": 0.1, "gamma": 0.95, "hidden_size": 64},
     ),
 }  # fmt: skip
 
 
-def test(model, make_env, episodes):
+def measure(model, make_env, episodes):
     return recall_rl.evaluate(model, make_vec_env(make_env, 10, seed=TEST_SEED), episodes)[0]
 
 
@@ -79,10 +98,10 @@ def explore(task, bonus, seed, budget=None):
     model = recall_rl.make(make_env, seed=seed, reward_providers=providers, **settings)
     while model.num_timesteps + interval <= (budget or steps):
         model.learn(interval, reset_num_timesteps=False)
-        is_promising = np.mean([episode["r"] for episode in model.ep_info_buffer] or 0) > 0.5
-        if is_promising and (score := test(model, make_env, 100)) > 0.9:
+        is_promising = np.mean([episode["r"] for episode in model.ep_info_buffer] or 0) > 0.8
+        if is_promising and (score := measure(model, make_env, 100)) > 0.9:
             return model.num_timesteps, score
-    return None, test(model, make_env, 100)
+    return None, measure(model, make_env, 100)
 
 
 def steps_per_second(bonus, seed):
@@ -104,6 +123,7 @@ def main():
     parser.add_argument("task", choices=[*TASKS, "speed"])
     parser.add_argument("--bonuses", nargs="+", default=BONUSES, choices=BONUSES)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--budget", type=int, help="env steps, instead of the task's")
     options = parser.parse_args()
     if options.task == "speed":
         rounds = [[steps_per_second(bonus, seed) for bonus in BONUSES] for seed in options.seeds]
@@ -115,7 +135,7 @@ def main():
     print("| Bonus | Seed | Solved at step | Return | CPU seconds |\n|---|---|---|---|---|")
     for bonus, seed in itertools.product(options.bonuses, options.seeds):
         start = time.process_time()
-        step, score = explore(options.task, bonus, seed)
+        step, score = explore(options.task, bonus, seed, options.budget)
         print(f"| {bonus} | {seed} | {step or 'never'} | {score:.3f} | {time.process_time() - start:.0f} |", flush=True)
 
 

@@ -13,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
@@ -21,11 +22,19 @@ EXPERT_SEED, TEST_SEED = 1_000, 2_000
 LINES = "Simple1D-v0", "Memory1D-v0"
 # For each task and algorithm: the budget, the steps between tests, and the arguments of `make` and of GAIL.
 LINE_GAIL = {"learning_rate": 3e-3, "gamma": 0.9, "hidden_size": 32}
+PENDULUM_GAIL = {"learning_rate": 1e-3, "gamma": 0.95, "hidden_size": 64}
+PENDULUM_PPO = {
+    "core": "lstm", "memory_size": 32, "memory_horizon": 8, "n_envs": 8, "n_steps": 128, "batch_size": 128,
+    "n_epochs": 8, "gamma": 0.95, "gae_lambda": 0.9, "learning_rate": 1e-3,
+    "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh},
+}  # fmt: skip
 SETTINGS = {
     ("Simple1D-v0", "ppo"): (20_000, 512, {}, LINE_GAIL),
     ("Memory1D-v0", "ppo"): (20_000, 512, {}, LINE_GAIL | {"memory_size": 16}),
     ("Simple1D-v0", "sac"): (20_000, 250, {}, LINE_GAIL),
     ("Memory1D-v0", "sac"): (20_000, 250, {}, LINE_GAIL | {"memory_size": 16}),
+    ("Pendulum-v1", "ppo"): (200_000, 8_192, PENDULUM_PPO, PENDULUM_GAIL),
+    ("Pendulum-v1", "sac"): (20_000, 1_000, {"core": "none"}, PENDULUM_GAIL | {"gamma": 0.97}),
 }
 
 
@@ -54,17 +63,17 @@ def means(buffer):
     return np.mean([(episode.rewards.sum(), episode.length) for episode in buffer.episodes.values()], axis=0)
 
 
-def test(model, task, env_kwargs, episodes, deterministic=True):
+def measure(model, task, env_kwargs, episodes, deterministic=True):
     env = make_vec_env(task, 10, seed=TEST_SEED, env_kwargs=env_kwargs)
     return np.mean(recall_rl.evaluate(model, env, episodes, deterministic, return_episode_rewards=True), axis=1)
 
 
 def walks_like_the_expert(model, task, env_kwargs, expert_length):
     """Sampled actions are tested too, as half of all untrained networks score full marks without them."""
-    if test(model, task, env_kwargs, 10, deterministic=False)[0] <= 0.8:
+    if measure(model, task, env_kwargs, 10, deterministic=False)[0] <= 0.8:
         return False
-    score, length = test(model, task, env_kwargs, 100)
-    return score > 0.99 and length <= 1.2 * expert_length and test(model, task, env_kwargs, 100, False)[0] > 0.8
+    score, length = measure(model, task, env_kwargs, 100)
+    return score > 0.99 and length <= 1.2 * expert_length and measure(model, task, env_kwargs, 100, False)[0] > 0.8
 
 
 def imitate(task, algo, seed, env_kwargs=None, budget=None, gail=None, **overrides):
@@ -82,14 +91,15 @@ def imitate(task, algo, seed, env_kwargs=None, budget=None, gail=None, **overrid
     def is_solved():
         if task in LINES:
             return walks_like_the_expert(model, task, env_kwargs, means(demos)[1])
-        return all(progress(test(model, task, {}, count)[0]) >= 0.9 for count in (10, 100))
+        is_promising = progress(np.mean([one["r"] for one in model.ep_info_buffer or ()][-3:] or -2000)) > 0.7
+        return is_promising and progress(measure(model, task, {}, 100)[0]) >= 0.9
 
     assert not is_solved(), "the untrained model must fail"
     while model.num_timesteps + interval <= (budget or steps):
         model.learn(interval, reset_num_timesteps=False)
         if is_solved():
-            return model.num_timesteps, *test(model, task, env_kwargs, 100)
-    return None, *test(model, task, env_kwargs, 100)
+            return model.num_timesteps, *measure(model, task, env_kwargs, 100)
+    return None, *measure(model, task, env_kwargs, 100)
 
 
 @functools.cache

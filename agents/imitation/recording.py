@@ -19,6 +19,7 @@ from recall_rl.wrappers.rewards.tape import Step, StepReader
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 from recall_rl.wrappers.vectorize import vectorize
 
+FIELDS = "actions", "rewards", "terminated", "truncated"
 Actor = Callable[[Any, np.ndarray], Any]  # from a batch of observations and their episode starts, to actions
 
 
@@ -59,7 +60,8 @@ def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
     wanted = np.bincount(np.arange(episodes) % venv.num_envs, minlength=venv.num_envs)
     running: list[list[Step]] = [[] for _ in wanted]
     finished: list[list[Step]] = []
-    obs, starts = venv.reset(), np.ones(venv.num_envs, np.bool_)
+    starts: np.ndarray = np.ones(venv.num_envs, np.bool_)
+    obs = venv.reset()
     everything = np.ones((venv.num_envs, venv.reader.spec.mask_size), np.bool_)
     while wanted.any():
         before, masks, actions = reader.observations(obs), venv.masks, act(obs, starts)
@@ -79,8 +81,8 @@ def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
 
 def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
     obs = [step["obs"] for step in steps] + [steps[-1]["reached"]]
-    fields = ([step[field] for step in steps] for field in ("actions", "rewards", "terminated", "truncated"))
-    buffer.add_episode(obs, *fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
+    fields: dict[str, Any] = {field: [step[field] for step in steps] for field in FIELDS}
+    buffer.add_episode(obs, **fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
 
 
 def _model_actor(agent: Any, venv: _MaskTracker, scaler: Any, deterministic: bool) -> Actor:
@@ -115,7 +117,7 @@ def _checked(action: Any, space: Any) -> np.ndarray:
     array = np.asarray(action)
     if array.dtype.kind in "fiub" and array.size == np.prod(space.shape):
         member = array.astype(space.dtype).reshape(space.shape)
-        if isinstance(space, gym.spaces.Box) or (space.contains(member) and (member.flat == array.flat).all()):
+        if isinstance(space, gym.spaces.Box) or (space.contains(member) and np.array_equal(member.flat, array.flat)):
             return member
     raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}")
 

@@ -25,7 +25,8 @@ class TorchOptimizer:
 
     def update(self, batch: Minibatch) -> dict[str, float]:
         objective = batch.objective
-        with inputs_of(self.policy.value_net) if self._heads else nullcontext([]) as latents:
+        watch: Any = inputs_of(self.policy.value_net) if self._heads else nullcontext()
+        with watch as latents:
             values, log_probs, entropies = self._evaluate(batch)
         old_values, old_log_probs, advantages, returns = map(
             self._tensor, (batch.old_values, batch.old_log_probs, batch.advantages, batch.returns)

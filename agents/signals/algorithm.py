@@ -58,7 +58,9 @@ class GuidedAlgorithm(Algorithm):
         for provider in self.reward_providers:
             set_up(provider, self.observation_space, self.action_space, self.device)
         self._signals = self._make_signals() if self.reward_providers else None
-        self._tutor = None if self.cloning is None else Tutor(self, self.cloning.demos)
+        if self.cloning is not None:
+            self._tutor = Tutor(self, self.cloning.demos)
+            self.cloning.demos = self._tutor.demos.buffer  # a copy, so what is saved is what was learned from
         self.get_modules()  # refuses two of one name
 
     def _make_signals(self) -> Any:

@@ -104,7 +104,8 @@ class GAIL(NeuralProvider):
     def update(self, batch: Batch) -> dict[str, float]:
         module, policy = self._module, self._inputs(batch, self._steps(batch), learn=True)
         expert = self._expert_inputs(len(policy))
-        both, statistics = torch.cat([policy, expert]), {}
+        both = torch.cat([policy, expert])
+        statistics: dict[str, float] = {}
         logits, divergence = module.with_noise(both) if self.use_vail else (module(both), None)
         of_policy, of_expert = logits.split([len(policy), len(expert)])
         loss = total = softplus(of_policy).mean() + softplus(-of_expert).mean()

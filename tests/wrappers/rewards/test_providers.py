@@ -110,12 +110,12 @@ def test_curiosity_waits_for_an_update_is_capped_and_learns_the_action():
 def test_episodic_novelty_is_the_elliptical_bonus():
     rooms = np.random.default_rng(0).integers(8, size=150)  # longer than a chunk
     provider = ready(EpisodicNovelty())
-    features = provider._module.inverse.features(torch.eye(8)).detach().double().numpy() / novelty.FEATURES**0.5
+    features = provider._module.inverse.features(torch.eye(8)).detach().double().numpy() / provider.hidden_size**0.5
     seen = features[rooms]
-    ridge = novelty.RIDGE * np.eye(novelty.FEATURES)
+    ridge = novelty.RIDGE * np.eye(provider.hidden_size)
     wanted = [seen[t] @ np.linalg.inv(ridge + seen[:t].T @ seen[:t]) @ seen[t] for t in range(1, len(rooms))]
     rewards = provider.evaluate(batch_of([rooms], [np.zeros(149, int)]))[0]
-    np.testing.assert_allclose(rewards, 0.1 * np.array(wanted), rtol=1e-3)
+    np.testing.assert_allclose(rewards, 0.1 * np.log1p(wanted), rtol=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"use_vail": True}, {"use_actions": False}, {"gradient_penalty_weight": 0}])
