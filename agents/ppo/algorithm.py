@@ -103,8 +103,9 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         use_masking: bool = True,
         use_kernels: bool = True,
     ) -> None:
+        no_env: Any = None  # SB3 would refuse some of its spaces
         sb3_contrib.RecurrentPPO.__init__(
-            self, policy, None, learning_rate, n_steps, batch_size, n_epochs, gamma, gae_lambda, clip_range,
+            self, policy, no_env, learning_rate, n_steps, batch_size, n_epochs, gamma, gae_lambda, clip_range,
             clip_range_vf, normalize_advantage, ent_coef, vf_coef, max_grad_norm, use_sde, sde_sample_freq, target_kl,
             stats_window_size, tensorboard_log, policy_kwargs, verbose, seed, device, _init_setup_model=False,
         )  # fmt: skip

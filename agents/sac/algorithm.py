@@ -112,9 +112,10 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         use_masking: bool = True,
         use_kernels: bool = True,
     ) -> None:
-        untyped: Any = policy, None
+        policy_class: Any = policy
+        no_env: Any = None  # SB3 would refuse some of its spaces
         stable_baselines3.SAC.__init__(
-            self, untyped[0], untyped[1], learning_rate, buffer_size, learning_starts, batch_size, tau, gamma,
+            self, policy_class, no_env, learning_rate, buffer_size, learning_starts, batch_size, tau, gamma,
             train_freq, gradient_steps, action_noise, replay_buffer_class, replay_buffer_kwargs, optimize_memory_usage,
             n_steps, ent_coef, target_update_interval, target_entropy, use_sde, sde_sample_freq, use_sde_at_warmup,
             stats_window_size, tensorboard_log, dict(policy_kwargs or {}), verbose, seed, device, False,

@@ -114,7 +114,7 @@ class SoftOptimizer:
         if not half.memories:
             return [features[rows]] * (1 if half is policy.actor else half.n_critics)
         timeline, inputs = Packed(pieces, use_kernels=False), features
-        if policy.previous_action:
+        if policy.previous_action or half is not policy.actor:
             inputs = torch.cat(
                 [features, timeline.shift(encoded, encoded.new_zeros(pieces.count, encoded.shape[1]))], 1
             )

@@ -54,7 +54,9 @@ class MlpPolicy(SavablePolicy, SACPolicy):
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         spec = self._actions
-        arguments, memories = self._arguments(self.actor_kwargs, features_extractor, spec.encoded_size, 1)
+        arguments, memories = self._arguments(
+            self.actor_kwargs, features_extractor, spec.encoded_size, 1, self.previous_action
+        )
         actor: Any = Actor(**arguments)
         actor.memories = memories
         if spec.branches:
@@ -63,7 +65,8 @@ class MlpPolicy(SavablePolicy, SACPolicy):
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> ContinuousCritic:
         spec, count = self._actions, self._n_critics
-        arguments, memories = self._arguments(self.critic_kwargs, features_extractor, spec.continuous, count)
+        # A critic always sees past actions. Without them, one whose effect is hidden would seem to change nothing.
+        arguments, memories = self._arguments(self.critic_kwargs, features_extractor, spec.continuous, count, True)
         critic: Any = ContinuousCritic(**arguments)
         critic.memories = memories
         for network in critic.q_networks if spec.branches else ():
@@ -91,11 +94,13 @@ class MlpPolicy(SavablePolicy, SACPolicy):
     def _make_core(self, input_size: int) -> Core | None:
         return None
 
-    def _arguments(self, base: dict[str, Any], extractor: Any, actions: int, count: int) -> tuple[dict[str, Any], Any]:
+    def _arguments(
+        self, base: dict[str, Any], extractor: Any, actions: int, count: int, sees_actions: bool
+    ) -> tuple[dict[str, Any], Any]:
         """SB3's arguments for an actor or critic, whose heads read the memory beside the features; and its cores."""
         arguments = self._update_features_extractor(base, extractor)
         width = int(arguments["features_dim"])
-        input_size = width + (self._actions.encoded_size if self.previous_action else 0)
+        input_size = width + (self._actions.encoded_size if sees_actions else 0)
         cores = [core for _ in range(count) if (core := self._make_core(input_size))]
         arguments["features_dim"] = width + (cores[0].memory_size if cores else 0)
         return arguments | {"action_space": spaces.Box(-1, 1, (actions,))}, nn.ModuleList(cores)

@@ -41,7 +41,7 @@ def train(algo, task, discrete, core, seed):
 )
 def test_solved(algo, task, core, discrete):
     deterministic, sampled = train(algo, task, discrete, core, seed=0)
-    assert deterministic > 0.99
+    assert deterministic > 0.995  # 0.99 would leave room for a long detour
     assert sampled > 0.8
 
 
