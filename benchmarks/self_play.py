@@ -19,7 +19,7 @@ from self_play_games import Chests, line_scores, train_on_lines
 import recall_rl
 from recall_rl import SelfPlay, play
 
-TICTACTOE_STEPS, HIDDEN_STEPS, TIMED_STEPS = 200_000, 300_000, 20_000
+TICTACTOE_STEPS, HIDDEN_STEPS, TIMED_STEPS = 200_000, 100_000, 20_000
 
 
 def tictactoe():
@@ -102,11 +102,11 @@ def noughts_and_crosses(seeds):
 def hidden(seeds):
     print("| Seed | LSTM's wins | Draws | Losses | The same with sampled actions |")
     for seed in seeds:
-        options = {"seed": seed, "memory_horizon": 5, "gamma": 1.0, "ent_coef": 0.02}
+        options = {"seed": seed, "memory_horizon": 6, "gamma": 1.0, "ent_coef": 0.02}
         models = [
             recall_rl.make(SelfPlay(Chests, 32), core=core, **options).learn(HIDDEN_STEPS) for core in ("lstm", "none")
         ]
-        score, sampled = (play(Chests, models, 2_000, deterministic=flag, seed=seed) for flag in (True, False))
+        score, sampled = (play(Chests, models, 1_000, deterministic=flag, seed=seed) for flag in (True, False))
         print(f"| {seed} |", *(f"{count} |" for count in score), *sampled, "|", flush=True)
 
 

@@ -64,16 +64,16 @@ def line_scores(agent):
 
 
 class Chests(AECEnv):
-    """Three of six shut chests hold gold. Each player peeks into three in turn, then takes two. More gold wins.
+    """Three of six shut chests hold gold. In turn, each player peeks thrice, passes, and takes two. More gold wins.
 
-    A player sees its own turn number, the chests that are left, and what its last peek showed, but no earlier one.
+    A player sees its own turn number, the chests that are left, and what it peeked at on its previous turn.
     """
 
     metadata = {"name": "chests"}  # noqa: RUF012
     possible_agents = ("first", "second")
-    CHESTS, PEEKS, TAKES = 6, 3, 2
+    CHESTS, PEEKS, TURNS = 6, 3, 6
     OBSERVATIONS = spaces.Dict(
-        turn=spaces.Discrete(PEEKS + TAKES + 1),
+        turn=spaces.Discrete(TURNS + 1),
         peek=spaces.Box(-1, 1, (CHESTS,)),
         action_mask=spaces.MultiBinary(CHESTS),
     )
@@ -112,12 +112,14 @@ class Chests(AECEnv):
             raise ValueError(f"Chest {action} is gone")
         if self.turns[agent] < self.PEEKS:
             self.peeks[agent] = action
+        elif self.turns[agent] == self.PEEKS:
+            del self.peeks[agent]
         else:
             self.gold[agent] += self.contents[action]
             self.is_left[action] = 0
         self.turns[agent] += 1
         self.agent_selection = "second" if agent == "first" else "first"
-        if self.turns["second"] == self.PEEKS + self.TAKES:
+        if self.turns["second"] == self.TURNS:
             lead = float(np.sign(self.gold["first"] - self.gold["second"]))
             self.rewards, self.terminations = {"first": lead, "second": -lead}, dict.fromkeys(self.agents, True)
             self._accumulate_rewards()

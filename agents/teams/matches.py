@@ -53,7 +53,7 @@ def play(
         # Agents sample from torch's generator, which a run in training may be using.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
-            pairings = _pairings(agents, find_teams(tables[0].game, teams), deterministic)
+            pairings = _pairings(agents, find_teams(tables[0].game, teams), deterministic, rng)
             scores = _run(tables, pairings, games, result, rng)
     finally:
         for table in tables:
@@ -72,7 +72,9 @@ class ScriptedPlayer(Player):
         ]
 
 
-def _pairings(agents: Any, teams: tuple[Team, Team], deterministic: bool) -> list[list[Player]]:
+def _pairings(
+    agents: Any, teams: tuple[Team, Team], deterministic: bool, rng: np.random.Generator
+) -> list[list[Player]]:
     """For each way round that they play, the first agent's player and the second's."""
     if isinstance(agents, Mapping):
         orders, agents = [[team_index(teams, name) for name in agents]], agents.values()
@@ -80,15 +82,19 @@ def _pairings(agents: Any, teams: tuple[Team, Team], deterministic: bool) -> lis
             raise ValueError(f"Both agents are for team {teams[orders[0][0]].name!r}")
     else:
         orders = [[0, 1], [1, 0]] if teams[0].spaces == teams[1].spaces else [[0, 1]]
-    opened = [_open(agent) for agent in agents]
+    opened = [_open(agent, rng) for agent in agents]
     return [[_player(opened[index], teams[order[index]], deterministic) for index in (0, 1)] for order in orders]
 
 
-def _open(agent: Any) -> Any:
+def _open(agent: Any, rng: np.random.Generator) -> Any:
     if isinstance(agent, str | os.PathLike):
-        return Agent.load(agent)
+        agent = Agent.load(agent)
     if isinstance(agent, Agent):
-        return copy.copy(agent)  # the caller's keeps its memory
+        agent = copy.copy(agent)  # the caller's keeps its memory
+        if hasattr(agent._policy, "_rng"):  # an exported model, which does not sample from torch's generator
+            agent._policy = copy.copy(agent._policy)
+            vars(agent._policy)["_rng"] = rng
+        return agent
     if hasattr(agent, "agent"):
         return agent.agent()
     if agent is None or callable(agent):

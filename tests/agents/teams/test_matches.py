@@ -49,6 +49,12 @@ def test_a_model_its_agent_and_its_checkpoint_play_alike(build, tmp_path):
     assert sum(scores.pop()) == 100
 
 
+def test_a_seed_repeats_the_match_of_an_exported_model(tmp_path):
+    pytest.importorskip("onnxruntime")
+    ppo(SelfPlay(Chests, 2)).learn(1).export(path := tmp_path / "actor.onnx")
+    assert len({play(Chests, [path, None], 100, deterministic=False, seed=0) for _ in range(3)}) == 1
+
+
 def test_each_game_starts_with_a_fresh_memory_for_each_seat(monkeypatch):
     blank, act = [], Agent.act
 

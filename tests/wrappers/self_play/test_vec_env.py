@@ -135,7 +135,7 @@ def test_an_observation_outside_its_space_is_refused(view):
 def test_without_a_model_the_opponents_are_random_and_nothing_counts():
     model = recall_rl.make(env := SelfPlay(Chests, 2, save_steps=1), memory_size=8)
     returns, lengths = recall_rl.evaluate(model, env, 40, return_episode_rewards=True)
-    assert (set(returns), set(lengths)) == ({-1, 0, 1}, {5})
+    assert (set(returns), set(lengths)) == ({-1, 0, 1}, {6})
     assert env._league.state_dict() == SelfPlay(Chests)._league.state_dict()
 
 
