@@ -37,7 +37,7 @@ class Play:
         kept = ["previous_reward", *["env_kwargs"] * is_same_env(name, stored.get("env", ""))]
         config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
         if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
-            unwanted = {"n_parallel", "speedup", *["action_repeat"] * (name == EDITOR)}
+            unwanted = {"n_parallel", "speedup"}
             config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
         return path, merged(config, {"env_kwargs": assignments(self.env_args or (), "--env-arg")})
 
@@ -97,7 +97,10 @@ def run_export(model: Path, out: Path | None, target: str, force: bool) -> None:
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"{path} is an export already. Name the checkpoint or its run folder.")
     ending = {"onnx": ".onnx", "tensorflow": "_tensorflow"}.get(target, f"_{target}.onnx")
-    out = out or path.with_name(path.stem + ending)
+    if out is None or (out.is_dir() and target != "tensorflow"):
+        out = (out or path.parent) / (path.stem + ending)
+    if target != "tensorflow" and out.suffix.lower() != ".onnx":
+        raise ValueError(f"--out must end in .onnx or be a folder that exists, not {out}")
     _check_free(out, force)
     from recall_rl.agents.export.targets import export
 

@@ -33,7 +33,7 @@ def run_plot(paths: list[Path], out: Path, metric: str) -> None:
     title, groups = group_runs(find_runs(paths))
     for text in draw_groups(groups, title, out, metric):
         notice(text)
-    say(f"Drew {sum(map(len, groups.values()))} run(s) in {len(groups)} group(s): {out}")
+    say(f"Found {sum(map(len, groups.values()))} run(s) in {len(groups)} group(s). Plot: {out}")
 
 
 def _say_tree(tree: dict[str, Any], indent: str) -> None:

@@ -7,7 +7,7 @@ from recall_rl.cli.output import notice
 from recall_rl.config.layers import Config, assignments, layered, paths_of, read_config, read_value
 from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
-from recall_rl.runs.env_names import check_named_by_file
+from recall_rl.runs.env_names import check_is_env, check_named_by_file
 from recall_rl.runs.folder import find_model
 
 
@@ -55,4 +55,5 @@ def requested_config(*layers: Config) -> Config:
 def require_env(config: Config, command: str) -> str:
     if "env" not in config:
         raise ValueError(f"Name an env, as in: recall {command} Memory1D-v0")
+    check_is_env(config["env"])
     return config["env"]

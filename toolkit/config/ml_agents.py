@@ -30,7 +30,8 @@ _NETWORK_REASONS = {
 def is_trainer_file(data: dict[str, Any]) -> bool:
     """Even with a misspelt `behaviors`, so that the error names the right word."""
     strangers = {key: value for key, value in data.items() if not any(key in b.model_fields for b in BLOCKS.values())}
-    return is_flat_file(strangers) or any(
+    is_ours = any(isinstance(data.get(key), str | int | float) for key in ("env", "algo", "steps", "version"))
+    return (is_flat_file(strangers) and not is_ours) or any(
         difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
     )
 

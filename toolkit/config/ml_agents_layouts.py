@@ -53,6 +53,8 @@ def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str
     for layer in layers:
         if not isinstance(layer, dict):
             raise ValueError(f"the settings of {name} should be a block of `key: value` lines, not {layer!r:.60}")
+        if isinstance(signals := layer.get("reward_signals"), dict):  # a bare name is a signal with its defaults
+            layer["reward_signals"] = {key: {} if value is None else value for key, value in signals.items()}
     return file, name, without_nulls(layers[0] | layers[1] if is_flat_file(data) else merged(*layers))
 
 

@@ -193,7 +193,8 @@ class _Algorithm(Run):
     def complaint(cls, key: str) -> str:
         for algo, block in BLOCKS.items():
             if key in block.model_fields:
-                return f"{key} is a setting of algo: {algo} only"
+                origin = f". A {algo} trainer file of ML-Agents sets it" if key in ALTERNATIVES else ""
+                return f"{key} is a setting of algo: {algo} only{origin}"
             if key in POLICY_BLOCKS[algo].model_fields:
                 return f"Unknown setting {key!r}. Did you mean 'policy_kwargs.{key}'?"
         if key in PYTHON_ONLY:

@@ -49,6 +49,29 @@ def is_same_env(first: str, second: str) -> bool:
     return kind_of(first) == kind_of(second) == "godot" or first.rpartition(":")[2] == second.rpartition(":")[2]
 
 
+def free_settings(env: str) -> set[str]:
+    """What may change when a run on this env is resumed."""
+    free = {"steps", "checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "save_replay_buffer"}
+    of_games = "speedup", "show_window", "port", "timeout", "connect_timeout", "n_parallel"
+    return free | {"threads", "device"} | {f"env_kwargs.{name}" for name in of_games if kind_of(env) == "godot"}
+
+
+def check_is_env(env: str) -> None:
+    """Say what to type instead of a file that is no env."""
+    path = Path(env)
+    if re.search(r"\s", env) and not os.path.exists(env):  # a program and its arguments
+        return
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise ValueError(f"{env} is a config, not an env. Write: ENV --config {shlex.quote(env)}")
+    if path.suffix == ".py":
+        raise ValueError(
+            f"Name the module, not its file: {path.stem}:Id for a Gymnasium env, or {path.stem} for a game"
+        )
+    project = path.parent if path.name == "project.godot" else path
+    if env not in gym.registry and os.path.isfile(project / "project.godot"):
+        raise ValueError(f'{env} is a Godot project. Name an export of it, "godot --path {project}", or {EDITOR}.')
+
+
 def game_command(env: str) -> list[str] | None:
     """A path, or a program and its arguments. None is the editor."""
     if env == EDITOR:
@@ -62,7 +85,9 @@ def short_name(env: str) -> str:
     """Fit for a folder's name."""
     kind = kind_of(env)
     if kind == "godot":
-        name = Path((game_command(env) or [EDITOR])[0]).stem
+        words = game_command(env) or [EDITOR]
+        has_project = "--path" in words[:-1]
+        name = Path(words[words.index("--path") + 1]).resolve().name if has_project else Path(words[0]).stem
     else:
         name = env.rpartition(":" if kind == "gymnasium" else ".")[2]
     return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "run"

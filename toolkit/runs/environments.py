@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,6 +83,12 @@ def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
     for key in kwargs.keys() - known:
         raise ValueError(unknown_name("env argument", key, known))
     command = game_command(name)
+    if command is None:  # a run's stored arguments may be those of an export
+        for key in sorted(kwargs.keys() & {"action_repeat", "speedup"}):
+            warnings.warn(f"In the editor, set {key} to {kwargs[key]} on the Sync node yourself.", stacklevel=1)
+        if kwargs.get("n_parallel", 1) != 1:
+            warnings.warn("n_parallel has no effect: the editor runs one game.", stacklevel=1)
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("action_repeat", "speedup", "n_parallel")}
     return GodotVecEnv(command, seed=None if command is None else seed, **kwargs)
 
 

@@ -31,6 +31,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.curve = path / "curve.png"
         self.crash = path / "crash.log"
+        self.replaced = path / ".replaced"
 
     @classmethod
     def around(cls, file: Path) -> "RunFolder | None":
@@ -61,6 +62,8 @@ class RunFolder:
             raise ValueError("--resume continues a run and --force replaces it, so give only one of them")
         if resume and not self.config.is_file():
             raise FileNotFoundError(f"There is no run to resume in {self.path}")
+        if not resume and self.config.exists() and not self.summary.exists():
+            raise FileExistsError(f"{self.config} is not a run's, and training would overwrite it. Change --out.")
         if not resume and not force and (files := self.files()):
             raise FileExistsError(
                 f"{self.path} holds a run already ({files[-1].name}). "
@@ -70,6 +73,20 @@ class RunFolder:
     def clear(self) -> None:
         for path in self.files():
             path.unlink()
+
+    def set_aside(self) -> None:
+        """As `clear`, but a run that has a model stays in `replaced` until `drop_replaced`."""
+        if self.models():
+            self.drop_replaced()
+            for path in self.files():
+                target = self.replaced / path.relative_to(self.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+        self.clear()
+
+    def drop_replaced(self) -> None:
+        if self.replaced.is_dir():
+            shutil.rmtree(self.replaced)
 
     def read_config(self) -> Config:
         return read_config(self.config)[0]

@@ -18,6 +18,7 @@ def find_runs(paths: list[Path]) -> list[RunFolder]:
         if path.is_file() and len(paths) > 1:  # as `runs/*` gives, beside the folders
             continue
         candidates = [path, *(inner for depth in (1, 2, 3) for inner in sorted(path.glob("*/" * depth)))]
+        candidates = [one for one in candidates if one == path or one != RunFolder(one.parent).replaced]
         runs = [run for run in map(RunFolder, candidates) if run.summary.is_file() and run.progress.is_file()]
         if not runs:
             raise FileNotFoundError(f"There is no run folder at or under {path}")

@@ -31,7 +31,7 @@ def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[st
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
     chosen = _plan(config, cleanup)
     resolved = _resolved(config, chosen)
-    settings = chosen.settings | _from_totals(config, chosen.env.num_envs)
+    settings = chosen.settings | from_totals(config, chosen.env.num_envs)
     chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
     chosen.settings |= {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")}
     model = chosen.build()
@@ -59,7 +59,7 @@ def _plan(config: Config, cleanup: contextlib.ExitStack) -> Plan:
             )
     overrides = {name: value for name, value in config.items() if name not in _NOT_ARGUMENTS}
     if "rollout_size" in config:
-        overrides |= _from_totals(config, n_envs or env.num_envs)
+        overrides |= from_totals(config, n_envs or env.num_envs)
     memory = {name: config.get(name) for name in MEMORY_SETTINGS}
     chosen = plan(env, config["algo"], n_envs=n_envs, **memory, **overrides)
     if kind == "gymnasium":
@@ -67,7 +67,7 @@ def _plan(config: Config, cleanup: contextlib.ExitStack) -> Plan:
     return chosen
 
 
-def _from_totals(config: Config, n_envs: int) -> dict[str, int]:
+def from_totals(config: Config, n_envs: int) -> dict[str, int]:
     """SB3 counts the steps of one env, where ML-Agents counts those of all."""
     if "rollout_size" in config:
         return {"n_steps": -(-config["rollout_size"] // n_envs)}

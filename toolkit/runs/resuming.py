@@ -6,15 +6,13 @@ from typing import Any
 
 from recall_rl.agents.checkpoints.api import load
 from recall_rl.agents.checkpoints.errors import CheckpointError
+from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
-from recall_rl.runs.env_names import is_same_env, kind_of
+from recall_rl.runs.env_names import free_settings, is_same_env, kind_of
 from recall_rl.runs.environments import open_envs
 from recall_rl.runs.folder import RunFolder
-
-# What may change when a run is resumed: none of it changes what an update does.
-_FREE = {"steps", "checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "threads", "device"}
-_FREE_IN_GODOT = {"speedup", "show_window", "port", "timeout", "connect_timeout", "n_parallel"}
+from recall_rl.runs.models import from_totals
 
 
 def resumed_config(folder: RunFolder, requested: Config) -> Config:
@@ -23,11 +21,13 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     for name in "env", "algo", "steps", "seed":
         if name not in stored:
             raise ValueError(f"Cannot resume: {folder.config} has lost its {name}")
-    free = _FREE | {"save_replay_buffer"}
+    free = free_settings(stored["env"])
     if is_same_env(stored["env"], requested.get("env", "")):
         free |= {"env"}
-    if kind_of(stored["env"]) == "godot":
-        free |= {f"env_kwargs.{name}" for name in _FREE_IN_GODOT}
+        if kind_of(stored["env"]) == "godot" and requested["env"] != stored["env"]:
+            warnings.warn(
+                f"{folder.path} was trained on {stored['env']}, and goes on with {requested['env']}.", stacklevel=1
+            )
     before = flattened(stored)
     for key, value in flattened(requested).items():
         is_switch = value == {} and any(name.startswith(f"{key}.") for name in before)
@@ -48,7 +48,13 @@ def load_model(folder: RunFolder, config: Config, cleanup: contextlib.ExitStack)
     failures = {}
     for path in folder.models():
         try:
-            model = load(path, venv, device=config.get("device", "auto"))
+            is_resized = (read_manifest(path) or {}).get("n_envs") != venv.num_envs
+            totals: dict[str, Any] = from_totals(config, venv.num_envs) if is_resized else {}
+            if is_resized and not totals:
+                warnings.warn(
+                    f"There are now {venv.num_envs} envs, so an update sees another number of steps.", stacklevel=1
+                )
+            model = load(path, venv, device=config.get("device", "auto"), **totals)
         except CheckpointError as error:
             if "Upgrade" in str(error):  # not damaged, so not to be passed over
                 raise

@@ -56,8 +56,15 @@ def train(
             if is_whole and model.num_timesteps >= config["steps"]:
                 reporter.say(f"{folder.path} has {model.num_timesteps:,} steps already. Raise --steps to go on.")
                 return earlier
+            if config["steps"] < model.num_timesteps < (budget := folder.read_config()["steps"]):
+                warnings.warn(f"The run is past step {config['steps']:,}, so its total stays {budget:,}.", stacklevel=1)
+                config, requested = config | {"steps": budget}, requested | {"steps": budget}
         elif not resume:
+            if folder.files() and (exports := sorted(path.name for path in folder.path.glob("model*.onnx"))):
+                warnings.warn(f"{', '.join(exports)} in {folder.path} came from the run being replaced.", stacklevel=1)
             folder.clear()  # only now that the new run is known to start
+        if str(config.get("device", "")).startswith("cuda") and model.device.type != "cuda":
+            warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
         folder.write_config(config)
         folder.write_summary("running", model.num_timesteps, requested)
         reporter.say(_heading(folder, config, model))
@@ -117,7 +124,8 @@ def _rescue(folder: RunFolder, supervisor: Supervisor, config: Config, requested
     with contextlib.suppress(OSError, ValueError):
         write_text(folder.crash, report)
         outcome += f", and {folder.crash} has the traceback"
-        if outcome.startswith("--resume"):
+        # "crashed" says that model.zip is the newest, which needs this attempt to have written it.
+        if outcome.startswith("--resume") and (supervisor.has_begun or not folder.saved_checkpoints()):
             folder.write_summary("crashed", steps, requested)
         draw_run(folder, config)
     return f"{outcome}."

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from recall_rl.config.layers import paths_of
 from recall_rl.config.trees import flattened
+from recall_rl.runs.env_names import free_settings
 from recall_rl.runs.folder import locked
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome
@@ -30,6 +31,9 @@ class Workers(Protocol):
 def jobs_left(jobs: list[Job], force: bool) -> list[Job]:
     """With `force`, all of them. Nothing is changed yet."""
     left = [job for job in jobs if force or not _is_done(job)]
+    doomed = {path.resolve() for job in left if force for path in job.folder.files()}
+    if any(Path(job.config["init_from"]) in doomed for job in left if "init_from" in job.config):
+        raise ValueError("--force would delete the checkpoint that --init-from names. Choose another --out.")
     for key, path in dict.fromkeys(item for job in left for item in paths_of(job.config).items()):
         if not Path(path).exists():
             raise FileNotFoundError(f"{key} is {path}, but there is no such file or folder")
@@ -37,9 +41,10 @@ def jobs_left(jobs: list[Job], force: bool) -> list[Job]:
 
 
 def clear_runs(jobs: list[Job]) -> None:
+    """Each is kept until the run that replaces it has finished, since that may not even start."""
     for job in jobs:
         with locked(job.folder.path):
-            job.folder.clear()
+            job.folder.set_aside()
 
 
 def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool], on_end: Callable[[Job], None]) -> None:
@@ -65,6 +70,10 @@ def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool],
             for text in sorted(set(notices) - noticed):
                 noticed.add(text)
                 warnings.warn(text, stacklevel=1)
+            if job.folder.replaced.is_dir() and job.error:
+                warnings.warn(f"The run that {job} was to replace is kept in {job.folder.replaced}.", stacklevel=1)
+            elif not should_stop():
+                job.folder.drop_replaced()
             on_end(job)
 
 
@@ -76,7 +85,9 @@ def _is_done(job: Job) -> bool:
     before, now = flattened(summary["requested"]), flattened(job.config)
     if now.get("steps", 0) > before.get("steps", summary["steps"]):
         before["steps"] = now["steps"]
-    for key in sorted(before.keys() | now.keys()):
+    resolved = flattened(job.folder.read_config())
+    before |= {key: resolved[key] for key in now.keys() - before.keys() if key in resolved}  # what the preset chose
+    for key in sorted((before.keys() | now.keys()) - (free_settings(job.config["env"]) - {"steps"})):
         if before.get(key, ...) != now.get(key, ...):
             was, wanted = (f"{side[key]!r:.80}" if key in side else "unset" for side in (before, now))
             raise FileExistsError(

@@ -54,7 +54,7 @@ def test_a_newer_or_damaged_summary_is_refused(old, change, message):
         ("pettingzoo.classic.tictactoe_v3", "pettingzoo", "tictactoe_v3"),
         ("maze.x86_64", "godot", "maze"),
         ("build/maze", "godot", "maze"),
-        ("godot --path maze", "godot", "godot"),
+        ("godot --path maze", "godot", "maze"),
         ("godot-editor", "godot", "godot-editor"),
     ],
 )

@@ -50,7 +50,8 @@ def test_a_sweep_survives_a_death_and_a_failure_and_skips_what_is_finished(trigg
     Path("s/curves.png").unlink()
     words += "--vary", "env_kwargs.step_size=0.5,0.2"
     assert "4 finished already, 0 to do" in succeed(*words).out
-    assert "with gamma unset, not 0.5" in error_of(*words, "--set", "gamma=0.5")
+    assert re.search(r"with gamma 0\.9\d*, not 0\.5", error_of(*words, "--set", "gamma=0.5"))
+    assert "0 to do" in succeed(*words, "--set", "device=cpu", "--set", "use_kernels=true").out
     assert "with steps 320, not 64" in error_of(*words, "--steps", 64)
     with locked(Path("s")):
         assert "in use by another process" in error_of(*words)
