@@ -21,7 +21,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
-from recall_rl.agents.kernels import matmul
+from recall_rl.agents.kernels.dense import Affine
 from recall_rl.agents.kernels.scratch import Scratch
 
 CARTPOLE = "popgym-PositionOnlyCartPoleEasy-v0"
@@ -62,11 +62,9 @@ def steps_per_second(peer, workload, seed, threads=1):
 def product_limit(workload):
     """Steps per second if only the matrix products took time, each at the best rate that this core reaches."""
     model, scratch, size = build("recall", workload, 0), Scratch(), 256
-    a, b, c = (scratch(name, size, size) for name in "abc")
-    panels = scratch("panels", *matmul.panels_shape(size, size))
-    a[:] = b[:] = 1
-    matmul.pack(b, panels)
-    products = lambda: matmul.multiply(a, False, panels, b[0], c), lambda: np.matmul(a, b, out=c)
+    a, c, layer = scratch("a", size, size), scratch("c", size, size), Affine(torch.ones(size, size), torch.ones(size))
+    a[:] = 1
+    products = lambda: layer.forward(a), lambda: np.matmul(a, layer.weight, out=c)
     multiply_adds_per_second = size**3 / min(min(timeit.repeat(product, number=1, repeat=50)) for product in products)
     weights = sum(tensor.numel() for tensor in model.policy.parameters() if tensor.ndim == 2)
     # One product a weight to act, and three in each epoch: forward, and backward to the inputs and to the weights.
@@ -105,6 +103,7 @@ def main():
 
     # A child starts with its parent's peak, so memory goes first, while this process is still small.
     if not options.speed_only:
+        in_new_process("--first-update")  # fills the cache, so that no peak is the compiler's
         print("| Workload | sb3-contrib, peak MB (above tiny) | Recall, peak MB (above tiny) |\n|---|---|---|")
         for workload in options.workloads:
             peaks = [in_new_process("--memory-of", peer, "--workloads", workload) for peer in PEERS]

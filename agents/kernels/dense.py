@@ -5,13 +5,12 @@ import torch
 
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_products, multiply, pack, pack_transposed, panels_shape, sum_rows
+from recall_rl.agents.kernels.matmul import add_products, multiply, pack_transposed, packed, panels_size, sum_rows
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.tiles import PANEL
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
 IDENTITY, TANH, RELU = range(3)
-_NO_BIAS = np.zeros(0, np.float32)
+_NO_BIAS, _NO_MATRIX = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
 class Affine:
@@ -21,47 +20,41 @@ class Affine:
         self.parameters = weight, bias
         self.weight, self.bias = weight.detach().numpy(), bias.detach().numpy()
         self.output_size, self.input_size = self.weight.shape
-        self._transposed_shape = panels_shape(self.input_size, self.output_size)
+        self._transposed_size = panels_size(self.input_size, self.output_size)
         self._scratch = Scratch()
 
-    def forward(self, x: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        self._x, y = x, self._scratch("y", len(x), self.output_size)
-        multiply(x, False, self.pack_forward(), self.bias if bias is None else bias, y)
-        return y
+    def forward(self, x: np.ndarray, bias: np.ndarray | None = None, activation: int = IDENTITY) -> np.ndarray:
+        self._x, self._activation, self._y = x, activation, self._scratch("y", len(x), self.output_size)
+        _forward(activation, x, self.weight, self.bias if bias is None else bias, self.forward_panels(), self._y)
+        return self._y
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
-        if to_weights:
-            self.weight_gradients(self._x, d_y)
-        if not to_input:
-            return None
-        d_x = self._scratch("d_x", len(d_y), self.input_size)
-        multiply(d_y, False, self.pack_backward(), _NO_BIAS, d_x)
-        return d_x
+        d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NO_MATRIX
+        d_sums = d_y if self._activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
+        d_weight, d_bias = self._gradient_arrays() if to_weights else (_NO_MATRIX, _NO_BIAS)
+        saved = self._activation, self._x, self.weight, self._y
+        _backward(*saved, self.backward_panels(len(d_y)), d_y, d_sums, d_x, d_weight, d_bias)
+        return d_x if to_input else None
 
     def weight_gradients(self, x: np.ndarray, d_y: np.ndarray, d_bias: np.ndarray | None = None) -> None:
         """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
+        d_weight, own = self._gradient_arrays()
+        _weight_gradients(x, self.backward_panels(len(x)), d_y, d_weight, own if d_bias is None else _NO_BIAS)
+        if d_bias is not None:
+            own[:] = d_bias
+
+    def forward_panels(self) -> np.ndarray:
+        """Room to pack the transposed weight."""
+        return self._scratch("transposed", self._transposed_size)
+
+    def backward_panels(self, rows: int = 0) -> np.ndarray:
+        """Room to pack the weight, or as many rows of input."""
+        return self._scratch("packed", panels_size(max(rows, self.output_size), self.input_size))
+
+    def _gradient_arrays(self) -> tuple[np.ndarray, np.ndarray]:
         self.d_weight = self._scratch("d_weight", *self.weight.shape)
         self.d_bias = self._scratch("d_bias", self.output_size)
-        multiply(d_y, True, self._packed(x), _NO_BIAS, self.d_weight)
-        if d_bias is None:
-            sum_rows(d_y, self.d_bias)
-        else:
-            self.d_bias[:] = d_bias
-
-    def pack_forward(self) -> np.ndarray:
-        panels = self._scratch("transposed", *self._transposed_shape)
-        pack_transposed(self.weight, panels)
-        return panels
-
-    def pack_backward(self) -> np.ndarray:
-        return self._packed(self.weight)
-
-    def _packed(self, matrix: np.ndarray) -> np.ndarray:
-        if matrix.shape[1] == PANEL:  # it is one panel already
-            return matrix[None]
-        panels = self._scratch("packed", *panels_shape(*matrix.shape))
-        pack(matrix, panels)
-        return panels
+        return self.d_weight, self.d_bias
 
 
 class Dense:
@@ -82,15 +75,9 @@ class Dense:
         return y
 
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        self._y = self.affine.forward(x)
-        if self.activation != IDENTITY:
-            _activate(self.activation, self._y)
-        return self._y
+        return self.affine.forward(x, None, self.activation)
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
-        if self.activation != IDENTITY:
-            d_y, d_activated = self._scratch("d_y", *d_y.shape), d_y
-            _activation_gradient(self.activation, self._y, d_activated, d_y)
         return self.affine.backward(d_y, to_input, to_weights)
 
 
@@ -102,20 +89,43 @@ def _activate_at(activation: int, y: int, size: int) -> None:
 
 
 @kernel
-def _activate(activation: int, y: np.ndarray) -> None:
-    _activate_at(activation, address(y), y.size)
-
-
-@kernel
 def _step(activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
     add_products(address(x), x.shape[1], len(x), weight, bias, address(y), np.bool_(False))
     if activation != IDENTITY:
         _activate_at(activation, address(y), y.size)
 
 
+# One kernel a pass: each call hands the GIL back and forth, which stalls the other thread.
 @kernel
-def _activation_gradient(activation: int, y: np.ndarray, d_y: np.ndarray, result: np.ndarray) -> None:
-    for j in range(0, y.size, LANES):
+def _forward(
+    activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, panels: np.ndarray, y: np.ndarray
+) -> None:
+    pack_transposed(weight, address(panels))
+    multiply(x, np.bool_(False), address(panels), address(bias), y)
+    if activation != IDENTITY:
+        _activate_at(activation, address(y), y.size)
+
+
+@kernel
+def _backward(
+    activation: int, x: np.ndarray, weight: np.ndarray, y: np.ndarray, panels: np.ndarray, d_y: np.ndarray,
+    d_sums: np.ndarray, d_x: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray,
+) -> None:  # fmt: skip
+    """Results that are empty are left out. With no activation, `d_sums` is `d_y`."""
+    for j in range(0, y.size if activation != IDENTITY else 0, LANES):
         n = y.size - j
         value, d = load(address(y) + j, n), load(address(d_y) + j, n)
-        store(address(result) + j, d * (1 - value * value) if activation == TANH else where_positive(value, d), n)
+        store(address(d_sums) + j, d * (1 - value * value) if activation == TANH else where_positive(value, d), n)
+    if d_weight.size:
+        _weight_gradients(x, panels, d_sums, d_weight, d_bias)
+    if d_x.size:
+        multiply(d_sums, np.bool_(False), packed(weight, address(panels)), np.int64(0), d_x)
+
+
+@kernel
+def _weight_gradients(
+    x: np.ndarray, panels: np.ndarray, d_y: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray
+) -> None:
+    multiply(d_y, np.bool_(True), packed(x, address(panels)), np.int64(0), d_weight)
+    if d_bias.size:
+        sum_rows(d_y, d_bias)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recall_rl.agents.kernels.compile import kernel, routine
+from recall_rl.agents.kernels.compile import routine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.tiles import PANEL, TILE_ROWS, dot_rows, multiply_tile, transpose_tile
 from recall_rl.agents.kernels.vectors import address, load, store
@@ -12,25 +12,32 @@ DEPTH_BLOCK = 128
 ROW_BLOCK = 40 * TILE_ROWS
 
 
-def panels_shape(depth: int, columns: int) -> tuple[int, int, int]:
-    return -(-columns // PANEL), -(-depth // LANES) * LANES, PANEL
+def panels_size(depth: int, columns: int) -> int:
+    """Panels lie as [panel, depth rounded up to whole vectors, PANEL]."""
+    return -(-columns // PANEL) * -(-depth // LANES) * LANES * PANEL
 
 
-@kernel
-def pack(matrix: np.ndarray, panels: np.ndarray) -> None:
+@routine
+def packed(matrix: np.ndarray, panels: int) -> int:
+    """The address of the matrix as panels: `panels`, unless it is one panel already."""
     depth, columns = matrix.shape
+    if columns == PANEL:
+        return address(matrix)
+    panel_depth = (depth + LANES - 1) // LANES * LANES
     for k in range(depth):
         for j in range(0, columns, LANES):
-            target = address(panels) + (j // PANEL * panels.shape[1] + k) * PANEL + j % PANEL
+            target = panels + (j // PANEL * panel_depth + k) * PANEL + j % PANEL
             store(target, load(address(matrix) + k * columns + j, columns - j), LANES)
+    return panels
 
 
-@kernel
-def pack_transposed(matrix: np.ndarray, panels: np.ndarray) -> None:
+@routine
+def pack_transposed(matrix: np.ndarray, panels: int) -> None:
     columns, depth = matrix.shape
+    panel_depth = (depth + LANES - 1) // LANES * LANES
     for j in range(0, columns, LANES):
         for k in range(0, depth, LANES):
-            target = address(panels) + (j // PANEL * panels.shape[1] + k) * PANEL + j % PANEL
+            target = panels + (j // PANEL * panel_depth + k) * PANEL + j % PANEL
             transpose_tile(address(matrix) + j * depth + k, depth, columns - j, depth - k, target)
 
 
@@ -63,16 +70,13 @@ def multiply_at(
                     i += height
 
 
-@kernel
-def multiply(a: np.ndarray, transposed: bool, panels: np.ndarray, bias: np.ndarray, c: np.ndarray) -> None:
-    """c = bias + (a or its transpose) @ panels. The bias may be empty."""
+@routine
+def multiply(a: np.ndarray, transposed: bool, panels: int, bias: int, c: np.ndarray) -> None:
+    """c = bias + (a or its transpose) @ panels. A bias at address 0 is zero."""
     depth, a_row, a_column = (a.shape[0], 1, a.shape[1]) if transposed else (a.shape[1], a.shape[1], 1)
-    start = address(bias) if bias.size else 0
     # Typed constants, or Numba would compile the routine again for these very values.
     rows, columns, same_row, forwards = c.shape[0], c.shape[1], np.int64(0), np.bool_(False)
-    multiply_at(
-        rows, columns, depth, address(a), a_row, a_column, address(panels), start, same_row, address(c), forwards
-    )
+    multiply_at(rows, columns, depth, address(a), a_row, a_column, panels, bias, same_row, address(c), forwards)
 
 
 @routine
@@ -87,7 +91,7 @@ def add_products(x: int, x_row: int, rows: int, weight: np.ndarray, bias: np.nda
             store(target, value + load(target, count) if keep else value, count)
 
 
-@kernel
+@routine
 def sum_rows(matrix: np.ndarray, sums: np.ndarray) -> None:
     rows, columns = matrix.shape
     for i in range(rows):

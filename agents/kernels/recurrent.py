@@ -7,7 +7,7 @@ from recall_rl.agents.kernels.cells import GRU, LSTM, RNN, cell_backward, cell_f
 from recall_rl.agents.kernels.compile import kernel
 from recall_rl.agents.kernels.dense import Affine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_products, multiply_at
+from recall_rl.agents.kernels.matmul import add_products, multiply_at, pack_transposed, packed
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, store
 
@@ -42,14 +42,14 @@ class Recurrent:
         h_before, h = scratch("h_before", rows, size), scratch("h", rows, size)
         c = scratch("c", rows if self.kind == LSTM else 0, size)
         self._saved = sizes, state, self.column, gates, recurrent, h_before, c
-        _forward(self.kind, self.hidden.pack_forward(), self.hidden.bias, h, *self._saved)
+        _forward(self.kind, self.hidden.weight, self.hidden.forward_panels(), self.hidden.bias, h, *self._saved)
         return h
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
         _, state, _, d_gates, d_recurrent, h_before, _ = self._saved
         carried = self._scratch("carried", 2, len(state), self.output_size)
         carried.fill(0)
-        _backward(self.kind, self.hidden.pack_backward(), d_y, carried, *self._saved)
+        _backward(self.kind, self.hidden.weight, self.hidden.backward_panels(), d_y, carried, *self._saved)
         d_x = self.input.backward(d_gates, to_input, to_weights)
         if to_weights:
             self.hidden.weight_gradients(h_before, d_recurrent, None if self.kind == GRU else self.input.d_bias)
@@ -75,9 +75,10 @@ def _step(
 
 @kernel
 def _forward(
-    kind: int, panels: np.ndarray, bias: np.ndarray, h: np.ndarray, sizes: np.ndarray, state: np.ndarray, column: int,
-    gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+    kind: int, weight: np.ndarray, panels: np.ndarray, bias: np.ndarray, h: np.ndarray, sizes: np.ndarray,
+    state: np.ndarray, column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
 ) -> None:  # fmt: skip
+    pack_transposed(weight, address(panels))
     size, width = h.shape[1], gates.shape[1]
     last_h, last_c, stride = address(state) + column, address(state) + column + size, state.shape[1]
     row = np.int64(0)
@@ -102,10 +103,11 @@ def _forward(
 
 @kernel
 def _backward(
-    kind: int, panels: np.ndarray, d_y: np.ndarray, carried: np.ndarray, sizes: np.ndarray, state: np.ndarray,
-    column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+    kind: int, weight: np.ndarray, room: np.ndarray, d_y: np.ndarray, carried: np.ndarray, sizes: np.ndarray,
+    state: np.ndarray, column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
 ) -> None:  # fmt: skip
     (row, size), width = d_y.shape, gates.shape[1]
+    panels = packed(weight, address(room))
     d_h, d_c = address(carried), address(carried) + len(state) * size
     for t in range(len(sizes) - 1, -1, -1):
         row -= sizes[t]
@@ -121,6 +123,4 @@ def _backward(
             )  # fmt: skip
         if t:
             start = d_h if kind == GRU else 0
-            multiply_at(
-                sizes[t], size, width, product, width, np.int64(1), address(panels), start, size, d_h, t % 2 == 1
-            )
+            multiply_at(sizes[t], size, width, product, width, np.int64(1), panels, start, size, d_h, t % 2 == 1)

@@ -114,8 +114,8 @@ def test_the_narrowest_vectors_with_nowhere_to_cache(tmp_path):
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
     script = (
-        "from tests.agents.kernels import test_tower as t; from recall_rl.agents.kernels import instructions, matmul;"
-        "assert instructions.LANES == 4 and matmul.multiply.stats.cache_path is None;"
+        "from tests.agents.kernels import test_tower as t; from recall_rl.agents.kernels import dense, instructions;"
+        "assert instructions.LANES == 4 and dense._forward.stats.cache_path is None;"
         "[t.test_recurrent_layers.hypothesis.inner_test(kind, 5, 19, [3, 7, 1] * 5) for kind in (t.nn.LSTM, t.nn.GRU)]"
     )
     subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True)
