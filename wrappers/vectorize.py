@@ -26,6 +26,8 @@ def vectorize(env: Any, monitor: bool = True) -> VecEnv:
         )
     if not isinstance(env, VecEnv):
         return SerialVecEnv([lambda: monitored(env) if monitor else as_env(env)])
+    if type(base := layers_of(env)[-1]) is DummyVecEnv:
+        base.buf_infos = _Infos(base.buf_infos)
     spec = ObservationSpec(env.observation_space)
     return env if spec.space is env.observation_space else FlatObservations(env, spec)
 
@@ -46,6 +48,17 @@ def monitored(env: Any) -> gym.Env[Any, Any]:
     while isinstance(layer, gym.Wrapper) and not isinstance(layer, Monitor):
         layer = layer.env
     return env if isinstance(layer, Monitor) else Monitor(env)
+
+
+def _copy_info(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+
+
+class _Infos(list[dict[str, Any]]):
+    """DummyVecEnv deep-copies its list of infos at every step, which can take a fifth of a small env's time."""
+
+    def __deepcopy__(self, memo: Any) -> list[dict[str, Any]]:
+        return [_copy_info(info) if type(info) is dict else deepcopy(info) for info in self]
 
 
 class SerialVecEnv(DummyVecEnv):
@@ -83,7 +96,7 @@ class SerialVecEnv(DummyVecEnv):
                 hint = ", which must return one number as its reward" if is_reward else ""
                 error.add_note(f"Raised by a step of env {index}{hint}.")
                 raise
-            info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+            info = _copy_info(info)
             info["TimeLimit.truncated"] = truncated and not terminated
             self._put(batch, index, observation)
             if terminated or truncated:

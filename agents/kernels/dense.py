@@ -5,7 +5,16 @@ import torch
 
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_products, multiply, pack_transposed, packed, panels_size, sum_rows
+from recall_rl.agents.kernels.matmul import (
+    FEW_COLUMNS,
+    add_products,
+    multiply,
+    multiply_narrow,
+    pack_transposed,
+    packed,
+    panels_size,
+    sum_rows,
+)
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
@@ -126,6 +135,9 @@ def _backward(
 def _weight_gradients(
     x: np.ndarray, panels: np.ndarray, d_y: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray
 ) -> None:
-    multiply(d_y, np.bool_(True), packed(x, address(panels)), np.int64(0), d_weight)
+    if x.shape[1] <= FEW_COLUMNS:
+        multiply_narrow(d_y, x, address(panels), d_weight)
+    else:
+        multiply(d_y, np.bool_(True), packed(x, address(panels)), np.int64(0), d_weight)
     if d_bias.size:
         sum_rows(d_y, d_bias)

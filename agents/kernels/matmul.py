@@ -5,11 +5,12 @@ import numpy as np
 from recall_rl.agents.kernels.compile import routine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.tiles import PANEL, TILE_ROWS, dot_rows, multiply_tile, transpose_tile
-from recall_rl.agents.kernels.vectors import address, load, store
+from recall_rl.agents.kernels.vectors import address, load, store, zeros
 
 # A block of a panel stays in the first-level cache, and a block of the left-hand matrix in the second.
 DEPTH_BLOCK = 128
 ROW_BLOCK = 40 * TILE_ROWS
+FEW_COLUMNS = 4
 
 
 def panels_size(depth: int, columns: int) -> int:
@@ -77,6 +78,22 @@ def multiply(a: np.ndarray, transposed: bool, panels: int, bias: int, c: np.ndar
     # Typed constants, or Numba would compile the routine again for these very values.
     rows, columns, same_row, forwards = c.shape[0], c.shape[1], np.int64(0), np.bool_(False)
     multiply_at(rows, columns, depth, address(a), a_row, a_column, panels, bias, same_row, address(c), forwards)
+
+
+@routine
+def multiply_narrow(a: np.ndarray, b: np.ndarray, room: int, c: np.ndarray) -> None:
+    """c = a.T @ b, where b has too few columns to fill a vector. So vectors run along a's rows, into c's transpose."""
+    (depth, rows), columns = a.shape, b.shape[1]
+    for i in range(0, rows * columns, LANES):
+        store(room + i, zeros(), LANES)
+    for k in range(depth):
+        for j in range(columns):
+            source, target, factor = address(a) + k * rows, room + j * rows, b[k, j]
+            for i in range(0, rows, LANES):
+                store(target + i, load(target + i, rows - i) + load(source + i, rows - i) * factor, rows - i)
+    for i in range(rows):
+        for j in range(columns):
+            store(address(c) + i * columns + j, load(room + j * rows + i, 1), 1)
 
 
 @routine

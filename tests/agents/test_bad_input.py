@@ -203,7 +203,8 @@ def test_a_callback_may_change_the_env(algo, event):
             callback.model.set_env(second)
         return True
 
-    quick_model(algo, Anything()).learn(48, type("Curriculum", (BaseCallback,), {"_on_step": lambda _: True, event: switch})())
+    curriculum = type("Curriculum", (BaseCallback,), {"_on_step": lambda _: True, event: switch})
+    quick_model(algo, Anything()).learn(48, curriculum())
     assert len(second.actions) == 32
 
 
