@@ -19,6 +19,7 @@ from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
 IDENTITY, TANH, RELU = range(3)
+MANY_ROWS = 32  # from here on, packing the weights pays even for one step
 _NO_BIAS, _NO_MATRIX = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
@@ -79,6 +80,8 @@ class Dense:
         self._scratch = Scratch()
 
     def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+        if len(x) >= MANY_ROWS:
+            return self.affine.forward(x, None, self.activation)
         y = self._scratch("step", len(x), self.output_size)
         _step(self.activation, x, self.affine.weight, self.affine.bias, y)
         return y

@@ -4,13 +4,15 @@ import numpy as np
 
 from recall_rl.agents.kernels.compile import routine
 from recall_rl.agents.kernels.instructions import LANES
+from recall_rl.agents.kernels.scratch import CACHE_LINE
 from recall_rl.agents.kernels.tiles import PANEL, TILE_ROWS, dot_rows, multiply_tile, transpose_tile
-from recall_rl.agents.kernels.vectors import address, load, store, zeros
+from recall_rl.agents.kernels.vectors import address, load, prefetch, store, zeros
 
 # A block of a panel stays in the first-level cache, and a block of the left-hand matrix in the second.
 DEPTH_BLOCK = 128
 ROW_BLOCK = 40 * TILE_ROWS
 FEW_COLUMNS = 4
+FAR_AWAY = 2**18  # more values than this do not stay in the second-level cache
 
 
 def panels_size(depth: int, columns: int) -> int:
@@ -52,10 +54,16 @@ def multiply_at(
     A caller that alternates `backwards` finds the panels that it used last still in the cache.
     """
     panel_count, panel_depth = (columns + PANEL - 1) // PANEL, (depth + LANES - 1) // LANES * LANES
-    block = depth if rows <= 2 * TILE_ROWS else DEPTH_BLOCK
-    for top in range(0, rows, ROW_BLOCK):
-        bottom = top + ROW_BLOCK if top + ROW_BLOCK < rows else rows
+    block, row_block = depth if rows <= 2 * TILE_ROWS else DEPTH_BLOCK, ROW_BLOCK
+    # Tiles would read a large transposed matrix in strides that no prefetcher follows, so it is fetched ahead.
+    fetches = a_row == 1 and a_column == rows and rows * depth > FAR_AWAY
+    if fetches:
+        block, row_block = DEPTH_BLOCK // 2, rows
+    for top in range(0, rows, row_block):
+        bottom = top + row_block if top + row_block < rows else rows
         for k in range(0, depth, block):
+            for at in range(k * rows, (k + block) * rows if fetches else 0, CACHE_LINE):
+                prefetch(a + at)
             first, first_row = (c, columns) if k else (start, start_row)
             for index in range(panel_count):
                 panel = panel_count - 1 - index if backwards else index

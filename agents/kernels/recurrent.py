@@ -5,7 +5,7 @@ from torch import nn
 
 from recall_rl.agents.kernels.cells import GRU, LSTM, RNN, cell_backward, cell_forward
 from recall_rl.agents.kernels.compile import kernel
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import MANY_ROWS, Affine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_products, multiply_at, pack_transposed, packed
 from recall_rl.agents.kernels.scratch import Scratch
@@ -29,6 +29,12 @@ class Recurrent:
         self._scratch = Scratch()
 
     def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+        if len(x) >= MANY_ROWS:
+            h, middle = self.forward(x, state, np.array([len(x)])), self.column + self.output_size
+            next_state[:, self.column : middle] = h
+            if self.kind == LSTM:
+                next_state[:, middle : self.state_end] = self._saved[-1]
+            return h
         projections = self._scratch("projections", 2, len(x), self.input.output_size)
         y = self._scratch("step", len(x), self.output_size)
         weights = self.input.weight, self.input.bias, self.hidden.weight, self.hidden.bias

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-ALIGNMENT = 16  # float32 values in a cache line
+CACHE_LINE = 16  # float32 values
 
 
 class Scratch:
@@ -22,7 +22,7 @@ class Scratch:
         if array is None or array.shape != shape:
             size = math.prod(shape)
             if name not in self._blocks or len(self._blocks[name]) < size:
-                block = np.empty(size + ALIGNMENT, np.float32)
-                self._blocks[name] = block[-block.ctypes.data // 4 % ALIGNMENT :]
+                block = np.empty(size + CACHE_LINE, np.float32)
+                self._blocks[name] = block[-block.ctypes.data // 4 % CACHE_LINE :]
             array = self._latest[name] = self._blocks[name][:size].reshape(shape)
         return array

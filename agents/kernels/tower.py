@@ -70,7 +70,7 @@ class Tower:
         return x
 
     def backward(self, d_y: Any, to_input: bool, to_weights: bool = True) -> np.ndarray | None:
-        """Once after `forward`. Returns the input's gradient if asked; the first state gets none."""
+        """Once, straight after `forward`. Returns the input's gradient if asked; the first state gets none."""
         if d_y.shape != self._output_shape:
             raise ValueError(f"Expected a gradient of shape {self._output_shape}, not {d_y.shape}")
         for layer in reversed(self.layers):

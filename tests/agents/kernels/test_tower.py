@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -30,6 +30,7 @@ def assert_same_with_gradients(found, expected, sources):
 
 
 @given(st.sampled_from([1, 5, 6, 7, 13, 129, 250]), SIZES, SIZES, SIZES, st.sampled_from([nn.Tanh, nn.ReLU]))
+@example(2100, 7, 130, 3, nn.Tanh)  # large enough to be fetched ahead
 def test_dense_layers(rows, inputs, hidden, outputs, activation):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(inputs, hidden), activation(), nn.Linear(hidden, outputs))
@@ -50,6 +51,20 @@ def test_recurrent_layers(kind, inputs, width, lengths):
     state = torch.cat([torch.full((len(lengths), 3), torch.nan), hidden[0, 0], hidden[1, 0]], dim=1)
     found = run_tower(Tower.of([module], column=3), x, state, pieces.sizes)
     assert_same_with_gradients(found, expected, [x, *module.parameters()])
+
+
+@pytest.mark.parametrize("rows", [31, 32])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_one_recurrent_step_of_few_and_of_many_rows(kind, rows):
+    torch.manual_seed(0)
+    module, x, hidden = kind(5, 19), torch.randn(1, rows, 5), torch.randn(1 + (kind is nn.LSTM), 1, rows, 19)
+    outputs, last = module(x, tuple(hidden) if kind is nn.LSTM else hidden[0])
+    state = torch.cat([torch.zeros(rows, 3), *hidden[:, 0]], dim=1).numpy()
+    after = np.zeros_like(state)
+    found = Tower.of([module], column=3).step(x[0].numpy(), state, after)
+    np.testing.assert_allclose(found, outputs[0].detach(), atol=1e-5)
+    expected = torch.cat([torch.zeros(rows, 3), *(part.reshape(rows, 19) for part in last)], dim=1)
+    np.testing.assert_allclose(after, expected.detach(), atol=1e-5)
 
 
 def test_tanh_is_accurate_everywhere_and_keeps_nan():
