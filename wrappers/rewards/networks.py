@@ -20,14 +20,29 @@ IMAGE_FEATURES = 64
 STANDARD_LIMIT = 5.0
 
 
-def channels_first(space: spaces.Space) -> spaces.Space:
-    """The flat space with its images as SB3 turns them, so that a wrapper and its model mean the same networks."""
-    parts = {}
+def channels_first(space: spaces.Space, floats: bool = True) -> spaces.Space:
+    """The flat space with its images as SB3 turns them, so that a wrapper and its model mean the same networks.
+
+    :param floats: Also turn the images of floats that VecNormalize makes of pixels, which SB3 leaves as they are.
+    """
+    parts: dict[str, spaces.Space] = {}
     for key, sensor in ObservationSpec(space).sensors.items():
-        turns = sensor.is_pixels and np.argmin(sensor.shape) != 0
-        parts[key] = spaces.Box(0, 255, (sensor.shape[2], *sensor.shape[:2]), np.uint8) if turns else sensor.space
+        smallest = np.argmin(sensor.shape) if len(sensor.shape) == 3 else 0
+        if (sensor.is_pixels and smallest) or (floats and sensor.dtype.kind == "f" and smallest == 2):
+            low, high = (np.moveaxis(bound, 2, 0) for bound in (sensor.low, sensor.high))
+            parts[key] = spaces.Box(low, high, dtype=sensor.dtype.type)
+        else:
+            parts[key] = sensor.space
     flat = unnamed(parts)
     return spaces.Dict(list(flat.items())) if isinstance(flat, dict) else flat
+
+
+def turned(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A batch of images with their channels where `shape` has them. Anything else is left as it is."""
+    if len(shape) != 3 or array.ndim < 3 or array.shape[-3:] == shape:
+        return array
+    moves = np.moveaxis(array, -1, -3), np.moveaxis(array, -3, -1)
+    return next((moved for moved in moves if moved.shape[-3:] == shape), array)
 
 
 class Steps:
@@ -39,9 +54,9 @@ class Steps:
         if not self.mask.any():
             raise ValueError("The batch holds no steps: its mask is False throughout")
         parts = observations.flatten(batch["obs"])
-        self.obs: Arrays = unnamed(
-            {key: sensor.rows(as_numpy(parts[key])[self.seen])[0] for key, sensor in observations.sensors.items()}
-        )
+        for key, sensor in observations.sensors.items():
+            parts[key] = sensor.rows(turned(as_numpy(parts[key])[self.seen], sensor.shape))[0]
+        self.obs: Arrays = unnamed(parts)
         self.before = (self.seen.cumsum() - 1).reshape(self.seen.shape)[:, :-1][self.mask]
         self.actions = actions.from_env(map_arrays(lambda part: as_numpy(part)[self.mask], batch["actions"]))
 
@@ -56,6 +71,8 @@ class Standardizer(nn.Module):
     """Observations as flat rows: categories one-hot, and the rest in units of their running spread."""
 
     moments: torch.Tensor  # [3, width]: mean, variance, count
+    # For each sensor. It is saved, as a model under VecNormalize states a space of floats for the same bytes.
+    is_pixels: torch.Tensor
 
     def __init__(self, spec: ObservationSpec) -> None:
         super().__init__()
@@ -63,15 +80,22 @@ class Standardizer(nn.Module):
         self.spec, widths = spec, [sensor.width for sensor in sensors]
         self._is_box = np.repeat([isinstance(sensor.space, spaces.Box) for sensor in sensors], widths)
         self.register_buffer("moments", torch.tensor([[0.0], [1.0], [0.0]], dtype=torch.float64).repeat(1, sum(widths)))
+        self.register_buffer("is_pixels", torch.tensor([sensor.is_pixels for sensor in sensors]))
 
     def forward(self, obs: Arrays, learn: bool = False) -> torch.Tensor:
-        rows, moments = self.spec.features(obs), as_numpy(self.moments)
+        rows, moments = self._rows(obs), as_numpy(self.moments)
         if learn:
             mean, variance, count = merge_moments(moments[0], moments[1], moments[2, 0], rows)
             moments = np.stack([mean * self._is_box, np.where(self._is_box, variance, 1), np.full_like(mean, count)])
             self.moments.copy_(torch.from_numpy(moments))
         standard = (rows - moments[0].astype(np.float32)) / np.sqrt(moments[1] + 1e-8).astype(np.float32)
         return torch.as_tensor(standard, device=self.moments.device).clamp_(-STANDARD_LIMIT, STANDARD_LIMIT)
+
+    def _rows(self, obs: Arrays) -> np.ndarray:
+        parts = [sensor.features(named(obs)[key], scale_pixels=False) for key, sensor in self.spec.sensors.items()]
+        for index in np.flatnonzero(as_numpy(self.is_pixels)):
+            parts[index] = parts[index] / np.float32(255)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 class Senses(nn.Module):

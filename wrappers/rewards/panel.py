@@ -1,7 +1,8 @@
 """Several providers, set up, consulted, trained and logged together."""
 
+import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from gymnasium import spaces
 
 from recall_rl.base.arrays import map_arrays, named, unnamed
+from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.rewards.demonstrations import rows_of
-from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of
+from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of, turned
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider
 
 # Fresh steps are learned from this many times, in minibatches of about this many.
@@ -42,16 +44,31 @@ def set_up(
         defaults = {"observation_space": observation_space, "action_space": action_space, "device": device}
         for name, value in defaults.items():  # a subclass need not call the base's `setup`
             vars(provider).setdefault(name, value)
-        return
+        if any(isinstance(one, torch.optim.Optimizer) for one in vars(provider).values()) and not modules_of(
+            [provider]
+        ):
+            warnings.warn(
+                f"{provider.name} has an optimiser, but its get_modules() is empty, so no checkpoint will hold what it "
+                "learns. Return its networks and optimisers there.",
+                stacklevel=2,
+            )
     for own, given in (provider.observation_space, observation_space), (provider.action_space, action_space):
         if shapes_of(own) != shapes_of(given):
             raise ValueError(f"{provider.name} was set up for {own} and cannot serve {given}. Build a new provider.")
+    sensors = ObservationSpec(provider.observation_space).sensors
+    provider._image_shapes = {key: sensor.shape for key, sensor in sensors.items() if len(sensor.shape) == 3}
 
 
 def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -> dict[str, Any]:
     modules: dict[str, Any] = {}
     for provider in providers:
-        for name, module in provider.get_modules().items():
+        if not isinstance(own := provider.get_modules(), Mapping):
+            raise TypeError(f"{provider.name}.get_modules must return a dict by name, not {own!r:.80}")
+        for name, module in own.items():
+            if not (hasattr(module, "state_dict") and hasattr(module, "load_state_dict")):
+                raise TypeError(
+                    f"{provider.name}'s module {name!r} needs state_dict() and load_state_dict() to be saved"
+                )
             if name in modules or name in taken:
                 raise ValueError(f"{provider.name} names a module {name!r}, as another does. Put self.name in the key.")
             modules[name] = module
@@ -61,7 +78,8 @@ def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -
 def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = None) -> np.ndarray:
     """The provider's checked rewards [B, L], zero on the padding. Advances `state` [B, its size] in place."""
     mask = batch["mask"]
-    rewards = as_numpy(provider.evaluate({**batch, "state": state} if provider._state_size else dict(batch)))
+    given = _batch_for(provider, batch) | ({"state": state} if provider._state_size else {})
+    rewards = as_numpy(provider.evaluate(given))
     if rewards.shape != mask.shape or rewards.dtype.kind not in "fiub":
         raise ValueError(
             f"{provider.name}.evaluate must return numbers of shape {mask.shape}, one for each step, "
@@ -71,6 +89,14 @@ def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = Non
     if not np.isfinite(rewards).all():
         raise ValueError(f"{provider.name} gave a NaN or infinite reward. It has not reached the model.")
     return rewards
+
+
+def _batch_for(provider: RewardProvider, batch: Batch) -> dict[str, Any]:
+    """A user's code gets a copy, as other providers read the batch after it."""
+    if type(provider).__module__.startswith(f"{__package__}."):
+        return dict(batch)
+    obs = {key: turned(part, provider._image_shapes.get(key, ())) for key, part in named(batch["obs"]).items()}
+    return {field: map_arrays(np.ndarray.copy, arrays) for field, arrays in {**batch, "obs": unnamed(obs)}.items()}
 
 
 class Report:
@@ -91,8 +117,13 @@ class Report:
                 self._returns[name].extend(totals[ended].tolist())
 
     def update(self, provider: RewardProvider, batch: Batch) -> None:
-        for key, value in (provider.update(batch) or {}).items():
-            self._statistics[f"{provider.name}/{key}"].append(float(value))
+        statistics = provider.update(_batch_for(provider, batch))
+        if not (statistics is None or isinstance(statistics, Mapping)):
+            raise TypeError(f"{provider.name}.update must return a dict of numbers to log, not {statistics!r:.80}")
+        for key, value in (statistics or {}).items():
+            if (number := as_numpy(value)).size != 1 or number.dtype.kind not in "fiub":
+                raise TypeError(f"{provider.name}.update must return one number for {key!r}, not {value!r:.80}")
+            self._statistics[f"{provider.name}/{key}"].append(float(number.item()))
 
     def write(self, logger: Any) -> None:
         for name, returns in self._returns.items():

@@ -15,6 +15,8 @@ Batch: TypeAlias = Mapping[str, Any]
 
 # The name under which the task's own reward is logged.
 EXTRINSIC = "extrinsic"
+# SB3 logs rollout/ep_rew_mean and rollout/ep_len_mean.
+RESERVED_NAMES = EXTRINSIC, "rew", "len"
 
 
 class Configurable:
@@ -48,7 +50,7 @@ class RewardProvider(Configurable):
 
     A batch is a dict of NumPy arrays, as from `EpisodeBuffer.sample_sequences`: raw `obs` [B, L+1, ...], and `actions`,
     `rewards`, `terminated`, `truncated`, `done` and `mask` [B, L, ...]. Each row is a stretch of one episode, and
-    `mask` is False on the padding after it.
+    `mask` is False on the padding after it. Images are laid out as in the space that `setup` was given.
 
     :param strength: The weight of this reward beside the task's.
     :param gamma: Its discount.
@@ -66,6 +68,8 @@ class RewardProvider(Configurable):
     _is_centred = False
     # Whether a fresh rollout is learned from before it is scored.
     _learns_first = False
+    # By sensor, the shape that each image has in `observation_space`, and so in its batches.
+    _image_shapes: Mapping[str, tuple[int, ...]] = {}
 
     def __init__(
         self, strength: float = 1.0, gamma: float = 0.99, learning_rate: float = 3e-4, name: str | None = None
@@ -76,8 +80,8 @@ class RewardProvider(Configurable):
         self.name = type(self).__name__ if name is None else name
         if not (isinstance(self.name, str) and self.name.strip() and self.name.isprintable()):
             raise ValueError(f"name must be a line of text, not {name!r}")
-        if self.name == EXTRINSIC:
-            raise ValueError(f"The name {EXTRINSIC!r} stands for the task's own reward")
+        if self.name in RESERVED_NAMES:
+            raise ValueError(f"The name {self.name!r} stands for the task's own figures in the log")
         self._initial = {key: getattr(self, key) for key in ("strength", "gamma", "learning_rate", "name")}
 
     def setup(

@@ -1,6 +1,7 @@
 """Reward providers for algorithms that know nothing of them."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
@@ -11,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, 
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from recall_rl.wrappers.rewards.callers import is_evaluating, learning_model
+from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.panel import Report, check_providers, joined, modules_of, score, set_up, train
 from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite
 from recall_rl.wrappers.rewards.tape import Step, StepReader, Windows
@@ -43,14 +45,17 @@ class RewardWrapper(VecEnvWrapper):
         self.providers = check_providers(providers)
         self.extrinsic_strength = check_finite("extrinsic_strength", extrinsic_strength, 0)
         self.training = True
+        # As the model will have it, which is the space that `load` sets providers up with.
+        space = channels_first(self.observation_space, floats=False)
         # No model has set a seed yet, and a seeded run must repeat.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             for provider in self.providers:
-                set_up(provider, self.observation_space, self.action_space, "cpu")
+                set_up(provider, space, self.action_space, "cpu")
         self.get_modules()  # refuses two of one name
         self._reader, self._report = StepReader(self.observation_space, self.action_space), Report()
         self._obs: Any = None
+        self._checked_env: int | None = None
         self._starts = np.ones(self.num_envs, np.bool_)
         self._states = [np.zeros((self.num_envs, one._state_size), np.float32) for one in self.providers]
         self._returns = np.zeros((len(self.providers), self.num_envs))
@@ -64,11 +69,28 @@ class RewardWrapper(VecEnvWrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The running episodes and the steps not yet learned from."""
-        return {name: deepcopy(getattr(self, f"_{name}")) for name in _RUN_STATE}
+        providers = {
+            provider.name: {
+                "state": self._states[index],
+                "total": self._returns[index],
+                "window_states": [states[index] for states in self._window_states],
+            }
+            for index, provider in enumerate(self.providers)
+        }
+        return deepcopy({"obs": self._obs, "starts": self._starts, "tape": self._tape, "providers": providers})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in _RUN_STATE:
-            setattr(self, f"_{name}", deepcopy(state[name]))
+        """Providers are matched by name. A new one joins the running episodes with an empty memory."""
+        state = deepcopy(state)
+        self._obs, self._starts, self._tape = state["obs"], state["starts"], state["tape"]
+        self._window_states = [[] for _ in range(0, len(self._tape), WINDOW)]
+        for index, provider in enumerate(self.providers):
+            empty = np.zeros_like(self._states[index])
+            fresh = {"state": empty, "total": 0, "window_states": [empty] * len(self._window_states)}
+            own = state["providers"].get(provider.name, fresh)
+            self._states[index], self._returns[index] = own["state"], own["total"]
+            for states, saved in zip(self._window_states, own["window_states"], strict=True):
+                states.append(saved)
 
     def reset(self) -> VecEnvObs:
         obs = self.venv.reset()
@@ -129,28 +151,50 @@ class RewardWrapper(VecEnvWrapper):
         layers = layers_of(getattr(model, "env", None))
         if self not in layers:
             return
-        if any(isinstance(layer, VecMonitor) for layer in layers[: layers.index(self)]):
+        if self._checked_env != id(model.env):  # not the env itself, which holds this wrapper
+            self._check_outer_layers(layers[: layers.index(self)])
+            self._checked_env = id(model.env)
+        self._report.write(model.logger)
+
+    def _check_outer_layers(self, layers: list[VecEnv]) -> None:
+        if any(isinstance(layer, VecMonitor) for layer in layers):
             raise ValueError(
                 "VecMonitor must go inside RewardWrapper, as RewardWrapper(VecMonitor(venv), providers). "
                 "Outside it, rollout/ep_rew_mean would count the bonus as the task's return."
             )
-        self._report.write(model.logger)
-
-
-_RUN_STATE = ("obs", "starts", "states", "returns", "tape", "window_states")
+        own = shapes_of(self.observation_space), shapes_of(self.action_space)
+        for layer in reversed(layers) if self.providers else ():
+            if (shapes_of(layer.observation_space), shapes_of(layer.action_space)) != own:
+                warnings.warn(
+                    f"{type(layer).__name__} changes the spaces outside RewardWrapper, so this model's checkpoint will "
+                    "load only with an env that is wrapped in just this way. Put it inside RewardWrapper.",
+                    stacklevel=2,
+                )
+                break
 
 
 def find_wrapper(venv: VecEnv | None) -> RewardWrapper | None:
     return next((layer for layer in layers_of(venv) if isinstance(layer, RewardWrapper)), None)
 
 
+def refuse_unknown_providers(wrapper: RewardWrapper, providers: Iterable[RewardProvider]) -> None:
+    """A model's own `providers` replace the wrapper's, so any other there would be dropped."""
+    own = {provider.name for provider in providers}
+    if unknown := [provider.name for provider in wrapper.providers if provider.name not in own]:
+        raise ValueError(
+            f"The env's RewardWrapper has providers that this model was not built with: {unknown}. "
+            "List all that you want in load(..., reward_providers=), or give an env with no RewardWrapper."
+        )
+
+
 def with_rewards(venv: VecEnv, providers: Iterable[RewardProvider], extrinsic_strength: float = 1.0) -> VecEnv:
     """`venv` with these providers, in place of those of any RewardWrapper in it, and inside any VecNormalize."""
-    layers, old = layers_of(venv), find_wrapper(venv)
+    layers, old, providers = layers_of(venv), find_wrapper(venv), check_providers(providers)
     if old is not None:
-        trains = old.training
+        refuse_unknown_providers(old, providers)
+        kept = old.training, old._obs
         RewardWrapper.__init__(old, old.venv, providers, extrinsic_strength=extrinsic_strength)
-        old.training = trains
+        old.training, old._obs = kept
         return venv
     normalizers = [layer for layer in layers if isinstance(layer, VecNormalize)]
     if not normalizers:

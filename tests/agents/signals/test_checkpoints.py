@@ -6,15 +6,17 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import recall_rl
-from recall_rl import GAIL, Cloning, Curiosity, RewardWrapper
-from tests.tasks import quick_model
+from recall_rl import GAIL, RND, Cloning, Curiosity, EpisodicNovelty, RewardWrapper
+from tests.tasks import Anything, quick_model
 from tests.wrappers.rewards.samples import Spy, differences, every_provider, random_demos, tensors
 
 KINDS = "ppo", "sac", "stock ppo", "stock sac"
@@ -100,6 +102,51 @@ def test_a_loaded_model_takes_other_envs_and_more_providers(algo, tmp_path):
     loaded = recall_rl.load(tmp_path / "run.zip", new_env(4), reward_providers=more)
     assert all(torch.equal(saved[key], value) for key, value in tensors(more[1].get_modules()).items())
     assert loaded.learn(64, reset_num_timesteps=False).get_modules()["Module:GAIL"].baseline != 0
+
+
+@pytest.mark.parametrize("kind", ["stock ppo", "ppo"])
+@pytest.mark.parametrize("outer", [VecNormalize, lambda venv: venv], ids=["normalised", "raw"])
+def test_images_mean_the_same_to_a_provider_however_it_is_loaded(kind, outer, tmp_path):
+    def pictures():
+        return Anything(spaces.Box(0, 255, (5, 6, 3), np.uint8))
+
+    shown, spy = random_demos(pictures()), Spy()
+    providers = [RND(hidden_size=8), GAIL(shown, hidden_size=8)]
+    venv = outer(RewardWrapper(make_vec_env(pictures, 8), [*providers, spy]))
+    model = quick_model(kind, venv) if kind == "ppo" else sb3.PPO("MlpPolicy", venv, n_steps=32, n_epochs=1)
+    recall_rl.save(model.learn(1), tmp_path / "run.zip")
+    assert (
+        {batch["obs"].shape[2:] for batch in spy.scored + spy.trained} == {spy.observation_space.shape} == {(3, 5, 6)}
+    )
+    batch = shown.sample_sequences(None, 2, rng=0)
+    alone = recall_rl.load(tmp_path / "run.zip")
+    for loaded in alone, recall_rl.load(tmp_path / "run.zip", make_vec_env(pictures, 8)):
+        for saved, back in zip(providers, loaded.reward_providers, strict=False):
+            np.testing.assert_array_equal(back.evaluate(batch), saved.evaluate(batch))
+    alone.set_env(make_vec_env(pictures, 8))
+    spy = alone.learn(1, reset_num_timesteps=False).reward_providers[2]
+    assert {batch["obs"].shape[2:] for batch in spy.scored} == {spy.observation_space.shape}
+
+
+def test_a_stock_run_resumes_with_other_providers(tmp_path):
+    model = build("stock ppo", [Curiosity(hidden_size=8), EpisodicNovelty(hidden_size=4)]).learn(100)
+    recall_rl.save(model, tmp_path / "run.zip")
+    changed = [EpisodicNovelty(hidden_size=4), GAIL(demos(), memory_size=3), Spy()]
+    loaded = recall_rl.load(tmp_path / "run.zip", new_env(), reward_providers=changed)
+    loaded.learn(0, reset_num_timesteps=False)
+    saved, resumed = (one.env.state_dict()["providers"]["EpisodicNovelty"]["state"] for one in (model, loaded))
+    assert saved.any()
+    np.testing.assert_array_equal(resumed, saved)
+    assert recall_rl.get_modules(loaded.learn(200, reset_num_timesteps=False))["Module:GAIL"].baseline != 0
+
+
+def test_a_loaded_stock_model_drops_no_provider_of_its_env_and_keeps_its_episodes(tmp_path):
+    model = build("stock ppo", [Spy()]).learn(100)
+    recall_rl.save(model, tmp_path / "run.zip")
+    with pytest.raises(ValueError, match=r"not built with: \['RND'\]"):
+        recall_rl.load(tmp_path / "run.zip", RewardWrapper(new_env(), [Spy(), RND()]))
+    recall_rl.load(tmp_path / "run.zip", model.env)
+    assert model.learn(100, reset_num_timesteps=False).num_timesteps == 200
 
 
 if __name__ == "__main__":

@@ -176,7 +176,15 @@ def test_demonstrations_that_do_not_fit_are_refused_with_both_shapes():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("strength", np.inf), ("strength", "1"), ("gamma", 1.5), ("learning_rate", -1), ("name", ""), ("hidden_size", 0)],
+    [
+        ("strength", np.inf),
+        ("strength", "1"),
+        ("gamma", 1.5),
+        ("learning_rate", -1),
+        ("name", ""),
+        ("name", "rew"),
+        ("hidden_size", 0),
+    ],
 )
 def test_bad_arguments_are_named(name, value):
     with pytest.raises(ValueError, match=name):

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 import recall_rl
 from recall_rl import Curiosity, EpisodicNovelty, RewardWrapper
@@ -126,3 +127,47 @@ def test_a_provider_that_has_learned_one_space_refuses_another():
     RewardWrapper(make_vec_env(Stairs), [provider])
     with pytest.raises(ValueError, match="Curiosity was set up for"):
         RewardWrapper(make_vec_env(Anything), [provider])
+
+
+def test_a_function_of_the_user_s_named_evaluate_policy_still_trains():
+    def evaluate_policy():
+        return STOCK["PPO"](RewardWrapper(make_vec_env(Stairs), [Spy(100)])).learn(64)
+
+    assert evaluate_policy().rollout_buffer.rewards.min() > 99
+
+
+def test_a_provider_s_edits_to_its_batch_reach_no_other():
+    def halve(batch):
+        batch["rewards"] *= 0.5
+        return batch["rewards"]
+
+    venv = RewardWrapper(make_vec_env(Stairs), [Spy(halve), Spy(halve, name="Other")], extrinsic_strength=0)
+    assert (run(venv, 3) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("update", 0.5, "Spy.update must return a dict"),
+        ("update", {"loss": np.ones(3)}, "one number for 'loss'"),
+        ("get_modules", [], "must return a dict by name"),
+        ("get_modules", {"Module:Spy": np.ones(3)}, "'Module:Spy' needs state_dict"),
+    ],
+)
+def test_a_method_that_returns_the_wrong_thing_is_named(method, result, message):
+    spy = Spy()
+    setattr(spy, method, lambda *_: result)
+    with pytest.raises(TypeError, match=message):
+        run(RewardWrapper(make_vec_env(Stairs, 8), [spy]), 32)
+
+
+def test_a_provider_that_learns_and_names_no_modules_is_warned():
+    spy = Spy()
+    spy.optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    with pytest.warns(UserWarning, match="no checkpoint will hold"):
+        RewardWrapper(make_vec_env(Stairs), [spy])
+
+
+def test_frames_stacked_outside_are_warned_of():
+    with pytest.warns(UserWarning, match="VecFrameStack changes the spaces"):
+        STOCK["PPO"](VecFrameStack(RewardWrapper(make_vec_env(Stairs), [Spy()]), 2)).learn(64)
