@@ -1,15 +1,17 @@
 """Take demonstrations from an agent."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.evaluation import _MaskTracker, _Player
+from recall_rl.agents.imitation.tutor import check_normalizer
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
@@ -17,7 +19,7 @@ from recall_rl.base.spaces.actions import _nested
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.wrappers.rewards.tape import Step, StepReader
 from recall_rl.wrappers.rewards.wrapper import without_bonus
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 FIELDS = "actions", "rewards", "terminated", "truncated"
 Actor = Callable[[Any, np.ndarray], Any]  # from a batch of observations and their episode starts, to actions
@@ -41,10 +43,14 @@ def record(
     episodes, deterministic = check_integer("episodes", episodes, 1), check_flag("deterministic", deterministic)
     if not (isinstance(agent, Agent) or hasattr(agent, "predict") or callable(agent)):
         raise TypeError(f"Expected an Agent, a model or a function from observation to action, not {agent!r:.80}")
+    # Taken as a mere function, `agent.act` would carry its memory from one episode into the next.
+    owner, method = getattr(agent, "__self__", None), getattr(agent, "__name__", None)
+    if isinstance(owner, Agent | BaseAlgorithm) and method in ("act", "predict"):
+        agent = owner
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(gym.make(env)) if isinstance(env, str) else env
         scaler = unwrap_vec_normalize(source) if isinstance(source, VecEnv) else None
-        source = source if scaler is None else scaler.venv
+        source = source if scaler is None else stack.enter_context(_without(scaler, source))
         venv = _MaskTracker(vectorize(source, monitor=False))
         stack.enter_context(without_bonus(venv))
         if seed is not None:
@@ -52,6 +58,21 @@ def record(
         if isinstance(agent, Agent) or hasattr(agent, "predict"):
             return _play(venv, _model_actor(agent, venv, scaler, deterministic), episodes)
         return _play(venv, _function_actor(agent, source.observation_space, venv), episodes)
+
+
+@contextlib.contextmanager
+def _without(scaler: VecNormalize, venv: Any) -> Iterator[VecEnv]:
+    """`venv` with that layer taken out meanwhile. Those outside it still apply."""
+    if venv is scaler:
+        yield scaler.venv
+        return
+    layers = layers_of(venv)
+    outer = layers[layers.index(scaler) - 1]
+    outer.venv = scaler.venv
+    try:
+        yield venv
+    finally:
+        outer.venv = scaler
 
 
 def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
@@ -88,6 +109,8 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
 def _model_actor(agent: Any, venv: _MaskTracker, scaler: Any, deterministic: bool) -> Actor:
     player, state = _Player(agent, venv), None
     player._normalizer = player._normalizer or Normalizer.of(scaler)
+    if scaler is not None:
+        check_normalizer(Normalizer.of(scaler), venv.observation_space)
 
     def act(obs: Any, starts: np.ndarray) -> Any:
         nonlocal state
@@ -107,19 +130,34 @@ def _function_actor(function: Any, space: gym.Space[Any], venv: VecEnv) -> Actor
             function.reset()
         rows = [named(_row(obs, row)) for row in range(venv.num_envs)]
         actions = [function(_nested(space, iter(row.values()))) for row in rows]
-        return actions if is_hybrid else np.array([_checked(action, venv.action_space) for action in actions])
+        actions = [_checked(action, venv.action_space) for action in actions]
+        return actions if is_hybrid else np.array(actions)
 
     return act
 
 
-def _checked(action: Any, space: Any) -> np.ndarray:
-    """In the space's shape and dtype. A Box takes values beyond its bounds, which many envs clip."""
+def _checked(action: Any, space: gym.Space[Any]) -> Any:
+    try:
+        return _member(action, space)
+    except (ValueError, TypeError, LookupError):
+        raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}") from None
+
+
+def _member(action: Any, space: Any) -> Any:
+    """In the space's shapes and dtypes. A Box takes finite values beyond its bounds, which many envs clip."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _member(action[key], part) for key, part in space.spaces.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(_member(value, part) for value, part in zip(action, space.spaces, strict=True))
     array = np.asarray(action)
-    if array.dtype.kind in "fiub" and array.size == np.prod(space.shape):
-        member = array.astype(space.dtype).reshape(space.shape)
-        if isinstance(space, gym.spaces.Box) or (space.contains(member) and np.array_equal(member.flat, array.flat)):
-            return member
-    raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}")
+    if array.dtype.kind not in "fiub" or not np.isfinite(array).all():
+        raise ValueError
+    member = array.astype(space.dtype).reshape(space.shape)
+    if isinstance(space, gym.spaces.Box):
+        return member
+    if not (space.contains(member) and np.array_equal(member.flat, array.flat)):
+        raise ValueError
+    return member[()]
 
 
 def _row(arrays: Any, row: int) -> Any:

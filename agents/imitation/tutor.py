@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation.losses import Lesson, cloning_loss
@@ -12,7 +13,9 @@ from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.policies.encoder import Encoder
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays, named
+from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.pieces import Pieces
+from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations
 from recall_rl.wrappers.rewards.provider import check_finite
@@ -65,7 +68,7 @@ class Tutor:
             return map_arrays(lambda array: array[owners, pieces.steps], arrays)
 
         obs, normalize = packed(batch["obs"]), model._normalizer()
-        masks = packed(batch["action_masks"]) if "action_masks" in batch else None
+        masks = packed(batch["action_masks"]) if model.use_masking and "action_masks" in batch else None
         return Lesson(
             pieces,
             obs if normalize is None else normalize(obs),
@@ -80,6 +83,7 @@ def pretrain(model: Any, demos: Demos, gradient_steps: int | None, batch_size: i
     learning_rate = check_finite("learning_rate", learning_rate, 0)
     if getattr(model, "framework", "torch") != "torch":
         raise ValueError('pretrain needs framework="torch"')
+    check_normalizer(model._normalizer(), model.observation_space)
     tutor = Tutor(model, demos)
     if gradient_steps is None:
         gradient_steps = max(FEWEST_PRETRAINING_STEPS, PRETRAINING_PASSES * tutor.demos.steps // batch_size)
@@ -88,6 +92,16 @@ def pretrain(model: Any, demos: Demos, gradient_steps: int | None, batch_size: i
     loss = tutor.teach(model, rates.tolist(), batch_size)
     if model.verbose >= 1:
         print(f"Cloned {tutor.demos.steps} steps in {gradient_steps} updates, with a mean loss of {loss:.3g}")
+
+
+def check_normalizer(normalizer: Normalizer | None, observation_space: spaces.Space) -> None:
+    """Demonstrations are raw, so it must be able to turn them into what the policy sees."""
+    shapes = {key: sensor.shape for key, sensor in ObservationSpec(observation_space).sensors.items()}
+    if normalizer is not None and any(shapes.get(key) != mean.shape for key, mean in normalizer.means.items()):
+        raise ValueError(
+            "A wrapper outside VecNormalize, such as VecFrameStack, changes the observations, so raw demonstrations "
+            "cannot be matched with what the policy sees. Put that wrapper inside VecNormalize."
+        )
 
 
 def _start_statistics(model: Any, demos: Demonstrations) -> None:

@@ -7,11 +7,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from recall_rl.agents.algorithm import Algorithm
 from recall_rl.agents.imitation.cloning import Cloning
-from recall_rl.agents.imitation.tutor import Tutor, pretrain
+from recall_rl.agents.imitation.tutor import Tutor, check_normalizer, pretrain
 from recall_rl.episodes.demos.fit import Demos
+from recall_rl.wrappers.rewards.gail import GAIL
 from recall_rl.wrappers.rewards.panel import check_providers, modules_of, set_up
 from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite
-from recall_rl.wrappers.rewards.wrapper import find_wrapper
+from recall_rl.wrappers.rewards.wrapper import find_wrapper, refuse_unknown_providers
 
 
 class GuidedAlgorithm(Algorithm):
@@ -20,6 +21,7 @@ class GuidedAlgorithm(Algorithm):
     cloning: Cloning | None
     _signals: Any = None  # the providers' value heads, if there are providers
     _tutor: Tutor | None = None
+    _built_cloning: Cloning | None = None  # whose demonstrations the tutor has
 
     def pretrain(
         self, demos: Demos, *, gradient_steps: int | None = None, batch_size: int = 256, learning_rate: float = 3e-3
@@ -59,7 +61,7 @@ class GuidedAlgorithm(Algorithm):
             set_up(provider, self.observation_space, self.action_space, self.device)
         self._signals = self._make_signals() if self.reward_providers else None
         if self.cloning is not None:
-            self._tutor = Tutor(self, self.cloning.demos)
+            self._tutor, self._built_cloning = Tutor(self, self.cloning.demos), self.cloning
             self.cloning.demos = self._tutor.demos.buffer  # a copy, so what is saved is what was learned from
         self.get_modules()  # refuses two of one name
 
@@ -92,19 +94,16 @@ class GuidedAlgorithm(Algorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         built = [] if self._signals is None else self._signals.providers
-        if list(self.reward_providers or ()) != built or (self.cloning is not None and self._tutor is None):
+        if list(self.reward_providers or ()) != built or self.cloning not in (None, self._built_cloning):
             raise ValueError(
                 "reward_providers and cloning cannot change once a model is built. Save it, and pass the new ones to "
                 "load(), or to a new model with init_path=."
             )
         if (wrapper := find_wrapper(self.env)) is not None:
-            own = {provider.name for provider in self.reward_providers}
-            if unknown := [provider.name for provider in wrapper.providers if provider.name not in own]:
-                raise ValueError(
-                    f"The env's RewardWrapper has providers that this model was not built with: {unknown}. "
-                    "Pass them as reward_providers= to load(), or build a new model on this env with init_path=."
-                )
+            refuse_unknown_providers(wrapper, built)
+        if self.cloning is not None or any(isinstance(provider, GAIL) for provider in built):
+            check_normalizer(self._normalizer(), self.observation_space)
         return super()._setup_learn(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_signals", "_tutor"]
+        return [*super()._excluded_save_params(), "_signals", "_tutor", "_built_cloning"]

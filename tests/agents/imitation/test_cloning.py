@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import recall_rl
 from benchmarks.imitation import Walker
@@ -115,3 +115,29 @@ def test_bad_arguments_are_named(algo):
     for name in "strength", "steps":
         with pytest.raises(ValueError, match=name):
             Cloning(demos, **{name: -1})
+
+
+@both
+def test_a_model_that_ignores_masks_learns_to_avoid_what_they_forbade(algo):
+    env, demos = Anything(), recall_rl.EpisodeBuffer()
+    demos.add_episode(np.zeros((2, 3)), [2], [0], [True], [False], action_masks=[[False, False, True]])
+    model = quick_model(algo, env, use_masking=False).pretrain(demos, gradient_steps=40, learning_rate=0.1)
+    assert (model.predict(np.zeros((30, 3)))[0] == 2).all()
+
+
+def test_other_demonstrations_cannot_be_swapped_in_unnoticed():
+    env, demos = walker()
+    model = quick_model("ppo", env, cloning=Cloning(demos))
+    model.cloning = Cloning(random_demos(env))
+    with pytest.raises(ValueError, match="cannot change"):
+        model.learn(1)
+
+
+@pytest.mark.parametrize("use", ["cloning", "pretrain", "GAIL"])
+def test_frames_stacked_outside_vec_normalize_are_refused(use):
+    venv = VecFrameStack(VecNormalize(make_vec_env(Anything)), 2)
+    demos = random_demos(venv)
+    options = {"cloning": {"cloning": Cloning(demos)}, "GAIL": {"reward_providers": [recall_rl.GAIL(demos)]}}
+    model = quick_model("ppo", venv, **options.get(use, {}))
+    with pytest.raises(ValueError, match="inside VecNormalize"):
+        model.pretrain(demos) if use == "pretrain" else model.learn(1)

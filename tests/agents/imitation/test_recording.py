@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from recall_rl import RewardWrapper, record
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates, quick_model
@@ -74,3 +74,28 @@ def test_a_seed_repeats_the_episodes_of_an_id():
 def test_bad_input_is_named(agent, episodes, error, message):
     with pytest.raises(error, match=message):
         record("CartPole-v1", agent, episodes)
+
+
+@pytest.mark.parametrize("method", ["act", "predict"])
+def test_an_agent_s_method_starts_each_episode_with_an_empty_memory(method):
+    model = quick_model("ppo", Stairs())
+    wanted = record(Stairs(), model, 1).episodes[0].actions
+    function = model.agent().act if method == "act" else model.predict
+    np.testing.assert_allclose(record(Stairs(), function, 2).episodes[1].actions, wanted, atol=1e-7)
+
+
+def test_wrappers_outside_vec_normalize_still_apply():
+    venv = VecFrameStack(scaler := VecNormalize(make_vec_env(Stairs)), 2)
+    episode = record(venv, lambda obs: obs[:1], 1).episodes[0]
+    assert episode.obs.tolist() == [[0, 0], [0, 1], [1, 2], [2, 3], [3, 4], [4, 5000]]
+    with pytest.raises(ValueError, match="inside VecNormalize"):
+        record(venv, quick_model("ppo", venv), 1)
+    assert venv.venv is scaler
+
+
+@pytest.mark.parametrize(
+    "action", [(1.5, [3, 3], [0, 1]), (0, [3, 3], [0, 1]), (1, [3, np.nan], [0, 1]), (1, [3, 3]), None, {"a": 1}]
+)
+def test_each_part_of_a_hybrid_action_is_checked(action):
+    with pytest.raises(ValueError, match="not an action of"):
+        record(Anything(action_space=ACTION_SPACES["hybrid tuple"]), lambda obs: action, 1)
