@@ -2,20 +2,25 @@
 
 import copy
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.wrappers.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
 from recall_rl.wrappers.self_play.table import Table, check_result, open_tables
 from recall_rl.wrappers.self_play.teams import Lineup, Team, find_teams, team_index
 
 TABLES = 16  # games in one batch
+LONG_GAME = 10_000  # steps
 
 
 class Score(NamedTuple):
@@ -58,6 +63,12 @@ def play(
     finally:
         for table in tables:
             table.game.close()
+    if scores[None] == games:
+        warnings.warn(
+            "Every game was truncated, so none has a result. If the game is decided when its time runs out, "
+            "it should end by termination.",
+            stacklevel=2,
+        )
     return Score(scores[1.0], scores[0.5], scores[0.0])
 
 
@@ -97,9 +108,11 @@ def _open(agent: Any, rng: np.random.Generator) -> Any:
         return agent
     if hasattr(agent, "agent"):
         return agent.agent()
+    if isinstance(agent, BaseAlgorithm):
+        return snapshot(agent.policy, normalizer_of(agent))
     if agent is None or callable(agent):
         return agent
-    raise TypeError(f"Expected an Agent, one of Recall's models, a path, a function or None, not {agent!r:.80}")
+    raise TypeError(f"Expected an Agent, a model, a path, a function or None, not {agent!r:.80}")
 
 
 def _player(agent: Any, team: Team, deterministic: bool) -> Player:
@@ -116,18 +129,27 @@ def _run(
     """Every game that starts is finished, or short ones would be overrepresented."""
     scores: Counter[float | None] = Counter()
     running: dict[Table, list[Player]] = {}
-    started = 0
+    steps: dict[Table, int] = {}
+    started, has_warned = 0, False
     while started < games or running:
         for table in tables:
             if table not in running and started < games:
                 running[table] = pair = pairings[started % len(pairings)]
                 table.reset(int(rng.integers(2**31)) if started < len(tables) else None)
                 table.players = {seat: player for player in pair for seat in player.team.seats}
-                started += 1
+                started, steps[table] = started + 1, 0
         for table, moves in choose_moves(list(running), rng).items():
             if moves:
                 table.step(moves)
             if not table.waiting:
                 first, second = running.pop(table)
                 scores[table.score(first.team, second.team, result)] += 1
+            steps[table] += 1
+            if steps[table] > LONG_GAME and not has_warned:
+                has_warned = True
+                warnings.warn(
+                    f"A game has lasted over {LONG_GAME:,} steps, and play waits for its end. "
+                    "If its players can stall, give the game a time limit, or try deterministic=False.",
+                    stacklevel=3,
+                )
     return scores

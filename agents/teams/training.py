@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.agents.algorithm import Algorithm
-from recall_rl.base.arguments import check_integer
+from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.wrappers.self_play.league import League
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
 
@@ -19,22 +19,21 @@ def train_teams(
     total_timesteps: int,
     team_change: int | None = None,
     *,
-    callbacks: Sequence[MaybeCallback] | None = None,
+    callbacks: Sequence[MaybeCallback] | Mapping[str, MaybeCallback] | None = None,
 ) -> None:
     """Each model learns in turn against snapshots of the other. Another call goes on where the last one stopped.
 
     :param models: Two, each with a `SelfPlay` env for its own `team`. The first takes the first turn.
     :param total_timesteps: How many more steps each model learns for.
     :param team_change: The steps in one turn, rounded up to whole rollouts. By default, five times `save_steps`.
-    :param callbacks: One for each model, as `learn` takes it. One that stops its model stops both.
+    :param callbacks: A pair or a dict by team, of what `learn` takes. One that stops its model stops both.
     """
-    check_integer("total_timesteps", total_timesteps, 0)
+    total_timesteps = _check_steps("total_timesteps", total_timesteps, 0)
     if team_change is not None:
-        check_integer("team_change", team_change, 1)
-    if callbacks is not None and (not isinstance(callbacks, Sequence) or len(callbacks) != 2):
-        raise ValueError(f"callbacks must be a pair, with a callback or None for each model, not {callbacks!r:.80}")
+        team_change = _check_steps("team_change", team_change, 1)
     pair, envs = _check_models(models)
     names, leagues = [env._team.name for env in envs], [env._league for env in envs]
+    watchers = _check_callbacks(callbacks, names)
     for model, env, rival in zip(pair, envs, reversed(leagues), strict=True):
         env._attach(model, rival)
 
@@ -42,13 +41,16 @@ def train_teams(
     latest = max((league.progress for league in leagues), key=lambda progress: progress.turn)
     turn, side = latest.turn, names.index(latest.learning_team) if latest.learning_team in names else 0
     ends = [model.num_timesteps + total_timesteps for model in pair]
+    has_begun = [False, False]
     _announce(leagues, turn, names[side])
     while any(left := [max(0, end - model.num_timesteps) for model, end in zip(pair, ends, strict=True)]):
         league = leagues[side]
         length = team_change or SAVES_PER_TURN * league.settings.save_steps
         steps = min(left[side], length - league.progress.steps_in_turn)
-        if steps > 0 and not _learn(pair[side], steps, ends[side], callbacks and callbacks[side], names[side]):
-            return
+        if steps > 0:
+            if not _learn(pair[side], steps, ends[side], watchers[side], names[side], keeps_logger=has_begun[side]):
+                return
+            has_begun[side] = True
         if league.progress.steps_in_turn >= length or left[1 - side]:
             turn, side = turn + 1, 1 - side
             _announce(leagues, turn, names[side])
@@ -72,18 +74,44 @@ class _Watch(CallbackList):
         return not self.has_stopped
 
 
-def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
+def _learn(model: Any, steps: int, end: int, callback: Any, name: str, keeps_logger: bool) -> bool:
     """False if a callback stopped it."""
     watch = None
     if callback is not None:
         given = callback if isinstance(callback, list) else [callback]
         watch = _Watch([one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given])
     model._schedule_end = end  # schedules span the whole run, not one turn
+    # `learn` would open a new logger, and lose what the last turn's final update has recorded in the old one.
+    kept = model.logger if keeps_logger and not model._custom_logger else None
+    if kept is not None:
+        model.set_logger(kept)
     try:
         model.learn(steps, watch, tb_log_name=name, reset_num_timesteps=model.num_timesteps == 0)
     finally:
         del model._schedule_end
+        if kept is not None and model.logger is kept:
+            model._custom_logger = False
     return watch is None or not watch.has_stopped
+
+
+def _check_steps(name: str, steps: object, minimum: int) -> int:
+    """Takes 5e5, as `learn` does."""
+    return check_integer(name, int(steps) if isinstance(steps, float) and steps.is_integer() else steps, minimum)
+
+
+def _check_callbacks(callbacks: Any, names: list[str]) -> Sequence[MaybeCallback]:
+    if callbacks is None:
+        return None, None
+    if isinstance(callbacks, Mapping):
+        by_name = {str(team): callback for team, callback in callbacks.items()}
+        for team in by_name.keys() - names:
+            raise ValueError(f"In callbacks: {unknown_name('team', team, names)}")
+        return [by_name.get(name) for name in names]
+    if not isinstance(callbacks, Sequence) or len(callbacks) != 2:
+        raise ValueError(
+            f"callbacks must be a pair, with one or None for each model, or a dict by team, not {callbacks!r:.80}"
+        )
+    return callbacks
 
 
 def _check_models(models: Any) -> tuple[list[Any], list[SelfPlay]]:

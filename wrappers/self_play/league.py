@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -58,13 +59,14 @@ class Opponent(NamedTuple):
 class League:
     """All of self-play that outlives a game, and so the module that a checkpoint holds."""
 
+    rival: "League | None"  # the other team's, when each has a model
     # For games that start now; None until one does.
     _opponent: Opponent | None
     _teammate: Snapshot | None
 
     def __init__(self, settings: Settings) -> None:
+        self.team: str | None = None  # the learner's, unless it plays for both
         self.settings, self.rng = settings, np.random.default_rng()
-        self.rival: League | None = None  # the other team's, when each has a model
         self._is_restored = False
         self._start_afresh()
 
@@ -72,9 +74,12 @@ class League:
     def opponents(self) -> Pool:
         return (self.rival or self).pool
 
-    def attach(self, model: Any, rival: "League | None") -> None:
+    def is_stranger(self, model: Any) -> bool:
         """Another model than the last starts a league of its own, unless it came with one."""
-        if self.pool.model is not None and self.pool.model is not model and not self._is_restored:
+        return self.pool.model is not None and self.pool.model is not model and not self._is_restored
+
+    def attach(self, model: Any, rival: "League | None") -> None:
+        if self.is_stranger(model):
             self._start_afresh()
         self.pool.model, self._is_restored = model, False
         if not self.pool.snapshots:
@@ -150,6 +155,7 @@ class League:
     def state_dict(self) -> dict[str, Any]:
         return {
             "version": VERSION,
+            "team": self.team,
             "pool": self.pool.state_dict(),
             "progress": asdict(self.progress),
             "opponent": self._opponent and self._opponent.state_dict(),
@@ -162,13 +168,22 @@ class League:
             raise ValueError(f"This self-play state has version {state['version']}, and needs a newer Recall")
         self.pool.load_state_dict(state["pool"])
         self.progress = Progress(**state["progress"])
+        # Given both sides to play, one team's model leaves the other behind, and goes on against its own past.
+        self._had_rival = bool(state["has_rival"]) and self.team is not None
+        if not self._had_rival:
+            self.rival = None
+        elif state["team"] != self.team:
+            warnings.warn(
+                f"This model learnt to play for team {state['team']!r}, but its new env has team={self.team!r}",
+                stacklevel=2,
+            )
         self._opponent = None
-        if opponent := state["opponent"]:
+        if (opponent := state["opponent"]) and self._had_rival == bool(state["has_rival"]):
             self._opponent = Opponent(self.known(Snapshot.of(opponent["snapshot"]), False), bool(opponent["is_latest"]))
         self._teammate = state["teammate"] and Snapshot.of(state["teammate"])
-        self._had_rival, self._is_restored = bool(state["has_rival"]), True
+        self._is_restored = True
 
     def _start_afresh(self) -> None:
         self.pool = Pool(min(int(self.settings.window), sys.maxsize), float(self.settings.initial_elo))
         self.progress, self._had_rival = Progress(), False
-        self._opponent = self._teammate = None
+        self.rival = self._opponent = self._teammate = None

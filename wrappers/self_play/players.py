@@ -17,8 +17,12 @@ class Player:
     def __init__(self, team: Team) -> None:
         self.team = team
 
-    def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> Any:
-        return self.team.actions.to_env(self.team.actions.random(len(seats), masks, rng))
+    def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
+        """For each seat, an action as the game takes it."""
+        return self._split(self.team.actions.to_env(self.team.actions.random(len(seats), masks, rng)))
+
+    def _split(self, batch: Any) -> list[Any]:
+        return [self.team.actions.single(batch[row : row + 1]) for row in range(len(batch))]
 
 
 class AgentPlayer(Player):
@@ -29,14 +33,14 @@ class AgentPlayer(Player):
         self.agent, self._deterministic = agent, deterministic
         self._blank = np.zeros(agent._policy.state_size, np.float32)
 
-    def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> Any:
+    def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
         observations = [table.observations[seat] for table, seat in seats]
         batch = self.team.stack(observations, [table.index for table, _ in seats])
         self.agent._state = np.array([table.memories.get(seat, self._blank) for table, seat in seats])
         actions = self.agent.act(batch, masks, self._deterministic)
         for (table, seat), memory in zip(seats, self.agent._state, strict=True):
             table.memories[seat] = memory
-        return actions
+        return self._split(actions)
 
 
 def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Table, dict[Any, Any]]:
@@ -54,10 +58,10 @@ def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Tabl
             actions = player.act(seats, masks, rng)
         except Exception as error:
             where = [f"{seat} of game {table.index}" for table, seat in seats]
-            error.add_note(f"Raised while choosing moves for team {player.team.name!r}. The rows were: {where!r:.300}")
+            error.add_note(f"Raised while choosing a batch of moves. Its rows were: {where!r:.300}")
             raise
-        for row, (table, seat) in enumerate(seats):
-            moves[table][seat] = player.team.actions.single(actions[row : row + 1])
+        for (table, seat), action in zip(seats, actions, strict=True):
+            moves[table][seat] = action
     return moves
 
 

@@ -1,7 +1,7 @@
 """One running game, the same to its users whether it is parallel or turn-based."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -12,6 +12,7 @@ from recall_rl.wrappers.self_play.teams import Team
 
 RESULTS = ("final_reward", "return")
 _STATE = ("waiting", "left", "observations", "infos", "rewards", "returns", "moved", "memories")
+_RESET, _STEP = ("observations", "infos"), ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class Table:
@@ -38,7 +39,7 @@ class Table:
         if self.is_turn_based:
             self._find_turn()
         else:
-            self.observations, self.infos = dict(outcome[0]), dict(outcome[1])
+            self.observations, self.infos = map(dict, _checked("reset", outcome, _RESET))
             self.waiting = list(self.game.agents)
 
     def step(self, moves: dict[Any, Any]) -> None:
@@ -51,7 +52,7 @@ class Table:
             self.game.step(moves[self.waiting[0]])
             self._find_turn()
             return
-        observations, rewards, terminations, truncations, infos = self.game.step(moves)
+        observations, rewards, terminations, truncations, infos = _checked("step", self.game.step(moves), _STEP)
         self.observations.update(observations)
         self.infos.update(dict.fromkeys(observations, {}) | infos)  # noqa: RUF024
         for seat, reward in rewards.items():
@@ -112,6 +113,19 @@ class Table:
         if goes_on := any(other not in self.left for other in self.game.agents):  # and it may reuse its arrays
             self.observations[seat] = _copy(self.observations.get(seat))
         return goes_on
+
+
+def _checked(method: str, outcome: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(outcome, tuple | list) and len(outcome) == len(names):
+        for part in outcome:
+            if type(part) is not dict and not isinstance(part, Mapping):  # the first test is much the quicker
+                break
+        else:
+            return outcome
+    raise TypeError(
+        f"A parallel game's {method}() must return ({', '.join(names)}), each a dict by agent, not {outcome!r:.200}. "
+        "A turn-based game must be an AECEnv."
+    )
 
 
 def _copy(observation: Any) -> Any:

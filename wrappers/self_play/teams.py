@@ -9,7 +9,7 @@ import numpy as np
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.arrays import Arrays, unnamed
-from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_keys
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.masks import METHOD
 from recall_rl.wrappers.vectorize import _converted
@@ -31,6 +31,7 @@ class Team:
                 )
         self.observations, self.actions = ObservationSpec(self.spaces[0]), ActionSpec(self.spaces[1])
         self._everything = np.ones(self.actions.mask_size, np.bool_)
+        self._mask_keys = mask_keys(self.observations.sensors)
 
     def stack(self, observations: Sequence[Any], envs: Sequence[int]) -> Arrays:
         """The games' own observations as a new flat batch. `envs` numbers them, for messages."""
@@ -40,9 +41,18 @@ class Team:
 
     def masks(self, observations: Sequence[Any], infos: Sequence[dict[str, Any]]) -> np.ndarray:
         """Bool [n, mask_size], from each observation or else its info."""
-        found = [_find_mask(observation, info) for observation, info in zip(observations, infos, strict=True)]
+        found = [self._find_mask(observation, info) for observation, info in zip(observations, infos, strict=True)]
         masks = self.actions.masks([self._everything if mask is None else mask for mask in found], len(found))
         return np.ones((len(found), self.actions.mask_size), np.bool_) if masks is None else masks
+
+    def _find_mask(self, observation: Any, info: dict[str, Any]) -> Any:
+        """Wherever `MaskReader` would find the learner's."""
+        if self._mask_keys and self._mask_keys != [MASK_KEY]:  # under the plural, or in a part for each branch
+            parts = self.observations.flatten(observation)
+            return np.concatenate([np.ravel(parts[key]) for key in self._mask_keys])
+        if isinstance(observation, Mapping) and MASK_KEY in observation:
+            return observation[MASK_KEY]
+        return info.get(MASK_KEY, info.get(METHOD))
 
 
 def _stack(sensor: Sensor, values: list[Any], envs: Sequence[int]) -> np.ndarray:
@@ -55,12 +65,6 @@ def _stack(sensor: Sensor, values: list[Any], envs: Sequence[int]) -> np.ndarray
     except ValueError:  # their shapes differ
         pass
     return np.array([_converted(sensor, value, env) for value, env in zip(values, envs, strict=True)], sensor.dtype)
-
-
-def _find_mask(observation: Any, info: dict[str, Any]) -> Any:
-    if isinstance(observation, dict) and MASK_KEY in observation:
-        return observation[MASK_KEY]
-    return info.get(MASK_KEY, info.get(METHOD))
 
 
 def find_teams(game: Any, lineup: Lineup | None) -> tuple[Team, Team]:

@@ -67,6 +67,7 @@ class SelfPlay(VecEnv):
             )
         self._sides = (0, 1) if team is None else (team_index(self._teams, team),)
         self._team = self._teams[self._sides[0]]
+        self._league.team = None if team is None else self._team.name
         self._matches: list[Match] = []
         self._players: dict[tuple[Snapshot | None, Team], Player] = {}
         self._started = time.time()
@@ -172,7 +173,8 @@ class SelfPlay(VecEnv):
     def _attach(self, model: Any, rival: League | None = None) -> None:
         """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
         league = self._league
-        if rival is None and (league.lacks_rival or not (league.rival or self._is_symmetric)):
+        has_rival = rival is not None or (league.rival is not None and not league.is_stranger(model))
+        if not has_rival and (league.lacks_rival or not self._is_symmetric):
             raise ValueError(
                 f"Team {self._team.name!r} needs the other team's model as its opponent. "
                 "Pass both models to train_teams instead of calling learn."

@@ -4,9 +4,13 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.self_play_games import Chests
 from recall_rl import Agent, SelfPlay, play
+from recall_rl.agents.teams import matches
+from tests.tasks import ACTION_SPACES
 from tests.wrappers.self_play.games import InTurn, Together, both_algorithms, both_kinds, ppo
 
 A_WINS = [{}, {}, {}, {"a": 1, "b": -1}]
@@ -22,8 +26,35 @@ def test_a_pair_changes_sides_and_a_dict_does_not(kind):
 
 def test_draws_and_truncated_games():
     assert play(Together, [None, None], 7) == (0, 7, 0)
-    assert play(partial(Together, pay=A_WINS, truncates=True), [None, None], 7) == (0, 0, 0)
+    with pytest.warns(UserWarning, match="Every game was truncated"):
+        assert play(partial(Together, pay=A_WINS, truncates=True), [None, None], 7) == (0, 0, 0)
     assert play(partial(Together, pay=A_WINS[::-1]), {"a": None, "b": None}, 7, result="return") == (7, 0, 0)
+
+
+def test_a_game_that_may_never_end_is_pointed_out_once(monkeypatch, recwarn):
+    monkeypatch.setattr(matches, "LONG_GAME", 4)
+    play(Together, [None, None], 40)
+    assert not recwarn
+    assert play(partial(Together, pay=[{}] * 6), [None, None], 40) == (0, 40, 0)
+    assert ["lasted over 4 steps" in str(warning.message) for warning in recwarn] == [True]
+
+
+@both_kinds
+@pytest.mark.parametrize("name", ["box", "scalar box", "multidiscrete", "hybrid nested"])
+def test_a_functions_action_reaches_the_game_as_it_is(kind, name):
+    game, action = kind(actions=ACTION_SPACES[name]), ACTION_SPACES[name].sample()
+    play(lambda: game, {"a": lambda observation, mask: action, "b": None}, 1)
+    assert {made is action for agent, _, made in game.history[0] if agent == "a"} == {True}
+
+
+def test_a_stock_model_plays_with_its_normalisation():
+    env = VecNormalize(SelfPlay(Together, 1))
+    env.obs_rms.mean += 4.5
+    model, game = PPO("MlpPolicy", env, n_steps=64, seed=0, device="cpu"), Together(pay=[{}] * 20)
+    play(lambda: game, {"a": model, "b": None}, 1, seed=0)
+    views, actions = map(np.array, zip(*[move[1:] for move in game.history[0] if move[0] == "a"], strict=True))
+    normalized, raw = (model.predict(obs, deterministic=True)[0].tolist() for obs in (env.normalize_obs(views), views))
+    assert actions.tolist() == normalized != raw
 
 
 def test_scripted_players_in_tic_tac_toe():

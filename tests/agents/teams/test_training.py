@@ -72,6 +72,22 @@ def test_a_callback_stops_both(last_step):
     assert [model.num_timesteps for model in models] == [32, last_step]
 
 
+def test_callbacks_can_be_by_team_and_steps_can_be_floats():
+    models, seen = {team: ppo(env_for(team)) for team in "ba"}, []
+    train_teams(models, 64.0, 32.0, callbacks={"a": lambda *_: seen.append(models["b"].num_timesteps) or True})
+    assert seen == [32] * 16 + [64] * 16
+    with pytest.raises(ValueError, match="Unknown team 'c'"):
+        train_teams(models, 1, callbacks={"c": None})
+
+
+def test_an_update_at_the_end_of_a_turn_is_logged_in_the_next(capsys):
+    models = [ppo(env_for("a"), verbose=1), ppo(env_for("b"))]
+    train_teams(models, 96, 32)
+    assert capsys.readouterr().out.count("n_updates") == 2  # as in one `learn` of three rollouts
+    logger = models[0].logger
+    assert models[0].learn(0).logger is not logger
+
+
 def test_the_learning_team_survives_a_resume(tmp_path):
     models = [ppo(env_for(team)) for team in "ab"]
     train_teams(models, 1000, 96, callbacks=[None, lambda *_: models[1].num_timesteps < 64])
@@ -88,6 +104,31 @@ def test_a_teams_checkpoint_does_not_silently_play_itself(tmp_path):
     models[0].save(tmp_path / "a.zip")
     with pytest.raises(ValueError, match="needs the other team's model"):
         recall_rl.load(tmp_path / "a.zip", env=env_for("a", Together)).learn(1)
+
+
+def test_a_teams_checkpoint_warns_in_the_other_seat_and_may_take_both(tmp_path):
+    models = [ppo(env_for(team, Together, play_against_latest_model_ratio=1)) for team in "ab"]
+    train_teams(models, 32)
+    models[1].save(path := tmp_path / "b.zip")
+    with pytest.warns(UserWarning, match="learnt to play for team 'b', but its new env has team='a'"):
+        recall_rl.load(path, env=env_for("a", Together))
+    alone = recall_rl.load(path, env=env_for(None, Together, play_against_latest_model_ratio=1)).learn(0)
+    opponent = alone.env._matches[0].opponent.snapshot
+    np.testing.assert_array_equal(
+        np.concatenate([w.numpy().ravel() for w in opponent.weights.values()]), weights(models[1])
+    )
+
+
+def test_a_new_model_on_a_teams_env_does_not_inherit_its_rival():
+    game = partial(UNEVEN, sizes=None)
+    first, second = models = [ppo(env_for(team, game, play_against_latest_model_ratio=1)) for team in "ab"]
+    train_teams(models, 32)
+    elo = second.env.elo
+    assert ppo(first.env).learn(32).env.elo > 1200
+    assert second.env.elo == elo
+    train_teams(models := [ppo(env_for(team)) for team in "ab"], 0)
+    with pytest.raises(ValueError, match="needs the other team's model"):
+        ppo(models[0].env).learn(1)
 
 
 class Signal(Together):

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pettingzoo
 import pytest
+from gymnasium import spaces
 from pettingzoo.test import api_test, parallel_api_test
 from stable_baselines3.common.vec_env import VecFrameStack
 
@@ -103,6 +104,23 @@ def test_masks_apply_to_both_sides(kind, build, masks):
 
 
 @both_kinds
+@pytest.mark.parametrize("key", ["action_mask", "action_masks"])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_opponents_obey_every_form_of_mask_that_the_learner_does(kind, key, in_parts):
+    class Renamed(kind):
+        def observation_space(self, agent):
+            return spaces.Dict({key: spaces.Dict(move=spaces.MultiBinary(4)) if in_parts else spaces.MultiBinary(4)})
+
+        def _deal(self):
+            super()._deal()
+            self.views = {agent: {key: {"move": mask} if in_parts else mask} for agent, mask in self.allowed.items()}
+
+    env = SelfPlay(partial(Renamed, masks="observation"), 2)
+    ppo(env).learn(32)  # the game raises at a forbidden move
+    assert env.action_masks().sum(axis=1).tolist() == [2, 2]
+
+
+@both_kinds
 def test_the_learner_takes_every_seat_of_larger_teams_in_turn(kind):
     env = SelfPlay(partial(kind, agents=RED_AND_BLUE, pay=[{}] * 5, masks="info"), 1)
     attached(env)
@@ -120,7 +138,7 @@ def test_other_spaces(given):
         def step(self, actions):  # a VecEnv's batch cannot hold arrays with no axes
             return super().step({k: np.asarray(v) if isinstance(v, np.floating) else v for k, v in actions.items()})
 
-    model = recall_rl.make(SelfPlay(partial(Lenient, **given), 2), memory_size=8, n_epochs=1).learn(1)
+    model = recall_rl.make(SelfPlay(partial(Lenient, **given), 2), memory_size=8, n_steps=32, n_epochs=1).learn(1)
     assert model.env.unwrapped._league.progress.draws == 16
 
 
@@ -200,3 +218,21 @@ def test_misuse_is_named():
         attached(VecFrameStack(SelfPlay(Together, 1), 2))
     with pytest.raises(ValueError, match="train_teams instead of calling learn"):
         ppo(SelfPlay(partial(Together, sizes={"a": 3}), 1, "a")).learn(1)
+
+
+@pytest.mark.parametrize(
+    ("method", "change"),
+    [
+        ("reset", lambda outcome: outcome[0]),
+        ("reset", lambda outcome: None),
+        ("step", lambda outcome: outcome[:4]),
+        ("step", lambda outcome: (*outcome[:2], False, False, {})),
+    ],
+)
+def test_a_parallel_game_with_another_api_is_named(method, change):
+    class Other(Together):
+        pass
+
+    setattr(Other, method, lambda *given, **named: change(getattr(Together, method)(*given, **named)))
+    with pytest.raises(TypeError, match=f"{method}.. must return .observations, .*each a dict by agent"):
+        idle(started(Other), 1)
