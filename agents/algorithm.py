@@ -46,6 +46,18 @@ class Algorithm(BaseAlgorithm):
     _schedule_end: int | None = None  # where schedules end, if one `learn` is only part of a run
     _saved_channels_last: Sequence[str] = ()
 
+    @property
+    def policy(self) -> Any:
+        try:
+            return self.__dict__["policy"]
+        except KeyError:
+            raise AttributeError("This model has no policy yet") from None
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        # After `model.policy = torch.compile(model.policy)`, the wrapper would hide the policy from the kernels.
+        self.__dict__["policy"] = getattr(policy, "_orig_mod", policy)
+
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
         return snapshot(self.policy, self._normalizer())
@@ -178,9 +190,7 @@ class Algorithm(BaseAlgorithm):
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
         vars(self.policy)["use_kernels"] = self.use_kernels
-        for layer in layers_of(self.env):
-            if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
-                layer._attach(self)
+        self._attach_to_env()
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None
@@ -197,6 +207,11 @@ class Algorithm(BaseAlgorithm):
             self._custom_logger = keeps_logger
             self.action_noise = noise or self.action_noise
 
+    def _attach_to_env(self) -> None:
+        for layer in layers_of(self.env):
+            if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
+                layer._attach(self)
+
     def _start_episodes(self) -> None:
         self._last_obs = None
         obs, self._last_masks = self._feed.reset(self.num_timesteps)
@@ -207,6 +222,7 @@ class Algorithm(BaseAlgorithm):
     def _follow_env(self) -> Feed:
         """Start episodes if a callback has just set a new env."""
         if self._last_obs is None:
+            self._attach_to_env()
             self._start_episodes()
         return self._feed
 

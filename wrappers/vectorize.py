@@ -38,6 +38,8 @@ def layers_of(venv: VecEnv | None) -> list[Any]:
 
 
 def as_env(env: Any) -> gym.Env[Any, Any]:
+    if not isinstance(env, gym.Env) and hasattr(env, "possible_agents"):
+        raise TypeError("This is a PettingZoo game. Pass SelfPlay(make_game) instead.")
     if not hasattr(env, "step"):
         raise TypeError(f"Expected a Gymnasium env or an SB3 VecEnv, not {env!r:.80}")
     return _patch_env(env)

@@ -37,6 +37,7 @@ class StockRunner:
 
 def snapshot(policy: Any, normalizer: Normalizer | None) -> Agent:
     """Draws no random numbers."""
+    policy = getattr(policy, "_orig_mod", policy)  # a stock model's may be inside torch.compile's wrapper
     is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(type(policy), "_make_runner")
     return Agent((runner_of if is_known else StockRunner)(frozen_copy(policy)), normalizer, requires_masks(policy))
 

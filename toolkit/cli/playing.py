@@ -34,7 +34,7 @@ class Play:
             raise ValueError(f"{path} is not in a run folder, so name its env with --env")
         if run and not self.env:
             check_named_by_file(name, run.config, "--env")
-        kept = ["previous_reward", *["env_kwargs"] * is_same_env(name, stored.get("env", ""))]
+        kept = ["previous_reward", *["env_kwargs", "self_play"] * is_same_env(name, stored.get("env", ""))]
         config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
         if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
             unwanted = {"n_parallel", "speedup"}
@@ -89,7 +89,7 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
     steps = sum(episode.length for episode in episodes)
     say(f"Recorded {len(episodes):,} episodes ({steps:,} steps, mean return {number(mean)}) in {out}")
     if kind_of(config["env"]) == "pettingzoo":
-        notice("The other side moved at random.")
+        notice("Every other agent moved at random.")
 
 
 def run_export(model: Path, out: Path | None, target: str, force: bool) -> None:

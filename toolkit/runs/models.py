@@ -35,6 +35,7 @@ def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[st
     chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
     chosen.settings |= {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")}
     model = chosen.build()
+    model._attach_to_env()  # a game that it cannot train on is refused before an old run is replaced
     defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
     defaults |= {
         name: getattr(model.policy, name) for name in ("ortho_init", "log_std_init") if hasattr(model.policy, name)

@@ -145,6 +145,30 @@ def test_a_pettingzoo_module_is_self_play():
     assert "Against random moves" in succeed("eval", "a", "--episodes", 2).out
 
 
+def test_a_game_keeps_its_teams_and_one_that_cannot_train_replaces_no_run():
+    pytest.importorskip("pettingzoo")
+    Path("three.py").write_text(
+        "from tests.wrappers.self_play.games import Together\n"
+        "def parallel_env(size=2): return Together(agents=('x', 'y', 'z'), sizes={'z': size})"
+    )
+    options = (
+        *TINY,
+        "--steps",
+        64,
+        "--out",
+        "a",
+        "--set",
+        "self_play={teams: {a: [x, y], b: [z]}, team: a}",
+        "--env-arg",
+        "size=3",
+    )
+    assert "other team's model" in error_of("train", "three", *options)
+    assert not Path("a/config.yaml").exists()
+    options = *TINY, "--steps", 64, "--out", "a", "--set", "self_play={teams: {a: [x, y], b: [z]}}"
+    succeed("train", "three", *options)
+    assert "over 2 episodes" in succeed("eval", "a", "--env", "three", "--episodes", 2).out
+
+
 def test_a_godot_game_trains_resumes_and_plays():
     game = shlex.join(stand_in.command(task="cue", agents=2))
     options = *TINY, "--set", "n_envs=null", "--env-arg", "n_parallel=2", "--set", "eval_episodes=null", "--out", "a"

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -208,3 +209,30 @@ def test_state_of_a_later_version_is_refused():
     league = SelfPlay(Together, 1)._league
     with pytest.raises(ValueError, match="newer Recall"):
         league.load_state_dict(league.state_dict() | {"version": 2})
+
+
+@both_algorithms
+def test_a_game_that_a_callback_sets_gets_its_opponents_from_the_model(build):
+    first, second = (SelfPlay(partial(InTurn, pay=A_WINS), 2, "a") for _ in range(2))
+
+    class Switch(BaseCallback):
+        def _on_step(self):
+            if self.num_timesteps == 8:
+                self.model.set_env(second)
+            return True
+
+    build(first).learn(64, Switch())
+    assert second._league.pool.snapshots
+
+
+def test_a_bare_game_is_told_to_use_self_play():
+    with pytest.raises(TypeError, match="Pass SelfPlay"):
+        recall_rl.make(InTurn)
+
+
+def test_a_compiled_policy_gives_an_agent_with_its_memory():
+    model = ppo(SelfPlay(partial(InTurn, pay=A_WINS), 2, "a"))
+    expected = memory_after(model.agent(), np.eye(2))
+    model.policy = torch.compile(model.policy, backend="eager")
+    np.testing.assert_array_equal(memory_after(model.agent(), np.eye(2)), expected)
+    assert model.learn(32).env.elo > 1200
