@@ -1,6 +1,6 @@
 """How long a cue `make` learns to hold, beside a control, sb3-contrib and frame stacking.
 
-python benchmarks/long_memory.py [--parts lengths controls unknown peers longest cost]
+python benchmarks/long_memory.py [--parts lengths controls peers longest cost]
 """
 
 import os
@@ -24,7 +24,7 @@ from recall_rl.runs.curves import draw_groups
 
 TASK, THRESHOLD = "MemoryCue-v0", 0.95
 # length, distractors, steps, seeds
-LENGTHS = [(200, 0, 48_000, 10), (200, 4, 96_000, 10), (1500, 0, 360_000, 5)]
+LENGTHS = [(200, 0, 144_000, 10), (200, 4, 144_000, 10), (1500, 0, 720_000, 5)]
 # peer, length, distractors, most steps
 PEERS = [
     ("frame stack", 200, 0, 150_000),
@@ -57,15 +57,8 @@ def lengths(options):
 
 def controls(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores")
-    sweep_row(options, TASK, "none", 200, 0, 48_000, 3)
-    sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 48_000, 3)
-
-
-def unknown(options):
-    """Without the task's preset."""
-    print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores")
-    for row in LENGTHS:
-        sweep_row(options, f"memory_tasks:unknown-{TASK}", "linear", *row)
+    sweep_row(options, TASK, "none", 200, 0, 144_000, 3)
+    sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 144_000, 3)
 
 
 def train_until_solved(model, make_test_env, is_spent):
@@ -143,7 +136,7 @@ def cost(options):
         tracemalloc.stop()
 
 
-PARTS = {part.__name__: part for part in (lengths, controls, unknown, peers, longest, cost)}
+PARTS = {part.__name__: part for part in (lengths, controls, peers, longest, cost)}
 
 if __name__ == "__main__":
     options = read_options(__doc__, PARTS)

@@ -19,7 +19,6 @@ class LateCue(MemoryCue):
 
 # Under ids that no preset matches, as a user's own task would be.
 gym.register("LateCue-v0", LateCue)
-gym.register("unknown-MemoryCue-v0", MemoryCue)
 for name, spec in list(gym.registry.items()):
     if name.startswith("popgym-"):
         gym.register(name.replace("popgym-", "unknown-"), spec.entry_point)

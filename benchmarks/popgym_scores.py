@@ -9,10 +9,10 @@ from sweep_rows import IMAGES, print_heading, print_row, read_options, sweep
 
 from recall_rl.runs.curves import draw_groups
 
-# Tasks by their steps. Each is far below the 2,000,000 that Recall allows itself and the 15,000,000 of the papers.
+# Tasks by their steps. None is above the 2,000,000 that Recall allows itself and the 15,000,000 of the papers.
 DEFAULT = {
-    150_000: ["RepeatFirstEasy", "RepeatFirstMedium", "PositionOnlyCartPoleMedium", "RepeatPreviousMedium"],
-    300_000: ["RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"],
+    300_000: ["RepeatFirstEasy", "RepeatFirstMedium", "PositionOnlyCartPoleMedium", "RepeatPreviousMedium"],
+    1_990_000: ["RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"],
 }
 PRESETS = ["RepeatPreviousMedium", "RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"]
 ORDINARY = ["CartPole-v1", "Pendulum-v1", "popgym-PositionOnlyCartPoleEasy-v0", "popgym-RepeatPreviousEasy-v0"]
@@ -40,7 +40,7 @@ def presets(options):
 
 
 def ordinary(options):
-    report(options, "ordinary", {name: name for name in ORDINARY}, "--steps", 100_000)
+    report(options, "ordinary", {name: name for name in ORDINARY}, "--steps", 300_000)
 
 
 PARTS = {"default": default, "presets": presets, "ordinary": ordinary}
