@@ -66,7 +66,7 @@ class Cells(BaseFeaturesExtractor):
 
 
 # For each task: the env, the budget, the steps between tests, and the arguments of `make` and of each bonus.
-PPO = {"core": "gru", "n_epochs": 4, "ent_coef": 0.01, "normalize_advantage": True, "max_grad_norm": 0.5}
+PPO = {"core": "gru", "n_epochs": 4, "ent_coef": 0.01, "normalize_advantage": True}
 TASKS = {
     "lock": (
         Lock, 30_000, 1_024,

@@ -31,7 +31,7 @@ PEERS = [
     ("sb3-contrib", 200, 0, 150_000),
     ("frame stack", 200, 4, 500_000),
 ]
-SHARED_SETTINGS = "gamma", "gae_lambda", "ent_coef", "n_epochs", "n_steps", "normalize_advantage", "max_grad_norm"
+SHARED_SETTINGS = "gamma", "gae_lambda", "ent_coef", "n_epochs", "n_steps", "normalize_advantage"
 LONGEST = [10_000]
 HALF_AN_HOUR = 1800
 

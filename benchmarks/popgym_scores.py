@@ -9,10 +9,10 @@ from sweep_rows import IMAGES, print_heading, print_row, read_options, sweep
 
 from recall_rl.runs.curves import draw_groups
 
-# Tasks by their steps. None is above the 2,000,000 that Recall allows itself and the 15,000,000 of the papers.
+# Tasks by their steps. Each is below the 2,000,000 that Recall allows itself and the 15,000,000 of the papers.
 DEFAULT = {
     300_000: ["RepeatFirstEasy", "RepeatFirstMedium", "PositionOnlyCartPoleMedium", "RepeatPreviousMedium"],
-    1_990_000: ["RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"],
+    1_000_000: ["RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"],
 }
 PRESETS = ["RepeatPreviousMedium", "RepeatPreviousHard", "CountRecallEasy", "AutoencodeEasy"]
 ORDINARY = ["CartPole-v1", "Pendulum-v1", "popgym-PositionOnlyCartPoleEasy-v0", "popgym-RepeatPreviousEasy-v0"]
