@@ -117,7 +117,7 @@ def popgym_rows():
 
 def pendulum_rows():
     yield "Pendulum, no velocity", range(5), ("PendulumNoVelocity-v1", 20_000, -200, 1000, True), {"algo": "sac"}
-    options = {"algo": "sac", "core": "none", "policy_kwargs": {"previous_action": False}}
+    options = {"algo": "sac", "core": "none"}
     yield "Pendulum, no velocity, none", range(1), ("PendulumNoVelocity-v1", 20_000, -200, 2000, True), options
 
 

@@ -61,7 +61,7 @@ RACES = {
     "pendulum": (
         [
             ("No velocity, SB3's SAC on 4 frames", STACKED, zoo_sac),
-            ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none")),
+            ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none", train_freq=1)),
             ("Pendulum-v1, SB3's SAC", "Pendulum-v1", zoo_sac),
         ],
         (20_000, -200, 1_000),
