@@ -94,5 +94,5 @@ def test_every_popgym_task_builds_and_trains():
     tasks = [name for name in gym.registry if name.startswith("popgym-") and name.endswith("Easy-v0")]
     assert len(tasks) >= 14
     for task in tasks:
-        model = recall_rl.make(task, seed=0, n_envs=2, n_steps=16, memory_horizon=16)
+        model = recall_rl.make(task, seed=0, n_envs=2, n_steps=16, memory_horizon=16, learning_rate=1e-3)
         train_and_play(model, gym.make(task))
