@@ -79,10 +79,10 @@ TASKS = {
         door_key, 500_000, 4_096,
         PPO | {"n_envs": 16, "n_steps": 256, "batch_size": 256, "learning_rate": 1e-3, "gamma": 0.99,
                "gae_lambda": 0.95, "normalize_reward": False, "memory_size": 64, "memory_horizon": 2,
-               "sequence_length": 16,
+               "sequence_length": 16, "ent_coef": 0.02,
                "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh, "features_extractor_class": Cells,
                                  "normalize_images": False}},
-        {"strength": 0.1, "gamma": 0.95, "hidden_size": 64},
+        {"strength": 0.05, "gamma": 0.95, "hidden_size": 64},
     ),
 }  # fmt: skip
 
