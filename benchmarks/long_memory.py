@@ -21,6 +21,7 @@ import recall_rl
 from recall_rl.builder import plan
 from recall_rl.presets.horizon import MOST_PROBE_STEPS
 from recall_rl.runs.curves import draw_groups
+from recall_rl.runs.progress import MEAN_RETURN, read_progress
 
 TASK, THRESHOLD = "MemoryCue-v0", 0.95
 # length, distractors, steps, seeds
@@ -44,19 +45,22 @@ def sweep_row(options, task, core, length, distractors, steps, seeds):
     # Every episode has the same length, so every seed's probe takes as many steps.
     probe_steps = plan(TASK, env_kwargs={"length": length}).probe_steps
     scores, steps = np.array([run.score for run in runs]), max(run.steps for run in runs) + probe_steps
-    solved = f"{(scores > THRESHOLD).sum()} of {len(scores)}"
-    print_row(name, core, f"{length:,}", distractors, f"{steps:,}", solved, f"{scores.min():.2f} to {scores.max():.2f}")
+    # An untrained network can be right by luck, so its last training episodes must be good too.
+    sampled = np.array([read_progress(run.folder.progress)[-1][MEAN_RETURN] for run in runs])
+    solved = f"{((scores > THRESHOLD) & (sampled > 0.8)).sum()} of {len(scores)}"
+    ranges = (f"{values.min():.2f} to {values.max():.2f}" for values in (scores, sampled))
+    print_row(name, core, f"{length:,}", distractors, f"{steps:,}", solved, *ranges)
     return [run.folder for run in runs]
 
 
 def lengths(options):
-    print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores")
+    print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
     groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "linear", *row) for row in LENGTHS}
     draw_groups(groups, "MemoryCue: returns while training", IMAGES / "long_memory.png")
 
 
 def controls(options):
-    print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores")
+    print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
     sweep_row(options, TASK, "none", 200, 0, 144_000, 3)
     sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 144_000, 3)
 

@@ -114,7 +114,9 @@ def steps_per_second(make_game, is_self_play, seed, steps=TIMED_STEPS):
     plain = AgainstRandomInParallel if make_game is rock_paper_scissors else AgainstRandom
     env = SelfPlay(make_game) if is_self_play else lambda: plain(make_game)
     settings = {"memory_horizon": 5, "n_steps": 128, "batch_size": 256, "ent_coef": 0.3, "normalize_reward": False}
-    model = recall_rl.make(env, seed=seed, n_envs=16, policy_kwargs={"normalize_observations": False}, **settings)
+    policy = {"core": "lstm", "memory_size": 64, "net_arch": [64], "activation_fn": "Tanh"}
+    settings["policy_kwargs"] = policy | {"normalize_observations": False}
+    model = recall_rl.make(env, seed=seed, n_envs=16, **settings)
     start = time.process_time()
     model.learn(steps)
     return model.num_timesteps / (time.process_time() - start)

@@ -60,6 +60,7 @@ RACES = {
     ),
     "pendulum": (
         [
+            ("No velocity, Recall's preset", PENDULUM, preset("sac")),
             ("No velocity, SB3's SAC on 4 frames", STACKED, zoo_sac),
             ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none", train_freq=1)),
             ("Pendulum-v1, SB3's SAC", "Pendulum-v1", zoo_sac),

@@ -8,13 +8,16 @@ from recall_rl.builder import plan
 
 
 def cue_score(length, budget, algo="ppo", **settings):
-    """The first score above 0.95 at one of six checks, or else the last."""
+    """The first score above 0.95 at one of six checks, or else the last. Untrained networks can be right by luck."""
     task = {"env_kwargs": {"length": length}}
     model = recall_rl.make("MemoryCue-v0", algo, seed=0, **task, **settings)
     assert not model.policy.previous_action
     for _ in range(6):
         model.learn(budget // 6, reset_num_timesteps=False)
-        if (score := recall_rl.evaluate(model, make_vec_env("MemoryCue-v0", 50, seed=1000, **task), 50)[0]) > 0.95:
+        env = make_vec_env("MemoryCue-v0", 50, seed=1000, **task)
+        score, sampled = (recall_rl.evaluate(model, env, 50, deterministic)[0] for deterministic in (True, False))
+        score = score if sampled > 0.8 else min(score, sampled)
+        if score > 0.95:
             break
     return score
 
