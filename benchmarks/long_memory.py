@@ -33,7 +33,7 @@ PEERS = [
     ("frame stack", 200, 4, 500_000),
 ]
 SHARED_SETTINGS = "gamma", "gae_lambda", "ent_coef", "n_epochs", "n_steps", "normalize_advantage"
-LONGEST = [10_000, 50_000]
+LONGEST = [10_000, 50_000, 250_000]
 HALF_AN_HOUR = 1800
 
 
