@@ -1,0 +1,43 @@
+version: 1
+env: CartPole-v1
+algo: ppo
+steps: 64
+n_envs: 2
+core: linear
+memory_size: 4
+memory_horizon: 4
+eval_episodes: 2
+seed: 0
+policy: MemoryPolicy
+learning_rate: 0.0007
+batch_size: 16
+sequence_length: 4
+n_steps: 16
+gamma: 0.95
+extrinsic_strength: 1.0
+use_sde: false
+sde_sample_freq: -1
+device: auto
+use_kernels: true
+use_masking: true
+n_epochs: 4
+gae_lambda: 0.85
+clip_range: 0.2
+clip_range_vf: null
+ent_coef: 0.001
+vf_coef: 0.5
+max_grad_norm: 0.5
+target_kl: null
+normalize_advantage: false
+normalize_reward: true
+framework: torch
+policy_kwargs:
+  net_arch: [4]
+  activation_fn: ReLU
+  n_lstm_layers: 1
+  previous_action: false
+  normalize_observations: true
+  log_std_init: 0.0
+  shared_lstm: false
+  enable_critic_lstm: true
+  ortho_init: true

@@ -1,0 +1,40 @@
+version: 1
+env: Pendulum-v1
+algo: sac
+steps: 64
+n_envs: 1
+core: gru
+memory_size: 4
+memory_horizon: 4
+eval_episodes: 2
+seed: 0
+policy: MemoryPolicy
+learning_rate: 0.002
+batch_size: 16
+sequence_length: 16
+n_steps: 2
+gamma: 0.98
+extrinsic_strength: 1.0
+use_sde: false
+sde_sample_freq: -1
+device: auto
+use_kernels: true
+use_masking: true
+save_replay_buffer: true
+buffer_size: 1000000
+learning_starts: 32
+tau: 0.03
+train_freq: 1
+gradient_steps: 1
+ent_coef: auto
+target_entropy: auto
+target_update_interval: 1
+use_sde_at_warmup: false
+burn_in: 24
+core_learning_rate: 0.0003
+policy_kwargs:
+  net_arch: [4]
+  activation_fn: ReLU
+  n_lstm_layers: 1
+  previous_action: false
+  normalize_observations: false
