@@ -4,9 +4,13 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+# Seconds to wait before each further try of a blocked rename.
+_PAUSES = 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0, 2.0
 
 
 @contextlib.contextmanager
@@ -24,10 +28,20 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):
             shutil.copymode(target, partial)
-        os.replace(partial, target)
+        replace(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it must not hide why the write failed
+            partial.unlink()
     sync_folder(target.parent)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename. Windows refuses while a virus scanner or an indexer has either open, so it is tried for five seconds."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
 
 
 def sync_folder(folder: Path) -> None:

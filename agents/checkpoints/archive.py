@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.serialization import config
 
-from recall_rl.agents.checkpoints.errors import CheckpointError, Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, Refusal
 from recall_rl.agents.checkpoints.manifest import MANIFEST, VERSION, Location, Source
 from recall_rl.agents.checkpoints.trees import Decoder, Encoder, leaves
 from recall_rl.base.atomic import atomic_write
@@ -81,9 +81,9 @@ def drafting(path: Location) -> Iterator[Draft]:
 
 def read_tensors(source: Source, entry: str) -> Any:
     content = source.read(entry)
-    with source.blamed(f"the entry {entry!r} is damaged"):
+    with source.blamed(f"the entry {entry!r} cannot be read"):
         if not content.startswith(b"PK\x03\x04"):  # torch would take it for a bare pickle
-            raise ValueError("it is not a file of tensors")
+            raise Refusal(f"the entry {entry!r} is damaged: it is not a file of tensors", DamagedCheckpoint)
         with zipfile.ZipFile(io.BytesIO(content)) as nested:
             source.spend(sum(info.file_size for info in nested.infolist()) - len(content))
         try:
@@ -104,7 +104,7 @@ def read_tree(source: Source, entry: str, **options: Any) -> Any:
     """A tree, or one of SB3's state dicts."""
     if entry.endswith(".pth"):
         return read_tensors(source, entry)
-    with source.blamed(f"the entry {entry!r} is damaged"):
+    with source.blamed(f"the entry {entry!r} cannot be read"):
         return decoder_of(source, entry.removesuffix(".json"), **options).decode(source.json(entry))
 
 

@@ -5,11 +5,12 @@ import io
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from recall_rl.agents.checkpoints.errors import CheckpointError, Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, NewerCheckpoint, Refusal
 from recall_rl.base.arguments import check_integer
 
 Location: TypeAlias = str | os.PathLike[str] | IO[bytes] | io.BufferedIOBase
@@ -56,15 +57,20 @@ class Source:
                 raise Refusal(f"it is a zip file, but not a checkpoint: it has neither {MANIFEST} nor SB3's 'data'")
 
     @contextlib.contextmanager
-    def blamed(self, verdict: str = "it is damaged") -> Iterator[None]:
-        """Whatever goes wrong inside is the file's fault."""
+    def blamed(self, verdict: str = "it is damaged, or not what this Recall expects") -> Iterator[None]:
+        """Name the file in whatever goes wrong inside. That proves no damage: the cause may be the machine's."""
         try:
             yield
         except (CheckpointError, Warning):
             raise
         except Refusal as refusal:
-            raise CheckpointError(f"Cannot load {self.name}: {refusal}") from refusal.__cause__
+            raise refusal.error(f"Cannot load {self.name}: {refusal}") from refusal.__cause__
+        except MemoryError as error:
+            raise CheckpointError(f"Cannot load {self.name}: there is not enough memory") from error
         except Exception as error:
+            # Torch reports a failed allocation as a bare RuntimeError.
+            if isinstance(error, OSError | ImportError | SystemError) or type(error) is RuntimeError:
+                verdict = "it could not be opened here"
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
             raise CheckpointError(f"Cannot load {self.name}: {verdict} ({cause:.600})") from error
 
@@ -79,17 +85,24 @@ class Source:
 
     def read(self, entry: str) -> bytes:
         if entry not in self.entries:
-            raise Refusal(f"it is damaged: the entry {entry!r} is missing")
+            raise Refusal(f"it is damaged: the entry {entry!r} is missing", DamagedCheckpoint)
         info = self.zip.getinfo(entry)
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
             raise Refusal(f"the entry {entry!r} is damaged, or compressed by another method than deflate")
-        with self.blamed(f"the entry {entry!r} is damaged"), self.zip.open(info) as member:
-            return member.read(info.file_size + 1)  # no further than it claims, and far enough to check its CRC
+        with self.blamed(f"the entry {entry!r} cannot be unpacked"):
+            try:
+                with self.zip.open(info) as member:
+                    return member.read(info.file_size + 1)  # no further than it claims; far enough to check its CRC
+            except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError) as error:
+                raise Refusal(f"the entry {entry!r} is damaged ({error})", DamagedCheckpoint) from error
 
     def json(self, entry: str) -> Any:
         content = self.read(entry)
         with self.blamed(f"the entry {entry!r} is not valid JSON"):
-            return json.loads(content, object_pairs_hook=_unambiguous)
+            try:
+                return json.loads(content, object_pairs_hook=_unambiguous)
+            except ValueError as error:
+                raise Refusal(f"the entry {entry!r} is not valid JSON ({error})", DamagedCheckpoint) from error
 
 
 def _existing(path: str | os.PathLike[str]) -> Path:
@@ -105,19 +118,23 @@ def _existing(path: str | os.PathLike[str]) -> Path:
 
 def _open(file: IO[bytes], size: int) -> zipfile.ZipFile:
     if not size:
-        raise Refusal("it is empty")
+        raise Refusal("it is empty", DamagedCheckpoint)
     file.seek(0)
     start = file.read(40)
     if start.startswith(b"version https://git-lfs"):
         raise Refusal("it is a Git LFS pointer, not the checkpoint. Run `git lfs pull`.")
     if not start.startswith(b"PK"):
-        raise Refusal("it is not a zip file, so it is not a checkpoint, or its start is damaged")
-    with contextlib.suppress(zipfile.BadZipFile):
+        raise Refusal("it is not a zip file, so it is not a checkpoint, or its start is damaged", DamagedCheckpoint)
+    try:
         archive = zipfile.ZipFile(file)
+    except (zipfile.BadZipFile, UnicodeDecodeError) as error:
+        if isinstance(error.__context__, OSError):  # zipfile takes a failed read for a bad file
+            raise error.__context__ from None
+    else:
         # A cut file can end in one of the zips that torch nests inside, which is then opened in its place.
         if min((entry.header_offset for entry in archive.infolist()), default=0) == 0:
             return archive
-    raise Refusal("it is truncated or damaged: the zip's table of contents is missing")
+    raise Refusal("it is truncated or damaged: the zip's table of contents is missing", DamagedCheckpoint)
 
 
 def _checked(manifest: Any) -> dict[str, Any]:
@@ -127,7 +144,8 @@ def _checked(manifest: Any) -> dict[str, Any]:
     if type(version) is not int or version < 1:
         raise Refusal(f"it is damaged: its format version is {version!r:.80}")
     if version > VERSION:
-        raise Refusal(f"it has the newer format version {version}, and this Recall reads up to {VERSION}. Upgrade it.")
+        problem = f"it has the newer format version {version}, and this Recall reads up to {VERSION}. Upgrade it."
+        raise Refusal(problem, NewerCheckpoint)
     return manifest
 
 

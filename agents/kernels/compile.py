@@ -2,22 +2,55 @@
 
 import contextlib
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import caching, serialize
 
 # Numba notices an edit only in a kernel's own file, though kernels call into one another's.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _WithChecksum(caching.CompileResultCacheImpl):
+    """Numba runs whatever machine code its cache holds, so one bad byte could crash, or change a gradient."""
+
+    def reduce(self, compiled: object) -> tuple[bytes, bytes]:
+        content = serialize.dumps(super().reduce(compiled))
+        return hashlib.sha256(content).digest(), content
+
+    def rebuild(self, context: object, stored: tuple[bytes, bytes]) -> object:
+        digest, content = stored
+        return super().rebuild(context, pickle.loads(content)) if hashlib.sha256(content).digest() == digest else None
+
+
+class _Cache(caching.FunctionCache):
+    """It only saves time, so a kernel that cannot be read from it is compiled again."""
+
+    _impl_class = _WithChecksum
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with contextlib.suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(signature, compiled)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use. The result is cached beside the source or, failing that, in the user's cache folder."""
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:8]}"
     compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles for itself
-        compiled.enable_caching()
+    # Nowhere may be writable, and then each process compiles for itself.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)  # what `enable_caching` does; Numba takes no cache as an argument
     return compiled
 
 

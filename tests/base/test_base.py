@@ -1,3 +1,7 @@
+import contextlib
+import os
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -50,3 +54,20 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write(b"new", True)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+
+@pytest.mark.parametrize(("blocked_for", "content"), [(0.01, b"new"), (4, b"new"), (6, b"old")])
+def test_a_blocked_replace_is_tried_for_five_seconds(tmp_path, monkeypatch, blocked_for, content):
+    def scanned(*paths, replace=os.replace):
+        if sum(waits) < blocked_for:
+            raise PermissionError(13, "Access is denied")
+        replace(*paths)
+
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    monkeypatch.setattr(os, "replace", scanned)
+    (tmp_path / "file").write_bytes(b"old")
+    outcome = pytest.raises(PermissionError) if content == b"old" else contextlib.nullcontext()
+    with outcome, atomic_write(tmp_path / "file") as file:
+        file.write(b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": content}

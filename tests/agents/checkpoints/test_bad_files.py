@@ -16,6 +16,7 @@ from gymnasium import spaces
 import recall_rl
 from recall_rl import Agent, CheckpointError, RecurrentPPO, load
 from recall_rl.agents.checkpoints import manifest
+from recall_rl.agents.checkpoints.errors import DamagedCheckpoint, NewerCheckpoint
 from tests.agents.checkpoints.models import LSTM, ROLLOUT, numbers, ppo, rewrite, task, weights
 from tests.tasks import Anything
 
@@ -103,6 +104,43 @@ def test_a_flipped_bit_is_refused_or_harmless(path, trained):
         except CheckpointError:
             refused += 1
     assert refused > 15
+
+
+def test_bad_bytes_are_called_damage_and_a_newer_format_is_not(path, trained):
+    content = path.read_bytes()
+    inside = zipfile.ZipFile(path).getinfo("policy.pth").header_offset + 500
+    for spoilt in b"", bytes(len(content)), content[:-30], content[:inside] + b"spoilt" + content[inside + 6 :]:
+        with pytest.raises(DamagedCheckpoint):
+            load(io.BytesIO(spoilt))
+    rewrite(path, {"recall.json": lambda fields: fields.update(version=2)})
+    with pytest.raises(NewerCheckpoint):
+        load(path)
+
+
+@pytest.mark.parametrize("failure", [MemoryError(), OSError(5, "Input/output error"), RuntimeError("can't allocate")])
+def test_a_machine_in_trouble_never_makes_a_sound_file_damaged(path, trained, failure, monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, *args):
+            self.reads_left -= 1
+            if self.reads_left == 0:
+                raise failure
+            return super().read(*args)
+
+    def fail(*args, **kwargs):
+        raise failure
+
+    def check(file):
+        with pytest.raises(CheckpointError) as caught:
+            load(file)
+        assert type(caught.value) is CheckpointError
+        assert "damaged" not in str(caught.value)
+
+    for reads_left in range(1, 20):
+        file = Failing(path.read_bytes())
+        file.reads_left = reads_left
+        check(file)
+    monkeypatch.setattr(torch, "load", fail)
+    check(path)
 
 
 def test_the_limit_on_unpacking(path, trained, monkeypatch):
