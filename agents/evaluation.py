@@ -17,13 +17,14 @@ from recall_rl.agents.checkpoints.api import save
 from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.checkpoints.normalization import is_unused
 from recall_rl.base.arguments import check_integer
+from recall_rl.wrappers.batched import active_rows
 from recall_rl.wrappers.masks import MaskReader
 from recall_rl.wrappers.vectorize import vectorize
 
 
 def evaluate(
     model: Any,
-    env: gym.Env[Any, Any] | VecEnv,
+    env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv,
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
@@ -39,14 +40,21 @@ def evaluate(
     check_integer("n_eval_episodes", n_eval_episodes, 1)
     venv = _MaskTracker(vectorize(env))
     player: Any = _Player(model, venv)
-    options = deterministic, render, callback, reward_threshold, return_episode_rewards, warn
+
+    def on_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
+        if venv.was_idle[variables["i"]]:
+            variables["current_lengths"][variables["i"]] -= 1
+        elif callback is not None:
+            callback(variables, names)
+
+    options = deterministic, render, on_step, reward_threshold, return_episode_rewards, warn
     return evaluate_policy(player, venv, n_eval_episodes, *options)
 
 
 class EvalCallback(callbacks.EvalCallback):
     """SB3's, with its arguments. It passes on masks, and `eval_env` need not be wrapped as the training env is."""
 
-    def __init__(self, eval_env: gym.Env[Any, Any] | VecEnv, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, eval_env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv, *args: Any, **kwargs: Any) -> None:
         self._tracker = _MaskTracker(vectorize(eval_env))
         super().__init__(self._tracker, *args, **kwargs)
         check_integer("n_eval_episodes", self.n_eval_episodes, 1)
@@ -69,14 +77,17 @@ class EvalCallback(callbacks.EvalCallback):
 
 class _MaskTracker(VecEnvWrapper):
     masks: np.ndarray | None = None
+    was_idle: np.ndarray  # [n] bool: the rows that spent the latest step on a reset, and now start an episode
 
     def reset(self) -> Any:
-        obs = self.venv.reset()
+        obs, self.was_idle = self.venv.reset(), np.zeros(self.num_envs, np.bool_)
         self.reader = MaskReader(self.venv)
         self.masks = self.reader.read(obs)
         return obs
 
     def step_wait(self) -> Any:
+        active = active_rows(self.venv)
+        self.was_idle = np.zeros(self.num_envs, np.bool_) if active is None else ~active
         obs, rewards, dones, infos = self.venv.step_wait()
         self.masks = self.reader.read(obs, dones, infos)
         return obs, rewards, dones, infos
@@ -101,6 +112,7 @@ class _Player:
     def predict(self, obs: Any, state: Any, episode_start: np.ndarray, deterministic: bool) -> tuple[Any, Any]:
         if self._bypassed is not None:
             obs = self._bypassed.get_original_obs()
+        episode_start = episode_start | self._venv.was_idle
         masks = self._venv.masks if self._takes_masks else None
         if masks is None and self._takes_masks and self._venv.reader.is_offered:
             masks = np.ones((self._venv.num_envs, self._venv.reader.spec.mask_size), np.bool_)

@@ -41,7 +41,7 @@ class Plan:
 
 
 def make(
-    env: str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | VecEnv,
+    env: str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | gym.vector.VectorEnv | VecEnv,
     algo: str = "ppo",
     *,
     seed: int | None = None,
@@ -54,7 +54,7 @@ def make(
 ) -> Any:
     """A model with the task's preset, or with sound defaults for its spaces.
 
-    :param env: A Gymnasium id, an env, a function that returns one, or a VecEnv.
+    :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
     :param env_kwargs: For the id or the function.
     :param memory_horizon: How far back the agent may need to remember. It sets the rollout, the window and the
         discount. If unset, it is the time limit or the length of a few random episodes.
@@ -79,8 +79,12 @@ def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | N
             check_integer(name, value, int(name == "n_envs"))
 
     factory = env_factory(env, env_kwargs)
-    first = monitored(factory()) if factory else None
-    venv = vectorize(env if first is None else first)
+    first = factory() if factory else env
+    if isinstance(first, gym.vector.VectorEnv | VecEnv):
+        factory = None  # it builds all of its envs at once
+    else:
+        first = monitored(first)
+    venv = vectorize(first)
     if not factory and n_envs not in (None, venv.num_envs):
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     preset = read_preset(algo, _env_id(venv), venv.action_space)
@@ -104,7 +108,7 @@ def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | N
 
     if factory:
         others = [lambda: monitored(factory())] * ((n_envs or preset_envs) - 1)
-        venv = SerialVecEnv([lambda: monitored(first), *others])
+        venv = SerialVecEnv([lambda: first, *others])
     settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, venv.num_envs)
     return Plan(algorithm, venv, settings, steps, probe_steps)
 

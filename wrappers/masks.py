@@ -5,59 +5,78 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_in, mask_keys
+from recall_rl.wrappers.batched import BatchedVecEnv, Info, active_rows, mask_of
+from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vectorize import layers_of
 
 METHOD = "action_masks"
 
 
 class MaskReader:
-    """Looks in the observation's "action_mask", then for `action_masks()`, and then in the info."""
+    """Looks in the observation's "action_mask", then for `action_masks()`, and then in the info.
+
+    Rows that are not active allow everything, as an ended episode's mask may allow nothing.
+    """
 
     def __init__(self, venv: VecEnv) -> None:
         self.spec, self._rows, self._base = ActionSpec(venv.action_space), venv.num_envs, venv.unwrapped
+        self._batched = venv if isinstance(venv, BatchedVecEnv) else None  # a wrapper may add masks to the infos
         space = venv.observation_space
         self._in_observation = isinstance(space, spaces.Dict) and bool(mask_keys(space.spaces))
-        self._ask = _find_method(venv) if self.spec.branches and not self._in_observation else None
+        self._ask = find_mask_method(venv) if self.spec.branches and not self._in_observation else None
         # Whether the env has been seen to offer masks, even if only such as allow everything.
         self.is_offered = bool(self.spec.branches) and (self._in_observation or self._ask is not None)
         normalizer = unwrap_vec_normalize(venv)
         if self.spec.branches and normalizer and normalizer.norm_obs and mask_keys(normalizer.norm_obs_keys or ()):
             raise ValueError(f"VecNormalize would distort the action mask: leave {MASK_KEY!r} out of norm_obs_keys")
 
-    def read(self, obs: Any, dones: np.ndarray | None = None, infos: Sequence[dict[str, Any]] = ()) -> Any:
-        """Masks [n, mask_size] for `obs`, or None if they allow everything. Give `dones` and `infos` after a step."""
+    def read(self, obs: Any, dones: np.ndarray | None = None, infos: Sequence[Info] = ()) -> np.ndarray | None:
+        """Masks [n, mask_size] for `obs`, or None if they allow everything.
+
+        Give `dones` and `infos` after a step. A BatchedVecEnv needs neither.
+        """
         if not self.spec.branches:
             return None
-        if self._in_observation:
-            return self.spec.masks(mask_in(obs), self._rows)
-        if self._ask is not None:
-            return self.spec.masks(self._ask(), self._rows)
-        reset_infos = getattr(self._base, "reset_infos", None) or [{}] * self._rows
-        found = [info.get(MASK_KEY, info.get(METHOD)) for info in (reset_infos if dones is None else infos)]
-        if dones is not None and dones.any():
-            # An ended episode's info describes its last state, unless the env resets by some means of its own.
-            is_stale = isinstance(self._base, DummyVecEnv | SubprocVecEnv)
-            for row in np.flatnonzero(dones):
-                fresh = reset_infos[row].get(MASK_KEY, reset_infos[row].get(METHOD))
-                if fresh is not None or is_stale:
-                    found[row] = fresh
-        if all(mask is None for mask in found):
+        if self._in_observation or self._ask is not None:
+            value = mask_in(obs) if self._ask is None else self._ask()
+            return self.spec.masks(value, self._rows, active_rows(self._base))
+        found = self._in_infos(dones, infos) if self._batched is None else self._batched.info_masks()
+        if found is None:
             return None
         self.is_offered = True
-        everything = np.ones(self.spec.mask_size, np.bool_)
-        return self.spec.masks([everything if mask is None else mask for mask in found], self._rows)
+        rows, value = found
+        masks, active = np.ones((self._rows, self.spec.mask_size), np.bool_), active_rows(self._base)
+        masks[rows] = self.spec.mask_rows(value, len(rows))
+        return self.spec.masks(masks, self._rows, active)
+
+    def _in_infos(self, dones: np.ndarray | None, infos: Sequence[Info]) -> tuple[np.ndarray, list[Any]] | None:
+        reset_infos = getattr(self._base, "reset_infos", None) or [{}] * self._rows
+        found = [mask_of(info) for info in (reset_infos if dones is None else infos)]
+        if dones is not None and dones.any():
+            # An ended episode's info describes its last state, unless the env resets by some means of its own.
+            is_stale = isinstance(self._base, DummyVecEnv | SubprocVecEnv | BatchedVecEnv)
+            for row in np.flatnonzero(dones):
+                fresh = mask_of(reset_infos[row])
+                if fresh is not None or is_stale:
+                    found[row] = fresh
+        rows = [row for row, mask in enumerate(found) if mask is not None]
+        return (np.array(rows), [found[row] for row in rows]) if rows else None
 
 
-def _find_method(venv: VecEnv) -> Callable[[], Any] | None:
+def find_mask_method(venv: VecEnv) -> Callable[[], Any] | None:
+    """What returns the masks of all the envs, if they offer `action_masks`."""
     for layer in layers_of(venv):
         if hasattr(type(layer), METHOD):
             return getattr(layer, METHOD)
     try:
         if not venv.has_attr(METHOD):
             return None
+        if isinstance(layer, GymnasiumVecEnv):
+            return _vector_method(layer)
         if isinstance(layer, DummyVecEnv):
             methods = layer.get_attr(METHOD)
             if all(map(callable, methods)):
@@ -69,3 +88,16 @@ def _find_method(venv: VecEnv) -> Callable[[], Any] | None:
         return None
     except EOFError as error:
         raise RuntimeError("An env's process ended when its action_masks() was called. Is that a method?") from error
+
+
+def _vector_method(venv: GymnasiumVecEnv) -> Callable[[], Any]:
+    owner, base = venv.owner_of(METHOD), venv.env.unwrapped
+    if owner is not None:
+        return lambda: masks() if callable(masks := getattr(owner, METHOD)) else masks
+    assert isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+
+    def ask() -> list[Any] | None:
+        masks = base.call(METHOD)  # a method's result, or an attribute
+        return None if masks[0] is None else list(masks)
+
+    return ask

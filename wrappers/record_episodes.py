@@ -1,11 +1,12 @@
 """Fill an episode buffer from a vector env while any algorithm runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
@@ -13,6 +14,9 @@ from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.wrappers.batched import active_rows
+from recall_rl.wrappers.masks import find_mask_method
+from recall_rl.wrappers.vectorize import vectorize
 
 Row = dict[str, np.ndarray]
 
@@ -29,12 +33,14 @@ class RecordEpisodes(VecEnvWrapper):
     """Add each episode to `buffer` as it ends, with its true final observation and any `action_masks()`.
 
     It records what passes through it, so put it inside VecNormalize for raw values. An episode that is cut short by
-    `reset` or `close`, or that reaches the buffer's `capacity_steps`, is added as truncated.
+    `reset` or `close`, or that reaches the buffer's `capacity_steps`, is added as truncated. The step that a vector env
+    spends on a reset is left out.
     """
 
-    def __init__(self, venv: VecEnv, buffer: EpisodeBuffer) -> None:
+    def __init__(self, venv: VecEnv | VectorEnv, buffer: EpisodeBuffer) -> None:
+        venv = vectorize(venv) if isinstance(venv, VectorEnv) else venv
         if not isinstance(venv, VecEnv):
-            raise TypeError(f"RecordEpisodes wraps an SB3 VecEnv, not a {type(venv).__name__}: use make_vec_env")
+            raise TypeError(f"RecordEpisodes wraps a vector env, not a {type(venv).__name__}: use make_vec_env")
         if not isinstance(buffer, EpisodeBuffer):
             raise TypeError(f"RecordEpisodes fills an EpisodeBuffer, not {buffer!r:.80}")
         super().__init__(venv)
@@ -49,6 +55,8 @@ class RecordEpisodes(VecEnvWrapper):
         self._recordings: list[_Recording] = []
         self._pending_actions: list[Row] = []
         self._pending_masks: np.ndarray | None = None
+        self._active: np.ndarray | None = None
+        self._ask_masks: Callable[[], Any] | None = None
 
     def reset(self) -> VecEnvObs:
         self._end_all()
@@ -63,8 +71,11 @@ class RecordEpisodes(VecEnvWrapper):
             self._pending_actions = [_copy_row(self._action_parts, action) for action in actions]
         else:
             self._pending_actions = self._split(self._action_parts, actions)
+        self._active = active_rows(self.venv)
         if self._masked is not None:
-            masks = self._masked.masks(self.venv.env_method("action_masks"), self.num_envs)
+            # Not before the first reset: an env's `action_masks()` may need a running episode.
+            self._ask_masks = self._ask_masks or find_mask_method(self.venv) or (lambda: None)
+            masks = self._masked.masks(self._ask_masks(), self.num_envs, self._active)
             self._pending_masks = np.ones((self.num_envs, self._masked.mask_size), np.bool_) if masks is None else masks
         self.venv.step_async(actions)
 
@@ -72,6 +83,9 @@ class RecordEpisodes(VecEnvWrapper):
         obs, rewards, dones, infos = self.venv.step_wait()
         ended = []
         for index, row in enumerate(self._split(self._obs_parts, obs)):
+            if self._active is not None and not self._active[index]:
+                self._recordings[index].obs[-1] = row
+                continue
             recording, done, info = self._recordings[index], bool(dones[index]), infos[index]
             if done and info.get("terminal_observation") is None:
                 raise ValueError(f"Env {index} ended an episode with no 'terminal_observation' in its info")

@@ -12,6 +12,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from recall_rl.wrappers import serial
 from recall_rl.wrappers.vectorize import FlatObservations, layers_of
 
 # Wrappers without a state_dict(), and the attributes that are all of their state.
@@ -27,6 +28,7 @@ _LAYER_STATE: dict[type, tuple[str, ...]] = {
 _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
     gym.wrappers.TimeLimit: ("_elapsed_steps",),
     Monitor: ("rewards",),
+    serial.Monitor: (),  # a Monitor
     gym.wrappers.RecordEpisodeStatistics: ("episode_returns", "episode_lengths"),
     gym.wrappers.FrameStackObservation: ("obs_queue", "padding_value"),
     gym.wrappers.TimeAwareObservation: ("timesteps",),

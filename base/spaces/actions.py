@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from recall_rl.base.spaces.observations import SEPARATOR, ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
@@ -93,11 +94,7 @@ class ActionSpec:
     def to_env(self, actions: np.ndarray) -> Any:
         """[n, width] as what a VecEnv takes: [n, *shape] members of the space, or a list of n hybrid ones."""
         if self.parts:
-            arrays = self.to_arrays(actions)
-            return [
-                _nested(self.space, (part.single(arrays[key][row:]) for key, part in self.parts.items()))
-                for row in range(len(actions))
-            ]
+            return actions_by_env(self.space, self.to_arrays(actions))
         if self.continuous:
             if self.squashed:
                 actions = actions * self.radius + self.centre
@@ -144,8 +141,8 @@ class ActionSpec:
         parts = [values if self.squashed else values * self.radius + self.centre, *choices]
         return np.column_stack(parts).astype(np.float32)
 
-    def masks(self, value: Any, n: int) -> np.ndarray | None:
-        """A user's masks for `n` rows, checked; None if they allow everything.
+    def masks(self, value: Any, n: int, active: np.ndarray | None = None) -> np.ndarray | None:
+        """A user's masks for `n` rows, checked; None if they allow everything, as rows that are not `active` do.
 
         A row is one flat array, a sequence with an array per branch, or a dict of these by action. A single row needs
         no batch axis.
@@ -154,7 +151,22 @@ class ActionSpec:
             return None
         if type(value) is list and len(value) == n and all(map(self._is_open, value)):
             return None  # the usual case, found quickly
-        flat = _flatten_mask(self._rows_first(value, n))
+        masks = self.mask_rows(value, n)
+        if active is not None:
+            masks[~active] = True
+        if np.count_nonzero(masks) == masks.size:
+            return None
+        open_branches = np.logical_or.reduceat(masks, self.edges[:-1], axis=1)
+        if not open_branches.all():
+            row, branch = np.argwhere(~open_branches)[0]
+            where = f" of branch {branch}" if len(self.branches) > 1 else ""
+            raise ValueError(f"The action mask of env {row} forbids every action{where}")
+        return masks
+
+    def mask_rows(self, value: Any, n: int) -> np.ndarray:
+        """What `masks` takes as a new bool [n, mask_size], whatever it allows."""
+        is_plain = type(value) is np.ndarray and value.shape == (n, self.mask_size) and value.dtype != object
+        flat = value if is_plain else _flatten_mask(self._rows_first(value, n))
         if flat.size != n * self.mask_size:
             raise ValueError(
                 f"Expected {n} action mask(s) of {self.mask_size} values for {self.space}, "
@@ -162,15 +174,7 @@ class ActionSpec:
             )
         if flat.dtype != np.bool_ and not ((flat == 0) | (flat == 1)).all():
             raise ValueError(f"An action mask holds only True (allowed) and False, or 1 and 0, not {value!r:.80}")
-        if np.count_nonzero(flat) == flat.size:
-            return None
-        masks = flat.astype(np.bool_).reshape(n, self.mask_size)
-        open_branches = np.logical_or.reduceat(masks, self.edges[:-1], axis=1)
-        if not open_branches.all():
-            row, branch = np.argwhere(~open_branches)[0]
-            where = f" of branch {branch}" if len(self.branches) > 1 else ""
-            raise ValueError(f"The action mask of env {row} forbids every action{where}")
-        return masks
+        return flat.astype(np.bool_, order="C").reshape(n, self.mask_size)
 
     def _is_open(self, row: Any) -> bool:
         return type(row) is np.ndarray and row.dtype == np.bool_ and row.tobytes() == b"\1" * self.mask_size
@@ -194,6 +198,25 @@ class ActionSpec:
                 "Join masks that are split by branch with np.concatenate(masks, axis=1)."
             )
         return value
+
+
+def actions_by_env(space: spaces.Space, actions: Any) -> Any:
+    """What `to_env` or `to_arrays` gives, as `to_env` does."""
+    if not isinstance(actions, dict):
+        return actions
+    # A Box holds arrays, even if they have no axes.
+    parts = [(actions[key], (...,) if isinstance(leaf, spaces.Box) else ()) for key, leaf in leaf_spaces(space)]
+    return [_nested(space, (part[row, *rest] for part, rest in parts)) for row in range(len(parts[0][0]))]
+
+
+def actions_by_part(space: spaces.Space, actions: Any) -> Any:
+    """What `to_env` or `to_arrays` gives, as a Gymnasium vector env takes it: nested like the space, then [n, ...]."""
+    if space.shape is not None:
+        return np.asarray(actions)
+    if isinstance(actions, dict):
+        return _nested(space, (actions[key] for key, _ in leaf_spaces(space)))
+    empty: Any = create_empty_array(space, len(actions))
+    return concatenate(space, actions, empty)
 
 
 def _nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:

@@ -188,11 +188,6 @@ def test_bad_settings_are_named(algo, settings, message):
         quick_model(algo, Anything(), **settings)
 
 
-def test_a_gymnasium_vector_env_is_named():
-    with pytest.raises(TypeError, match="make_vec_env"):
-        quick_model("ppo", gym.make_vec("CartPole-v1", 2))
-
-
 @both
 @pytest.mark.parametrize("event", ["_on_rollout_start", "_on_step", "_on_rollout_end"])
 def test_a_callback_may_change_the_env(algo, event):

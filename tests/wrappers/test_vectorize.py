@@ -1,3 +1,5 @@
+import gymnasium as gym
+import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -24,3 +26,35 @@ def test_later_steps_leave_earlier_infos_alone(kind):
     venv.step([1, 1])
     assert type(infos) is list
     assert infos == [{"actions": [action], "count": 1, "TimeLimit.truncated": False} for action in (0, 1)]
+
+
+class ReusesItsArray(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.obs = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[:] = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs += 1
+        return self.obs, 1.0, False, self.obs[0] == 2, {}
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, SerialVecEnv])
+def test_a_reset_leaves_the_final_observation_alone(kind):
+    venv = vectorize(kind([ReusesItsArray]))
+    first, second, (third, _, _, [info]) = venv.reset(), venv.step([0])[0], venv.step([0])
+    assert [first.item(), second.item(), info["terminal_observation"].item(), third.item()] == [0, 1, 2, 0]
+    assert type(info) is dict
+
+
+@pytest.mark.parametrize(
+    ("thing", "message"),
+    [(3, "not 3"), (MemoryCue, "That is a class"), (type("Duck", (), {"step": None})(), "Duck must be a subclass")],
+)
+def test_what_is_no_env_is_named(thing, message):
+    with pytest.raises(TypeError, match=message):
+        vectorize(thing)

@@ -4,7 +4,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.wrappers.batched import BatchedVecEnv, active_rows
 from recall_rl.wrappers.feed import Feed
+from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 
 # A longer time limit is a safety net that says little about the episodes.
 LONGEST_TRUSTED_LIMIT = 2048
@@ -15,11 +17,12 @@ ENDLESS_HORIZON = 128
 
 
 def time_limit(venv: VecEnv) -> int | None:
-    """Gymnasium's, or POPGym's `max_episode_length`."""
+    """Gymnasium's, POPGym's `max_episode_length`, or a vector env's `max_episode_steps`."""
     base = venv.unwrapped
-    if not isinstance(base, DummyVecEnv | SubprocVecEnv):
+    if not isinstance(base, DummyVecEnv | SubprocVecEnv | BatchedVecEnv):
         return None
-    for name in "_max_episode_steps", "max_episode_length":
+    of_vector = ["max_episode_steps"] if isinstance(base, GymnasiumVecEnv) else []
+    for name in "_max_episode_steps", "max_episode_length", *of_vector:
         limit = base.get_attr(name, 0)[0] if base.has_attr(name) else None
         if isinstance(limit, int | np.integer) and 0 < limit <= LONGEST_TRUSTED_LIMIT:
             return int(limit)
@@ -33,10 +36,11 @@ def probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
     running, steps = np.zeros(venv.num_envs, np.int64), 0
     lengths: list[int] = []
     while len(lengths) < PROBE_EPISODES and steps < (PROBE_STEPS if lengths else MOST_PROBE_STEPS):
-        steps += venv.num_envs
+        active = active_rows(venv)
+        steps += venv.num_envs if active is None else int(active.sum())
         obs, _, dones, infos = feed.step(spec.to_env(spec.random(venv.num_envs, masks, rng)), steps)
         masks = feed.masks(obs, dones, infos)
-        running += 1
+        running += 1 if active is None else active
         lengths += running[dones].tolist()
         running[dones] = 0
     return max([*lengths, *running.tolist()]) if lengths else ENDLESS_HORIZON, steps

@@ -11,8 +11,8 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_keys
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+from recall_rl.wrappers.conversion import converted
 from recall_rl.wrappers.masks import METHOD
-from recall_rl.wrappers.vectorize import _converted
 
 Lineup = Mapping[str, Sequence[Any]]  # PettingZoo's agent ids, by team. Here such an id is called a seat.
 
@@ -64,7 +64,7 @@ def _stack(sensor: Sensor, values: list[Any], envs: Sequence[int]) -> np.ndarray
             return rows.astype(sensor.dtype, copy=False)
     except ValueError:  # their shapes differ
         pass
-    return np.array([_converted(sensor, value, env) for value, env in zip(values, envs, strict=True)], sensor.dtype)
+    return np.array([converted(sensor, value, env) for value, env in zip(values, envs, strict=True)], sensor.dtype)
 
 
 def find_teams(game: Any, lineup: Lineup | None) -> tuple[Team, Team]:
