@@ -17,10 +17,12 @@ from torch.utils.serialization import config
 
 from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, Refusal
 from recall_rl.agents.checkpoints.manifest import MANIFEST, VERSION, Location, Source
+from recall_rl.agents.checkpoints.sb3_releases import NUMPY_STAND_INS, current_weights
 from recall_rl.agents.checkpoints.trees import Decoder, Encoder, leaves
 from recall_rl.base.atomic import atomic_write
 
 _NO_CHECKSUM = {"save.compute_crc32": False}
+_BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 class Draft:
@@ -80,14 +82,18 @@ def drafting(path: Location) -> Iterator[Draft]:
 
 
 def read_tensors(source: Source, entry: str) -> Any:
+    if entry == "pytorch_variables.pth" and "tensors.pth" in source.entries:  # its name before SB3 0.10
+        entry = "tensors.pth"
     content = source.read(entry)
     with source.blamed(f"the entry {entry!r} cannot be read"):
-        if not content.startswith(b"PK\x03\x04"):  # torch would take it for a bare pickle
+        if content.startswith(b"PK\x03\x04"):
+            with zipfile.ZipFile(io.BytesIO(content)) as nested:
+                source.spend(sum(info.file_size for info in nested.infolist()) - len(content))
+        elif not content.startswith(_BEFORE_TORCH_1_6):
             raise Refusal(f"the entry {entry!r} is damaged: it is not a file of tensors", DamagedCheckpoint)
-        with zipfile.ZipFile(io.BytesIO(content)) as nested:
-            source.spend(sum(info.file_size for info in nested.infolist()) - len(content))
         try:
-            tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(NUMPY_STAND_INS):
+                tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise Refusal(f"the entry {entry!r} holds more than tensors, and loading it could run code") from None
         for leaf in leaves(tree):
@@ -103,7 +109,8 @@ def decoder_of(source: Source, stem: str, **options: Any) -> Decoder:
 def read_tree(source: Source, entry: str, **options: Any) -> Any:
     """A tree, or one of SB3's state dicts."""
     if entry.endswith(".pth"):
-        return read_tensors(source, entry)
+        state = read_tensors(source, entry)
+        return current_weights(state) if source.manifest is None and entry == "policy.pth" else state
     with source.blamed(f"the entry {entry!r} cannot be read"):
         return decoder_of(source, entry.removesuffix(".json"), **options).decode(source.json(entry))
 

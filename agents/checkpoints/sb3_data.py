@@ -11,9 +11,11 @@ from stable_baselines3.common.save_util import data_to_json
 
 from recall_rl.agents.checkpoints.attributes import DERIVED, SPACES, attribute_of
 from recall_rl.agents.checkpoints.classes import OWN, configured_bases, package_of
+from recall_rl.agents.checkpoints.closures import HoldsCode
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.manifest import Source
 from recall_rl.agents.checkpoints.records import TableSchedule
+from recall_rl.agents.checkpoints.sb3_releases import current_data
 from recall_rl.agents.checkpoints.trees import leaves
 from recall_rl.agents.checkpoints.unpickle import read_pickle
 
@@ -71,7 +73,7 @@ def read_data(source: Source, custom_objects: Mapping[str, Any], trusted: bool) 
     if not isinstance(data, dict) or not {"policy_class", *SPACES} <= data.keys() | custom_objects.keys():
         raise Refusal("its 'data' entry is not that of an SB3 model")
     values, refused = dict(custom_objects), {}
-    skipped = {*DERIVED} - {"lr_schedule"} | {*custom_objects}
+    skipped = {*DERIVED, "_last_lstm_states"} - {"lr_schedule"} | {*custom_objects}  # new episodes start
     if "learning_rate" in custom_objects:  # from which lr_schedule is made
         skipped.add("lr_schedule")
     if "n_delta" in data:  # ARS keeps a second copy of its policy
@@ -83,9 +85,12 @@ def read_data(source: Source, custom_objects: Mapping[str, Any], trusted: bool) 
             values[name] = value
         else:
             try:
-                content = base64.b64decode(value[PICKLE])
-                values[name] = cloudpickle.loads(content) if trusted else read_pickle(content, name, custom_objects)
+                values[name] = _unpickled(base64.b64decode(value[PICKLE]), name, custom_objects, trusted)
+            except MemoryError:
+                raise
             except Exception as error:
+                if name == "lr_schedule" and isinstance(error, HoldsCode):  # it is made anew from learning_rate
+                    continue
                 refused[name] = f"{name!r} ({error!s:.200})"
     if "learning_rate" in refused:
         refused.pop("lr_schedule", None)
@@ -97,7 +102,17 @@ def read_data(source: Source, custom_objects: Mapping[str, Any], trusted: bool) 
             f"SB3 wrote it, and these entries of its 'data' {problem}: {'; '.join(refused.values())}. "
             f"Replace them with custom_objects={{{replacements}}}{advice}."
         )
-    return values
+    return current_data(values)
+
+
+def _unpickled(content: bytes, name: str, custom_objects: Mapping[str, Any], trusted: bool) -> Any:
+    """Even a trusted pickle is run only if need be: it may name `gym`, or hold bytecode of another Python."""
+    try:
+        return read_pickle(content, name, custom_objects)
+    except Exception:
+        if not trusted:
+            raise
+    return cloudpickle.loads(content)
 
 
 def guess_algorithm(data: dict[str, Any]) -> str:

@@ -1,66 +1,35 @@
-"""Read the pickles in SB3's zips without running them.
+"""Build the values of SB3's pickles from their stubs, for the globals on the allow-list only."""
 
-Every global that a pickle names is replaced by an inert stub, which notes what is done to it. The values are then
-built from those notes, by the code below, for the globals on the allow-list only.
-"""
-
-import io
-import pickle
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from recall_rl.agents.checkpoints.classes import OWN, find_class
+from recall_rl.agents.checkpoints.closures import schedule_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.records import RECORDS
+from recall_rl.agents.checkpoints.stubs import Stub, take_apart
 from recall_rl.agents.checkpoints.trees import MAX_DEPTH, plain_dtype
 
 MAX_VALUES = 250_000  # a pickle can refer to one list many times over
 _RECORDS = {f"{record.cls.__module__}:{record.cls.__name__}": record for record in RECORDS.values()}
-_NUMPY_TYPES = {f"numpy:{name}": np.dtype(name) for name in ("float16", "float32", "float64")}
+_NUMPY_TYPES = {
+    f"numpy:{name}": np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64", "uint8")
+}
 _DATA = {
     "collections:deque", "collections:OrderedDict", "functools:partial", "numpy:dtype", "numpy:ndarray",
     "numpy.core.numeric:_frombuffer", "numpy.core.multiarray:_reconstruct", "numpy.core.multiarray:scalar",
-    "pathlib:PosixPath", "pathlib:WindowsPath",
-    # A space's generator, which is never built.
-    "numpy.random._pickle:__generator_ctor", "numpy.random._pickle:__bit_generator_ctor", "numpy.random._pcg64:PCG64",
-    "numpy.random.bit_generator:SeedSequence", "numpy.random.bit_generator:__pyx_unpickle_SeedSequence",
+    "pathlib:PosixPath", "pathlib:WindowsPath", "pathlib:PurePosixPath", "pathlib:PureWindowsPath", "torch:device",
 }  # fmt: skip
 
 
-class _Stub:
-    name: str
-    args: tuple[Any, ...]
-    items: list[Any]
-    state: Any = None
-
-    def __new__(cls, *args: Any) -> "_Stub":
-        stub = super().__new__(cls)
-        stub.args, stub.items = args, []
-        return stub
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items.append((key, value))
-
-    def append(self, item: Any) -> None:
-        self.items.append(item)
-
-
-class _Reader(pickle.Unpickler):
-    def __init__(self, content: bytes, custom_objects: Mapping[str, Any]) -> None:
-        super().__init__(io.BytesIO(content))
+class _Builder:
+    def __init__(self, custom_objects: Mapping[str, Any]) -> None:
         self._custom_objects, self._count = custom_objects, 0
-
-    def find_class(self, module: str, name: str) -> type:
-        if module.startswith("cloudpickle"):
-            raise Refusal("it holds a function or a class as code")
-        return type("Stub", (_Stub,), {"name": f"{module.replace('numpy._core', 'numpy.core')}:{name}"})
 
     def build(self, node: Any, key: str, depth: int = 0) -> Any:
         self._count += 1
@@ -73,7 +42,15 @@ class _Reader(pickle.Unpickler):
             return type(node)(map(inner, node))
         if isinstance(node, type):
             return self._class(node.name, key)  # type: ignore[attr-defined]
-        return self._instance(node, inner) if isinstance(node, _Stub) else node
+        if not isinstance(node, Stub):
+            return node
+        if key in self._custom_objects:
+            return self._custom_objects[key]
+        if node.name == "cloudpickle:_make_skeleton_class":  # from the training script, so look for it by its name
+            return self._class(f"__main__:{node.args[1]}", key)
+        if node.name.startswith("cloudpickle:") or type(node) is Stub:
+            return schedule_of(node, inner)
+        return self._instance(node, inner)
 
     def _class(self, name: str, key: str) -> Any:
         if name in _NUMPY_TYPES:
@@ -86,12 +63,13 @@ class _Reader(pickle.Unpickler):
         except Refusal:
             raise Refusal(f"{name} is not an imported class of the kind that {key!r} takes") from None
 
-    def _instance(self, stub: _Stub, inner: Any) -> Any:
+    def _instance(self, stub: Stub, inner: Callable[[Any], Any]) -> Any:
         if record := _RECORDS.get(stub.name):
             if stub.state is None:  # a named tuple or an enum
                 return record.rebuilt(dict(zip(record.fields, inner(stub.args), strict=True)))
-            fields = inner({name: part for name, part in stub.state.items() if not _is_generator(part)})
-            return record.rebuilt({"start": None, **fields})  # Gymnasium's older MultiDiscrete has no start
+            fields = inner({name: stub.state[name] for name in stub.state.keys() & record.fields})
+            # Spaces did not always have a start, nor action noise a dtype.
+            return record.rebuilt({"start": 0 if "n" in fields else None, "_dtype": np.float32} | fields)
         match stub.name.partition(":")[2] if stub.name in _DATA else None:
             case "deque":
                 return deque(inner(stub.items), stub.args[1] if stub.args else None)
@@ -106,16 +84,16 @@ class _Reader(pickle.Unpickler):
             case "_reconstruct":
                 _, shape, dtype, is_fortran, content = inner(stub.state)
                 return _array(content, dtype, shape, "F" if is_fortran else "C")
-            case "PosixPath" | "WindowsPath":
-                return "/".join(stub.args).replace("//", "/", 1)
+            case "PosixPath" | "PurePosixPath":
+                return str(PurePosixPath(*stub.args))
+            case "WindowsPath" | "PureWindowsPath":
+                return PureWindowsPath(*stub.args).as_posix()
+            case "device":
+                return ":".join(map(str, inner(stub.args)))
             case "partial":
                 function, args, keywords, _ = inner(stub.state)
                 return partial(function, *args, **keywords or {})
         raise Refusal(f"it calls {stub.name}, which is not on the allow-list")
-
-
-def _is_generator(node: Any) -> bool:
-    return isinstance(node, _Stub) and node.name == "numpy.random._pickle:__generator_ctor"
 
 
 def _array(content: Any, dtype: Any, shape: Any, order: Any = "C") -> np.ndarray:
@@ -125,5 +103,4 @@ def _array(content: Any, dtype: Any, shape: Any, order: Any = "C") -> np.ndarray
 
 
 def read_pickle(content: bytes, key: str, custom_objects: Mapping[str, Any]) -> Any:
-    reader = _Reader(content, custom_objects)
-    return reader.build(reader.load(), key)
+    return _Builder(custom_objects).build(take_apart(content), key)
