@@ -16,8 +16,9 @@ from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.presets.horizon import probe, time_limit
-from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, read_preset
+from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, read_preset, runs_in_kernels
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
+from recall_rl.wrappers.workers import WorkerVecEnv
 
 ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
     "ppo": (RecurrentPPO, fit_ppo),
@@ -25,6 +26,7 @@ ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
 }
 # Packages that register their envs only when imported, by the prefix of their ids.
 _REGISTRARS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
+_MEMORY = "core", "memory_size", "memory_horizon"
 
 
 @dataclass
@@ -47,6 +49,7 @@ def make(
     seed: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
     n_envs: int | None = None,
+    env_workers: int | None = None,
     core: str | type[Core] | None = None,
     memory_size: int | None = None,
     memory_horizon: int | None = None,
@@ -56,25 +59,35 @@ def make(
 
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
     :param env_kwargs: For the id or the function.
+    :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
     :param memory_horizon: How far back the agent may need to remember. It sets the rollout, the window and the
         discount. If unset, it is the time limit or the length of a few random episodes.
     :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's.
     """
-    options = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
-    return plan(env, algo, seed=seed, env_kwargs=env_kwargs, n_envs=n_envs, **options, **overrides).build()
+    options: dict[str, Any] = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
+    options |= {"env_kwargs": env_kwargs, "n_envs": n_envs, "env_workers": env_workers}
+    return plan(env, algo, seed=seed, **options, **overrides).build()
 
 
-def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | None = None, **overrides: Any) -> Plan:
+def plan(
+    env: Any,
+    algo: str = "ppo",
+    *,
+    env_kwargs: Any = None,
+    n_envs: int | None = None,
+    env_workers: int | None = None,
+    **overrides: Any,
+) -> Plan:
     """Everything that `make` decides, from the same arguments."""
     if algo not in ALGORITHMS:
         raise ValueError(unknown_name("algo", algo, ALGORITHMS))
     algorithm, fit = ALGORITHMS[algo]
-    memory = {name: overrides.pop(name, None) for name in ("core", "memory_size", "memory_horizon")}
+    memory = {name: overrides.pop(name, None) for name in _MEMORY}
     memory = {name: value for name, value in memory.items() if value is not None}
     known = [name for name in inspect.signature(algorithm).parameters if name[0] != "_"]
     for name in overrides.keys() - known:
-        raise TypeError(unknown_name("setting", name, [*known, "core", "memory_size", "memory_horizon", "n_envs"]))
-    for name, value in ("n_envs", n_envs), ("seed", overrides.get("seed")):
+        raise TypeError(unknown_name("setting", name, [*known, *_MEMORY, "n_envs", "env_workers"]))
+    for name, value in ("n_envs", n_envs), ("env_workers", env_workers), ("seed", overrides.get("seed")):
         if value is not None:
             check_integer(name, value, int(name == "n_envs"))
 
@@ -87,10 +100,13 @@ def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | N
     venv = vectorize(first)
     if not factory and n_envs not in (None, venv.num_envs):
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
+    if not factory and env_workers:
+        raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
     preset = read_preset(algo, _env_id(venv), venv.action_space)
     steps, preset_envs = preset.pop("steps"), preset.pop("n_envs")
 
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
+    is_stated = "memory_horizon" in policy_kwargs | preset
     horizon = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
     horizon, probe_steps = (time_limit(venv) if horizon is None else horizon), 0
     if horizon is None:
@@ -106,10 +122,15 @@ def plan(env: Any, algo: str = "ppo", *, env_kwargs: Any = None, n_envs: int | N
     else:
         preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
 
-    if factory:
-        others = [lambda: monitored(factory())] * ((n_envs or preset_envs) - 1)
-        venv = SerialVecEnv([lambda: first, *others])
-    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, venv.num_envs)
+    n_envs = (n_envs or max(preset_envs, env_workers or 0)) if factory else venv.num_envs
+    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs, is_stated)
+    if runs_in_kernels(settings, venv.observation_space):
+        settings.setdefault("device", "cpu")
+    if factory and env_workers:
+        first.close()
+        venv = WorkerVecEnv(factory, n_envs, env_workers)
+    elif factory:
+        venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
     return Plan(algorithm, venv, settings, steps, probe_steps)
 
 

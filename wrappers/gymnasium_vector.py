@@ -3,10 +3,12 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
@@ -42,6 +44,7 @@ class GymnasiumVecEnv(VectorAttributes):
         self.metadata = env.metadata
         self.episode_returns, self.episode_lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
         self._began = time.time()
+        self._keepers: list[_KeepsEnding] = []
         self._latest_infos: list[tuple[np.ndarray | bool, Info]] = []  # batched infos, and the rows they are latest for
         self._reset_sources = np.full(env.num_envs, {}, object)  # the batched infos of each row's latest reset
         # Gymnasium's RecordEpisodeStatistics restarts every row's count when some rows are reset.
@@ -62,7 +65,7 @@ class GymnasiumVecEnv(VectorAttributes):
 
     def step_batch(self, actions: Any) -> BatchStep:
         n, active = self.num_envs, self.active
-        raw, rewards, terminated, truncated, infos = self.env.step(actions_by_part(self.action_space, actions))
+        raw, rewards, terminated, truncated, infos = self._step_env(actions_by_part(self.action_space, actions))
         obs, infos = self._parts(raw), copied(infos)
         rewards = np.where(active, self._per_env("reward", rewards, np.float64), 0.0)
         terminated = self._per_env("terminated flag", terminated, np.bool_) & active
@@ -124,6 +127,19 @@ class GymnasiumVecEnv(VectorAttributes):
 
     def close(self) -> None:
         self.env.close()
+
+    def _step_env(self, actions: Any) -> Any:
+        base = self.env.unwrapped
+        if self.mode is not AutoresetMode.SAME_STEP or not isinstance(base, SyncVectorEnv):
+            return self.env.step(actions)
+        members = base.envs
+        if [keeper.env for keeper in self._keepers] != members:
+            self._keepers = [_KeepsEnding(env) for env in members]
+        base.envs = list(self._keepers)
+        try:
+            return self.env.step(actions)
+        finally:
+            base.envs = members
 
     def _parts(self, obs: Any) -> Parts:
         sensors = self._spec.sensors
@@ -222,6 +238,14 @@ class EnvPoolVecEnv(GymnasiumVecEnv):
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return list(self._pool.render(self._pool.all_env_ids))
+
+
+class _KeepsEnding(gym.Wrapper[Any, Any, Any, Any]):
+    """SyncVectorEnv notes the final observation and then resets the env, which may write into that same array."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

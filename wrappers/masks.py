@@ -12,6 +12,7 @@ from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_in, mask_ke
 from recall_rl.wrappers.batched import BatchedVecEnv, Info, active_rows, mask_of
 from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vectorize import layers_of
+from recall_rl.wrappers.workers import WorkerVecEnv
 
 METHOD = "action_masks"
 
@@ -77,6 +78,8 @@ def find_mask_method(venv: VecEnv) -> Callable[[], Any] | None:
             return None
         if isinstance(layer, GymnasiumVecEnv):
             return _vector_method(layer)
+        if isinstance(layer, WorkerVecEnv):
+            return lambda: _unless_missing([mask for masks in layer.in_workers(_masks_in_worker) for mask in masks])
         if isinstance(layer, DummyVecEnv):
             methods = layer.get_attr(METHOD)
             if all(map(callable, methods)):
@@ -95,9 +98,12 @@ def _vector_method(venv: GymnasiumVecEnv) -> Callable[[], Any]:
     if owner is not None:
         return lambda: masks() if callable(masks := getattr(owner, METHOD)) else masks
     assert isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+    return lambda: _unless_missing(list(base.call(METHOD)))  # a method's result, or an attribute
 
-    def ask() -> list[Any] | None:
-        masks = base.call(METHOD)  # a method's result, or an attribute
-        return None if masks[0] is None else list(masks)
 
-    return ask
+def _masks_in_worker(venv: VecEnv) -> list[Any]:
+    return [masks() if callable(masks) else masks for masks in venv.get_attr(METHOD)]
+
+
+def _unless_missing(masks: list[Any]) -> list[Any] | None:
+    return None if masks[0] is None else masks

@@ -3,17 +3,23 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from recall_rl.agents.checkpoints.generators import global_generators, set_global_generators
 from recall_rl.wrappers import serial
+from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
+from recall_rl.wrappers.vector_attributes import vector_layers
 from recall_rl.wrappers.vectorize import FlatObservations, layers_of
+from recall_rl.wrappers.workers import WorkerVecEnv
 
 # Wrappers without a state_dict(), and the attributes that are all of their state.
 _LAYER_STATE: dict[type, tuple[str, ...]] = {
@@ -24,6 +30,14 @@ _LAYER_STATE: dict[type, tuple[str, ...]] = {
     vec_env.VecExtractDictObs: (),
     vec_env.VecCheckNan: (),
     FlatObservations: (),
+    GymnasiumVecEnv: ("active", "episode_returns", "episode_lengths"),
+    gym.wrappers.vector.RecordEpisodeStatistics: (
+        "episode_returns",
+        "episode_lengths",
+        "episode_start_times",
+        "prev_dones",
+    ),
+    SyncVectorEnv: ("_autoreset_envs",),
 }
 _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
     gym.wrappers.TimeLimit: ("_elapsed_steps",),
@@ -43,27 +57,37 @@ _NOT_STATE = {"env", "venv", "class_attributes", "reset_infos", "_seeds", "_opti
 
 def env_state(venv: VecEnv) -> dict[str, Any] | None:
     """None if the envs offer no state."""
-    layers = layers_of(venv)
+    layers = _layers(venv)
+    base = _members(layers[-1])
+    if not _has_state(base) and not _are_reachable(base):
+        return None
     parts = [_layer_state(layer) for layer in layers]
     if any(_has_state(layer) and part is None for layer, part in zip(layers, parts, strict=True)):
         return None
     state: dict[str, Any] = {"envs": None, "layers": parts, "outline": _outline(layers)}
-    if _has_state(layers[-1]):
+    if _has_state(base):
         return state
-    envs = _member_states(layers[-1])
-    return None if envs is None else state | {"envs": envs}
+    if not base.has_attr("state_dict"):
+        return None
+    if isinstance(base, WorkerVecEnv):
+        state["generators"] = base.in_workers(lambda _: global_generators())
+    groups = _in_groups(base, _member_states)
+    return None if None in groups else state | {"envs": [member for group in groups for member in group]}
 
 
 def set_env_state(venv: VecEnv, state: dict[str, Any]) -> bool:
     """For envs that have just been reset. False, with nothing changed, if they are not like those that were saved."""
-    layers, base = layers_of(venv), venv.unwrapped
+    layers = _layers(venv)
+    base = _members(layers[-1])
     if _outline(layers) != state["outline"]:
         return False
     if state["envs"] is not None:
-        if not base.has_attr("load_state_dict") or not _same_wrappers(base, state["envs"]):
+        if not base.has_attr("load_state_dict") or not all(_in_groups(base, _same_wrappers, state["envs"])):
             return False
-        for index, member in enumerate(state["envs"]):
-            _set_member_state(base, index, member)
+        _in_groups(base, _set_member_states, state["envs"])
+        if isinstance(base, WorkerVecEnv) and len(saved := state.get("generators", ())) == len(base.workers):
+            per_env = [own for worker, own in zip(base.workers, saved, strict=True) for _ in worker.rows]
+            base.in_workers(lambda _, own: set_global_generators(own[0]), per_env)
     for layer, part in reversed(list(zip(layers, state["layers"], strict=True))):
         if _has_state(layer):
             layer.load_state_dict(part)
@@ -73,6 +97,28 @@ def set_env_state(venv: VecEnv, state: dict[str, Any]) -> bool:
         else:
             vars(layer).update({name: part[name] for name in _LAYER_STATE.get(type(layer), ())})
     return True
+
+
+def _layers(venv: VecEnv) -> list[Any]:
+    layers = layers_of(venv)
+    return layers + vector_layers(layers[-1].env) if isinstance(layers[-1], GymnasiumVecEnv) else layers
+
+
+def _members(base: Any) -> Any:
+    """A SyncVectorEnv's envs as a VecEnv. Any other innermost layer stands for itself."""
+    if type(base) is not SyncVectorEnv:
+        return base
+    return serial.SerialVecEnv([partial(serial.as_env, env) for env in base.envs])
+
+
+def _are_reachable(base: Any) -> bool:
+    """Whether it holds separate envs that can be asked for their state."""
+    return base.has_episodes if isinstance(base, WorkerVecEnv) else isinstance(base, DummyVecEnv | SubprocVecEnv)
+
+
+def _in_groups(base: VecEnv, function: Callable[..., Any], *per_env: list[Any]) -> list[Any]:
+    """`function` of each VecEnv that holds the envs: those in the workers, where their wrappers can be inspected."""
+    return base.in_workers(function, *per_env) if isinstance(base, WorkerVecEnv) else [function(base, *per_env)]
 
 
 def _has_state(layer: Any) -> bool:
@@ -96,15 +142,15 @@ def _outline(layers: list[Any]) -> list[Any]:
     """What must be the same at a resume. How the envs are run, in this process or in others, need not be."""
     *wrappers, base = layers
     outline: list[Any] = [[type(layer).__name__, _digest(layer, _LAYER_STATE)] for layer in wrappers]
-    if _has_state(base) or not isinstance(base, DummyVecEnv | SubprocVecEnv):
+    outline += [layer.mode.value for layer in wrappers if isinstance(layer, GymnasiumVecEnv)]
+    base = _members(base)
+    if _has_state(base) or not _are_reachable(base):
         return [*outline, type(base).__name__, base.num_envs]
     # Gymnasium prints an env as <Wrapper<Wrapper<Env<id>>>>.
     return [*outline, *(re.findall(r"<([\w/.-]+)", text) for text in base.env_method("__str__"))]
 
 
 def _member_states(base: VecEnv) -> list[dict[str, Any]] | None:
-    if not isinstance(base, DummyVecEnv | SubprocVecEnv) or not base.has_attr("state_dict"):
-        return None
     if isinstance(base, SubprocVecEnv) and any(any(base.env_is_wrapped(wrapper)) for wrapper in _STATEFUL):
         return None
     members: list[dict[str, Any]] = [{"state": state, "counters": {}} for state in base.env_method("state_dict")]
@@ -123,6 +169,11 @@ def _member_states(base: VecEnv) -> list[dict[str, Any]] | None:
 def _same_wrappers(base: VecEnv, members: list[dict[str, Any]]) -> bool:
     pairs = zip(members, _local_envs(base), strict=False)
     return all("digests" not in member or member["digests"] == _digests(env) for member, env in pairs)
+
+
+def _set_member_states(base: VecEnv, members: list[dict[str, Any]]) -> None:
+    for index, member in enumerate(members):
+        _set_member_state(base, index, member)
 
 
 def _set_member_state(base: VecEnv, index: int, member: dict[str, Any]) -> None:

@@ -90,3 +90,35 @@ def test_a_similar_name_gets_no_preset(algo):
         == read_preset(algo, None, space)
         != read_preset(algo, "Memory1D-v0", space)
     )
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "options", "expected"),
+    [
+        (8, {}, (500, 500, 500)),
+        (32, {}, (256, 256, 1024)),
+        (256, {}, (32, 32, 1024)),
+        (1024, {}, (32, 32, 1024)),
+        (256, {"memory_horizon": 100}, (100, 100, 1024)),
+        (256, {"sequence_length": 64}, (64, 64, 1024)),
+    ],
+)
+def test_more_envs_shorten_the_rollout_but_not_below_a_stated_horizon(n_envs, options, expected):
+    settings = plan(gym.make_vec("CartPole-v1", n_envs), **options).settings
+    assert (settings["n_steps"], settings["sequence_length"], settings["batch_size"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "device"),
+    [
+        (None, {}, "cpu"),
+        (None, {"algo": "sac"}, "cpu"),
+        (None, {"device": "cuda"}, "cuda"),
+        (None, {"core": "attention"}, None),
+        (None, {"policy": "MlpLstmPolicy"}, None),
+        (None, {"use_kernels": False}, None),
+        (gym.spaces.Box(0, 255, (36, 36, 3), "uint8"), {}, None),
+    ],
+)
+def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, device):
+    assert plan(Anything(space), memory_horizon=4, **options).settings.get("device") == device

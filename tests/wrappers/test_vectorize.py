@@ -5,6 +5,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from recall_rl.envs.cue import MemoryCue
 from recall_rl.wrappers.vectorize import SerialVecEnv, vectorize
+from tests.wrappers.vector_envs import each_mode, sync
 
 
 class ReusesItsInfo(MemoryCue):
@@ -58,3 +59,11 @@ def test_a_reset_leaves_the_final_observation_alone(kind):
 def test_what_is_no_env_is_named(thing, message):
     with pytest.raises(TypeError, match=message):
         vectorize(thing)
+
+
+@each_mode
+def test_a_vector_envs_reset_leaves_the_final_observation_alone(mode):
+    venv = vectorize(env := sync(ReusesItsArray, 1, mode))
+    venv.reset()
+    assert [venv.step_batch([0]).final_obs.item() for _ in range(2)] == [1, 2]
+    assert type(env.envs[0]) is ReusesItsArray

@@ -14,12 +14,17 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
+from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
 
 SHORTEST_ROLLOUT = 32
 SMALLEST_MINIBATCH = 128
 WIDEST_OTHER_CORE = 64
+# Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
+LARGEST_ROLLOUT = 8192
+_KERNEL_CORES = "linear", "lstm", "gru", "rnn", "none"
 _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
@@ -54,23 +59,51 @@ def as_argument(name: str, value: Any) -> Any:
     return value
 
 
-def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
-    """What neither names follows from the horizon, and the preset gives way to the overrides."""
+def fit_ppo(
+    preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int, is_stated: bool
+) -> dict[str, Any]:
+    """What neither names follows from the horizon, and the preset gives way to the overrides.
+
+    A horizon that `is_stated`, rather than read off the episodes' length, always fits in the rollout.
+    """
     settings = merged(_fit_core(preset, overrides), overrides)
     minibatches = settings.pop("minibatches")
     # Whole episodes, if they all have the horizon's length, and one or more for each minibatch however few the envs.
-    fewest = max(SHORTEST_ROLLOUT, -(-minibatches * max(horizon, SMALLEST_MINIBATCH) // n_envs))
-    n_steps = settings.setdefault("n_steps", horizon * -(-fewest // horizon))
-    settings.setdefault("batch_size", max(1, check_integer("n_steps", n_steps, 1) * n_envs // minibatches))
+    wanted = minibatches * max(horizon, SMALLEST_MINIBATCH)
+    n_steps = horizon * -(-max(SHORTEST_ROLLOUT, -(-wanted // n_envs)) // horizon)
+    largest = max(LARGEST_ROLLOUT, 2 * wanted)
+    if "n_steps" not in settings and n_steps * n_envs > largest:
+        window = settings.get("sequence_length") or (horizon if is_stated else 1)
+        n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", window, 1))
+        settings.setdefault("sequence_length", min(horizon, n_steps))
+        minibatches = max(minibatches, minibatches * n_steps * n_envs // largest)
+    n_steps = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1)
+    settings.setdefault("batch_size", max(1, n_steps * n_envs // minibatches))
     return _fit_window(settings, overrides, horizon)
 
 
-def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int) -> dict[str, Any]:
+def fit_sac(
+    preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int, is_stated: bool
+) -> dict[str, Any]:
     settings = merged(preset, overrides)
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
     batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon, 2048)))
     settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
     return _fit_window(settings, overrides, horizon)
+
+
+def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -> bool:
+    """Whether the CPU kernels cover the network. Such a network is too small to gain from a GPU."""
+    options = settings["policy_kwargs"]
+    return (
+        settings["policy"] in ("MemoryPolicy", MemoryPolicy)
+        and options.get("core") in _KERNEL_CORES
+        and "features_extractor_class" not in options
+        and not any(len(sensor.shape) == 3 for sensor in ObservationSpec(observation_space).sensors.values())
+        and settings.get("use_kernels", True)
+        and not settings.get("use_sde")
+        and settings.get("framework", "torch") == "torch"
+    )
 
 
 def _fit_core(preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
