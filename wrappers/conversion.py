@@ -11,7 +11,11 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 
 def copy_info(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+    return {key: value if type(value) in _IMMUTABLE else _copy(value) for key, value in info.items()}
+
+
+def _copy(value: Any) -> Any:
+    return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
 def converted(sensor: Sensor, value: Any, index: int) -> np.ndarray:

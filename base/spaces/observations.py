@@ -78,15 +78,15 @@ class Sensor:
     def find_fault(self, rows: np.ndarray) -> tuple[int, str] | None:
         """The first of [n, *shape] rows that no network can take, and why."""
         if self.counts is not None:
-            good, fault = (rows >= self.low) & (rows <= self.high), f"an {self.label} outside {self.space}"
+            good = (rows >= self.low) & (rows <= self.high)
         elif rows.dtype.kind == "f":
             # A float64 beyond float32's range would become infinite in the network.
             good = np.isfinite(rows) if rows.itemsize <= 4 else np.abs(rows) <= np.finfo(np.float32).max
-            fault = f"a NaN or infinite {self.label}"
         else:
             return None
         if np.count_nonzero(good) == good.size:
             return None
+        fault = f"a NaN or infinite {self.label}" if self.counts is None else f"an {self.label} outside {self.space}"
         return int(np.argmin(good.reshape(len(rows), -1).all(axis=1))), fault
 
 
