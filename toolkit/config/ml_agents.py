@@ -14,6 +14,7 @@ from recall_rl.config.ml_agents_layouts import (
     trainer_of,
     with_current_names,
 )
+from recall_rl.config.ml_agents_leniency import as_ml_agents_reads
 from recall_rl.config.schema import BLOCKS
 from recall_rl.config.trees import flattened
 
@@ -38,12 +39,15 @@ def is_trainer_file(data: dict[str, Any]) -> bool:
 
 def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], list[str]]:
     """Our config for one behaviour, and the notices."""
-    file, name, settings = split_file(data, name)
     unused: Unused = {}
+    oddities: list[str] = []
+    file, name, settings = split_file(as_ml_agents_reads(theirs.File, data, oddities), name)
     try:
         algo = trainer_of(settings)
-        behavior = theirs.Behavior.read(with_current_names(modernized(settings, unused)))
-        trainer = theirs.TRAINERS[algo].read(behavior.hyperparameters, "hyperparameters")
+        settings = with_current_names(modernized(settings, unused))
+        behavior = theirs.Behavior.read(as_ml_agents_reads(theirs.Behavior, settings, oddities))
+        given = as_ml_agents_reads(theirs.TRAINERS[algo], behavior.hyperparameters, oddities, "hyperparameters.")
+        trainer = theirs.TRAINERS[algo].read(given, "hyperparameters")
         config: dict[str, Any] = (
             {"algo": algo} | _run(behavior, unused) | _network(behavior.network_settings, trainer, unused)
         )
@@ -59,7 +63,7 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
     for provider, part in providers.items() if algo == "sac" else ():
         if part["gamma"] != config["gamma"]:
             unused[f"reward_signals.{provider}.gamma"] = "SAC has one discount for all rewards"
-    notices = _grouped(unused)
+    notices = oddities + _grouped(unused)
     if providers:
         notices.append("Recall scales reward signals differently, so the same strength may weigh more or less.")
     if behavior.network_settings.memory:
@@ -83,7 +87,7 @@ def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
     config: dict[str, Any] = {"steps": behavior.max_steps, "checkpoint_every": interval, "keep_checkpoints": keep}
     if "summary_freq" in behavior.model_fields_set:
         config["log_every"] = behavior.summary_freq
-    if behavior.init_path and behavior.init_path.lower().endswith(".zip"):
+    if str(behavior.init_path).lower().endswith(".zip"):
         config["init_from"] = behavior.init_path
     elif behavior.init_path:
         unused["init_path"] = "ML-Agents' checkpoints do not fit Recall's networks, so this run starts afresh"
@@ -181,10 +185,15 @@ def _teachers(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
             ("samples_per_update", "num_epoch", "batch_size"), "cloning follows the trainer's updates"
         )
         _note(cloning, "behavioral_cloning.", reasons, unused)
-        config["cloning"] = {"demos": cloning.demo_path, "strength": cloning.strength, "steps": cloning.steps}
+        config["cloning"] = {"demos": cloning.demo_path, "strength": cloning.strength, "steps": max(cloning.steps, 0)}
     if self_play := behavior.self_play:
         _note(self_play, "self_play.", {"team_change": "one policy plays every side; see train_teams"}, unused)
-        config["self_play"] = self_play.model_dump(exclude={"team_change"})
+        config["self_play"] = self_play.model_dump(exclude={"team_change"}) | {
+            # Beyond these bounds, ML-Agents does what it does at them.
+            "save_steps": max(self_play.save_steps, 1),
+            "swap_steps": max(self_play.swap_steps, 1),
+            "play_against_latest_model_ratio": min(max(self_play.play_against_latest_model_ratio, 0), 1),
+        }
     return config
 
 
@@ -196,7 +205,7 @@ def _whole_file(file: theirs.File, unused: Unused) -> dict[str, Any]:
     if envs.seed >= 0:  # -1 asks for a random one
         config["seed"] = envs.seed
     if file.torch_settings.device:
-        config["device"] = file.torch_settings.device
+        config["device"] = str(file.torch_settings.device)
     for_unity = [name for name in theirs.EnvSettings.model_fields if name not in ("num_envs", "num_areas", "seed")]
     _note(envs, "env_settings.", dict.fromkeys(for_unity, _UNITY), unused)
     _note(file.engine_settings, "engine_settings.", dict.fromkeys(theirs.EngineSettings.model_fields, _UNITY), unused)

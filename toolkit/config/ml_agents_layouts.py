@@ -1,5 +1,6 @@
 """Pick a behaviour from a trainer file, and bring the two older layouts to the current one."""
 
+import difflib
 from typing import Any
 
 from recall_rl.base.arguments import unknown_name
@@ -55,7 +56,11 @@ def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str
             raise ValueError(f"the settings of {name} should be a block of `key: value` lines, not {layer!r:.60}")
         if isinstance(signals := layer.get("reward_signals"), dict):  # a bare name is a signal with its defaults
             layer["reward_signals"] = {key: {} if value is None else value for key, value in signals.items()}
-    return file, name, without_nulls(layers[0] | layers[1] if is_flat_file(data) else merged(*layers))
+    if is_flat_file(data):
+        return file, name, without_nulls(layers[0] | layers[1])
+    if defaults is not None and "reward_signals" in layers[1]:  # ML-Agents fills in the defaults before it merges
+        layers[0] = {"reward_signals": {"extrinsic": {}}} | layers[0]
+    return file, name, without_nulls(merged(*layers))
 
 
 def is_flat_file(data: dict[str, Any]) -> bool:
@@ -86,7 +91,10 @@ def modernized(settings: dict[str, Any], unused: Unused) -> dict[str, Any]:
         )
     known = FLAT_KEYS | schema.Behavior.model_fields.keys()
     for key in sorted(settings.keys() - known):
-        raise ValueError(unknown_name("setting", key, known - _ONLY_CURRENT))
+        if difflib.get_close_matches(key, known, 1, 0.9):
+            raise ValueError(unknown_name("setting", key, known - _ONLY_CURRENT))
+        unused[key] = "it is unknown"
+    settings = {key: value for key, value in settings.items() if key in known}
 
     def taken(keys: Any) -> dict[str, Any]:
         return {key: value for key, value in settings.items() if key in keys}
@@ -129,7 +137,5 @@ def with_current_names(behavior: dict[str, Any]) -> dict[str, Any]:
     block, names = behavior.get("self_play"), {"play_against_current_self_ratio": "play_against_latest_model_ratio"}
     if not isinstance(block, dict):
         return behavior
-    for old, new in names.items():
-        if old in block and new in block:
-            raise ValueError(f"self_play has {new} and also its old name, {old}")
+    names = {old: new for old, new in names.items() if new not in block}
     return behavior | {"self_play": {names.get(key, key): value for key, value in block.items()}}

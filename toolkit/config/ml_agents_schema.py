@@ -1,4 +1,7 @@
-"""The current layout of ML-Agents' trainer files, with the defaults of ML-Agents 1.1."""
+"""The current layout of ML-Agents' trainer files, with the defaults of ML-Agents 1.1.
+
+A setting that has no effect here may hold anything.
+"""
 
 from typing import Annotated, Any
 
@@ -8,6 +11,10 @@ from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathT
 
 Schedule = Annotated[str, one_of("constant", "linear")]
 Interval = Annotated[Number, Field(gt=0)]
+
+
+class Lenient(Block):
+    """A block in which ML-Agents ignores unknown keys."""
 
 
 class PPO(Block):
@@ -34,22 +41,22 @@ class SAC(Block):
     steps_per_update: Interval = 1
     init_entcoef: Interval = 1.0
     save_replay_buffer: bool = False
-    reward_signal_steps_per_update: Interval | None = None
+    reward_signal_steps_per_update: Any = None
 
 
-class Memory(Block):
+class Memory(Lenient):
     sequence_length: Positive = 64
     memory_size: Positive = 128
 
 
-class Network(Block):
+class Network(Lenient):
     normalize: bool = False
     hidden_units: Positive = 128
     num_layers: Annotated[Count, Field(le=1000)] = 2
     vis_encode_type: Annotated[str, one_of("simple", "nature_cnn", "resnet", "match3", "fully_connected")] = "simple"
     memory: Memory | None = None
     goal_conditioning_type: Annotated[str, one_of("hyper", "none")] = "hyper"
-    deterministic: bool = False
+    deterministic: Any = False
 
 
 class Extrinsic(Block):
@@ -80,21 +87,21 @@ class Signals(Block):
     gail: GAIL | None = None
 
 
-class Cloning(Block):
+class Cloning(Lenient):
     demo_path: PathText
-    steps: Count = 0
+    steps: Integer = 0
     strength: Amount = 1.0
-    samples_per_update: Count = 0
-    num_epoch: Positive | None = None
-    batch_size: Positive | None = None
+    samples_per_update: Any = 0
+    num_epoch: Any = None
+    batch_size: Any = None
 
 
-class SelfPlay(Block):
-    save_steps: Positive = 20000
-    team_change: Positive | None = None
-    swap_steps: Positive = 2000
+class SelfPlay(Lenient):
+    save_steps: Integer = 20000
+    team_change: Any = None
+    swap_steps: Integer = 2000
     window: Positive = 10
-    play_against_latest_model_ratio: Share = 0.5
+    play_against_latest_model_ratio: Number = 0.5
     initial_elo: Number = 1200.0
 
 
@@ -105,14 +112,14 @@ class Behavior(Block):
     reward_signals: Signals = Field(default_factory=lambda: Signals(extrinsic=Extrinsic()))
     behavioral_cloning: Cloning | None = None
     self_play: SelfPlay | None = None
-    init_path: PathText | None = None
+    init_path: Any = None
     max_steps: Positive = 500000
-    time_horizon: Positive = 64
+    time_horizon: Any = 64
     summary_freq: Positive = 50000
     checkpoint_interval: Positive = 500000
     keep_checkpoints: Integer = 5
     even_checkpoints: bool = False
-    threaded: bool = False
+    threaded: Any = False
     framework: Any = None
 
 
@@ -151,8 +158,8 @@ class CheckpointSettings(Block):
     inference: Any = None
 
 
-class TorchSettings(Block):
-    device: str | None = None
+class TorchSettings(Lenient):
+    device: Any = None
 
 
 class File(Block):
@@ -163,7 +170,7 @@ class File(Block):
     engine_settings: EngineSettings = Field(default_factory=EngineSettings)
     checkpoint_settings: CheckpointSettings = Field(default_factory=CheckpointSettings)
     torch_settings: TorchSettings = Field(default_factory=TorchSettings)
-    debug: bool = False
+    debug: Any = False
 
 
 TRAINERS: dict[str, type[PPO | SAC]] = {"ppo": PPO, "sac": SAC}

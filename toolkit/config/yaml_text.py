@@ -2,11 +2,14 @@
 
 import codecs
 import re
+import warnings
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from recall_rl.config.ml_agents import is_trainer_file
 
 MOST_BYTES = 2**20
 MOST_VALUES = 100_000  # with aliases expanded
@@ -71,12 +74,13 @@ def read_yaml(path: Path) -> Any:
     try:
         if len(data) > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES:,} bytes")
-        return parse_yaml(_QUOTED_PATH.sub(_with_literal_backslashes, _decoded(data)))
+        return parse_yaml(_QUOTED_PATH.sub(_with_literal_backslashes, _decoded(data)), str(path))
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, source: str = "YAML") -> Any:
+    """A key with two values is refused, except in a trainer file: ML-Agents takes the last."""
     try:
         nodes = list(yaml.compose_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -84,10 +88,17 @@ def parse_yaml(text: str) -> Any:
         raise ValueError(f"{where}{error.problem}{f' ({error.context})' if error.context else ''}") from None
     except yaml.YAMLError:
         raise ValueError("it holds characters that are not text") from None
-    documents = [document for node in nodes if (document := _Reader().value(node)) is not None]
+    reader = _Reader()
+    documents = [document for node in nodes if (document := reader.value(node)) is not None]
     if len(documents) > 1:
         raise ValueError("it holds several YAML documents")
-    return documents[0] if documents else None
+    document = documents[0] if documents else None
+    for (line, key), differs in reader.repeats.items():
+        if isinstance(document, dict) and is_trainer_file(document):
+            warnings.warn(f"{source}: line {line} sets {key!r} a second time. The last one counts.", stacklevel=1)
+        elif differs:
+            raise ValueError(f"line {line} sets {key!r} a second time, to another value")
+    return document
 
 
 def to_yaml(data: Any) -> str:
@@ -97,7 +108,9 @@ def to_yaml(data: Any) -> str:
 class _Reader:
     """Builds values from nodes by itself, so that no tag can construct an object."""
 
-    count = 0
+    def __init__(self) -> None:
+        self.count = 0
+        self.repeats: dict[tuple[int, str], bool] = {}  # by line and key, whether the value is another
 
     def value(self, node: yaml.Node, depth: int = 0) -> Any:
         self.count += 1
@@ -129,9 +142,9 @@ class _Reader:
                     if not isinstance(source, dict):
                         raise ValueError(f"line {line} merges something that is not a mapping")
                     inherited = source | inherited
-            elif key.value in own and own[key.value] != value:
-                raise ValueError(f"line {line} sets {key.value!r} a second time, to another value")
             else:
+                if key.value in own:
+                    self.repeats[line, key.value] = own[key.value] != value
                 own[key.value] = value
         return inherited | own
 

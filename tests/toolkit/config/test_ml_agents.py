@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -205,3 +206,41 @@ def test_any_odd_value_anywhere_is_read_or_refused_in_a_line(text, monkeypatch):
             refusals.append(str(error))
     assert len(refusals) > 100
     assert all(line.startswith("odd.yaml: ") and "\n" not in line for line in refusals)
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted", "notice"),
+    [
+        ("network_settings: {use_recurrent: true}", {"core": "none"}, "use_recurrent has no effect: .* `memory` block"),
+        ("network_settings: {vis_encoder_type: simple}", {}, "vis_encoder_type has no .* mean 'vis_encode_type'"),
+        ("network_settings: {memory: {size: 2}}", {"memory_size": 64}, "network_settings.memory.size has no effect"),
+        ("network_settings: {normalize: flase}", {"policy_kwargs.normalize_observations": True}, "counts as true"),
+        ("reward_signals: {rnd: {network_settings: {width: 1}}}", {}, "rnd.network_settings.width has no effect"),
+        ("behavioral_cloning: {demo_path: a, use_vail: true}", {"cloning.demos": "a"}, "use_vail has no effect"),
+        ("self_play: {elo: 1, swap_steps: 0}", {"self_play.swap_steps": 1}, "self_play.elo has no effect"),
+        ("max_steps: 1000.5, time_horizon: 0", {"steps": 1000}, "max_steps is 1000.5, which counts as 1000"),
+        ("hyperparameters: {num_epoch: 2.5}", {"n_epochs": 2}, "hyperparameters.num_epoch is 2.5"),
+    ],
+)
+def test_what_ml_agents_lets_pass_is_read_as_it_does_with_a_notice(settings, wanted, notice):
+    config, notices = translated(f"behaviors: {{A: {{{settings}}}}}")
+    assert {key: flattened(config)[key] for key in wanted} == wanted
+    assert re.search(notice, notices)
+
+
+def test_unknown_keys_outside_a_behaviour_and_in_the_flat_layout():
+    assert "torch_settings.threads has no effect" in translated("behaviors: {A: }\ntorch_settings: {threads: 1}")[1]
+    assert "summary_path has no effect" in translated("default: {trainer: ppo, summary_path: a}")[1]
+
+
+def test_the_last_of_two_keys_counts(tmp_path):
+    path = tmp_path / "trainer.yaml"
+    path.write_text("behaviors:\n  A:\n    max_steps: 1\n    max_steps: 2\n")
+    with pytest.warns(UserWarning, match="trainer.yaml: line 4 sets 'max_steps' a second time"):
+        assert read_config(path)[0]["steps"] == 2
+
+
+def test_default_settings_bring_the_extrinsic_signal():
+    behavior = "behaviors: {A: {reward_signals: {rnd: {}}}}"
+    assert translated(behavior)[0]["extrinsic_strength"] == 0
+    assert translated(f"default_settings: {{max_steps: 5}}\n{behavior}")[0]["extrinsic_strength"] == 1
