@@ -47,6 +47,9 @@ def read_episodes(data: Path, patience: float) -> Iterator[Episode]:
     elif count > size:
         raise ValueError(f"{METADATA} counts {count:,} episodes in {size:,} bytes")
     storage = MinariStorage.read(data)
+    if count and "jpeg_encoding" not in metadata:  # up to 0.5.2 images are raw, in 0.5.3 JPEG, and neither says so
+        raw = type(storage)(data, storage.observation_space, storage.action_space, jpeg_encoding=False)
+        storage = raw if _has_its_shapes(raw) else storage
     for index, stored in enumerate(storage.get_episodes(range(count)) if count else ()):
         faulthandler.cancel_dump_traceback_later()
         try:
@@ -101,9 +104,20 @@ def _check_hdf5(path: Path, count: int, size: int, seconds: float) -> None:
             faulthandler.dump_traceback_later(seconds, exit=True)
 
 
+def _has_its_shapes(storage: Any) -> bool:
+    """Whether the first episode, as `storage` reads it, has images of the right shapes."""
+    try:
+        (stored,) = storage.get_episodes([0])
+    except (ValueError, TypeError, AttributeError):
+        return False
+    fields = (stored["observations"], storage.observation_space), (stored["actions"], storage.action_space)
+    parts = [part for field in fields for part in _parts(*field)]
+    return all(np.shape(part)[1:] == space.shape for _, part, space in parts if len(space.shape or ()) > 1)
+
+
 def _episode(stored: Mapping[str, Any], observation_space: spaces.Space, action_space: spaces.Space) -> Episode:
-    obs = unnamed(dict(_parts(stored["observations"], observation_space, SINGLE)))
-    actions = unnamed(dict(_parts(stored["actions"], action_space, SINGLE)))
+    obs = unnamed({path: part for path, part, _ in _parts(stored["observations"], observation_space)})
+    actions = unnamed({path: part for path, part, _ in _parts(stored["actions"], action_space)})
     masks = (stored.get("infos") or {}).get(MASK_KEY)
     masks = masks if isinstance(masks, np.ndarray) and masks.ndim == 2 else None
     episode = checked_episode(obs, actions, stored["rewards"], stored["terminations"], stored["truncations"])
@@ -113,13 +127,13 @@ def _episode(stored: Mapping[str, Any], observation_space: spaces.Space, action_
     )
 
 
-def _parts(value: Any, space: spaces.Space, path: str) -> Iterator[tuple[str, Any]]:
-    """The arrays by path, without text such as MiniGrid's mission."""
+def _parts(value: Any, space: spaces.Space, path: str = SINGLE) -> Iterator[tuple[str, Any, spaces.Space]]:
+    """Each array with its path and its space, without text such as MiniGrid's mission."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
             yield from _parts(value[key], part, f"{path}{SEPARATOR}{key}" if path else str(key))
     elif not isinstance(space, spaces.Text):
-        yield path, value
+        yield path, value, space
 
 
 def cap_memory(extra: int) -> None:
@@ -144,6 +158,8 @@ def main() -> None:
                 pickle.dump(episode, pipe, pickle.HIGHEST_PROTOCOL)
         except (ImportError, PermissionError) as error:
             ending = error
+        except MemoryError:
+            ending = ValueError("there is not enough memory for the arrays that it describes")
         except Exception as error:  # Minari, h5py and Arrow raise errors of every kind
             is_plain = type(error) is ValueError
             ending = ValueError(

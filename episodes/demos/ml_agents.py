@@ -9,7 +9,7 @@ import numpy as np
 
 from recall_rl.episodes.demos import limits
 from recall_rl.episodes.demos.endings import finished_episode
-from recall_rl.episodes.demos.ml_agents_records import Behaviour, Record, observations
+from recall_rl.episodes.demos.ml_agents_records import BadActionError, Behaviour, Record, observations
 from recall_rl.episodes.demos.protobuf import CutShortError, Message, frame_at
 from recall_rl.episodes.episode import Episode
 
@@ -37,7 +37,7 @@ def read_ml_agents(path: Path) -> Iterator[Episode]:
         first = behaviour.record(_message_at(data, positions[0]))
         last = behaviour.record(_message_at(data, positions[index := len(positions) - 1]))
     except ValueError as error:
-        raise ValueError(f"it is damaged at record {index}: {error}") from None
+        raise _at_record(index, error) from None
     shapes = _shapes(first)
     state_bytes = sum(part.nbytes for part in first.obs.values())
     limits.check_claim(len(positions) * (state_bytes + behaviour.mask_size), len(data))
@@ -52,15 +52,20 @@ def read_ml_agents(path: Path) -> Iterator[Episode]:
             if _shapes(record) != shapes:
                 raise ValueError(f"its sensors are {_shapes(record)!r:.200}, but the first record has {shapes!r:.200}")
         except ValueError as error:
-            raise ValueError(f"it is damaged at record {index}: {error}") from None
+            raise _at_record(index, error) from None
         if record.done or index == len(positions) - 1:
             if len(records) > 1:  # an episode can end before its first decision
                 try:
                     episode = _episode(behaviour, records, is_converted)
                 except ValueError as error:
-                    raise ValueError(f"it is damaged in records {index + 1 - len(records)}-{index}: {error}") from None
+                    raise ValueError(f"in records {index + 1 - len(records)}-{index}, {error}") from None
                 yield episode
             records = []
+
+
+def _at_record(index: int, error: ValueError) -> ValueError:
+    verdict = "" if isinstance(error, BadActionError) else "it is damaged "
+    return ValueError(f"{verdict}at record {index}: {error}")
 
 
 def _header(data: bytes) -> Message:

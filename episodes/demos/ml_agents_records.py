@@ -52,6 +52,13 @@ class SensorField(IntEnum):
     NAME = 8
 
 
+class BadActionError(ValueError):
+    """A sound record of an action that the agent does not have. Unity records whatever Heuristic() returns."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Make Heuristic() agree with the Behavior Parameters, and record again"
+
+
 class Record(NamedTuple):
     obs: dict[str, np.ndarray]
     continuous: np.ndarray  # float32; both are empty if the record has no action
@@ -106,7 +113,9 @@ class Behaviour:
         discrete = np.array([record.discrete for record in records])
         if (outside := ((discrete < 0) | (discrete >= self.branches)).any(axis=1)).any():
             action = discrete[outside.argmax()].tolist()
-            raise ValueError(f"the action {action!r:.80} lies outside the branches {self.branches!r:.80}")
+            raise BadActionError(
+                f"the action {action!r:.80} lies outside the branches {self.branches!r:.80}, whose choices count from 0"
+            )
         if self.continuous:
             return {CONTINUOUS: continuous, DISCRETE: discrete} if self.branches else continuous
         return discrete
@@ -122,7 +131,7 @@ class Behaviour:
             values = message.reals(InfoField.OLD_ACTION)
         choices = values[self.continuous :].tolist()
         if not all(choice.is_integer() and abs(choice) < 2**31 for choice in choices):
-            raise ValueError(f"the action {values.tolist()!r:.80} is not {self.continuous} values and then indices")
+            raise BadActionError(f"the action {values.tolist()!r:.80} is not {self.continuous} values and then indices")
         return values[: self.continuous], np.array(choices, np.int64)
 
     def _observation(self, info: Message) -> dict[str, np.ndarray]:

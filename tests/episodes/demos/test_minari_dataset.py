@@ -4,7 +4,11 @@ import json
 import sys
 
 import h5py
+import numpy as np
 import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
 
 from recall_rl import read_demos
 from recall_rl.episodes.demos import minari_dataset
@@ -75,3 +79,17 @@ def test_a_file_on_which_hdf5_loops_is_given_up(dataset, monkeypatch):
     # A release of HDF5 that notices this says "cut short or damaged" instead.
     with pytest.raises(ValueError, match="damaged"):
         read_demos(dataset)
+
+
+@pytest.mark.parametrize("is_jpeg", [False, True], ids=["up to 0.5.2", "0.5.3"])
+def test_images_of_releases_that_did_not_note_their_encoding(tmp_path, is_jpeg):
+    frames = np.stack([np.full((32, 40, 3), shade, np.uint8) for shade in (10, 100, 250)])
+    space = spaces.Dict(eye=spaces.Box(0, 255, (32, 40, 3), np.uint8), room=spaces.Discrete(3))
+    storage = MinariStorage.new(tmp_path / "data", space, spaces.Discrete(2), jpeg_encoding=is_jpeg)
+    ends = {"terminations": [False, True], "truncations": [False, False]}
+    obs = {"eye": frames, "room": np.arange(3)}
+    storage.update_episodes([EpisodeBuffer(observations=obs, actions=[0, 1], rewards=[0.0, 1.0], **ends)])
+    file = tmp_path / "data" / "metadata.json"
+    file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "jpeg_encoding"}))
+    (episode,) = read_demos(tmp_path).episodes.values()
+    np.testing.assert_allclose(episode.obs["eye"].astype(int), frames, atol=int(is_jpeg))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from recall_rl import read_demos
 from tests.episodes.demos import writers as w
 
 RGB = w.picture(0)
@@ -133,3 +134,14 @@ def test_damage_is_named(read, cause):
     with pytest.raises(ValueError, match=r"expert\.demo") as error:
         read(DAMAGED[cause])
     assert cause in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("is_typed", "action"), [(True, {"discrete": [3]}), (True, {"discrete": [-1]}), (False, {"old": [0.5]})]
+)
+def test_an_action_outside_its_branch_is_not_called_damage(tmp_path, is_typed, action):
+    path = tmp_path / "keys.demo"
+    path.write_bytes(w.demo(w.brain(0, (3,), is_typed), [w.pair(w.info([w.vector([1])]), **action)] * 2))
+    with pytest.raises(ValueError, match=r"keys\.demo: (in|at) record.* the action \[.*Heuristic") as error:
+        read_demos(path)
+    assert "damaged" not in str(error.value)
