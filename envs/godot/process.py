@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,11 @@ from pathlib import Path
 
 GamePath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_EXPORT_SUFFIX = {"win32": ".exe", "darwin": ".app"}.get(sys.platform, ".x86_64")
+# What Godot adds to an export's name: by the system, and on Linux by the processor.
+_SYSTEM_SUFFIXES = {"win32": ".exe", "darwin": ".app"}
+_PROCESSOR_SUFFIXES = {"aarch64": ".arm64", "armv7l": ".arm32", "i686": ".x86_32", "riscv64": ".rv64"}
+# It waits for the end of its input, which comes when the trainer dies in any way, and then kills a process group.
+_UNDERTAKER = "/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"'
 _LOG = logging.getLogger("recall_rl.godot")
 
 
@@ -30,7 +35,8 @@ def find_command(env_path: GamePath) -> list[str]:
 def _find_program(name: str) -> str:
     """An absolute path, so that a game still restarts after the working directory has changed."""
     given = Path(name).expanduser()
-    for path in (given, Path(f"{given}{_EXPORT_SUFFIX}")):
+    suffix = _SYSTEM_SUFFIXES.get(sys.platform) or _PROCESSOR_SUFFIXES.get(platform.machine(), ".x86_64")
+    for path in (given, Path(f"{given}{suffix}")):
         programs = list(path.glob("Contents/MacOS/*")) if path.suffix == ".app" else []
         if len(programs) > 1:
             programs = [program for program in programs if program.name == path.stem]
@@ -50,13 +56,23 @@ def _find_program(name: str) -> str:
     raise FileNotFoundError(f"There is no exported game or program at {name!r}")
 
 
+def _start_apart(command: list[str], stdin: int, stdout: int) -> subprocess.Popen[bytes]:
+    """Windows ignores `start_new_session`, and sends Ctrl-C to every process of a console that lacks this flag."""
+    flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return subprocess.Popen(
+        command, stdin=stdin, stdout=stdout, stderr=subprocess.STDOUT, start_new_session=True, creationflags=flags
+    )
+
+
 class GameProcess:
     """A game in a process group of its own, so Ctrl-C reaches only the trainer and `stop` reaches any children."""
 
     def __init__(self, command: list[str]) -> None:
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-        )
+        self._process = _start_apart(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+        self._undertaker = None
+        if sys.platform != "win32":
+            watch = [*_UNDERTAKER, str(self._process.pid)]
+            self._undertaker = _start_apart(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
         self._last_lines: deque[str] = deque(maxlen=20)
         # A full pipe would block the game, and a log file would grow for as long as training lasts.
         self._reader = threading.Thread(target=self._read_output, daemon=True)
@@ -90,6 +106,9 @@ class GameProcess:
                     os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()
             self._process.wait()
+            if self._undertaker is not None:
+                with self._undertaker:
+                    self._undertaker.kill()
         if self._reader is not threading.current_thread():  # the garbage collector may run on any thread
             self._reader.join(1)
 

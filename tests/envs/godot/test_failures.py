@@ -160,8 +160,10 @@ def test_finding_the_program(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux's export suffix")
-def test_an_export_that_cannot_run(tmp_path):
-    export = tmp_path / "game.x86_64"
+@pytest.mark.parametrize(("machine", "suffix"), [("x86_64", "x86_64"), ("aarch64", "arm64")])
+def test_an_export_that_cannot_run(tmp_path, monkeypatch, machine, suffix):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    export = tmp_path / f"game.{suffix}"
     export.write_bytes(b"MZ for another system")
     with pytest.raises(PermissionError, match="chmod"):
         GodotVecEnv(tmp_path / "game")
@@ -178,3 +180,28 @@ def test_games_end_when_python_exits_without_closing(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 3
     assert_all_ended(tmp_path, 2)
+
+
+@posix_only
+@pytest.mark.parametrize("number", ["SIGTERM", "SIGKILL"])
+def test_a_hung_game_ends_with_a_trainer_that_is_killed(tmp_path, number):
+    game = ["sh", "-c", f'sleep 60 & touch "{tmp_path}/$!" "{tmp_path}/$$"; wait']
+    code = (
+        "import os, signal, time\n"
+        "from recall_rl.envs.godot.process import GameProcess\n"
+        f"game = GameProcess({game!r})\n"
+        f"while len(os.listdir({str(tmp_path)!r})) < 2: time.sleep(0.01)\n"
+        f"os.kill(os.getpid(), signal.{number})"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode < 0
+    assert_all_ended(tmp_path, 2)
+
+
+def test_on_windows_the_game_is_out_of_reach_of_ctrl_c(monkeypatch):
+    def refuse(command, **options):
+        raise OSError(options["creationflags"])
+
+    monkeypatch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 512, raising=False)
+    monkeypatch.setattr(subprocess, "Popen", refuse)
+    with pytest.raises(RuntimeError, match="could not be started: 512"):
+        GodotVecEnv(command())
