@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from recall_rl.agents.export.actor import Actor
 from recall_rl.agents.export.interface import Interface, Situation, Tensors
 from recall_rl.base.spaces.actions import MASK_KEY
 
 MODEL_VERSION = 3
+# When an episode ends, ML-Agents runs the model on a row of zeros, memory included, and keeps the memory that comes
+# out. That row gets this in every column: an empty memory, after which an observation of zeros is a real one.
+EMPTY = 1e-30
 # What the ONNX importer of Sentis 1 takes. Later versions take more.
 _OPERATOR_NAMES = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Bernoulli Cast CastLike
@@ -42,6 +46,12 @@ class Unity(Interface):
             self.constants["continuous_action_output_shape"] = [spec.continuous]
         if spec.branches:
             self.constants["discrete_action_output_shape"] = [spec.branches]
+        if actor.layout.size and not any(isinstance(actor.sensors[key].space, spaces.Box) for key in keys):
+            warnings.warn(
+                "Unity marks an episode's end by observations that are all 0, so the agent may forget a first "
+                "observation that is. Have the game send 1e-6 in place of one 0.",
+                stacklevel=4,
+            )
 
     def forward(self, inputs: Tensors) -> Tensors:
         actor, masks = self.actor, inputs.get("action_masks")
@@ -49,8 +59,11 @@ class Unity(Interface):
         if masks is not None and actor.sees_masks:
             obs[MASK_KEY] = masks.reshape(-1, *actor.sensors[MASK_KEY].shape)
         state = inputs["recurrent_in"].flatten(1) if actor.layout.size else inputs["obs_0"].flatten(1)[:, :0]
-        step = actor(obs, state, None if masks is None else masks > 0)
-        outputs = {"recurrent_out": step.state[:, None]} if actor.layout.size else {}
+        fresh = torch.where(_largest(state) <= EMPTY, torch.zeros(()), state) if actor.layout.size else state
+        step, outputs = actor(obs, fresh, None if masks is None else masks > 0), {}
+        if actor.layout.size:
+            is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
+            outputs["recurrent_out"] = torch.where(is_ending, torch.tensor(EMPTY), step.state)[:, None]
         # One `recurrent_out` serves both kinds of inference, so a memory that holds the action allows only one action.
         samples = not actor.layout.action_size
         if step.mean is not None:
@@ -72,7 +85,8 @@ class Unity(Interface):
         if self.actor.actions.branches:
             feed["action_masks"] = situation.masks
         if self.actor.layout.size:
-            feed["recurrent_in"] = situation.fresh_state[:, None]  # ML-Agents forgets at an episode's end
+            is_empty = ~situation.fresh_state.any(axis=1, keepdims=True)
+            feed["recurrent_in"] = np.where(is_empty, EMPTY, situation.state)[:, None]
         return {name: rows.astype(np.float32) for name, rows in feed.items()}
 
     def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -98,6 +112,11 @@ class Unity(Interface):
         """Still so in the model: SB3 moves only those of byte images."""
         shape = self.actor.sensors[key].shape
         return len(shape) == 3 and shape[2] <= 4 < shape[0]
+
+
+def _largest(rows: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude in each row, as [B, 1]."""
+    return rows.flatten(1).abs().amax(1, keepdim=True)
 
 
 def warn_of_unknown_operators(model: Any) -> None:

@@ -75,6 +75,58 @@ def test_every_core_plays_as_in_python_on_operators_that_unity_has(core, algo, t
         memory = outputs.get("recurrent_out", memory)
 
 
+class ModelRunner:
+    """ML-Agents' order of calls: an ending queues a row too, and every row's `recurrent_out` is kept."""
+
+    def __init__(self, path):
+        self.session, self.queue, self.memories = Session(path), [], {}
+
+    def put(self, agent, obs=None):
+        self.queue.append((agent, obs))
+
+    def decide(self):
+        rows = {name: [] for name in self.session.inputs}
+        zeros = {name: np.zeros(shape[1:]) for name, (_, shape) in self.session.inputs.items()}
+        for agent, obs in self.queue:
+            if obs is None:
+                self.memories.pop(agent, None)
+            rows["obs_0"].append(zeros["obs_0"] + (0 if obs is None else obs))
+            rows["recurrent_in"].append(self.memories.get(agent, zeros["recurrent_in"]))
+        outputs = self.session({name: np.float32(values) for name, values in rows.items()})
+        agents, self.queue = [agent for agent, _ in self.queue], []
+        self.memories |= dict(zip(agents, outputs["recurrent_out"], strict=True))
+        return dict(zip(agents, outputs["deterministic_continuous_actions"], strict=True))
+
+
+@pytest.mark.parametrize("previous_action", [False, True])
+@pytest.mark.parametrize("core", [core for core in CORES if core != "none"])
+def test_an_episode_starts_clean_after_unitys_call_at_the_last_ones_end(core, previous_action, tmp_path):
+    options = {"core": core, "memory_size": 8, "previous_action": previous_action}
+    model, rng = build(Anything(action_space=ACTION_SPACES["box"]), **options), np.random.default_rng(0)
+    runner, references = ModelRunner(exported(model, tmp_path, "unity")), [model.agent(), model.agent()]
+    for step in range(24):
+        observations = rng.uniform(-1, 1, (2, 3)).astype(np.float32)
+        if step % 4 == 3:
+            runner.put(agent := step // 4 % 2)
+            references[agent].reset()
+            if step > 12:  # between two decisions, as with a decision period above 1
+                runner.decide()
+                observations[agent] *= step > 16
+        for agent, obs in enumerate(observations):
+            runner.put(agent, obs)
+        for agent, action in runner.decide().items():
+            assert_close(action, references[agent].act(observations[agent]))
+
+
+def test_a_first_observation_of_zero_can_be_told_from_an_ending(tmp_path):
+    model = build(Anything(spaces.Discrete(4), ACTION_SPACES["box"]))
+    with pytest.warns(UserWarning, match="send 1e-6 in place of one 0"):
+        runner, reference = ModelRunner(exported(model, tmp_path, "unity")), model.agent()
+    for obs in 0, 2, 0:
+        runner.put("only", obs or 1e-6)
+        assert_close(runner.decide()["only"], reference.act(obs))
+
+
 @pytest.mark.parametrize("name", ["scalar box", "multidiscrete matrix", "nested"])
 def test_other_observations(name, tmp_path):
     session = Session(exported(build(Anything(OBSERVATION_SPACES[name])), tmp_path, "unity"))
