@@ -5,6 +5,7 @@ the rest of `output`, and `recall_sync.gd` passes it back under a key of its own
 """
 
 import os
+import warnings
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from recall_rl.agents.export.interface import Interface, Situation, Tensors
 from recall_rl.base.atomic import atomic_write
 
 SCRIPT = "recall_sync.gd"
+# In a project. Its `run_inference` took one array of observations before it took a dictionary of them.
+_WRAPPER = "addons/godot_rl_agents/onnx/wrapper/ONNX_wrapper.gd"
 # Games keep their copy of the script, so these inputs and the layout of `output` are a stored format.
 MEMORY, MASKS, CHOICES = "recall_memory", "recall_masks", "recall_choices"
 _RESERVED = MEMORY, MASKS, CHOICES, "state_ins", "state_outs", "output"
@@ -101,6 +104,13 @@ class Godot(Interface):
 def write_script(model_path: str | os.PathLike[str]) -> None:
     """Beside the model. A script that is there already may have been edited, and stays."""
     path = Path(model_path).with_name(SCRIPT)
+    for wrapper in (folder / _WRAPPER for folder in path.resolve().parents):
+        if wrapper.is_file() and b"run_inference(obs:Array" in wrapper.read_bytes().replace(b" ", b""):
+            warnings.warn(
+                f"This game's plugin is too old to play the model. Replace {wrapper.parents[2]} with that folder of "
+                "github.com/edbeeching/godot_rl_agents_plugin from commit 585dec7 (May 2025) on, and build again.",
+                stacklevel=4,
+            )
     if not path.exists():
         with atomic_write(path) as file:
             file.write((files("recall_rl.agents.export") / SCRIPT).read_bytes())

@@ -3,6 +3,9 @@ extends Sync
 ##
 ## It keeps each agent's memory between decisions and clears it when the agent is done. It also
 ## passes on action masks and camera images. Training and other models work as with the stock node.
+##
+## It needs the Godot RL Agents plugin from commit 585dec7 (May 2025) on. If Godot reports an error
+## in this file, replace the project's addons/godot_rl_agents folder with the plugin's current one.
 
 ## By controller: its memory, and its last discrete actions as ones among zeros.
 var _memories := {}

@@ -131,6 +131,16 @@ def test_what_the_plugin_cannot_play_is_refused(env, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("parameter", ["obs : Array", "obs: Array", "obs: Dictionary"])
+def test_a_plugin_that_is_too_old_is_named(parameter, tmp_path, recwarn):
+    wrapper = tmp_path / "addons/godot_rl_agents/onnx/wrapper/ONNX_wrapper.gd"
+    wrapper.parent.mkdir(parents=True)
+    wrapper.write_text(f"func run_inference({parameter}, state_ins: int) -> Dictionary:")
+    exported(build(), tmp_path / "models", "godot")
+    advice = f"Replace {tmp_path / 'addons/godot_rl_agents'} with"
+    assert any(advice in str(warning.message) for warning in recwarn) == ("Array" in parameter)
+
+
 def test_an_edited_script_is_kept(tmp_path):
     (tmp_path / "recall_sync.gd").write_text("mine")
     exported(build(), tmp_path, "godot")
