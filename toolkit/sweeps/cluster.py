@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,14 @@ class RayWorkers:
         paths = list(paths_of(job.config).values())
         for path in set(paths) - self._inputs.keys():
             self._inputs[path] = self._ray.put(_packed_input(Path(path)))
-        task = self._task.options(num_cpus=job.config["threads"])
+        # Ray hides every GPU from a task that asks for none, and shows the one that it grants as the first.
+        needs_gpu = str(job.config.get("device")).startswith("cuda")
+        config = job.config | {"device": "cuda"} if needs_gpu else job.config
+        if needs_gpu and not self._ray.cluster_resources().get("GPU"):
+            warnings.warn("The Ray cluster has no GPU, so runs with device=cuda wait until one joins.", stacklevel=1)
+        task = self._task.options(num_cpus=config["threads"], num_gpus=int(needs_gpu))
         inputs = [self._inputs[path] for path in paths]
-        self._busy[task.remote(version("recall-rl"), job.config, _packed_run(job.folder), paths, *inputs)] = job
+        self._busy[task.remote(version("recall-rl"), config, _packed_run(job.folder), paths, *inputs)] = job
 
     def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
         """None for a job whose worker or node has died."""

@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 
 from recall_rl.runs.folder import RunFolder
-from recall_rl.sweeps.cluster import _unpack
+from recall_rl.sweeps.cluster import RayWorkers, _unpack
 from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, is_same_run, started, succeed, wait_for
 from tests.toolkit.sweeps import ray_node
 
@@ -92,3 +93,14 @@ def test_results_stay_in_their_folder(tmp_path):
         with pytest.raises(ValueError, match="outside its folder"):
             _unpack({name: b""}, tmp_path / "run")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("device", "gpus", "sent"), [("cpu", 0, "cpu"), ("auto", 0, "auto"), ("cuda:1", 1, "cuda")])
+def test_a_run_on_cuda_asks_ray_for_a_gpu(device, gpus, sent, tmp_path, monkeypatch, recwarn):
+    monkeypatch.setitem(sys.modules, "ray", ray := mock.Mock(cluster_resources=lambda: {"CPU": 2}))
+    job = mock.Mock(config={"threads": 2, "device": device}, folder=RunFolder(tmp_path))
+    RayWorkers("auto", None).submit(job)
+    options = ray.remote.return_value.return_value.options
+    options.assert_called_once_with(num_cpus=2, num_gpus=gpus)
+    assert options.return_value.remote.call_args.args[1]["device"] == sent
+    assert sum("has no GPU" in str(warning.message) for warning in recwarn) == gpus
