@@ -17,7 +17,7 @@ from recall_rl.agents.export.plain import Plain
 from recall_rl.agents.tensorflow.support import supported_network
 from recall_rl.agents.tensorflow.twin import Twin
 from recall_rl.base.arrays import SINGLE, map_arrays
-from recall_rl.base.atomic import sync_folder
+from recall_rl.base.atomic import replace, sync_folder
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 
@@ -151,11 +151,11 @@ def _replace(target: Path, partial: Path) -> None:
     old = partial.with_suffix(".old")
     try:
         if target.exists():
-            os.rename(target, old)
-        os.rename(partial, target)
+            replace(target, old)
+        replace(partial, target)
     except BaseException:
         if old.exists() and not target.exists():
-            os.rename(old, target)
+            replace(old, target)
         raise
     sync_folder(target.parent)
     shutil.rmtree(old, ignore_errors=True)

@@ -94,13 +94,13 @@ def test_an_earlier_export_is_replaced_only_by_a_good_one(tmp_path, monkeypatch)
             export(model, target)
     assert files(tmp_path) == before
 
-    def rename(source, destination, rename=os.rename):
+    def rename(source, destination, rename=os.replace):
         if source.suffix == ".partial":
             raise OSError("the disk is gone")
         rename(source, destination)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "rename", rename)
+        patch.setattr(os, "replace", rename)
         with pytest.raises(OSError, match="the disk is gone"):
             export(model, target)
     assert files(tmp_path) == before
