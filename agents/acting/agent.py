@@ -1,10 +1,12 @@
 """A trained policy, ready to play. This module does not import torch."""
 
 import os
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from recall_rl.agents.acting.masks import masks_for
 from recall_rl.base.arrays import count_rows
@@ -35,6 +37,32 @@ class Agent:
             return import_module("recall_rl.agents.export.runtime").load_agent(path)
         loading = import_module("recall_rl.agents.checkpoints.loading")
         return loading.load_agent(path, custom_objects=custom_objects or {}, trusted=trusted, max_bytes=max_bytes)
+
+    @property
+    def action_space(self) -> spaces.Space:
+        return self._policy.actions.space
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of what it remembers, for a saved game or a server's session.
+
+        "memory" is float32 [episodes, size], with no rows after `reset()`. The weights are not in it.
+        """
+        empty = np.zeros((0, self._policy.state_size), np.float32)
+        return {"memory": empty if self._state is None else self._state.copy()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Remember what `state_dict()` gave, of this agent or of another with the same weights. Lists serve too."""
+        try:
+            with np.errstate(over="ignore"):
+                memory = np.array(state["memory"], np.float32, order="C")
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"Expected what Agent.state_dict() returns, not {state!r:.80}") from None
+        size = self._policy.state_size
+        if memory.shape[1:] != (size,) and memory.shape != (0,):
+            raise ValueError(f"This agent's memory has the shape [episodes, {size}], not {list(memory.shape)}")
+        if not np.isfinite(memory).all():
+            raise ValueError("The memory holds NaN or infinite values")
+        self._state = memory if len(memory) else None
 
     def reset(self, rows: Any = None) -> None:
         """Forget everything, as at an episode's start. In a batch, `rows` picks by index or with a bool for each."""
