@@ -24,10 +24,13 @@ if TYPE_CHECKING:
     from recall_rl.agents.teams.matches import play
     from recall_rl.agents.teams.training import train_teams
     from recall_rl.builder import make
+    from recall_rl.diagnosis.examination import diagnose
+    from recall_rl.diagnosis.report import Diagnosis
     from recall_rl.envs.godot.vec_env import GodotVecEnv
     from recall_rl.episodes.buffer import EpisodeBuffer
     from recall_rl.episodes.demos.read import read_demos
     from recall_rl.episodes.episode import Episode
+    from recall_rl.trainer import train
     from recall_rl.wrappers.previous_reward import PreviousReward
     from recall_rl.wrappers.record_episodes import RecordEpisodes
     from recall_rl.wrappers.rewards.curiosity import Curiosity
@@ -47,6 +50,7 @@ __all__ = [
     "Cloning",
     "Core",
     "Curiosity",
+    "Diagnosis",
     "Episode",
     "EpisodeBuffer",
     "EpisodeReplayBuffer",
@@ -61,6 +65,7 @@ __all__ = [
     "RewardProvider",
     "RewardWrapper",
     "SelfPlay",
+    "diagnose",
     "evaluate",
     "get_modules",
     "load",
@@ -69,6 +74,7 @@ __all__ = [
     "read_demos",
     "record",
     "save",
+    "train",
     "train_teams",
 ]
 
@@ -79,6 +85,7 @@ _MODULES = {
     "Cloning": "agents.imitation.cloning",
     "Core": "agents.cores.core",
     "Curiosity": "wrappers.rewards.curiosity",
+    "Diagnosis": "diagnosis.report",
     "Episode": "episodes.episode",
     "EpisodeBuffer": "episodes.buffer",
     "EpisodeReplayBuffer": "agents.replay.buffer",
@@ -95,6 +102,7 @@ _MODULES = {
     "RewardProvider": "wrappers.rewards.provider",
     "RewardWrapper": "wrappers.rewards.wrapper",
     "SelfPlay": "wrappers.self_play.vec_env",
+    "diagnose": "diagnosis.examination",
     "evaluate": "agents.evaluation",
     "get_modules": "agents.checkpoints.api",
     "load": "agents.checkpoints.api",
@@ -103,6 +111,7 @@ _MODULES = {
     "read_demos": "episodes.demos.read",
     "record": "agents.imitation.recording",
     "save": "agents.checkpoints.api",
+    "train": "trainer",
     "train_teams": "agents.teams.training",
 }
 

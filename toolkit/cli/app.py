@@ -1,9 +1,10 @@
 """Every subcommand and its options. The work is done in the modules that they import."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from recall_rl.cli import options as o
 from recall_rl.cli.output import say
@@ -50,6 +51,10 @@ def train(
     demos: o.Demos = None,
     gail: o.GAIL = None,
     cloning: o.Cloning = None,
+    env_workers: o.EnvWorkers = None,
+    eval_every: o.EvalEvery = None,
+    eval_env_args: o.EvalEnvArgs = None,
+    env_option: Annotated[str | None, o.option("The same as the argument ENV.", "ENV", "--env")] = None,
 ) -> int:
     """Train an agent, with checkpoints, logs and a learning curve."""
     given = dict(locals())
@@ -69,7 +74,7 @@ def evaluate(
     forget_every: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Clear the memory every N steps, to see what it is worth.")
     ] = None,
-    max_steps: o.MaxSteps = 10_000,
+    max_steps: o.MaxSteps = None,
     as_json: o.Json = False,
     window: Annotated[bool, o.flag("--window", "Watch the episodes.")] = False,
     gif: Annotated[Path | None, o.option("Save the episodes as an animation.", "FILE")] = None,
@@ -81,6 +86,32 @@ def evaluate(
     run_evaluation(play, forget_every, as_json, window, gif)
 
 
+class _DiagnoseCommand(TyperCommand):
+    def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        """`--html` may come without a file, which Typer has no way to say."""
+        if "--html" in words and not words[words.index("--html") :][:2][-1].lower().endswith((".html", ".htm")):
+            words = ["--html=" if word == "--html" else word for word in words]
+        return super().parse_args(context, words)
+
+
+@app.command(cls=_DiagnoseCommand)
+def diagnose(
+    run: Annotated[Path, o.argument("A run folder, or a checkpoint.", "RUN")],
+    env: o.PlayEnv = None,
+    env_args: o.EnvArgs = None,
+    seed: o.PlaySeed = 0,
+    seconds: Annotated[float, typer.Option(min=1, metavar="N", help="About the most time to spend playing.")] = 40,
+    as_json: o.Json = False,
+    html: Annotated[
+        str | None, o.option("Write a page with the curves; by default into the run.", "[FILE.html]")
+    ] = None,
+) -> None:
+    """Say why an agent is not learning, and whether it uses its memory."""
+    from recall_rl.cli.diagnosing import run_diagnosis
+
+    run_diagnosis(run, env, env_args, seed, seconds, as_json, html)
+
+
 @app.command()
 def record(
     model: o.Model,
@@ -90,7 +121,7 @@ def record(
     episodes: o.Episodes = 100,
     seed: o.PlaySeed = 0,
     sample: o.Sample = False,
-    max_steps: o.MaxSteps = 10_000,
+    max_steps: o.MaxSteps = None,
     force: o.Force = False,
 ) -> None:
     """Record an agent's episodes as demonstrations."""
@@ -128,11 +159,12 @@ def plot(
     runs: Annotated[list[Path], o.argument("Run folders, or folders that hold them.", "RUNS...")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf file.")] = Path("curves.png"),
     metric: Annotated[str, typer.Option(metavar="NAME", help="A column of progress.csv.")] = "rollout/ep_rew_mean",
+    env: Annotated[str | None, o.option("Also draw a random policy's score in this env.", "ENV", "--env")] = None,
 ) -> None:
     """Draw learning curves, with intervals across seeds."""
     from recall_rl.cli.reading import run_plot
 
-    run_plot(runs, out, metric)
+    run_plot(runs, out, metric, env)
 
 
 @app.command("config")
@@ -170,6 +202,9 @@ def sweep(
     demos: o.Demos = None,
     gail: o.GAIL = None,
     cloning: o.Cloning = None,
+    env_workers: o.EnvWorkers = None,
+    eval_every: o.EvalEvery = None,
+    eval_env_args: o.EvalEnvArgs = None,
 ) -> int:
     """Train each setting with each seed, locally or on Ray."""
     given = dict(locals())

@@ -25,8 +25,8 @@ def _strength(text: str) -> Any:
 Env = Annotated[
     str | None,
     argument(
-        "A Gymnasium id or module:Id, a PettingZoo module for self-play, a Godot game, or godot-editor. "
-        "Optional if a config names one.",
+        "A Gymnasium id, module:Id or module:Class; a PettingZoo id or module for self-play; a Godot game, or "
+        "godot-editor. Optional if a config names one.",
         "ENV",
     ),
 ]
@@ -38,6 +38,11 @@ Steps = Annotated[str | None, option("The total to reach, as 500000 or 5e5; by d
 InitFrom = Annotated[str | None, option("Start from the weights of a checkpoint or run folder.", "PATH")]
 CheckpointEvery = Annotated[str | None, option("Steps between checkpoints; by default a tenth of the run.", "N")]
 EnvArgs = Annotated[list[str] | None, option("An argument of the env. Repeatable.", "KEY=VALUE", "--env-arg")]
+EnvWorkers = Annotated[int | None, option("Step the envs in this many processes.", "N")]
+EvalEvery = Annotated[str | None, option("Steps between evaluations, which keep best_model.zip.", "N")]
+EvalEnvArgs = Annotated[
+    list[str] | None, option("An argument of the env that differs in those. Repeatable.", "KEY=VALUE", "--eval-env-arg")
+]
 Settings = Annotated[list[str] | None, option("Any setting of a config. Repeatable.", "KEY=VALUE", "--set")]
 Demos = Annotated[str | None, option("Demonstrations, for --gail and --cloning. Alone, it means cloning.", "PATH")]
 Curiosity = Annotated[float | None, _strength("Reward steps whose outcome is hard to predict.")]
@@ -51,6 +56,9 @@ PlayEnv = Annotated[str | None, option("As for train; by default the env of the 
 PlaySeed = Annotated[int, Option(min=0, max=2**31, metavar="N", help="For the env and for sampled actions.")]
 Episodes = Annotated[int, Option(min=1, metavar="N", help="How many episodes to play.")]
 Sample = Annotated[bool, flag("--sample", "Sample the actions instead of taking the likeliest.")]
-MaxSteps = Annotated[int, Option(min=1, metavar="N", help="Cut a Gymnasium env's episodes off here.")]
+MaxSteps = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Cut a Gymnasium env's episodes off here; by default only if they seem endless."),
+]
 Json = Annotated[bool, flag("--json", "Print JSON.")]
 Force = Annotated[bool, flag("--force", "Replace what is at --out.")]

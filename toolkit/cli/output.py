@@ -5,6 +5,9 @@ import re
 import sys
 from typing import Any, TextIO
 
+from recall_rl.runs.reports import number
+
+MOST_SHOWN_NUMBERS = 8
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
@@ -34,10 +37,6 @@ def write(text: str, stream: TextIO) -> None:
         stream.flush()
 
 
-def number(value: float) -> str:
-    return f"{value:,.3f}" if abs(value) < 100 else f"{value:,.1f}"
-
-
 def score_line(score: dict[str, Any] | None) -> str:
     if score is None:
         return "No episode ended, so there is no score."
@@ -52,5 +51,11 @@ def score_line(score: dict[str, Any] | None) -> str:
     if "wins" in score:
         line += f" Against random moves: {score['wins']} won, {score['draws']} drawn, {score['losses']} lost."
     if score.get("cut_short"):
-        line += f" {score['cut_short']} were cut off at {max(score['lengths']):,} steps."
+        line += f" {score['cut_short']} were cut off at {max(score['lengths']):,} steps"
+        line += f"; the reward per step is {number(score['reward_per_step'])}." if "reward_per_step" in score else "."
+    if score.get("out_of_time"):
+        line += " The time for scoring ran out: raise eval_seconds, or use recall eval."
+    if shown := list(score.get("info", {}).items())[:MOST_SHOWN_NUMBERS]:
+        rest = ", and more" if len(score["info"]) > len(shown) else ""
+        line += f" At an episode's end: {', '.join(f'{name} {number(value)}' for name, value in shown)}{rest}."
     return line

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import recall_rl
-from recall_rl.cli.output import notice, number, say, score_line, write
+from recall_rl.cli.output import notice, say, score_line, write
+from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import Config, assignments
-from recall_rl.config.trees import merged
-from recall_rl.runs.env_names import EDITOR, check_named_by_file, is_same_env, kind_of
-from recall_rl.runs.folder import RunFolder, find_model
+from recall_rl.runs.env_names import kind_of
+from recall_rl.runs.folder import find_model
+from recall_rl.runs.reports import number
+from recall_rl.runs.stages import stage_for, usual_length
 
 
 @dataclass
@@ -22,34 +24,32 @@ class Play:
     episodes: int
     seed: int
     sample: bool
-    max_steps: int
+    max_steps: int | None
 
     def find(self, is_watched: bool = False) -> tuple[Path, Config]:
         """The model's file, and the config of the env to play in."""
         path = find_model(self.model)
-        run = RunFolder.around(path)
-        stored = run.read_config() if run else {}
-        name = self.env or stored.get("env")
-        if name is None:
-            raise ValueError(f"{path} is not in a run folder, so name its env with --env")
-        if run and not self.env:
-            check_named_by_file(name, run.config, "--env")
-        kept = ["previous_reward", *["env_kwargs", "self_play"] * is_same_env(name, stored.get("env", ""))]
-        config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
-        if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
-            unwanted = {"n_parallel", "speedup"}
-            config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
-        return path, merged(config, {"env_kwargs": assignments(self.env_args or (), "--env-arg")})
+        return path, stage_for(path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched)
 
 
 def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: bool, gif: Path | None) -> None:
     path, config = play.find(is_watched=window)
-    from recall_rl.runs.scoring import score_agent
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from recall_rl.cli.progress import Lines
+    from recall_rl.runs.environments import Cut
+    from recall_rl.runs.scoring import cut_for, score_agent
     from recall_rl.runs.viewing import Viewer
 
-    viewer = Viewer(window, gif)
+    viewer, lines = Viewer(window, gif), Lines()
+    _check_cut(play, config)
+
+    def watch(venv: VecEnv, episodes: int) -> None:
+        viewer.watch(venv)
+        lines.show_play(episodes, play.episodes)
+
     # What an env prints must not get into the JSON.
-    with contextlib.closing(viewer), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with stoppable(), contextlib.closing(viewer), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         score = score_agent(
             recall_rl.Agent.load(path),
             viewer.prepare(config),
@@ -57,10 +57,11 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
             play.seed,
             deterministic=not play.sample,
             forget_every=forget_every,
-            max_steps=play.max_steps,
-            watch=viewer.watch if window or gif else None,
+            cut=Cut(play.max_steps or cut_for(usual_length(path)), play.max_steps is not None),
+            watch=watch,
         )
         frames = viewer.save()
+    _say_if_cut(play, score["cut_short"], max(score["lengths"]))
     if as_json:
         write(json.dumps({"model": str(path), "env": config["env"], "seed": play.seed} | score) + "\n", sys.stdout)
         return
@@ -72,13 +73,14 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
 def run_recording(play: Play, out: Path, force: bool) -> None:
     path, config = play.find()
     _check_free(out, force)
+    _check_cut(play, config)
     from stable_baselines3.common.utils import set_random_seed
 
-    from recall_rl.runs.environments import open_envs
-    from recall_rl.runs.scoring import check_fit
+    from recall_rl.runs.environments import Cut, open_envs
+    from recall_rl.runs.scoring import check_fit, cut_for
 
-    agent = recall_rl.Agent.load(path)
-    with contextlib.closing(open_envs(config | {"seed": play.seed}, 1, play.max_steps)) as venv:
+    agent, cut = recall_rl.Agent.load(path), Cut(play.max_steps or cut_for(usual_length(path)), bool(play.max_steps))
+    with stoppable(), contextlib.closing(open_envs(config | {"seed": play.seed}, 1, cut)) as venv:
         check_fit(agent, venv, config["env"])
         venv.seed(play.seed)
         set_random_seed(play.seed)
@@ -88,8 +90,19 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
     mean = sum(float(episode.rewards.sum()) for episode in episodes) / len(episodes)
     steps = sum(episode.length for episode in episodes)
     say(f"Recorded {len(episodes):,} episodes ({steps:,} steps, mean return {number(mean)}) in {out}")
+    _say_if_cut(play, sum(one.length == cut.steps and bool(one.truncated[-1]) for one in episodes), cut.steps)
     if kind_of(config["env"]) == "pettingzoo":
         notice("Every other agent moved at random.")
+
+
+def _check_cut(play: Play, config: Config) -> None:
+    if play.max_steps is not None and kind_of(config["env"]) != "gymnasium":
+        notice("--max-steps has no effect: only a Gymnasium env's episodes can be cut off.")
+
+
+def _say_if_cut(play: Play, count: int, steps: int) -> None:
+    if count:
+        notice(f"{count} of {play.episodes} episodes were cut off at {steps:,} steps. --max-steps moves that limit.")
 
 
 def run_export(model: Path, out: Path | None, target: str, force: bool) -> None:

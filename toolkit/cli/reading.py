@@ -1,5 +1,6 @@
 """`recall config`, `inspect` and `plot`."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -26,14 +27,27 @@ def run_inspection(path: Path, as_json: bool) -> None:
         _say_tree(facts, "")
 
 
-def run_plot(paths: list[Path], out: Path, metric: str) -> None:
+def run_plot(paths: list[Path], out: Path, metric: str, env: str | None) -> None:
     from recall_rl.runs.curves import draw_groups
     from recall_rl.runs.groups import find_runs, group_runs
 
-    title, groups = group_runs(find_runs(paths))
-    for text in draw_groups(groups, title, out, metric):
+    runs = find_runs(paths)
+    title, groups = group_runs(runs)
+    for text in draw_groups(groups, title, out, metric, None if env is None else _random_score(runs[0].model, env)):
         notice(text)
-    say(f"Found {sum(map(len, groups.values()))} run(s) in {len(groups)} group(s). Plot: {out}")
+    say(f"Found {len(runs)} run(s) in {len(groups)} group(s). Plot: {out}")
+
+
+def _random_score(model: Path, env: str) -> float:
+    from recall_rl.cli.signals import stoppable
+    from recall_rl.runs.environments import Cut, open_envs
+    from recall_rl.runs.playing import Budget, RandomPlayer, play
+    from recall_rl.runs.scoring import cut_for
+    from recall_rl.runs.stages import stage_for, usual_length
+
+    cut = Cut(cut_for(usual_length(model)))
+    with stoppable(), contextlib.closing(open_envs(stage_for(model, env, {}), 1, cut)) as venv:
+        return play(RandomPlayer(venv.action_space, 0), venv, Budget(100, seconds=5, patience=15), 0).level
 
 
 def _say_tree(tree: dict[str, Any], indent: str) -> None:

@@ -16,9 +16,9 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
 
     :param algo: If none of them names one.
     """
-    flags = {name: given.get(name) for name in ("env", "algo", "core", "seed", "init_from", "demos")}
+    flags = {name: given.get(name) for name in ("env", "algo", "core", "seed", "init_from", "demos", "env_workers")}
     flags = {name: value for name, value in flags.items() if value is not None}
-    for name in "steps", "checkpoint_every":
+    for name in "steps", "checkpoint_every", "eval_every":
         if given[name] is not None:
             flags[name] = read_value(given[name], f"--{name.replace('_', '-')}")
     for name in *Providers.model_fields, "cloning":
@@ -27,6 +27,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
             flags = merged(flags, nested(f"{block}.strength", given[name]))
     if given["env_args"]:
         flags["env_kwargs"] = assignments(given["env_args"], "--env-arg")
+    if given["eval_env_args"]:
+        flags["eval_env_kwargs"] = assignments(given["eval_env_args"], "--eval-env-arg")
     overrides = assignments(given["settings"] or (), "--set")
 
     file: Config = {}

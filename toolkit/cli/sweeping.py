@@ -11,12 +11,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from recall_rl.cli.output import notice, number, one_line, say, write
+from recall_rl.cli.output import notice, one_line, say, write
 from recall_rl.cli.request import read_layers, requested_config, require_env
 from recall_rl.cli.signals import StopSignals
 from recall_rl.config.layers import Config, value_text
 from recall_rl.runs.env_names import EDITOR, short_name
 from recall_rl.runs.folder import locked
+from recall_rl.runs.reports import number
 from recall_rl.sweeps.cluster import RayWorkers
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
 from recall_rl.sweeps.local import LocalWorkers
@@ -77,18 +78,18 @@ def _ending(job: Job) -> str:
 def _report(jobs: list[Job], folder: Path) -> None:
     from recall_rl.runs.curves import draw_groups
 
-    write_results(jobs, folder / "results.csv")
+    table = write_results(jobs, folder / "results.csv")
     scored = [job for job in jobs if score_of(job) is not None]
     if not scored:
         return
     _print_table(jobs)
-    say(f"Table: {folder / 'results.csv'}")
+    say(f"Table: {table}")
     title = ", ".join(dict.fromkeys(short_name(job.config["env"]) for job in jobs))
     groups = {label or title: [job.folder for job in group] for label, group in by_setting(scored).items()}
     try:
         notices = draw_groups(groups, title, folder / "curves.png")
         say(f"Plot: {folder / 'curves.png'}")
-    except ValueError as error:
+    except (ValueError, PermissionError) as error:
         notices = [f"There is no plot: {error}"]
     for text in notices:
         notice(text)

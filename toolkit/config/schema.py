@@ -151,6 +151,7 @@ class Run(Block):
     algo: Annotated[str, one_of("ppo", "sac")] | None = None
     steps: Positive | None = None
     n_envs: Positive | None = None
+    env_workers: Count | None = None
     core: Annotated[str, one_of("lstm", "gru", "rnn", "linear", "attention", "none")] | None = None
     memory_size: Positive | None = None
     memory_horizon: Positive | None = None
@@ -160,11 +161,15 @@ class Run(Block):
     keep_checkpoints: Count | None = None
     log_every: Positive | None = None
     eval_episodes: Count | None = None
+    eval_seconds: Annotated[Number, Field(gt=0)] | None = None
+    eval_every: Positive | None = None
+    eval_env_kwargs: dict[str, Any] | None = None
     threads: Positive | None = None
     demos: PathText | None = None
     reward_providers: Providers | None = None
     cloning: Annotated[Cloning | None, Switch] = None
     self_play: SelfPlay | None = None
+    from_python: list[str] | None = None  # settings that `recall_rl.train` was given as objects
 
 
 class _Algorithm(Run):

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -11,13 +12,23 @@ import gymnasium as gym
 EDITOR = "godot-editor"
 _GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".exe", ".app", ".godot")
 _ID = re.compile(r"(?:[\w.]+:)?(?:[\w-]+/)?[\w.-]+?-v\d+")
+# In PettingZoo's registry: one of its own games, or one that a module registers, spelt with _v.
+_GAME_ID = re.compile(r"pettingzoo:[\w./-]+|(?:atari|butterfly|classic|sisl)/\w+(?:-v\d+)?|[\w.]{2,}:[\w./-]+_v\d+")
+# Settings that change what is kept of a run and where it is computed, and not what it learns.
+BOOKKEEPING = frozenset(
+    ("checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "eval_seconds", "eval_every")
+) | {"threads", "device", "env_workers"}
 # Modules that a file may name: the env packages that Recall works with.
 KNOWN_MODULES = re.compile(
-    r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid):[\w./-]+"
+    r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid|pettingzoo):[\w./-]+"
 )
 
 
 def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot"]:
+    if is_unnamed(env):
+        return "gymnasium"
+    if _is_game_id(env):
+        return "pettingzoo"
     if env == EDITOR or env.lower().rstrip("/\\").endswith(_GAME_SUFFIXES):
         return "godot"
     if _ID.fullmatch(env) or re.fullmatch(r"[\w.]{2,}:[\w./-]+", env):
@@ -30,14 +41,42 @@ def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot"]:
     return "godot" if is_path or re.search(r"[\s/\\]", env) else "gymnasium"
 
 
-def check_named_by_file(env: str, file: Path, how: str) -> None:
+def is_unnamed(env: str) -> bool:
+    """`recall_rl.train` records an env that no name would build again as, say, "<mine:Maze>"."""
+    return env.startswith("<") and env.endswith(">")
+
+
+def game_id(env: str) -> str | None:
+    """As PettingZoo's registry spells it. None for a game that is named by its module."""
+    return re.sub(r"_v(?=\d+$)", "-v", env.rpartition(":")[2]) if _is_game_id(env) else None
+
+
+def _is_game_id(env: str) -> bool:
+    name = env.rpartition(":")[2]
+    if name in gym.registry or os.path.exists(env):
+        return False
+    pettingzoo = sys.modules.get("pettingzoo")  # a module that registers a game has imported it
+    registries = [getattr(pettingzoo, f"{api}_registry", ()) for api in ("aec", "parallel")]
+    return bool(_GAME_ID.fullmatch(env)) or any(name in registry for registry in registries)
+
+
+def needs_naming(env: str) -> bool:
     """A file may pick among installed envs. Only the command line may name a module to import or a program to run."""
-    kind = kind_of(env)
+    is_registered = (kind_of(env) == "gymnasium" or game_id(env) is not None) and ":" not in env
+    is_harmless = (is_registered or KNOWN_MODULES.fullmatch(env) or env == EDITOR) and not is_unnamed(env)
     # Shimmy's two compatibility ids import whatever their arguments name.
-    is_registered = kind == "gymnasium" and ":" not in env
-    if (is_registered or KNOWN_MODULES.fullmatch(env) or env == EDITOR) and not re.search(r"GymV\d+Environment", env):
+    return not is_harmless or bool(re.search(r"GymV\d+Environment", env))
+
+
+def check_named_by_file(env: str, file: Path, how: str) -> None:
+    if not needs_naming(env):
         return
-    effect = "start a program" if kind == "godot" else "import a module"
+    if is_unnamed(env):
+        raise ValueError(
+            f"The env of {file.parent} was given in Python, as {env[1:-1]:.200}, and has no id. "
+            f"Name it with {how} module:Id, or {how} module:Name for a class or function."
+        )
+    effect = "start a program" if kind_of(env) == "godot" else "import a module"
     raise ValueError(
         f"{file} names the env {env!r:.200}, which would {effect}, and a config never runs code. "
         f"If you trust it, name it yourself: {how} {shlex.quote(env)}"
@@ -45,15 +84,26 @@ def check_named_by_file(env: str, file: Path, how: str) -> None:
 
 
 def is_same_env(first: str, second: str) -> bool:
-    """A game may move, or go from the editor to an export, and an id may gain or lose its module."""
-    return kind_of(first) == kind_of(second) == "godot" or first.rpartition(":")[2] == second.rpartition(":")[2]
+    """A game may move, or go from the editor to an export, and an id may gain or lose its module.
+
+    Of an env with no name, only the user knows.
+    """
+    if first and second and (is_unnamed(first) or is_unnamed(second)):
+        return True
+    return kind_of(first) == kind_of(second) == "godot" or _bare(first) == _bare(second)
+
+
+def _bare(env: str) -> str:
+    """PettingZoo's modules, such as pettingzoo.classic.go_v6, are the former names of its ids."""
+    env = re.sub(r"^pettingzoo\.(\w+)\.", r"\1/", env)
+    return game_id(env) or env.rpartition(":")[2]
 
 
 def free_settings(env: str) -> set[str]:
     """What may change when a run on this env is resumed."""
-    free = {"steps", "checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "save_replay_buffer"}
+    free = {"steps", "save_replay_buffer", *BOOKKEEPING}
     of_games = "speedup", "show_window", "port", "timeout", "connect_timeout", "n_parallel"
-    return free | {"threads", "device"} | {f"env_kwargs.{name}" for name in of_games if kind_of(env) == "godot"}
+    return free | {f"env_kwargs.{name}" for name in of_games if kind_of(env) == "godot"}
 
 
 def check_is_env(env: str) -> None:
@@ -88,6 +138,8 @@ def short_name(env: str) -> str:
         words = game_command(env) or [EDITOR]
         has_project = "--path" in words[:-1]
         name = Path(words[words.index("--path") + 1]).resolve().name if has_project else Path(words[0]).stem
+    elif game_id(env) is not None:
+        name = re.split("[:/]", env)[-1]
     else:
         name = env.rpartition(":" if kind == "gymnasium" else ".")[2]
     return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "run"

@@ -1,39 +1,55 @@
 """Build the env that a config names. Its name has been typed by the user, or has passed `check_named_by_file`."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.builder import env_factory
 from recall_rl.config.layers import Config
 from recall_rl.envs.godot.vec_env import GodotVecEnv
-from recall_rl.runs.env_names import KNOWN_MODULES, game_command, kind_of
+from recall_rl.runs.env_names import KNOWN_MODULES, game_command, game_id, kind_of
 from recall_rl.wrappers.previous_reward import PreviousReward
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
-from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
+from recall_rl.wrappers.serial import SerialVecEnv, as_env, monitored
+from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.workers import build_envs
+
+WAS_CUT = "recall/cut"  # in the last info of an episode that a Cut has ended
+_VECTORS = gym.vector.VectorEnv, VecEnv
 
 
-def open_envs(config: Config, n_envs: int | None, max_steps: int | None = None) -> VecEnv:
-    """A Godot game decides its number of envs itself. `max_steps` is a time limit for a Gymnasium env."""
+class Cut(NamedTuple):
+    """A time limit for a Gymnasium env that is only played in."""
+
+    steps: int
+    is_forced: bool = False  # otherwise an env that has a time limit keeps it
+
+
+def open_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None) -> VecEnv:
+    """A Godot game decides its number of envs itself.
+
+    :param given: A class, a function or a ready env, in place of the config's name.
+    """
     name, kwargs = config["env"], config.get("env_kwargs", {})
-    kind = kind_of(name)
+    if is_ready(given):
+        return vectorize(ready_env(config, given))
+    kind = "gymnasium" if given is not None else loaded_kind(name)
     if kind == "gymnasium":
-        factory = gym_factory(config)
-
-        def build() -> gym.Env[Any, Any]:
-            return monitored(factory() if max_steps is None else gym.wrappers.TimeLimit(factory(), max_steps))
-
-        return SerialVecEnv([build] * (n_envs or 1))
+        return _copies(gym_factory(config, given), n_envs or 1, config.get("env_workers"), cut)
+    if config.get("env_workers"):
+        raise ValueError("env_workers works only with Gymnasium envs. A Godot game takes --env-arg n_parallel=N.")
     if config.get("previous_reward"):
         raise ValueError("previous_reward works only with Gymnasium envs")
     if kind == "godot":
@@ -42,19 +58,85 @@ def open_envs(config: Config, n_envs: int | None, max_steps: int | None = None) 
     return SelfPlay(_game_factory(name, kwargs), **options)
 
 
-def gym_factory(config: Config) -> Callable[[], gym.Env[Any, Any]]:
-    name, kwargs = config["env"], config.get("env_kwargs", {})
-    if ":" in name:
+def is_ready(env: Any) -> bool:
+    """Whether it is built already, so that there is no way to a second one."""
+    return env is not None and not callable(env)
+
+
+def ready_env(config: Config, env: Any) -> Any:
+    """As the config wants it, and reporting its episodes."""
+    if config.get("previous_reward"):
+        return PreviousReward(env)
+    if isinstance(env, VecEnv) and not is_vecenv_wrapped(env, VecMonitor):
+        is_plain = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | GodotVecEnv)
+        return VecMonitor(env) if is_plain and not env.env_is_wrapped(Monitor)[0] else env
+    return env
+
+
+def loaded_kind(name: str) -> str:
+    """Only once a module has been imported is it known which registry it fills."""
+    if kind_of(name) != "godot" and ":" in name:
         _import(name)
-    factory = env_factory(name, kwargs)
+    return kind_of(name)
+
+
+def gym_factory(config: Config, given: Callable[..., Any] | None = None) -> Callable[[], Any]:
+    name, kwargs = config["env"], config.get("env_kwargs", {})
+    maker = given or _attribute(name)
+    factory = env_factory(maker or name, kwargs)
     assert factory is not None
 
-    def build() -> gym.Env[Any, Any]:
-        with _arguments_blamed(name, lambda: _constructor(name)):
+    def build() -> Any:
+        with _arguments_blamed(name, kwargs, lambda: maker or _constructor(name)):
             env = factory()
-        return PreviousReward(env) if config.get("previous_reward") else env
+        return ready_env(config, env)
 
     return build
+
+
+def _copies(factory: Callable[[], Any], n_envs: int, workers: int | None, cut: Cut | None) -> VecEnv:
+    def finished(env: Any) -> gym.Env[Any, Any]:
+        env = as_env(env)
+        is_cut = cut is not None and (cut.is_forced or not env.has_wrapper_attr("_max_episode_steps"))
+        return monitored(_CutOff(env, cut.steps) if cut and is_cut else env)
+
+    if workers:
+        return build_envs(lambda: finished(factory()), n_envs, min(workers, n_envs))
+    first = factory()
+    if isinstance(first, _VECTORS):
+        return vectorize(first)
+    return SerialVecEnv([lambda: finished(first), *[lambda: finished(factory())] * (n_envs - 1)])
+
+
+class _CutOff(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
+        super().__init__(env)
+        self._most, self._taken = steps, 0
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+        self._taken = 0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._taken += 1
+        if self._taken < self._most or terminated or truncated:
+            return observation, reward, terminated, truncated, info
+        # A Monitor further in does not see this end.
+        return observation, reward, False, True, info | {WAS_CUT: True}
+
+
+def _attribute(name: str) -> Callable[..., Any] | None:
+    """The class or function that module:Name means. Never of a module that a file may name, which could call any."""
+    if ":" not in name:
+        return None
+    module, attribute = _import(name), name.partition(":")[2]
+    if KNOWN_MODULES.fullmatch(name) or any(attribute in (spec.id, spec.name) for spec in gym.registry.values()):
+        return None
+    found = getattr(module, attribute, None)
+    if found is not None and not callable(found):
+        raise ValueError(f"{name} is {found!r:.60}. Name an id, an env's class or a function that returns an env.")
+    return found
 
 
 def _constructor(name: str) -> Any:
@@ -63,19 +145,37 @@ def _constructor(name: str) -> Any:
 
 
 def _game_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    factory, constructor = _game_in_module(name) if (key := game_id(name)) is None else _registered_game(key)
+
+    def build() -> Any:
+        with _arguments_blamed(name, kwargs, constructor):
+            return factory(**kwargs)
+
+    return build
+
+
+def _registered_game(key: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
+    pettingzoo = _import("pettingzoo:_")
+    for api in "parallel", "aec":
+        for spec in getattr(pettingzoo, f"{api}_registry").values():
+            if key in (spec.id, spec.id.rpartition("-v")[0]):
+                entry = spec.entry_point
+                module = _import(entry, may_be_local=False) if isinstance(entry, str) else None
+                return functools.partial(pettingzoo.make, api, key), functools.partial(
+                    getattr, module, "raw_env", entry
+                )
+    raise ValueError(unknown_name("PettingZoo game", key, {*pettingzoo.aec_registry, *pettingzoo.parallel_registry}))
+
+
+def _game_in_module(name: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
     module = _import(name)
     factory = getattr(module, "parallel_env", None) or getattr(module, "env", None)
     if not callable(factory):
         raise ValueError(
             f"The module {name} has neither env() nor parallel_env(), so it is not a PettingZoo game. "
-            f"If it registers a Gymnasium env, write {name}:Id."
+            f"For a Gymnasium env, write {name}:Id or {name}:Class."
         )
-
-    def build() -> Any:
-        with _arguments_blamed(name, lambda: getattr(module, "raw_env", factory)):
-            return factory(**kwargs)
-
-    return build
+    return factory, lambda: getattr(module, "raw_env", factory)
 
 
 def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
@@ -92,29 +192,36 @@ def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
     return GodotVecEnv(command, seed=None if command is None else seed, **kwargs)
 
 
-def _import(env: str) -> Any:
+def _import(env: str, may_be_local: bool = True) -> ModuleType:
     """As `python -m` would, it also looks in the working folder: last, and not for a name that a file may give."""
     name = env.partition(":")[0]
-    if os.getcwd() not in sys.path and not KNOWN_MODULES.fullmatch(env):
+    if may_be_local and os.getcwd() not in sys.path and not KNOWN_MODULES.fullmatch(env):
         sys.path.append(os.getcwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         missing = (error.name or "").partition(".")[0]
-        is_extra = name.startswith("pettingzoo.") and (error.name == "pettingzoo" or missing == "pygame")
-        hint = ". Install it with: pip install 'recall-rl[self-play]'" if is_extra else ""
+        is_extra = name.partition(".")[0] == "pettingzoo" and (error.name == "pettingzoo" or missing == "pygame")
+        hint = ". Install it with: pip install pettingzoo pygame-ce" if is_extra else ""
         raise ModuleNotFoundError(f"Cannot import {name}: {error}{hint}") from None
 
 
 @contextlib.contextmanager
-def _arguments_blamed(name: str, constructor: Callable[[], Any]) -> Iterator[None]:
+def _arguments_blamed(name: str, kwargs: dict[str, Any], constructor: Callable[[], Any]) -> Iterator[None]:
+    """Name the argument that the env's constructor does not take."""
     try:
         yield
-    except TypeError as error:
-        if match := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            if match[1] == "render_mode":
+    except TypeError:
+        try:
+            parameters = inspect.signature(constructor()).parameters.values()
+        except (gym.error.Error, TypeError, ValueError):
+            parameters = None
+        if parameters is None or any(one.kind is one.VAR_KEYWORD for one in parameters):
+            raise
+        known = {one.name for one in parameters}
+        for key in sorted(kwargs.keys() - known - {"max_episode_steps", "disable_env_checker"}):
+            if key == "render_mode":
                 raise ValueError(f"{name} draws no pictures: it takes no render_mode") from None
-            with contextlib.suppress(gym.error.Error):
-                if known := inspect.signature(constructor()).parameters.keys() - {"args", "kwargs", match[1]}:
-                    raise ValueError(unknown_name("env argument", match[1], known)) from None
+            message = unknown_name("env argument", key, known) if known else f"{name} takes no arguments, not {key!r}"
+            raise ValueError(message) from None
         raise

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 
 import filelock
 
-from recall_rl.base.atomic import atomic_write
+from recall_rl.base.atomic import atomic_write, replace
 from recall_rl.config.layers import Config, config_text, read_config
+from recall_rl.runs.progress import Rows, read_progress, stand_in_for
 
 FORMAT, VERSION = "recall-run", 1
 STATUSES = "running", "stopped", "crashed", "finished"
@@ -26,6 +28,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.summary = path / "run.json"
         self.model = path / "model.zip"
+        self.best_model = path / "best_model.zip"
         self.checkpoints = path / "checkpoints"
         self.progress = path / "progress.csv"
         self.tensorboard = path / "tensorboard"
@@ -43,7 +46,8 @@ class RunFolder:
     def files(self) -> list[Path]:
         """Those that training writes, the summary last. Whatever else is in the folder belongs to the user."""
         events = sorted(self.tensorboard.glob("events.out.tfevents.*"))
-        named = [self.model, self.progress, self.curve, self.crash, self.config, self.summary]
+        named = [self.model, self.best_model, self.progress, stand_in_for(self.progress), self.curve, self.crash]
+        named += [self.config, self.summary]
         return [*self.saved_checkpoints(), *events, *(path for path in named if path.exists())]
 
     def saved_checkpoints(self) -> list[Path]:
@@ -72,7 +76,11 @@ class RunFolder:
 
     def clear(self) -> None:
         for path in self.files():
-            path.unlink()
+            try:
+                path.unlink()
+            except PermissionError:  # on Windows, while another program shows it
+                if path.suffix not in (".csv", ".png"):
+                    raise
 
     def set_aside(self) -> None:
         """As `clear`, but a run that has a model stays in `replaced` until `drop_replaced`."""
@@ -81,7 +89,7 @@ class RunFolder:
             for path in self.files():
                 target = self.replaced / path.relative_to(self.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(target)
+                (shutil.copy if path.suffix in (".csv", ".png") else replace)(path, target)
         self.clear()
 
     def drop_replaced(self) -> None:
@@ -94,11 +102,20 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_text(self.config, config_text(config))
 
+    def read_rows(self) -> Rows:
+        """The log, from its stand-in if progress.csv was open in another program and so fell behind."""
+        logs = [read_progress(path) for path in (self.progress, stand_in_for(self.progress)) if path.is_file()]
+        if len(logs) == 2 and stand_in_for(self.progress).stat().st_mtime < self.progress.stat().st_mtime:
+            return max(logs, key=len)
+        return logs[-1] if logs else []
+
     def read_summary(self) -> dict[str, Any]:
+        """The other files say all that matters, so one that is empty or cut off counts as that of a killed run."""
         try:
             summary = json.loads(self.summary.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{self.summary} is damaged: {error}") from None
+        except (ValueError, RecursionError):
+            warnings.warn(f"{self.summary} is empty or damaged, so the run counts as unfinished.", stacklevel=1)
+            return {"status": "running", "steps": 0, "score": None, "requested": {}}
         if not isinstance(summary, dict) or summary.get("format") != FORMAT or type(summary.get("version")) is not int:
             raise ValueError(f"{self.summary} is not the summary of a Recall run")
         if summary["version"] > VERSION:

@@ -4,20 +4,21 @@ from pathlib import Path
 
 from recall_rl.config.layers import Config, value_text
 from recall_rl.config.trees import flattened
-from recall_rl.runs.env_names import short_name
+from recall_rl.runs.env_names import BOOKKEEPING, short_name
 from recall_rl.runs.folder import RunFolder
 
 LONGEST_LABEL = 70
-_INCIDENTAL = {"seed", "checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "threads", "device"}
+_INCIDENTAL = {"seed", *BOOKKEEPING}
 
 
 def find_runs(paths: list[Path]) -> list[RunFolder]:
-    """Each path is a run, or a folder with runs at most three levels down."""
+    """Each path is a run, or a folder with runs at any depth."""
     found: dict[Path, RunFolder] = {}
     for path in paths:
         if path.is_file() and len(paths) > 1:  # as `runs/*` gives, beside the folders
             continue
-        candidates = [path, *(inner for depth in (1, 2, 3) for inner in sorted(path.glob("*/" * depth)))]
+        inner = (summary.parent for summary in path.rglob("run.json"))
+        candidates = [path, *sorted(inner, key=lambda one: (len(one.parts), one))]
         candidates = [one for one in candidates if one == path or one != RunFolder(one.parent).replaced]
         runs = [run for run in map(RunFolder, candidates) if run.summary.is_file() and run.progress.is_file()]
         if not runs:
@@ -36,7 +37,7 @@ def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
     groups: list[tuple[Config, Config, list[RunFolder]]] = []
     for run in runs:
         asked, resolved = _essentials(run.read_summary()["requested"]), _essentials(run.read_config())
-        members = next((found for other, same, found in groups if other == asked or same == resolved), None)
+        members = next((found for other, same, found in groups if (asked and other == asked) or same == resolved), None)
         if members is None:
             groups.append((asked, resolved, members := []))
         members.append(run)

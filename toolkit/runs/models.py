@@ -11,29 +11,40 @@ import recall_rl
 from recall_rl.builder import Plan, plan
 from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
-from recall_rl.config.trees import merged, nested
+from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.presets.settings import as_argument
 from recall_rl.runs.env_names import kind_of
-from recall_rl.runs.environments import gym_factory, open_envs
+from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_envs
+from recall_rl.runs.order import Order
 from recall_rl.runs.reports import RECENT_EPISODES
 
 PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
 MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
+# Together they mark a config that a run has written: nobody sets all of these by hand.
+_ONLY_IN_RESOLVED = {"seed", "policy", "device", "use_kernels", "use_sde", "sde_sample_freq", "extrinsic_strength"}
+_DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
-def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[str, str]) -> tuple[Any, Config]:
-    """A new model, and every setting that made it. `cleanup` closes the envs."""
+def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) -> tuple[Any, Config]:
+    """A new model, and every setting that made it. `cleanup` closes the envs that were built for it."""
+    if lost := [name for name in requested.get("from_python", ()) if name not in flattened(order.objects)]:
+        raise ValueError(
+            f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
+            "Call recall_rl.train again, or go without by --set from_python=null."
+        )
     config = _with_teachers({"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested)
     local = config
     for key, path in paths_of(config).items():
-        local = merged(local, nested(key, moved.get(path, path)))
+        local = merged(local, nested(key, order.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
-    chosen = _plan(config, cleanup)
+    chosen = _plan(config, order, cleanup)
+    if config.keys() >= _ONLY_IN_RESOLVED:
+        chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
     resolved = _resolved(config, chosen)
     settings = chosen.settings | from_totals(config, chosen.env.num_envs)
     chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
-    chosen.settings |= {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")}
+    chosen.settings = {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")} | chosen.settings
     model = chosen.build()
     model._attach_to_env()  # a game that it cannot train on is refused before an old run is replaced
     defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
@@ -41,16 +52,23 @@ def build_model(requested: Config, cleanup: contextlib.ExitStack, moved: dict[st
         name: getattr(model.policy, name) for name in ("ortho_init", "log_std_init") if hasattr(model.policy, name)
     }
     defaults["activation_fn"] = model.policy.activation_fn.__name__
-    return model, checked(resolved | {"policy_kwargs": defaults | resolved["policy_kwargs"]})
+    resolved |= {"policy_kwargs": defaults | resolved["policy_kwargs"]}
+    return model, checked(_without_objects(resolved, order.objects))
 
 
-def _plan(config: Config, cleanup: contextlib.ExitStack) -> Plan:
-    kind, n_envs = kind_of(config["env"]), config.get("n_envs")
+def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
+    kind, n_envs = "gymnasium" if order.env is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind != "pettingzoo":
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
-    if n_envs is None and "rollout_size" in config and kind != "godot":  # each env's share should hold a window
-        n_envs = max(1, min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)))
-    env: Any = gym_factory(config) if kind == "gymnasium" else open_envs(config, n_envs)
+    if n_envs is None and "rollout_size" in config and kind != "godot" and not is_ready(order.env):
+        # Each env's share should hold a window.
+        n_envs = max(
+            1,
+            config.get("env_workers", 0),
+            min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)),
+        )
+    is_built_by_plan = kind == "gymnasium" and not is_ready(order.env)
+    env: Any = gym_factory(config, order.env) if is_built_by_plan else open_envs(config, n_envs, given=order.env)
     if kind != "gymnasium":
         cleanup.callback(env.close)
         if n_envs not in (None, env.num_envs):
@@ -61,11 +79,28 @@ def _plan(config: Config, cleanup: contextlib.ExitStack) -> Plan:
     overrides = {name: value for name, value in config.items() if name not in _NOT_ARGUMENTS}
     if "rollout_size" in config:
         overrides |= from_totals(config, n_envs or env.num_envs)
-    memory = {name: config.get(name) for name in MEMORY_SETTINGS}
-    chosen = plan(env, config["algo"], n_envs=n_envs, **memory, **overrides)
-    if kind == "gymnasium":
+    overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
+    chosen = plan(env, config["algo"], n_envs=n_envs, **merged(overrides, order.objects))
+    if is_built_by_plan:
         cleanup.callback(chosen.env.close)
     return chosen
+
+
+def _without_preset(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A run's own config names every setting of its day. One that came later gets the constructor's default, which
+    is how that run behaved, and not the preset's.
+    """
+    policy = settings["policy_kwargs"].keys() & {*config.get("policy_kwargs", {}), *MEMORY_SETTINGS}
+    kept = {name: value for name, value in settings.items() if name in config or name in _DERIVED}
+    return kept | {
+        "policy_kwargs": {name: value for name, value in settings["policy_kwargs"].items() if name in policy}
+    }
+
+
+def _without_objects(config: Config, objects: dict[str, Any]) -> Config:
+    names = {*objects, *objects.get("policy_kwargs", {})} - {"policy_kwargs"}
+    policy = {name: value for name, value in config["policy_kwargs"].items() if name not in names}
+    return {name: value for name, value in config.items() if name not in names} | {"policy_kwargs": policy}
 
 
 def from_totals(config: Config, n_envs: int) -> dict[str, int]:

@@ -1,16 +1,28 @@
 """Tables of numbers as CSV."""
 
+import contextlib
 import csv
 import io
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from recall_rl.base.atomic import atomic_write
+
 STEPS = "time/total_timesteps"
 MEAN_RETURN, LOW_RETURN, HIGH_RETURN = (f"rollout/ep_rew_{name}" for name in ("mean", "min", "max"))
+MEAN_LENGTH = "rollout/ep_len_mean"
+STEP_REWARD, LOW_REWARD, HIGH_REWARD = (f"rollout/reward_{name}" for name in ("per_step", "min", "max"))
+EVAL_RETURN, EVAL_LENGTH = "eval/mean_reward", "eval/mean_ep_length"  # the names that SB3 gives them
+INFO, INFO_PER_STEP = "info/", "info_per_step/"
+SPEED, UPDATES, CLONING_LOSS = "time/fps", "train/n_updates", "cloning/loss"
+Rows = list[dict[str, float]]
 
 
-def read_progress(path: Path) -> list[dict[str, float]]:
+def read_progress(path: Path) -> Rows:
     """Rows without their empty cells. A last line that a killed run left unfinished is skipped."""
     text = path.read_bytes().decode("utf-8-sig", errors="replace").rstrip("\0")
     try:
@@ -28,6 +40,37 @@ def read_progress(path: Path) -> list[dict[str, float]]:
             raise ValueError(f"Cannot read {path}: line {number}: {error}") from None
         rows += [row] if STEPS in row else []
     return rows
+
+
+def columns(rows: Rows, *names: str) -> np.ndarray:
+    """[1 + len(names), rows]: the steps first, from the rows where all are finite."""
+    table = np.array([[row.get(name, np.nan) for name in (STEPS, *names)] for row in rows]).reshape(-1, 1 + len(names))
+    table = table[np.isfinite(table).all(axis=1)]
+    return table[np.argsort(table[:, 0], kind="stable")].T
+
+
+def stand_in_for(path: Path) -> Path:
+    return path.with_suffix(f".latest{path.suffix}")
+
+
+def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
+    """Returns where it went: Windows lets nothing change a file that is open in Excel, so that gets a stand-in."""
+    text, stand_in = csv_text(rows).encode(), stand_in_for(path)
+    try:
+        if path.exists():
+            open(path, "ab").close()  # fails at once, where a replacement would be tried for a while
+        with atomic_write(path) as file:
+            file.write(text)
+    except PermissionError:
+        is_news = not stand_in.exists()
+        with atomic_write(stand_in) as file:
+            file.write(text)
+        if is_news:
+            warnings.warn(f"{path} is open in another program. Until it is closed, see {stand_in.name}.", stacklevel=1)
+        return stand_in
+    with contextlib.suppress(PermissionError):
+        stand_in.unlink(missing_ok=True)
+    return path
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -1,18 +1,22 @@
 """Continue the run in a folder."""
 
 import contextlib
+import inspect
 import warnings
+from pathlib import Path
 from typing import Any
 
 from recall_rl.agents.checkpoints.api import load
-from recall_rl.agents.checkpoints.errors import CheckpointError
+from recall_rl.agents.checkpoints.errors import DamagedCheckpoint
 from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
 from recall_rl.runs.env_names import free_settings, is_same_env, kind_of
-from recall_rl.runs.environments import open_envs
+from recall_rl.runs.environments import is_ready, open_envs
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.models import from_totals
+from recall_rl.runs.order import Order
 
 
 def resumed_config(folder: RunFolder, requested: Config) -> Config:
@@ -29,6 +33,8 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
                 f"{folder.path} was trained on {stored['env']}, and goes on with {requested['env']}.", stacklevel=1
             )
     before = flattened(stored)
+    if "eval_every" not in stored:  # no best model has been chosen by them yet
+        free |= {key for key in flattened(requested) if key.startswith("eval_env_kwargs")}
     for key, value in flattened(requested).items():
         is_switch = value == {} and any(name.startswith(f"{key}.") for name in before)
         is_idle = key not in before and (value is False or (value == {} and key.endswith("_kwargs")))
@@ -41,10 +47,12 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     return layered(stored, requested)
 
 
-def load_model(folder: RunFolder, config: Config, cleanup: contextlib.ExitStack) -> Any:
-    """From the newest checkpoint that opens."""
-    venv = open_envs(config, config.get("n_envs"))
-    cleanup.callback(venv.close)
+def load_model(folder: RunFolder, config: Config, order: Order, cleanup: contextlib.ExitStack) -> Any:
+    """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
+    venv = open_envs(config, config.get("n_envs"), given=order.env)
+    if not is_ready(order.env):
+        cleanup.callback(venv.close)
+    functions = {name: value for name, value in order.objects.items() if inspect.isfunction(value)}
     failures = {}
     for path in folder.models():
         try:
@@ -54,14 +62,12 @@ def load_model(folder: RunFolder, config: Config, cleanup: contextlib.ExitStack)
                 warnings.warn(
                     f"There are now {venv.num_envs} envs, so an update sees another number of steps.", stacklevel=1
                 )
-            model = load(path, venv, device=config.get("device", "auto"), **totals)
-        except CheckpointError as error:
-            if "Upgrade" in str(error):  # not damaged, so not to be passed over
-                raise
+            model = load(path, venv, device=config.get("device", "auto"), custom_objects=functions, **totals)
+        except DamagedCheckpoint as error:
             failures[path] = error
             continue
         for damaged, reason in failures.items():
-            damaged.replace(f"{damaged}.damaged")
+            replace(damaged, Path(f"{damaged}.damaged"))
             warnings.warn(f"{reason}. It is now {damaged.name}.damaged, and {path} takes its place.", stacklevel=1)
         return model
     raise next(iter(failures.values()))

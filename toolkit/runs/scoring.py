@@ -1,22 +1,26 @@
-"""Play fresh episodes with an agent."""
+"""Score an agent on fresh episodes."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.evaluation import evaluate
-from recall_rl.base.arrays import count_rows
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
-from recall_rl.runs.environments import open_envs
+from recall_rl.runs.environments import Cut, open_envs
+from recall_rl.runs.measures import mean_numbers
+from recall_rl.runs.playing import AgentPlayer, Budget, Played, play
 
 # An agent that never reaches the end of an episode would otherwise play for ever.
-MAX_EPISODE_STEPS = 10_000
+SHORTEST_CUT, USUAL_EPISODES_IN_A_CUT = 10_000, 10
+
+
+def cut_for(usual_length: float) -> int:
+    """Where to cut the episodes of an env that has no time limit of its own."""
+    return max(SHORTEST_CUT, int(USUAL_EPISODES_IN_A_CUT * usual_length))
 
 
 def score_agent(
@@ -28,73 +32,41 @@ def score_agent(
     n_envs: int = 1,
     deterministic: bool = True,
     forget_every: int | None = None,
-    max_steps: int = MAX_EPISODE_STEPS,
-    watch: Callable[[VecEnv], None] | None = None,
-    venv: VecEnv | None = None,
+    cut: Cut | None = None,
+    watch: Callable[[VecEnv, int], None] | None = None,
 ) -> dict[str, Any]:
     """The score as plain data. In a game, the other side moves at random.
 
-    :param watch: Called before each action.
-    :param venv: Open envs, to use in place of the config's.
+    :param watch: Called before each action, with the envs and the number of episodes so far.
     """
-    with contextlib.ExitStack() as cleanup:
-        if venv is None:
-            venv = open_envs(config | {"seed": seed}, n_envs, max_steps)
-            cleanup.callback(venv.close)
+    with contextlib.closing(open_envs(config | {"seed": seed}, n_envs, cut)) as venv:
         check_fit(agent, venv, config["env"])
-        venv.seed(seed)
-        set_random_seed(seed)
-        endings: list[dict[str, Any]] = []
+        player = AgentPlayer(agent, deterministic, forget_every)
+        watcher = None if watch is None else lambda count: watch(venv, count)
+        played = play(player, venv, Budget(episodes), seed, watch=watcher)
+    return score_of(played, deterministic, forget_every)
 
-        def note_ending(names: dict[str, Any], _: dict[str, Any]) -> None:
-            if names["done"] and "episode" in names["info"]:
-                endings.append(names["info"])
 
-        player = _Observed(agent, forget_every, (lambda: watch(venv)) if watch else None)
-        evaluate(player, venv, episodes, deterministic, callback=note_ending, warn=False)
-    returns = np.array([info["episode"]["r"] for info in endings], np.float64)
-    lengths = [int(info["episode"]["l"]) for info in endings]
+def score_of(played: Played, deterministic: bool = True, forget_every: int | None = None) -> dict[str, Any]:
+    returns, lengths, infos = played.returns, played.lengths, [ending.info for ending in played.endings]
     score = {
         "episodes": len(returns),
         "deterministic": deterministic,
         "forget_every": forget_every,
         **{f"{name}_return": float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")},
         "mean_length": sum(lengths) / len(lengths),
-        "cut_short": sum(info["episode"]["l"] == max_steps and bool(info["TimeLimit.truncated"]) for info in endings),
+        "reward_per_step": float(returns.sum()) / sum(lengths),
+        "cut_short": played.cut_short,
     }
-    if results := Counter(info["game_result"] for info in endings if "game_result" in info):
+    if results := Counter(info["game_result"] for info in infos if "game_result" in info):
         score |= {"wins": results["win"], "draws": results["draw"], "losses": results["loss"]}
+    if numbers := mean_numbers(infos):
+        score["info"] = numbers
     return score | {"returns": returns.tolist(), "lengths": lengths}
 
 
 def check_fit(agent: Agent, venv: VecEnv, name: str) -> None:
     """Observations are checked as they come, but nothing else would notice the wrong kind of action."""
-    own, theirs = agent._policy.actions, type(agent._policy.actions)(venv.action_space)
-    if (own.continuous, tuple(own.branches)) != (theirs.continuous, tuple(theirs.branches)):
+    own, theirs = ActionSpec(agent.action_space), ActionSpec(venv.action_space)
+    if (own.continuous, own.branches) != (theirs.continuous, theirs.branches):
         raise ValueError(f"The agent acts in {own.space}, but {name} takes {venv.action_space}")
-
-
-class _Observed(Agent):
-    """Shows each step to a watcher, and clears the memory every `forget_every` steps of each episode."""
-
-    def __init__(self, agent: Agent, forget_every: int | None, watch: Callable[[], None] | None) -> None:
-        vars(self).update(vars(agent))
-        self._forget_every, self._watch = forget_every, watch
-        self._ages: np.ndarray | None = None  # [envs], steps since the memory was cleared
-
-    def reset(self, rows: Any = None) -> None:
-        super().reset(rows)
-        if rows is None:
-            self._ages = None
-        elif self._ages is not None:
-            self._ages[rows] = 0
-
-    def act(self, obs: Any, action_masks: Any = None, deterministic: bool = True) -> Any:
-        if self._watch is not None:
-            self._watch()
-        if self._forget_every is not None:
-            if self._ages is None:
-                self._ages = np.zeros(count_rows(obs), np.int64)
-            self.reset(self._ages >= self._forget_every)
-            self._ages += 1
-        return super().act(obs, action_masks, deterministic)

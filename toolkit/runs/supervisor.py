@@ -1,14 +1,16 @@
-"""The callback behind `recall train`: it logs, saves, reports and stops."""
+"""The callback behind `recall train`: it logs, evaluates, saves, reports and stops."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from recall_rl.agents.checkpoints.callback import CheckpointCallback
 from recall_rl.config.layers import Config
+from recall_rl.runs.exams import Examiner, Stopped
 from recall_rl.runs.folder import CHECKPOINT_PREFIX, RunFolder
-from recall_rl.runs.progress import HIGH_RETURN, LOW_RETURN
-from recall_rl.runs.reports import Reporter, recent_returns
+from recall_rl.runs.measures import Measures
+from recall_rl.runs.progress import CLONING_LOSS, HIGH_RETURN, LOW_RETURN, STEP_REWARD, UPDATES
+from recall_rl.runs.reports import Reporter, Status, recent_returns
+from recall_rl.runs.watchdog import Watchdog
 
 LOG_ROWS, FEWEST_LOG_ROWS = 200, 20
 SECONDS_BETWEEN_LOOKS = 0.1
@@ -16,22 +18,24 @@ SECONDS_BETWEEN_LOOKS = 0.1
 GRACE_SECONDS = 5.0
 
 
-class Stopped(Exception):
-    """Leaves `learn` between two rollouts, where a callback has no other way out."""
-
-
 class Supervisor(CheckpointCallback):
-    _needs_locals = False
+    _needs_locals = True
 
-    def __init__(self, folder: RunFolder, config: Config, reporter: Reporter, should_stop: Callable[[], bool]) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, reporter: Reporter, watchdog: Watchdog, examiner: Examiner, start: int
+    ) -> None:
         keep, has_replay = config.get("keep_checkpoints", 5) or None, config.get("save_replay_buffer", False)
         super().__init__(1, folder.checkpoints, CHECKPOINT_PREFIX, has_replay, keep_checkpoints=keep)
-        self._config, self._reporter, self._should_stop = config, reporter, should_stop
+        self._config, self._reporter, self._watchdog, self._examiner = config, reporter, watchdog, examiner
         steps = config["steps"]
         self._save_every = config.get("checkpoint_every", max(1000, steps // 10))
         self._log_every = max(1, min(config.get("log_every", steps // LOG_ROWS), steps // FEWEST_LOG_ROWS))
+        if config.get("log_every", 0) > self._log_every:
+            reporter.say(f"log_every is lowered to {self._log_every:,}, a twentieth of the run.")
         self._next_look, self._deadline = 0.0, float("inf")
-        self._logged_at = 0
+        self._logged_at = self._evaluated_at = start
+        self._warm_at: tuple[float, int] | None = None  # the time and step at which the first update had ended
+        self._measures, self._status = Measures(), Status(start)
         self._latest: tuple[int, Path] | None = None
         self.has_begun = self.is_cut_short = False
 
@@ -43,49 +47,83 @@ class Supervisor(CheckpointCallback):
         assert self._latest is not None
         return self._latest[1]
 
+    def speed(self) -> float | None:
+        """Steps per second since the first update, which waits for the compiler."""
+        if self._warm_at is None or self.model.num_timesteps == self._warm_at[1]:
+            return None
+        return (self.model.num_timesteps - self._warm_at[1]) / max(time.monotonic() - self._warm_at[0], 1e-6)
+
     def _on_training_start(self) -> None:
-        self.has_begun, self._logged_at = True, self.model.num_timesteps
+        self.has_begun = True
 
     def _on_rollout_start(self) -> None:
-        if self.model.num_timesteps // self._log_every > self._logged_at // self._log_every:
+        recorded, steps = self.logger.name_to_value, self.model.num_timesteps
+        if self._warm_at is None and UPDATES in recorded:
+            self._warm_at = time.monotonic(), steps
+        every = self._config.get("eval_every")
+        if every and steps // every > self._evaluated_at // every:
+            self._evaluate()
+        elif steps // self._log_every > self._logged_at // self._log_every:
             self._log()
         super()._on_rollout_start()
         self._look()
         if self._deadline < float("inf"):
             raise Stopped
+        self._watchdog.resume()
 
     def _on_step(self) -> bool:
+        self._measures.add(self.locals["rewards"], self.locals["dones"], self.locals["infos"])
         self.is_cut_short = self._look() > self._deadline
         return not self.is_cut_short
 
     def _on_rollout_end(self) -> None:
+        self._watchdog.pause()
         if isinstance(ramp := self._config.get("ent_coef"), dict):
             share = min(1.0, self.model.num_timesteps / self._config["steps"])
             vars(self.model)["ent_coef"] = value = ramp["start"] + share * (ramp["end"] - ramp["start"])
             self.logger.record("train/ent_coef", value)
 
     def _on_training_end(self) -> None:
+        if "eval_every" in self._config and not self.is_cut_short and self.model.num_timesteps > self._evaluated_at:
+            self._evaluate()
         self._log()
+
+    def _evaluate(self) -> None:
+        self._evaluated_at = self.model.num_timesteps
+        self._watchdog.resume()
+        row, line = self._examiner.evaluate()
+        self._watchdog.pause()
+        for name, value in row.items():
+            self.logger.record(name, value)
+        self._log()
+        self._reporter.say(line)
 
     def _look(self) -> float:
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + SECONDS_BETWEEN_LOOKS
-            self._reporter.show(self.model.num_timesteps, recent_returns(self.model))
-            if self._deadline == float("inf") and self._should_stop():
+            self._show()
+            if self._deadline == float("inf") and self._watchdog.should_stop():
                 self._deadline = now + GRACE_SECONDS
                 self._reporter.say("Stopping at the end of this rollout. Press Ctrl-C again to stop at once.")
         return now
 
+    def _show(self) -> None:
+        recorded, before = self.logger.name_to_value, self._status
+        latest = recorded.get(STEP_REWARD, before.step_reward), recorded.get(CLONING_LOSS, before.cloning_loss)
+        self._status = Status(self.model.num_timesteps, self.speed(), recent_returns(self.model), *latest)
+        self._reporter.show(self._status)
+
     def _log(self) -> None:
         if self.model.num_timesteps == self._logged_at:
             return
-        self._logged_at = self.model.num_timesteps
+        self._logged_at, row = self.model.num_timesteps, self._measures.take()
         if returns := recent_returns(self.model):
-            self.logger.record(LOW_RETURN, returns.low)
-            self.logger.record(HIGH_RETURN, returns.high)
+            row |= {LOW_RETURN: returns.low, HIGH_RETURN: returns.high}
+        for name, value in row.items():
+            self.logger.record(name, value)
+        self._show()
         self.model.dump_logs()
-        self._reporter.show(self.model.num_timesteps, returns)
 
     def _periods(self) -> int:
         return self.model.num_timesteps // self._save_every

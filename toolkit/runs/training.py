@@ -3,159 +3,218 @@
 import contextlib
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 
 from recall_rl.config.layers import Config
 from recall_rl.runs.curves import draw_run
-from recall_rl.runs.env_names import EDITOR, kind_of
+from recall_rl.runs.env_names import EDITOR
+from recall_rl.runs.exams import Examiner, Stopped
 from recall_rl.runs.folder import RunFolder, locked, write_text
+from recall_rl.runs.heading import heading
 from recall_rl.runs.logs import RunLog
 from recall_rl.runs.models import build_model
-from recall_rl.runs.reports import Reporter, recent_returns
+from recall_rl.runs.order import Order
+from recall_rl.runs.playing import Played
+from recall_rl.runs.reports import Reporter
 from recall_rl.runs.resuming import load_model, resumed_config
-from recall_rl.runs.scoring import score_agent
-from recall_rl.runs.supervisor import Stopped, Supervisor
-
-MOST_SCORED_EPISODES, FEWEST_SCORED_EPISODES = 100, 10
-_SCORE_SEED_OFFSET = 1_000_003  # far from the seeds of the training envs
+from recall_rl.runs.supervisor import Supervisor
+from recall_rl.runs.watchdog import Watchdog
 
 
-def train(
-    folder: RunFolder,
-    requested: Config,
-    reporter: Reporter,
-    stopper: Callable[[], contextlib.AbstractContextManager[Callable[[], bool]]],
-    *,
-    resume: bool = False,
-    force: bool = False,
-    moved: dict[str, str] | None = None,
-) -> dict[str, Any]:
-    """Returns the run's summary, whose status is "finished" or "stopped".
+class Trained(NamedTuple):
+    summary: dict[str, Any]  # whose status is "finished" or "stopped"
+    model: Any
+    config: Config
+    random: Played | None = None  # the episodes of a random policy, and those of the final score
+    final: Played | None = None
 
-    :param stopper: Entered for as long as there is work to lose. It gives a function that says whether to stop.
-    :param moved: Where the files that the config names are on this machine.
-    """
-    with locked(folder.path), contextlib.ExitStack() as cleanup:
-        folder.check_for(resume, force)
-        config = resumed_config(folder, requested) if resume else requested
-        cleanup.enter_context(_threads(config.get("threads")))
+
+def train(folder: RunFolder, order: Order, reporter: Reporter, watchdog: Watchdog) -> Trained:
+    """A stop that comes before there is anything to save raises KeyboardInterrupt."""
+    with locked(folder.path), watchdog, _closing(watchdog) as cleanup, contextlib.ExitStack() as others:
+        folder.check_for(order.resume, order.force)
+        config = resumed_config(folder, order.requested) if order.resume else order.requested
+        others.enter_context(_threads(config.get("threads")))
         if config["env"] == EDITOR:
             reporter.say("Waiting for the game: press Play in the Godot editor.")
-        if resume and folder.models():
-            model = load_model(folder, config, cleanup)
+        own_envs = cleanup.enter_context(contextlib.ExitStack())
+        if order.resume and folder.models():
+            model = load_model(folder, config, order, own_envs)
         else:
-            model, config = build_model(config, cleanup, moved or {})
-        if resume and folder.summary.exists():
-            earlier = folder.read_summary()
-            requested = earlier["requested"] | {key: requested[key] for key in requested.keys() & {"steps"}}
-            is_whole = earlier["status"] == "finished" and folder.model.exists() and folder.progress.exists()
-            if is_whole and model.num_timesteps >= config["steps"]:
-                reporter.say(f"{folder.path} has {model.num_timesteps:,} steps already. Raise --steps to go on.")
-                return earlier
-            if config["steps"] < model.num_timesteps < (budget := folder.read_config()["steps"]):
-                warnings.warn(f"The run is past step {config['steps']:,}, so its total stays {budget:,}.", stacklevel=1)
-                config, requested = config | {"steps": budget}, requested | {"steps": budget}
-        elif not resume:
-            if folder.files() and (exports := sorted(path.name for path in folder.path.glob("model*.onnx"))):
-                warnings.warn(f"{', '.join(exports)} in {folder.path} came from the run being replaced.", stacklevel=1)
-            folder.clear()  # only now that the new run is known to start
-        if str(config.get("device", "")).startswith("cuda") and model.device.type != "cuda":
-            warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
-        folder.write_config(config)
-        folder.write_summary("running", model.num_timesteps, requested)
-        reporter.say(_heading(folder, config, model))
-
-        with stopper() as should_stop:
-            is_finished = _learn(model, folder, config, requested, reporter, should_stop)
-            # Until it has its score, a run counts as stopped, so that a resume completes it.
-            folder.write_summary("stopped", model.num_timesteps, requested)
-            draw_run(folder, config)
-            is_finished = is_finished and not should_stop()
-        if is_finished:
-            folder.write_summary("finished", model.num_timesteps, requested, _final_score(model, config))
-        return folder.read_summary()
+            model, config = build_model(config, order, own_envs)
+        trained = _carry_on(folder, order, reporter, watchdog, model, config, cleanup)
+        if order.keeps_envs and trained.summary["status"] == "finished":
+            own_envs.pop_all()
+        return trained
 
 
-def _learn(
-    model: Any,
+def _carry_on(
     folder: RunFolder,
-    config: Config,
-    requested: Config,
+    order: Order,
     reporter: Reporter,
-    should_stop: Callable[[], bool],
-) -> bool:
-    """Leaves a checkpoint and model.zip, however it ends. False if it was stopped."""
-    supervisor, start = Supervisor(folder, config, reporter, should_stop), model.num_timesteps
-    with contextlib.closing(RunLog(folder, start)) as log:
-        model.set_logger(Logger(None, [log]))
-        reporter.begin(start, config["steps"])
-        try:
-            model.learn(max(0, config["steps"] - start), supervisor, log_interval=None, reset_num_timesteps=False)
-            is_finished = not supervisor.is_cut_short
-        except Stopped:
-            is_finished = False
-        except KeyboardInterrupt:
-            if not supervisor.has_begun:
+    watchdog: Watchdog,
+    model: Any,
+    config: Config,
+    cleanup: contextlib.ExitStack,
+) -> Trained:
+    requested = order.requested
+    if order.resume and folder.summary.exists():
+        earlier = folder.read_summary()
+        requested = (earlier["requested"] or requested) | {key: requested[key] for key in requested.keys() & {"steps"}}
+        is_whole = earlier["status"] == "finished" and folder.model.exists() and folder.progress.exists()
+        if is_whole and model.num_timesteps >= config["steps"]:
+            reporter.say(f"{folder.path} has {model.num_timesteps:,} steps already. Raise --steps to go on.")
+            return Trained(earlier, model, config)
+        if config["steps"] < model.num_timesteps < (budget := folder.read_config()["steps"]):
+            warnings.warn(f"The run is past step {config['steps']:,}, so its total stays {budget:,}.", stacklevel=1)
+            config, requested = config | {"steps": budget}, requested | {"steps": budget}
+    examiner = Examiner(model, folder, config, order, watchdog.should_stop)
+    examiner.open(cleanup)
+    watchdog.pause()
+    if watchdog.should_stop():
+        raise KeyboardInterrupt
+    if not order.resume:
+        if folder.files() and (exports := sorted(path.name for path in folder.path.glob("model*.onnx"))):
+            warnings.warn(f"{', '.join(exports)} in {folder.path} came from the run being replaced.", stacklevel=1)
+        folder.clear()  # only now that the new run is known to start
+    if str(config.get("device", "")).startswith("cuda") and model.device.type != "cuda":
+        warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
+    folder.write_config(config)
+    folder.write_summary("running", model.num_timesteps, requested)
+    for line in heading(folder, config, model):
+        reporter.say(line)
+
+    session = _Session(model, folder, config, requested, reporter, watchdog, examiner)
+    is_finished = session.learn(order.callback)
+    session.draw()
+    if is_finished and not watchdog.should_stop():
+        watchdog.resume()
+        with contextlib.suppress(Stopped, KeyboardInterrupt):
+            score = examiner.final_score(reporter)
+            watchdog.pause()
+            folder.write_summary("finished", model.num_timesteps, requested, score)
+    watchdog.pause()
+    return Trained(folder.read_summary(), model, config, examiner.random, examiner.final)
+
+
+class _Session:
+    """One call of `learn`, which leaves a checkpoint and model.zip however it ends."""
+
+    def __init__(
+        self,
+        model: Any,
+        folder: RunFolder,
+        config: Config,
+        requested: Config,
+        reporter: Reporter,
+        watchdog: Watchdog,
+        examiner: Examiner,
+    ) -> None:
+        self._model, self._folder, self._config, self._requested = model, folder, config, requested
+        self._reporter, self._watchdog, self._examiner = reporter, watchdog, examiner
+        self._start, self._is_kept = model.num_timesteps, False
+        self._supervisor = Supervisor(folder, config, reporter, watchdog, examiner, self._start)
+
+    def learn(self, callback: Any) -> bool:
+        """False if it was stopped."""
+        model, supervisor = self._model, self._supervisor
+        given = callback if isinstance(callback, list) else [] if callback is None else [callback]
+        callbacks = [one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given]
+        with contextlib.closing(RunLog(self._folder, self._start, supervisor.speed)) as log:
+            model.set_logger(Logger(None, [log]))
+            supervisor.init_callback(model)
+            self._watchdog.protect(self._keep_mid_step)
+            try:
+                self._learn([supervisor, *callbacks] if callbacks else supervisor)
+                is_finished = not supervisor.is_cut_short
+                self._keep()
+            except Stopped:
+                is_finished = False
+                self._keep()
+            except KeyboardInterrupt:
+                if self._start and not supervisor.has_begun:
+                    raise
+                is_finished = False
+                self._keep_mid_step()
+            except (Exception, SystemExit) as error:
+                error.add_note(self._rescue())
                 raise
-            model._last_obs, is_finished = None, False  # it may be anywhere in a step, so a resume starts new episodes
-        except (Exception, SystemExit) as error:
-            model._last_obs = None
-            error.add_note(_rescue(folder, supervisor, config, requested, model.num_timesteps))
-            raise
-        finally:
-            reporter.end()
-        folder.publish(supervisor.save_now())
-    return is_finished
+            finally:
+                model.set_logger(Logger(None, []))
+        return is_finished
 
-
-def _rescue(folder: RunFolder, supervisor: Supervisor, config: Config, requested: Config, steps: int) -> str:
-    """Keep what can be kept after a crash, and say what that was."""
-    report = traceback.format_exc()
-    try:
-        if supervisor.has_begun:
-            folder.publish(supervisor.save_now())
-        outcome = "--resume continues the run"
-    except Exception as error:
-        outcome = f"No last checkpoint could be saved ({error}); --resume continues from the one before"
-    with contextlib.suppress(OSError, ValueError):
-        write_text(folder.crash, report)
-        outcome += f", and {folder.crash} has the traceback"
-        # "crashed" says that model.zip is the newest, which needs this attempt to have written it.
-        if outcome.startswith("--resume") and (supervisor.has_begun or not folder.saved_checkpoints()):
-            folder.write_summary("crashed", steps, requested)
-        draw_run(folder, config)
-    return f"{outcome}."
-
-
-def _final_score(model: Any, config: Config) -> dict[str, Any] | None:
-    """On fresh episodes, which by default take about as many steps as the training at most."""
-    episodes = config.get("eval_episodes")
-    if episodes is None and kind_of(config["env"]) != "godot":
-        lengths = [episode["l"] for episode in model.ep_info_buffer]
-        affordable = model.num_timesteps * len(lengths) // max(1, sum(lengths))
-        episodes = int(min(MOST_SCORED_EPISODES, max(FEWEST_SCORED_EPISODES, affordable)))
-    if episodes:
-        seed = (config["seed"] + _SCORE_SEED_OFFSET) % 2**31
-        games = model.env if kind_of(config["env"]) == "godot" else None
+    def draw(self) -> None:
         try:
-            return score_agent(model.agent(), config, episodes, seed, n_envs=min(model.n_envs, episodes), venv=games)
+            random = self._examiner.random
+            is_alike = random and (not random.cut_short if self._model.ep_info_buffer else random.is_endless)
+            draw_run(self._folder, self._config, random.level if random and is_alike else None)
+        except PermissionError:
+            warnings.warn(f"{self._folder.curve} is open in another program, so it is not redrawn.", stacklevel=1)
+
+    def _learn(self, callback: Any) -> None:
+        total = self._config["steps"]
+        try:
+            self._watchdog.resume()
+            if self._reporter.is_heard and (line := self._examiner.play_at_random()):
+                self._reporter.say(line)
+            self._reporter.begin(self._start, total)
+            self._model.learn(max(0, total - self._start), callback, log_interval=None, reset_num_timesteps=False)
+        finally:
+            self._watchdog.pause()
+            self._reporter.end()
+
+    def _keep(self) -> None:
+        self._folder.publish(self._supervisor.save_now())
+        # Until it has its score, a run counts as stopped, so that a resume completes it.
+        self._folder.write_summary("stopped", self._model.num_timesteps, self._requested)
+        self._is_kept = True
+
+    def _keep_mid_step(self) -> None:
+        """The envs may be anywhere in a step, so a resume starts new episodes."""
+        self._model._last_obs = None
+        if not self._is_kept and (self._supervisor.has_begun or not self._start):
+            self._keep()
+
+    def _rescue(self) -> str:
+        """Keep what can be kept after a crash, and say what that was."""
+        folder, supervisor, report = self._folder, self._supervisor, traceback.format_exc()
+        self._model._last_obs = None
+        try:
+            if supervisor.has_begun:
+                folder.publish(supervisor.save_now())
+            outcome, is_saved = "--resume continues the run", True
         except Exception as error:
-            warnings.warn(f"The model is saved, but playing fresh episodes failed: {error!r}", stacklevel=1)
-    if (returns := recent_returns(model)) is None:
-        return None
-    numbers = {"mean_return": returns.mean, "min_return": returns.low, "max_return": returns.high}
-    return {"episodes": returns.episodes, "from_training": True, **numbers}
+            outcome = f"No last checkpoint could be saved ({error}); --resume continues from the one before"
+            is_saved = False
+        self._is_kept = True
+        with contextlib.suppress(OSError, ValueError):
+            write_text(folder.crash, report)
+            outcome += f", and {folder.crash} has the traceback"
+            # "crashed" says that model.zip is the newest, which needs this attempt to have written it.
+            if is_saved and (supervisor.has_begun or not folder.saved_checkpoints()):
+                folder.write_summary("crashed", self._model.num_timesteps, self._requested)
+            self.draw()
+        return f"{outcome}."
 
 
-def _heading(folder: RunFolder, config: Config, model: Any) -> str:
-    network = f"core {config['core']}" if "core" in config else config["policy"]
-    settings = f"{config['algo'].upper()}, {network}, {model.n_envs} env(s), seed {config['seed']}"
-    start = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "for"
-    return f"Training on {config['env']} ({settings}) {start} {config['steps']:,} steps in {folder.path}"
+@contextlib.contextmanager
+def _closing(watchdog: Watchdog) -> Iterator[contextlib.ExitStack]:
+    """For the envs. One that has hung may also hang or fail as it closes, which no longer matters."""
+    cleanup = contextlib.ExitStack()
+    try:
+        yield cleanup
+    finally:
+        try:
+            watchdog.resume()
+            cleanup.close()
+        except (KeyboardInterrupt, Exception):
+            if not watchdog.has_fired:
+                raise
 
 
 @contextlib.contextmanager

@@ -7,6 +7,9 @@ import signal
 from multiprocessing.connection import wait
 from typing import Any
 
+import psutil
+
+from recall_rl.runs.watchdog import kill_all
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome, run_job
 
@@ -70,6 +73,9 @@ class LocalWorkers:
 
     @staticmethod
     def _end(process: Any) -> None:
+        if process.is_alive():  # its games would outlive it
+            with contextlib.suppress(psutil.Error):
+                kill_all(set(psutil.Process(process.pid).children(recursive=True)))
         process.kill()
         process.join()
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recall_rl.config.layers import value_text
-from recall_rl.runs.folder import write_text
 from recall_rl.runs.intervals import half_interval
-from recall_rl.runs.progress import csv_text
+from recall_rl.runs.progress import write_table
 from recall_rl.sweeps.grid import Job
 
 
@@ -44,11 +43,11 @@ def rows_of(jobs: list[Job]) -> list[Row]:
     ]
 
 
-def write_results(jobs: list[Job], path: Path) -> None:
+def write_results(jobs: list[Job], path: Path) -> Path:
     rows: list[list[Any]] = [[*jobs[0].varied, "seed", "score", "trained_steps", "folder", "error"]]
     for job in (job for group in by_setting(jobs).values() for job in group):
         values = [value if type(value) in (int, float) else value_text(value) for value in job.varied.values()]
         steps = None if job.error else job.folder.read_summary()["steps"]
         folder = job.folder.path.relative_to(path.parent).as_posix()
         rows.append([*values, job.config["seed"], score_of(job), steps, folder, job.error])
-    write_text(path, csv_text(rows))
+    return write_table(path, rows)

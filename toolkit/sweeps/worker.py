@@ -1,6 +1,6 @@
 """One run, as every kind of worker does it."""
 
-import contextlib
+import os
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,9 @@ from typing import NamedTuple
 from recall_rl.config.layers import Config
 from recall_rl.runs.errors import describe_error
 from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
+from recall_rl.runs.watchdog import Watchdog
 
 
 class Outcome(NamedTuple):
@@ -27,8 +29,12 @@ def run_job(
         try:
             from recall_rl.runs.training import train
 
-            resume = folder.config.is_file()
-            train(folder, config, Reporter(), lambda: contextlib.nullcontext(should_stop), resume=resume, moved=moved)
+            order = Order(config, resume=folder.config.is_file(), moved=moved or {})
+            train(folder, order, Reporter(), Watchdog(should_stop, lambda: os._exit(1)))
+        except KeyboardInterrupt:
+            if not should_stop():
+                raise
+            error = "It was stopped before it began"
         except (Exception, SystemExit) as failure:
             error = describe_error(failure)
     return Outcome(error, list(dict.fromkeys(str(warning.message) for warning in caught)))

@@ -4,8 +4,11 @@ At its 100th step an env looks for the file that RECALL_TEST_FAULT names, and do
 that line.
 """
 
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -34,6 +37,13 @@ def misbehave(fault, trigger):
         raise SystemExit("the game has quit")
     if fault == "die":
         os._exit(9)
+    if fault in ("hang", "hang-deaf"):  # with a game process, as a frozen engine would
+        game = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"])
+        trigger.with_suffix(".game").write_text(str(game.pid))
+        os.kill(os.getpid(), signal.SIGTERM)
+        while True:
+            with contextlib.suppress(*[KeyboardInterrupt] * (fault == "hang-deaf")):
+                time.sleep(600)
     if fault == "wait":  # until the test has done something to this process
         marker, deadline = trigger.with_suffix(".waiting"), time.monotonic() + 300
         marker.touch()

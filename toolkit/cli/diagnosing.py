@@ -1,0 +1,35 @@
+"""`recall diagnose`."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from recall_rl.cli.output import notice, say, write
+from recall_rl.cli.signals import stoppable
+from recall_rl.config.layers import assignments
+from recall_rl.runs.folder import find_model
+from recall_rl.runs.stages import stage_for
+
+
+def run_diagnosis(
+    run: Path, env: str | None, env_args: list[str] | None, seed: int, seconds: float, as_json: bool, html: str | None
+) -> None:
+    """With an empty `html`, the page goes into the run's folder, or beside the checkpoint."""
+    env_kwargs = assignments(env_args or (), "--env-arg")
+    stage_for(find_model(run), env, env_kwargs)  # a mistake shows before torch has loaded
+    from recall_rl.diagnosis.examination import diagnose
+    from recall_rl.diagnosis.report import report_lines
+
+    # What an env prints must not get into the report.
+    with stoppable(), contextlib.redirect_stdout(sys.stderr):
+        diagnosis = diagnose(run, env, env_kwargs=env_kwargs, seed=seed, seconds=seconds)
+    if as_json:
+        write(json.dumps(diagnosis.to_dict()) + "\n", sys.stdout)
+    else:
+        for line in report_lines(diagnosis):
+            say(line)
+    if html is not None:
+        page = Path(html) if html else (run if run.is_dir() else run.parent) / "diagnosis.html"
+        diagnosis.write_html(page)
+        (notice if as_json else say)(f"Page: {page}")

@@ -1,0 +1,64 @@
+"""Every check, causes before symptoms, and those that a run can make as it ends."""
+
+import numpy as np
+
+from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.diagnosis import env_checks, learning_checks
+from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample
+from recall_rl.diagnosis.report import Finding, finding_lines
+from recall_rl.diagnosis.stored import best_checkpoint, threshold_of
+from recall_rl.runs.env_names import needs_naming
+from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.progress import MEAN_RETURN, STEP_REWARD, columns
+from recall_rl.runs.training import Trained
+
+CHECKS = (
+    env_checks.reward_never_varied,
+    env_checks.episodes_never_end,
+    env_checks.observations_constant,
+    env_checks.observations_outside_space,
+    env_checks.observations_unscaled,
+    learning_checks.too_few_updates,
+    learning_checks.policy_collapsed,
+    learning_checks.critic_explains_nothing,
+    learning_checks.score_fell,
+    learning_checks.no_better_than_random,
+    learning_checks.sampled_deterministic_gap,
+    env_checks.env_bound,
+)
+
+
+def findings_in(evidence: Evidence) -> list[Finding]:
+    return [finding for check in CHECKS if (finding := check(evidence)) is not None]
+
+
+def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
+    """The findings that follow from the log and from the episodes that the run has played already."""
+    model, config, rows = trained.model, trained.config, folder.read_rows()
+    plays = {name: one for name, one in (("random", trained.random), ("deterministic", trained.final)) if one}
+    if not plays:
+        return []
+    has_ended = any(MEAN_RETURN in row for row in rows) or not all(one.is_endless for one in plays.values())
+    evidence = Evidence(
+        (read_manifest(folder.model) or {})["settings"],
+        model.num_timesteps,
+        model.n_envs,
+        ActionSpec(model.action_space),
+        rows,
+        is_endless=not has_ended,
+        longest_unended=max(max(one.lengths) for one in plays.values()),
+        env_workers=config.get("env_workers") or 1,
+        threshold=threshold_of(config),
+        plays=plays,
+        best_checkpoint=best_checkpoint(folder),
+    )
+    if all(one.n_envs == model.n_envs or evidence.env_workers == 1 for one in plays.values()):
+        evidence.env_seconds = min(one.env_seconds / one.steps for one in plays.values())
+    recent = [episode["r"] for episode in model.ep_info_buffer] if has_ended else columns(rows, STEP_REWARD)[1, -10:]
+    if len(recent) >= FEWEST_EPISODES and not evidence.is_self_play:
+        evidence.in_training = Sample(np.array(recent, np.float64))
+    if not (findings := findings_in(evidence)):
+        return []
+    command = f"recall diagnose {folder.path}" + " --env ENV" * needs_naming(config["env"])
+    return [*finding_lines(findings), f"To look deeper: {command}"]

@@ -1,0 +1,79 @@
+"""What a diagnosis says."""
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from recall_rl.runs.progress import Rows
+from recall_rl.runs.reports import number
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong. Programs should go by `code`; the wording may change."""
+
+    code: str
+    message: str
+    evidence: dict[str, Any]
+    advice: str
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """`uses_memory` is None where it could not be told. `steps_back` is a rough figure, right to a factor of two."""
+
+    uses_memory: bool | None
+    message: str
+    steps_back: int | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` returns. Print it to read it.
+
+    :param findings: The likeliest causes first. A healthy run has none.
+    :param notes: What may be worth knowing but is no fault, and what could not be checked.
+    :param scores: The mean of `measure` for "random", "deterministic" and "sampled" play.
+    :param measure: "mean_return", or "reward_per_step" where episodes never end.
+    """
+
+    run: str
+    env: str
+    steps: int
+    findings: list[Finding]
+    memory: MemoryUse
+    notes: list[str]
+    measure: str
+    scores: dict[str, float]
+    _rows: Rows = field(default_factory=list, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `recall diagnose --json` prints it."""
+        fields = dataclasses.asdict(dataclasses.replace(self, _rows=[]))
+        return {name: value for name, value in fields.items() if not name.startswith("_")}
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """One page with the findings and the curves, which needs no other file."""
+        import_module("recall_rl.diagnosis.page").write_page(self, self._rows, Path(path))
+
+    def __str__(self) -> str:
+        return "\n".join(report_lines(self))
+
+
+def report_lines(diagnosis: Diagnosis) -> list[str]:
+    lines = [f"{diagnosis.run}: {diagnosis.steps:,} steps on {diagnosis.env}", scores_line(diagnosis)]
+    lines += [f"Memory: {diagnosis.memory.message}", *(f"Note: {note}" for note in diagnosis.notes), ""]
+    return lines + (finding_lines(diagnosis.findings) or ["No findings."])
+
+
+def scores_line(diagnosis: Diagnosis) -> str:
+    scores = ", ".join(f"{name} {number(value)}" for name, value in diagnosis.scores.items())
+    return f"{diagnosis.measure.replace('_', ' ').capitalize()}: {scores or 'not measured'}"
+
+
+def finding_lines(findings: list[Finding]) -> list[str]:
+    return [line for one in findings for line in (f"[{one.code}] {one.message}", f"    Try: {one.advice}")]

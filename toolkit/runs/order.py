@@ -1,0 +1,20 @@
+"""What a run is asked to do."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from recall_rl.config.layers import Config
+
+
+@dataclass
+class Order:
+    requested: Config  # what the user set, before the preset fills in the rest
+    resume: bool = False
+    force: bool = False
+    moved: dict[str, str] = field(default_factory=dict)  # where the files that it names are on this machine
+    # Only Python can give the rest.
+    env: Any = None  # a class, a function or a ready env, in place of the one that the config names
+    eval_env: Any = None
+    objects: dict[str, Any] = field(default_factory=dict)  # arguments of `make` that a config cannot hold
+    callback: Any = None
+    keeps_envs: bool = False  # whether the model's envs stay open once it has finished

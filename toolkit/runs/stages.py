@@ -1,0 +1,40 @@
+"""The env in which a stored model plays. Nothing here imports torch, so a mistake is named at once."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from recall_rl.config.layers import Config
+from recall_rl.config.trees import merged
+from recall_rl.runs.env_names import EDITOR, check_named_by_file, is_same_env, kind_of
+from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.progress import MEAN_LENGTH
+
+
+def stage_for(model: Path, env: str | None, env_kwargs: dict[str, Any], is_watched: bool = False) -> Config:
+    """The env's config: that of the model's run, unless `env` names another."""
+    run = RunFolder.around(model)
+    stored = run.read_config() if run else {}
+    name = env or stored.get("env")
+    if name is None:
+        raise ValueError(f"{model} is not in a run folder, so name its env with --env")
+    if run and not env:
+        check_named_by_file(name, run.config, "--env")
+    kept = ["previous_reward", *["env_kwargs", "self_play"] * is_same_env(name, stored.get("env", ""))]
+    config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
+    if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
+        unwanted = {"n_parallel", "speedup"}
+        config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
+    return merged(config, {"env_kwargs": env_kwargs})
+
+
+def usual_length(model: Path) -> float:
+    """The most that the model's run says of how long an episode lasts."""
+    lengths = [0.0]
+    if run := RunFolder.around(model):
+        with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
+            lengths.append(run.read_config().get("memory_horizon") or 0)
+            if (score := run.read_summary()["score"]) and not score.get("cut_short"):
+                lengths.append(score.get("mean_length", 0))
+            lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]
+    return max(lengths)

@@ -1,0 +1,131 @@
+"""`train`: what `recall train` does, from Python."""
+
+import functools
+import inspect
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from recall_rl.base.arguments import unknown_name
+from recall_rl.builder import ALGORITHMS, env_factory
+from recall_rl.cli.progress import reporter
+from recall_rl.cli.request import requested_config
+from recall_rl.cli.signals import StopSignals
+from recall_rl.cli.training import train_aloud
+from recall_rl.config.layers import Config, checked
+from recall_rl.config.schema import PYTHON_ONLY
+from recall_rl.config.trees import flattened, merged
+from recall_rl.runs.env_names import check_is_env, short_name
+from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.given import check_given, is_plain, name_and_arguments
+from recall_rl.runs.order import Order
+from recall_rl.runs.reports import Reporter
+
+
+def train(
+    env: Any,
+    algo: str | None = None,
+    *,
+    steps: int | float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    force: bool = False,
+    eval_env: Any = None,
+    callback: MaybeCallback = None,
+    verbose: int = 1,
+    **settings: Any,
+) -> Any:
+    """Make a model, train it, and write the run folder that `recall eval`, `plot` and `diagnose` read.
+
+    Ctrl-C saves the run before it raises KeyboardInterrupt. The model that it returns keeps its envs open.
+
+    :param env: An id, an env's class, a function that returns an env, or anything else that `make` takes.
+    :param algo: "ppo", the default, or "sac".
+    :param steps: The total to reach. By default, the preset's budget.
+    :param out: The run's folder. By default, runs/ and the env's name.
+    :param resume: Continue the run in that folder.
+    :param force: Replace the run in that folder.
+    :param eval_env: Where `eval_every` evaluates, if not in further copies of `env`.
+    :param callback: SB3 callbacks. One that ends the training early leaves a finished run.
+    :param verbose: With 0, nothing is printed.
+    :param settings: The arguments of `make`, and the settings of a config, such as `eval_every`.
+    """
+    if algo is not None and algo not in ALGORITHMS:
+        raise ValueError(unknown_name("algo", algo, ALGORITHMS))
+    env, named = _named(env, settings.pop("env_kwargs", None) or {})
+    folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
+    _check_folder(folder, resume, force)
+    if algo is None and resume and folder.config.is_file():
+        algo = folder.read_config().get("algo")
+    plain, objects = _split(settings | {"steps": steps}, algo or "ppo")
+    plain |= named | ({"algo": algo} if algo else {}) | ({"from_python": sorted(flattened(objects))} if objects else {})
+    order = Order(requested_config(plain), resume, force, {}, env, eval_env, objects, callback, keeps_envs=True)
+    signals = StopSignals()
+
+    def give_up() -> None:
+        if signals.number != signal.SIGINT:  # which should not end a notebook's kernel
+            signals.exit()
+
+    try:
+        trained = train_aloud(folder, order, reporter() if verbose else Reporter(), signals, give_up)
+    finally:
+        if signals.number not in (None, signal.SIGINT):  # now it does what it would have done
+            signal.raise_signal(signals.number)
+    if trained.summary["status"] != "finished":
+        raise KeyboardInterrupt(f"Saved at step {trained.summary['steps']:,}. Continue with resume=True.")
+    return trained.model
+
+
+def _check_folder(folder: RunFolder, resume: bool, force: bool) -> None:
+    if not resume and not force and folder.summary.exists():
+        raise FileExistsError(
+            f"{folder.path} holds a run already. Continue it with resume=True, replace it with force=True, "
+            "or choose another out=."
+        )
+
+
+def _named(env: Any, env_kwargs: dict[str, Any]) -> tuple[Any, Config]:
+    """What builds the envs, unless their name does, and how the run's config records them."""
+    check_given(env)
+    env_factory(env, env_kwargs)  # it refuses arguments for an env that is built
+    plain = {key: value for key, value in env_kwargs.items() if is_plain(value)}
+    if others := {key: value for key, value in env_kwargs.items() if key not in plain}:
+        env = functools.partial(gym.make, env, **others) if isinstance(env, str) else functools.partial(env, **others)
+    if isinstance(env, str):
+        check_is_env(env)
+        return None, {"env": env, "env_kwargs": plain}
+    name, arguments = name_and_arguments(env)
+    return env, {"env": name, "env_kwargs": arguments | plain}
+
+
+def _split(settings: dict[str, Any], algo: str) -> tuple[Config, dict[str, Any]]:
+    """Those that a config can hold, and those that go straight to `make`, which checks them."""
+    arguments = {*inspect.signature(ALGORITHMS[algo][0]).parameters, "core"}
+    if (start := settings.pop("init_path", None)) is not None:
+        settings["init_from"] = start
+    if "tensorboard_log" in settings:
+        raise ValueError(f"train takes no tensorboard_log: {PYTHON_ONLY['tensorboard_log']}, into the run's folder")
+    policy = [{"policy_kwargs": {key: value}} for key, value in (settings.pop("policy_kwargs", None) or {}).items()]
+    plain: Config = {}
+    objects: dict[str, Any] = {}
+    for setting in [*({name: _simplified(value)} for name, value in settings.items()), *policy]:
+        try:
+            checked({"algo": algo} | setting)
+            is_held = is_plain(setting)
+        except ValueError:
+            if setting.keys() - arguments:
+                raise
+            is_held = False
+        if not is_held and setting.keys() - arguments:
+            raise ValueError(f"{next(iter(setting))} takes only numbers, text, lists and dicts")
+        plain, objects = (merged(plain, setting), objects) if is_held else (plain, merged(objects, setting))
+    return plain, objects
+
+
+def _simplified(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else os.fspath(value) if isinstance(value, Path) else value
