@@ -55,6 +55,7 @@ def lint() -> None:
     python("-m", "ruff", "check", ".")
     python("-m", "ruff", "format", "--check", ".")
     check_types()
+    python("-m", "mkdocs", "build", "--strict")
 
 
 def main() -> None:

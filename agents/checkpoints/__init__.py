@@ -1,1 +1,1 @@
-"""Saving and loading. docs/checkpoints.md describes the format."""
+"""Saving and loading. docs/reference/formats.md describes the format."""
