@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from recall_rl.agents.export.cells import spell_out
 from recall_rl.agents.export.interface import Interface
@@ -32,10 +33,20 @@ class _Positional(nn.Module):
         self.outputs: dict[str, tuple[int, ...]] = {}
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _traced_len():
+        with _traced_len(), _UnflattenAsReshape():
             outputs = self.interface(dict(zip(self.input_names, inputs, strict=True)))
         self.outputs = {name: tuple(map(int, tensor.shape)) for name, tensor in outputs.items()}
         return tuple(outputs.values())
+
+
+class _UnflattenAsReshape(TorchFunctionMode):
+    """Torch's exporter gives the result of `unflatten` the batch size that it has seen, as a constant."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.unflatten, torch.Tensor.unflatten):
+            return func(*args, **kwargs or {})
+        rows, dim, sizes = *args, *(kwargs[name] for name in ("input", "dim", "sizes")[len(args) :])
+        return rows.reshape(*rows.shape[: dim % rows.ndim], *sizes, *rows.shape[dim % rows.ndim + 1 :])
 
 
 def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelProto:

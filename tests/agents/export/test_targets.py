@@ -3,15 +3,17 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from sb3_contrib.ppo_recurrent import MlpLstmPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from recall_rl import Agent, Core
+from recall_rl import Agent, Core, make
 from recall_rl.agents.export import cells
-from tests.agents.export.models import build, exported, play_side_by_side
+from tests.agents.export.models import Session, build, exported, play_side_by_side
 from tests.tasks import ACTION_SPACES, Anything
 
 
@@ -83,6 +85,29 @@ def test_users_cores_and_extractors(options, target, tmp_path):
     if target == "onnx":
         play_side_by_side(model, Agent.load(path), env)
     assert path.stat().st_size
+
+
+@pytest.mark.parametrize(("core", "target"), [(None, "onnx"), (None, "unity"), (None, "godot"), ("attention", "onnx")])
+def test_the_default_model_on_a_lone_image(core, target, tmp_path):
+    env = Anything(spaces.Box(0, 255, (40, 40, 3), np.uint8))
+    model = make(env, core=core, memory_size=8, memory_horizon=4, seed=0, use_kernels=False)
+    path = exported(model, tmp_path, target)
+    assert Session(path).inputs["obs_0" if target == "unity" else "obs"][1][0] == "batch"
+    if target == "onnx":
+        play_side_by_side(model, Agent.load(path), env, steps=6)
+
+
+def test_unflatten_in_an_extractor_leaves_the_batch_size_free(tmp_path):
+    class Folded(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.layers = nn.Sequential(nn.Unflatten(-1, (1, 3)), nn.Conv1d(1, 2, 2), nn.Flatten())
+
+        def forward(self, observations):
+            return self.layers(observations)
+
+    model = build(core="linear", features_extractor_class=Folded)
+    play_side_by_side(model, Agent.load(exported(model, tmp_path)), Anything(), steps=3)
 
 
 def assert_refused(model, folder, error, message, target="onnx"):
