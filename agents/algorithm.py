@@ -3,48 +3,49 @@
 import inspect
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, configure_logger, get_system_info, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.collector import Collector
 from recall_rl.agents.acting.predict import predict
-from recall_rl.agents.acting.snapshot import snapshot
-from recall_rl.agents.checkpoints import carried
+from recall_rl.agents.acting.runners import choose_anew, network_of
+from recall_rl.agents.acting.snapshot import snapshot, uncompiled
+from recall_rl.agents.checkpoints import attributes, carried
 from recall_rl.agents.checkpoints.contents import Request
-from recall_rl.agents.checkpoints.initialize import initialize
-from recall_rl.agents.checkpoints.loading import load_model, resize
+from recall_rl.agents.checkpoints.generators import generators_kept
+from recall_rl.agents.checkpoints.loading import load_model
 from recall_rl.agents.checkpoints.manifest import Location
+from recall_rl.agents.checkpoints.modules import own_modules, state_of
 from recall_rl.agents.checkpoints.resume import resume
 from recall_rl.agents.checkpoints.saving import save_model
-from recall_rl.agents.policies.network import is_overridden
+from recall_rl.agents.networks.network import is_overridden
+from recall_rl.agents.stepping import Stepping
 from recall_rl.base.arguments import check_number, unknown_name
-from recall_rl.base.arrays import SINGLE
-from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.protocols import ComputePath, Learner
 from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.wrappers.feed import Feed
-from recall_rl.wrappers.vectorize import layers_of, vectorize
+from recall_rl.wrappers.attaching import attach
+from recall_rl.wrappers.vectorize import vectorize
+
+_NOT_SAVED = "_learner", "_logged_run_end"
 
 
-class Algorithm(BaseAlgorithm):
+class Algorithm(Stepping):
     use_kernels: bool
-    use_masking: bool
-    # For each env, as its latest observation found them. The state's rows are zeroed when they are next used.
-    _last_state: np.ndarray
-    _last_masks: np.ndarray | None = None
-    _current_feed: Feed | None = None
-    # True while a callback's `on_step` runs: the envs have stepped, and the `_last_*` attributes have not caught up.
-    _is_mid_step = False
-    _schedule_end: int | None = None  # where schedules end, if one `learn` is only part of a run
-    _saved_channels_last: Sequence[str] = ()
+    schedule_end: int | None = None  # where schedules end, if one `learn` is only a part of a run
+    _logged_run_end: int | None = None
+    _kept_policy: Any = None  # while the model is being fitted to another number of envs
+    _learner: Any = None
 
     @property
     def policy(self) -> Any:
@@ -55,12 +56,11 @@ class Algorithm(BaseAlgorithm):
 
     @policy.setter
     def policy(self, policy: Any) -> None:
-        # After `model.policy = torch.compile(model.policy)`, the wrapper would hide the policy from the kernels.
-        self.__dict__["policy"] = getattr(policy, "_orig_mod", policy)
+        self.__dict__["policy"] = uncompiled(policy)
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
-        return snapshot(self.policy, self._normalizer())
+        return snapshot(self.policy, carried.normalizer_of(self))
 
     def predict(
         self,
@@ -77,6 +77,24 @@ class Algorithm(BaseAlgorithm):
         if masks and "action_masks" not in inspect.signature(self.policy.predict).parameters:
             raise TypeError(f"{type(self.policy).__name__}.predict takes no action_masks")
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+
+    def compute_path(self) -> ComputePath:
+        """What would compute the next update, and why. It is found anew, so ask again after you change the model."""
+        self._look_again()
+        return self._make_learner().path
+
+    def log_terms(self, **terms: torch.Tensor | float) -> None:
+        """Call in `loss`, to log numbers under "train/". Each is averaged over the gradient steps of an update."""
+        numbers = {name: term.item() if torch.is_tensor(term) else term for name, term in terms.items()}
+        getattr(self._learner, "statistics", {}).update(numbers)
+
+    def episodes_state(self) -> dict[str, Any] | None:
+        """What the running episodes have left in the model, for a checkpoint. None if they cannot be carried on."""
+        collector = self.collector
+        return None if collector.obs is None or collector.transition is not None else collector.state_dict()
+
+    def load_episodes_state(self, state: Mapping[str, Any]) -> None:
+        self._connect().load_state_dict(state)
 
     def export(self, path: str | os.PathLike[str], target: str = "onnx") -> None:
         """Write the actor for use outside Recall. The targets are "onnx", "unity", "godot" and "tensorflow"."""
@@ -111,10 +129,10 @@ class Algorithm(BaseAlgorithm):
         venv = carried.wrapped(type(self), env, carried.current_statistics(self))
         check_for_correct_spaces(venv, self.observation_space, self.action_space)
         if venv.num_envs != self.n_envs:
-            resize(self, venv.num_envs)
+            self._resize(venv.num_envs)
         carried.move(self, venv)
         super().set_env(venv, force_reset)
-        self._saved_channels_last = self._channels_last
+        vars(self)[carried.CHANNELS_LAST] = carried.channels_last(self)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         if seed is None:
@@ -140,34 +158,10 @@ class Algorithm(BaseAlgorithm):
             venv.action_space,
             venv.num_envs,
         )
-        self._vec_normalize_env, self._saved_channels_last = unwrap_vec_normalize(venv), self._channels_last
+        self._vec_normalize_env = unwrap_vec_normalize(venv)
+        vars(self)[carried.CHANNELS_LAST] = carried.channels_last(self)
         if ActionSpec(self.action_space).branches and self.use_sde:
             raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
-
-    @property
-    def _feed(self) -> Feed:
-        """It follows `set_env`, which a callback may call in the middle of a run."""
-        assert self.env is not None
-        if self._current_feed is None or self._current_feed.venv is not self.env:
-            self._current_feed = Feed(self.env)
-        self._current_feed.use_masking = self.use_masking
-        return self._current_feed
-
-    @property
-    def _channels_last(self) -> list[str]:
-        """The keys of the images that the env gives with their channels last. A model with no env remembers them."""
-        if self.env is None:
-            return list(self._saved_channels_last)
-        layers = [layer for layer in layers_of(self.env) if isinstance(layer, VecTransposeImage) and not layer.skip]
-        return [key for layer in layers for key in vars(layer).get("image_space_keys", [SINGLE])]
-
-    def _initialize_from(self, path: str | os.PathLike[str] | None) -> None:
-        if path is not None:
-            initialize(self, path)
-
-    def _normalizer(self) -> Normalizer | None:
-        """What turns raw observations into those that the policy is trained on."""
-        return carried.normalizer_of(self)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -189,8 +183,8 @@ class Algorithm(BaseAlgorithm):
         check_number("total_timesteps", total_timesteps, 0)
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
-        vars(self.policy)["use_kernels"] = self.use_kernels
-        self._attach_to_env()
+        self._look_again()
+        attach(self.env, self)
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None
@@ -200,66 +194,56 @@ class Algorithm(BaseAlgorithm):
         # The reset is done, so SB3 is told to carry on; only its logger needs to know that the run is new.
         if reset_num_timesteps and not self._custom_logger:
             self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, True)
-        keeps_logger, self._custom_logger = self._custom_logger, self._custom_logger or reset_num_timesteps
+        # The parts of one run share a logger, or what a part's last update has recorded would be lost.
+        goes_on = self.schedule_end is not None and self.schedule_end == self._logged_run_end
+        keeps_logger, self._logged_run_end = self._custom_logger, self.schedule_end
+        self._custom_logger = keeps_logger or reset_num_timesteps or goes_on
         try:
             return super()._setup_learn(total_timesteps, callback, False, tb_log_name, progress_bar)
         finally:
             self._custom_logger = keeps_logger
             self.action_noise = noise or self.action_noise
 
-    def _attach_to_env(self) -> None:
-        for layer in layers_of(self.env):
-            if hasattr(type(layer), "_attach"):  # as SelfPlay, which takes its opponents from the model
-                layer._attach(self)
+    def _make_learner(self) -> Learner[Any]:
+        raise NotImplementedError
 
-    def _start_episodes(self) -> None:
-        self._last_obs = None
-        obs, self._last_masks = self._feed.reset(self.num_timesteps)
-        self._last_obs, self._last_episode_starts = obs, np.ones(self.n_envs, np.bool_)
-        if self._vec_normalize_env is not None:
-            self._last_original_obs = self._vec_normalize_env.get_original_obs()
+    def _look_again(self) -> None:
+        """Forget every choice between kernels and torch, since a user may have changed anything."""
+        choose_anew(self.policy, self.use_kernels)
+        self._learner = None
 
-    def _follow_env(self) -> Feed:
-        """Start episodes if a callback has just set a new env."""
-        if self._last_obs is None:
-            self._attach_to_env()
-            self._start_episodes()
-        return self._feed
+    def _setup_policy(self, policy_class: Any, **options: Any) -> None:
+        """The start of `_setup_model`. Seeding a model that is loaded or resized would send its envs back."""
+        self._setup_lr_schedule()
+        if self._kept_policy is None and not carried.carried_by(self).is_seed_due:
+            self.set_random_seed(self.seed)
+        spaces = self.observation_space, self.action_space
+        self.policy = self._kept_policy or policy_class(*spaces, self.lr_schedule, **options).to(self.device)
+        self._look_again()
+        self.collector = Collector(self.n_envs, network_of(self.policy).layout.joint_size)
 
-    def _build_policy(self, policy_class: Any, **options: Any) -> Any:
-        """A model that is being fitted to another number of envs keeps the policy that it has."""
-        policy = vars(self).get("policy") if vars(self).pop("_keeps_policy", False) else None
-        if policy is None:
-            policy = policy_class(self.observation_space, self.action_space, self.lr_schedule, **options).to(
-                self.device
+    def _resize(self, n_envs: int) -> None:
+        """Rebuild the parts that have a row for each env."""
+        if self.collector.transition is not None:
+            raise ValueError(
+                f"The number of envs cannot change from {self.n_envs} to {n_envs} in the middle of a rollout"
             )
-        vars(policy)["use_kernels"] = self.use_kernels
-        return policy
-
-    def _fresh_state(self) -> np.ndarray:
-        """The last state, with zeros where an episode starts."""
-        starts = self._last_episode_starts
-        assert starts is not None
-        return (
-            np.where(starts[:, None], np.float32(0), self._last_state) if np.count_nonzero(starts) else self._last_state
-        )
+        if (buffer := getattr(self, "replay_buffer", None)) is not None and buffer.size():
+            raise ValueError(f"The replay buffer holds the steps of {self.n_envs} env(s), so it cannot take {n_envs}")
+        states = {name: deepcopy(state_of(module)) for name, module in own_modules(self).items()}
+        counters, self.n_envs, self._kept_policy = attributes.counters_of(self), n_envs, self.policy
+        try:
+            with generators_kept():
+                self._setup_model()
+        finally:
+            del self._kept_policy
+        for name, module in own_modules(self).items():
+            module.load_state_dict(states[name])
+        vars(self).update(counters)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots the total, and a negative progress would give a negative learning rate.
-        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / (self._schedule_end or total_timesteps))
+        self._current_progress_remaining = max(0.0, 1.0 - num_timesteps / (self.schedule_end or total_timesteps))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "_current_feed", "_schedule_end"]
-
-
-def reads_locals(callback: BaseCallback) -> bool:
-    """Whether it may look at a step's `locals`, whose tensors cost about as much to make as a small env's step."""
-    if type(callback) is CallbackList:
-        return any(map(reads_locals, callback.callbacks))
-    is_known = is_idle(callback) or type(callback) is ProgressBarCallback
-    return not is_known and vars(type(callback)).get("_needs_locals", True)  # a user's subclass does not inherit it
-
-
-def is_idle(callback: BaseCallback) -> bool:
-    """Whether it is SB3's placeholder for no callback."""
-    return type(callback) is ConvertCallback and callback.callback is None
+        return [*super()._excluded_save_params(), carried.ATTRIBUTE, "collector", "schedule_end", *_NOT_SAVED]

@@ -10,6 +10,7 @@ class Pieces:
     """
 
     def __init__(self, lengths: np.ndarray) -> None:
+        self._previous_rows: np.ndarray | None = None
         self.order = np.argsort(-lengths, kind="stable")  # the caller's index of each sorted piece
         self.count, self.longest = len(lengths), int(lengths[self.order[0]])
         self.sizes = self.count - np.bincount(lengths).cumsum()[:-1]
@@ -22,7 +23,9 @@ class Pieces:
 
     def previous_rows(self) -> np.ndarray:
         """For each row after the first `count`, the row one step earlier."""
-        return np.arange(self.count, len(self.steps)) - self.sizes[self.steps[self.count :] - 1]
+        if self._previous_rows is None:
+            self._previous_rows = np.arange(self.count, len(self.steps)) - self.sizes[self.steps[self.count :] - 1]
+        return self._previous_rows
 
     def padded_rows(self) -> np.ndarray:
         """Where each row lies in a flattened [count, longest] array."""

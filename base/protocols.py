@@ -1,6 +1,6 @@
-"""What rollout collection and `Agent` know of a network, in NumPy alone, so that any framework can stand behind."""
+"""What the Collector, `Agent` and the algorithms know of a network. NumPy alone, so any framework can stand behind."""
 
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -9,13 +9,14 @@ from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 
 Batch = TypeVar("Batch", contravariant=True)
+_NOTHING = np.zeros(0, np.float32)
 
 
 class Decision(NamedTuple):
     actions: np.ndarray  # [n, action width]
-    log_probs: np.ndarray  # [n]
-    values: np.ndarray  # [n]
-    state: np.ndarray  # [n, actor state + critic state], after the step
+    state: np.ndarray  # [n, state size], after the step
+    log_probs: np.ndarray = _NOTHING  # [n], for PPO
+    values: np.ndarray = _NOTHING  # [n], for PPO
 
 
 class Policy(Protocol):
@@ -34,10 +35,8 @@ class Policy(Protocol):
         """Actions [n, action width] and the next state."""
 
 
-class ActorCritic(Policy, Protocol):
-    """A policy in training. Its joint state is the actor's followed by the critic's."""
-
-    joint_state_size: int
+class Explorer(Policy, Protocol):
+    """PPO's policy in training. Its joint state is the actor's followed by the critic's."""
 
     def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
         """Sample actions, from and to the joint state."""
@@ -45,10 +44,23 @@ class ActorCritic(Policy, Protocol):
     def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
         """Values [n] from the joint state. Draws no random numbers."""
 
+    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+        """[n, width]: what those values are read from, and so those of reward providers too."""
 
-class Optimizer(Protocol[Batch]):
+
+class ComputePath(NamedTuple):
+    name: str  # "kernels", "torch" or "tensorflow"
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, since {self.reason}"
+
+
+ON_KERNELS = ComputePath("kernels", "they cover the whole of this network and loss")
+
+
+class Learner(Protocol[Batch]):
+    path: ComputePath
+
     def update(self, batch: Batch) -> dict[str, float]:
         """Take one gradient step and return its statistics."""
-
-    def get_modules(self) -> dict[str, Any]:
-        """By name, what a checkpoint must hold. Each has `state_dict()` and `load_state_dict()`."""

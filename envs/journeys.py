@@ -66,7 +66,7 @@ class Homing(Puzzle):
     def _play(self, action: np.ndarray) -> float:
         self.position = self.position + (self.wind if self.step_count < self.drift else action)
         self.wind = 2 * self.np_random.random(2) - 1 if self.step_count + 1 < self.drift else np.zeros(2)
-        return 1 - self.position @ self.position / (2 * self.drift / 3) if self._is_last_step else 0.0
+        return 1 - float(self.position @ self.position) / (2 * self.drift / 3) if self._is_last_step else 0.0
 
     def _show(self, observation: np.ndarray) -> None:
         observation[:2], observation[2] = self.wind, self.step_count >= self.drift

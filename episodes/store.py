@@ -71,14 +71,20 @@ class EpisodeStore:
         truncated: np.ndarray,
         action_masks: np.ndarray | None = None,
         next_action_masks: np.ndarray | None = None,
+        active: np.ndarray | None = None,
     ) -> None:
         """Add one step of each env; all arrays are [n_envs, ...], and a mask of None allows everything.
 
         An env whose `obs` is not its last `next_obs` has been reset, so its episode is closed as truncated first.
+        The row of one that is not `active` belongs to no episode, and is never drawn.
         """
         count = self.n_envs
         rows, finals = to_columns("obs", obs), to_columns("obs", next_obs)
-        lengths = self._take_running(rows) + 1
+        if active is not None and self._running:
+            running = np.arange(self.episodes.tail - count, self.episodes.tail)
+            if np.count_nonzero(self.lengths(running)[~active]):
+                raise ValueError("A replay buffer cannot hold an agent that waits in mid-episode. Train it with PPO.")
+        lengths = self._take_running(rows) + (1 if active is None else active)
         rows |= to_columns("actions", actions) | {"rewards": rewards}
         if action_masks is not None:
             rows[MASKS] = action_masks

@@ -16,7 +16,7 @@ def predict(
     if policy.training:
         policy.set_training_mode(False)
     runner = runner_of(policy)
-    layout = runner.layout
+    layout = runner.network.layout
     obs, is_batched = runner.observations.batch(observation)
     rows = count_rows(obs)
     starts = None if episode_start is None else np.asarray(episode_start, np.bool_).reshape(-1)

@@ -6,75 +6,75 @@ from operator import is_
 from typing import Any
 
 import torch
+from stable_baselines3.sac.policies import SACPolicy
 from torch import nn
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.torch_runner import ForeignRunner, TorchRunner
-from recall_rl.agents.policies.network import Network
-from recall_rl.agents.policies.towers import Towers
+from recall_rl.agents.kernels.obstacles import GLOBAL_HOOKS, HOOKS, Obstacle
+from recall_rl.agents.networks.network import PPONetwork, SACNetwork
+
+_CACHE = "_runner_cache"
+Runner = KernelRunner | TorchRunner
 
 
 class Fingerprint:
-    """Notices, within microseconds, a module or parameter that is replaced, moved or given a hook."""
+    """Notices, within microseconds, a module, tensor or setting that is added, replaced, moved or given a hook."""
 
-    def __init__(self, module: nn.Module) -> None:
-        modules = list(module.modules())
-        self._tables: list[Any] = [table for part in modules for table in (part._modules, part._parameters) if table]
-        self._hooks = [
-            t for part in modules for t in (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks)
-        ]
-        self._parameters = list(module.parameters())
+    def __init__(self, root: nn.Module) -> None:
+        modules = list(root.modules())
+        self._tables = [t for part in modules for t in (part._modules, part._parameters, part._buffers) if t]
+        self._sized = [*GLOBAL_HOOKS, *(vars(part)[name] for part in modules for name in HOOKS), *map(vars, modules)]
+        self._tensors = [*root.parameters(), *root.buffers()]
+        settings = [(vars(part), name) for part in modules for name in vars(part) if _is_setting(part, name)]
+        self._owners, self._names = [pair[0] for pair in settings], [pair[1] for pair in settings]
         self._members, self._numbers = self._read()
 
     def matches(self) -> bool:
         members, numbers = self._read()
         return numbers == self._numbers and all(map(is_, members, self._members))
 
-    def _read(self) -> tuple[list[Any], list[int]]:
-        members = list(chain.from_iterable(map(dict.values, self._tables)))
-        return members, [len(members), sum(map(len, self._hooks)), *map(torch.Tensor.data_ptr, self._parameters)]
+    def _read(self) -> tuple[list[object], list[int]]:
+        members = [*chain(*map(dict.values, self._tables)), *map(dict.get, self._owners, self._names)]  # type: ignore[arg-type]
+        return members, [len(members), sum(map(len, self._sized)), *map(torch.Tensor.data_ptr, self._tensors)]
 
 
 class _Cache(threading.local):
     """Per thread, as kernels reuse their working memory. A copy of the policy starts with an empty one."""
 
     fingerprint: Fingerprint | None = None
-    use_kernels = True
-    runner: Any
+    runner: Runner
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Cache, ()
 
 
-def network_of(policy: Any) -> Any:
-    runner = runner_of(policy)
-    return runner.towers.network if isinstance(runner, KernelRunner) else runner.network
-
-
-def runner_of(policy: Any) -> Any:
+def runner_of(policy: Any) -> Runner:
     """The fastest implementation of the `Policy` protocol that gives this policy's results."""
-    return _current(policy).runner
+    cache = policy.__dict__.get(_CACHE) or policy.__dict__.setdefault(_CACHE, _Cache())
+    if cache.fingerprint is None or not cache.fingerprint.matches():
+        cache.runner, cache.fingerprint = _make_runner(policy), Fingerprint(policy)
+    return cache.runner
 
 
-def uses_kernels(policy: Any) -> bool:
-    return policy.__dict__.get("use_kernels", True)
+def network_of(policy: Any) -> Any:
+    return runner_of(policy).network
 
 
-def _make_runner(policy: Any) -> Any:
-    if hasattr(type(policy), "_make_runner"):  # SAC's policies
-        return policy._make_runner(uses_kernels(policy))
-    network = Network(policy)
-    towers = Towers.of(network) if uses_kernels(policy) else None
-    if towers is not None:
-        return KernelRunner(towers)
-    return ForeignRunner(network) if network.is_foreign else TorchRunner(network)
+def choose_anew(policy: nn.Module, use_kernels: bool) -> None:
+    """Have the next call look at everything again, and not only at what a fingerprint can see."""
+    vars(policy).update({"use_kernels": use_kernels, _CACHE: _Cache()})
 
 
-def _current(policy: Any) -> _Cache:
-    cache = policy.__dict__.get("_runner_cache")
-    if cache is None:
-        cache = policy._runner_cache = _Cache()
-    if cache.fingerprint is None or cache.use_kernels != uses_kernels(policy) or not cache.fingerprint.matches():
-        cache.runner = _make_runner(policy)
-        cache.use_kernels, cache.fingerprint = uses_kernels(policy), Fingerprint(policy)
-    return cache
+def _make_runner(policy: Any) -> Runner:
+    network = SACNetwork(policy) if isinstance(policy, SACPolicy) else PPONetwork(policy)
+    try:
+        if not policy.__dict__.get("use_kernels", True):
+            raise Obstacle("use_kernels is False")
+        return KernelRunner(network)
+    except Obstacle as obstacle:
+        return (ForeignRunner if network.own_forward else TorchRunner)(network, str(obstacle))
+
+
+def _is_setting(module: nn.Module, name: str) -> bool:
+    return name[0] != "_" and name not in ("training", "in_features", "out_features", "inplace")

@@ -20,7 +20,7 @@ from recall_rl.base.spaces.observations import ObservationSpec
 class StockRunner:
     """The `Policy` protocol over the `predict` of a stock policy that has no memory."""
 
-    state_size = 0
+    state_size = previous_action_size = 0
 
     def __init__(self, policy: Any) -> None:
         self.policy, self._takes_masks = policy, "action_masks" in inspect.signature(policy.predict).parameters
@@ -37,9 +37,14 @@ class StockRunner:
 
 def snapshot(policy: Any, normalizer: Normalizer | None) -> Agent:
     """Draws no random numbers."""
-    policy = getattr(policy, "_orig_mod", policy)  # a stock model's may be inside torch.compile's wrapper
-    is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(type(policy), "_make_runner")
+    policy = uncompiled(policy)
+    is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(getattr(policy, "actor", None), "memories")
     return Agent((runner_of if is_known else StockRunner)(frozen_copy(policy)), normalizer, requires_masks(policy))
+
+
+def uncompiled(module: Any) -> Any:
+    """What is inside torch.compile's wrapper, which would hide it from the kernels and prefix its weights' names."""
+    return getattr(module, "_orig_mod", module)
 
 
 def frozen_copy(policy: Any) -> Any:

@@ -5,90 +5,98 @@ from typing import Any
 import numpy as np
 import torch
 
-from recall_rl.agents.cores.timelines import Grid
-from recall_rl.agents.policies.network import Network, inputs_of
-from recall_rl.agents.policies.towers import as_tensor
-from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.agents.networks.kernel_distribution import NOT_FINITE
+from recall_rl.agents.networks.network import inputs_of
+from recall_rl.agents.networks.timelines import OneStep
+from recall_rl.agents.networks.trunk import as_tensors
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.base.protocols import Decision
 
 
 class TorchRunner:
-    """The `ActorCritic` protocol."""
+    """The `Policy` protocol, and for PPO's network the `Explorer` protocol. `reason` is why kernels do not run."""
 
-    def __init__(self, network: Network) -> None:
-        self.network, self.layout, self.device = network, network.layout, network.policy.device
-        self.observations, self.actions = network.observations, network.actions
-        self.state_size, self.joint_state_size = network.layout.size, network.layout.joint_size
+    def __init__(self, network: Any, reason: str) -> None:
+        self.network, self.observations, self.actions = network, network.observations, network.actions
+        self.state_size, self.previous_action_size = network.layout.size, network.layout.action_size
+        self.reason, self._layout, self._device = reason, network.layout, network.policy.device
 
     @torch.no_grad()
     def act(
         self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        actions, after = self._act(*self._inputs(obs, state, masks), deterministic)
-        return self._actions(actions), _array(after)
+        trunk, (obs, before, allowed) = self.network.trunk, self._tensors(obs, state, masks)
+        seen, after = trunk.recall(trunk.encode(obs), before, OneStep())
+        actions = self._distribution(seen, allowed).get_actions(deterministic=deterministic)
+        return self._actions(actions), _array(trunk.remember(after, self.network.encode(actions)))
 
     @torch.no_grad()
     def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
-        actions, values, log_probs, after = self._explore(*self._inputs(obs, state, masks))
-        return Decision(self._actions(actions), _array(log_probs), _array(values.flatten()), _array(after))
+        *inputs, allowed = self._tensors(obs, state, masks)
+        outputs = self.network.run(*inputs, OneStep())
+        distribution = self._distribution(outputs.seen, allowed)
+        actions = distribution.get_actions()
+        after = self.network.remember(outputs.core_states, actions)
+        return self._decision(actions, after, distribution.log_prob(actions), outputs.values)
 
     @torch.no_grad()
     def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
-        tensors, own, starts, _ = self._inputs(obs, state[:, self.joint_state_size - self.state_size :], None)
-        return _array(self.network.policy.predict_values(tensors, self._pair(own), starts).flatten())
+        return _array(self.network.run(*self._tensors(obs, state), OneStep(), actor=False).values.flatten())
 
+    @torch.no_grad()
     def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
-        """What `value_net` reads, [n, width], from the joint state."""
-        with inputs_of(self.network.policy.value_net) as inputs:
-            self.values(obs, state)
-        return _array(inputs[-1])
+        return _array(self.network.run(*self._tensors(obs, state), OneStep(), actor=False).critic_latent)
 
-    def _act(self, obs: Any, state: torch.Tensor, starts: torch.Tensor, masks: Any, deterministic: bool) -> Any:
-        distribution, _, state = self.network.run(obs, state, Grid(starts, len(state)), masks=masks, critic=False)
-        actions = distribution.get_actions(deterministic=deterministic)
-        return actions, self.network.remember(state, actions)
+    def _distribution(self, seen: torch.Tensor, masks: torch.Tensor | None) -> Any:
+        distribution = self.network.distribution(seen, masks)
+        if getattr(distribution, "outputs", seen).isnan().any():
+            raise FloatingPointError(NOT_FINITE)
+        return distribution
 
-    def _explore(self, obs: Any, state: torch.Tensor, starts: torch.Tensor, masks: Any) -> Any:
-        distribution, values, state = self.network.run(obs, state, Grid(starts, len(state)), masks=masks)
-        actions = distribution.get_actions()
-        return actions, values, distribution.log_prob(actions), self.network.remember(state, actions)
-
-    def _inputs(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> tuple[Any, Any, Any, Any]:
-        tensors = map_arrays(lambda array: as_tensor(array, self.device), obs)
-        no_starts = torch.zeros(len(state), device=self.device)  # a fresh episode's state is zero already
-        return (
-            tensors,
-            as_tensor(state, self.device),
-            no_starts,
-            None if masks is None else as_tensor(masks, self.device),
-        )
-
-    def _pair(self, state: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(part.contiguous() for part in self.layout.to_pair(state))
+    def _tensors(self, *arrays: Rows) -> list[Rows]:
+        return [as_tensors(one, self._device) for one in arrays]
 
     def _actions(self, actions: torch.Tensor) -> np.ndarray:
         return _array(actions.reshape(-1, self.actions.width))
+
+    def _decision(self, actions: torch.Tensor, state: torch.Tensor, *columns: torch.Tensor) -> Decision:
+        return Decision(self._actions(actions), _array(state), *(_array(column.flatten()) for column in columns))
 
 
 class ForeignRunner(TorchRunner):
     """For a user's policy with a forward pass of its own, through sb3-contrib's interface."""
 
-    def _act(self, obs: Any, state: torch.Tensor, starts: torch.Tensor, masks: Any, deterministic: bool) -> Any:
-        self._refuse(masks)
-        actions, pair = self.network.policy._predict(obs, self._pair(state), starts, deterministic)
-        return actions, self.layout.from_pair(pair)
+    @torch.no_grad()
+    def act(
+        self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        tensors, states, starts = self._inputs(obs, state, masks)
+        actions, pair = self.network.policy._predict(tensors, states.pi, starts, deterministic)
+        return self._actions(actions), _array(self._layout.from_pair(pair))
 
-    def _explore(self, obs: Any, state: torch.Tensor, starts: torch.Tensor, masks: Any) -> Any:
-        self._refuse(masks)
-        actions, values, log_probs, states = self.network.policy(obs, self.layout.to_states(state, self.device), starts)
-        return actions, values, log_probs, self.layout.from_states(states)
+    @torch.no_grad()
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+        actions, values, log_probs, states = self.network.policy(*self._inputs(obs, state, masks))
+        return self._decision(actions, self._layout.from_states(states), log_probs, values)
 
-    def _refuse(self, masks: Any) -> None:
+    @torch.no_grad()
+    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+        tensors, states, starts = self._inputs(obs, state, None)
+        return _array(self.network.policy.predict_values(tensors, states.vf, starts).flatten())
+
+    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+        with inputs_of(self.network.policy.value_net) as inputs:
+            self.values(obs, state)
+        return _array(inputs[-1])
+
+    def _inputs(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> tuple[Rows, Any, torch.Tensor]:
         if masks is not None:
             raise ValueError(
                 f"An action is forbidden, but masks cannot be applied to {type(self.network.policy).__name__}, which "
                 "has its own forward pass. Use MemoryPolicy with a Core or features extractor of your own."
             )
+        no_starts = torch.zeros(len(state), device=self._device)  # a fresh episode's state is zero already
+        return as_tensors(obs, self._device), self._layout.to_states(state, self._device), no_starts
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

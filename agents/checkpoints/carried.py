@@ -4,15 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stable_baselines3.common.base_class import maybe_make_env
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.modules import env_modules, own_modules, restore, state_of
 from recall_rl.agents.checkpoints.normalization import fits, is_unused, normalizer_from, put_statistics, statistics_of
+from recall_rl.base.arrays import SINGLE
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 ATTRIBUTE = "_carried"
+CHANNELS_LAST = "_saved_channels_last"
 
 
 @dataclass
@@ -42,6 +44,14 @@ def current_statistics(model: Any) -> dict[str, Any] | None:
 def normalizer_of(model: Any) -> Normalizer | None:
     """What turns raw observations into those that the policy is trained on."""
     return normalizer_from(current_statistics(model))
+
+
+def channels_last(model: Any) -> list[str]:
+    """The keys of the images that the env gives with their channels last. A model with no env remembers them."""
+    if model.env is None:
+        return list(vars(model).get(CHANNELS_LAST, ()))
+    layers = [layer for layer in layers_of(model.env) if isinstance(layer, VecTransposeImage) and not layer.skip]
+    return [key for layer in layers for key in vars(layer).get("image_space_keys", [SINGLE])]
 
 
 def wrapped(algorithm: Any, env: Any, statistics: dict[str, Any] | None) -> VecEnv:

@@ -74,13 +74,25 @@ def read_contents(source: Source, request: Request) -> Contents:
     return contents
 
 
-def check_keywords(algorithm: type, request: Request) -> None:
-    known = [*attributes.setting_names(algorithm), *PROVIDER_SETTINGS]
-    for name in request.overrides.keys() - known:
-        options = "env", "device", "custom_objects", "trusted", "max_bytes"
-        raise TypeError(
-            unknown_name(f"argument of load, or setting of {algorithm.__name__},", name, [*known, *options])
-        )
+def apply_keywords(contents: Contents, request: Request) -> None:
+    """As in SB3, a keyword of `load` replaces what the file has under that name. A misspelt one is refused."""
+    known = [*attributes.setting_names(contents.algorithm), *PROVIDER_SETTINGS]
+    for name, value in request.overrides.items():
+        if name in known:
+            contents.settings[name] = value
+        elif name in contents.spaces:
+            contents.spaces[name] = value
+        elif attributes.is_counter(name):
+            contents.counters[name] = value
+        elif name in contents.attributes:
+            contents.attributes[name] = value
+        elif name == "n_envs":
+            check_integer(name, value, 1)
+        else:
+            options = [*known, "env", "n_envs", "device", "custom_objects", "trusted", "max_bytes"]
+            raise TypeError(
+                unknown_name(f"argument of load, or setting of {contents.algorithm.__name__},", name, options)
+            )
     # SB3's users pass the same custom_objects to every algorithm, so only a near miss is worth a word.
     for name in request.custom_objects.keys() - {*known, *attributes.DERIVED, "policy_class"}:
         if nearest := difflib.get_close_matches(str(name), known, 1, 0.9):

@@ -15,8 +15,10 @@ from recall_rl.agents.checkpoints.modules import POLICY, misfits, own_modules, r
 from recall_rl.agents.checkpoints.normalization import put_statistics
 
 
-def initialize(model: Any, path: Location) -> None:
+def initialize(model: Any, path: Location | None) -> None:
     """Optimisers, counters and reward statistics stay new. The policy must fit; other modules are taken if they do."""
+    if path is None:
+        return
     with open_zip(path) as source, source.blamed():
         manifest = source.manifest or {}
         entries = manifest.get("modules", {POLICY: "policy.pth"})
@@ -31,7 +33,7 @@ def initialize(model: Any, path: Location) -> None:
                 raise Refusal(f"as init_path, its policy does not fit this model's: {problems}")
             else:
                 warnings.warn(
-                    f"{name!r} starts fresh, as init_path={source.name} does not fit: {problems}", stacklevel=4
+                    f"{name!r} starts fresh, as init_path={source.name} does not fit: {problems}", stacklevel=3
                 )
         if manifest.get("format") == MODEL_FORMAT:
             _take_state(model, source)

@@ -1,9 +1,8 @@
 """Build a model from a checkpoint."""
 
-import contextlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -19,11 +18,11 @@ from recall_rl.agents.checkpoints import attributes
 from recall_rl.agents.checkpoints.archive import read_tensors, read_tree
 from recall_rl.agents.checkpoints.carried import ATTRIBUTE, Carried, hand_over, normalizer_of, wrapped
 from recall_rl.agents.checkpoints.classes import OWN, package_of
-from recall_rl.agents.checkpoints.contents import Contents, Request, check_keywords, read_contents
+from recall_rl.agents.checkpoints.contents import Contents, Request, apply_keywords, read_contents
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
-from recall_rl.agents.checkpoints.modules import POLICY, Variable, own_modules, restore, sb3_parts, state_of
+from recall_rl.agents.checkpoints.modules import POLICY, Variable, own_modules, restore, sb3_parts
 from recall_rl.agents.checkpoints.providers import is_stock, set_up_providers, with_providers
 from recall_rl.agents.checkpoints.replay import set_buffer_state
 from recall_rl.agents.checkpoints.saving import REPLAY, VARIABLES
@@ -42,10 +41,9 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
             if request.shows_system and "system_info.txt" in source.entries:
                 print(f"{source.name} was saved with:", source.read("system_info.txt").decode(), sep="\n")
             contents = read_contents(source, request)
-        check_keywords(contents.algorithm, request)
+        apply_keywords(contents, request)
         saved = (source.manifest or {}).get("settings", {})
         repeated = {name for name, new in request.overrides.items() if _is_same(new, saved.get(name))}
-        contents.settings |= request.overrides
         venv = None if env is None else _fitted(env, contents)
         with source.blamed("its settings do not make a model"):
             model = _build(contents, venv, request)
@@ -74,25 +72,6 @@ def load_agent(path: Location, **options: Any) -> Agent:
     return model.agent() if hasattr(model, "agent") else snapshot(model.policy, normalizer_of(model))
 
 
-def resize(model: Any, n_envs: int) -> None:
-    """Rebuild the model's per-env parts for another number of envs."""
-    if model._is_mid_step:
-        raise ValueError(f"The number of envs cannot change from {model.n_envs} to {n_envs} in the middle of a rollout")
-    if getattr(model, REPLAY, None) is not None:
-        if model.replay_buffer.size():
-            raise ValueError(f"The replay buffer holds the steps of {model.n_envs} env(s), so it cannot take {n_envs}")
-        model.replay_buffer = None
-    states = {name: deepcopy(state_of(module)) for name, module in own_modules(model).items()}
-    counters, notes = attributes.counters_of(model), attributes.policy_notes(model.policy)
-    model.n_envs, model._last_obs, model._keeps_policy = n_envs, None, True
-    with generators_kept(), _unseeded(model):
-        model._setup_model()
-    for name, module in own_modules(model).items():
-        module.load_state_dict(states[name])
-    vars(model).update(counters)
-    attributes.set_policy_notes(model.policy, notes)
-
-
 def _is_same(new: Any, saved: Any) -> bool:
     return isinstance(new, str | int | float) and isinstance(saved, str | int | float) and new == saved
 
@@ -116,29 +95,25 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
     for name, value in settings.items():
         setattr(model, attributes.attribute_of(name), value)
+    n_envs = 1 if request.only_acts else request.overrides.get("n_envs", model.n_envs if venv else contents.n_envs)
     if venv is None:
-        vars(model).update(contents.spaces, n_envs=1 if request.only_acts else contents.n_envs)
+        vars(model).update(contents.spaces, n_envs=n_envs)
+    elif n_envs != venv.num_envs:
+        warnings.warn(f"n_envs={n_envs} is ignored, since the env has {venv.num_envs}", stacklevel=4)
     if request.only_acts and hasattr(model, "buffer_size"):
         vars(model).update(buffer_size=1, replay_buffer_class=None, replay_buffer_kwargs={})
     noise = model.action_noise
     if getattr(noise, "n_envs", model.n_envs) != model.n_envs:
         model.action_noise = noise.base_noise  # `learn` makes one for each env
-    with _unseeded(model):
-        model._setup_model()
+    # Seeding would send the env back to its first episodes. Recall's models leave it to `learn` by themselves.
+    seed, vars(model)[ATTRIBUTE] = model.seed, Carried(is_seed_due=True)
+    model.seed = None if is_stock(algorithm) else seed
+    model._setup_model()
+    model.seed = seed
     if is_stock(algorithm):
         set_up_providers(model)
     vars(model).update({name: value for name, value in contents.counters.items() if attributes.is_counter(name)})
     return model
-
-
-@contextlib.contextmanager
-def _unseeded(model: Any) -> Iterator[None]:
-    """`_setup_model` would send the env back to its first episodes."""
-    model.set_random_seed = lambda seed=None: None
-    try:
-        yield
-    finally:
-        del model.set_random_seed
 
 
 def _restore_modules(source: Source, contents: Contents, model: Any, changed: set[str]) -> None:

@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.snapshot import uncompiled
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.providers import provider_modules
 from recall_rl.agents.checkpoints.trees import leaves
@@ -68,11 +69,11 @@ def env_modules(venv: VecEnv | None) -> dict[str, Any]:
 
 
 def state_of(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module).state_dict()  # torch.compile would put a prefix on every name
+    return uncompiled(module).state_dict()
 
 
 def restore(name: str, module: Any, state: Any) -> None:
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(module)
     try:
         module.load_state_dict(state)
     except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:

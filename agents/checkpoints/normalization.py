@@ -43,7 +43,7 @@ def put_statistics(layer: VecNormalize, statistics: dict[str, Any], with_returns
             f"normalises {_described(present)}. Wrap the env as it was wrapped in training."
         )
     for key, moments in statistics["observations"].items():
-        vars(named(layer.obs_rms)[key]).update({name: moments[name] for name in _MOMENTS})
+        named(layer.obs_rms)[key].__dict__.update({name: moments[name] for name in _MOMENTS})
     vars(layer).update({name: statistics["settings"][name] for name in ("clip_obs", "epsilon")})
     if with_returns:
         vars(layer.ret_rms).update({name: statistics["returns"][name] for name in _MOMENTS})

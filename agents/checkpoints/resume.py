@@ -1,6 +1,5 @@
 """The state of a run in progress: taken at a save, and put back by the next `learn`."""
 
-import inspect
 import warnings
 from copy import deepcopy
 from typing import Any
@@ -17,7 +16,7 @@ from recall_rl.agents.checkpoints.normalization import put_statistics, statistic
 from recall_rl.agents.checkpoints.replay import cut_episodes
 from recall_rl.agents.checkpoints.trees import Encoder
 
-RUN_PREFIX = "_last_"
+RUN_PREFIX = "_last_"  # how stock models, and users' subclasses, name what the running episodes have left in them
 
 
 def run_state(model: Any) -> dict[str, Any]:
@@ -56,13 +55,13 @@ def resume(model: Any, reset_num_timesteps: bool) -> ActionNoise | None:
 
 def _episodes(model: Any) -> dict[str, Any] | None:
     venv = model.env
-    if venv is None or model._last_obs is None or _is_mid_step(model):
+    if venv is None or (own := _episodes_state(model)) is None:
         return None
     if any(vars(venv.unwrapped).get(flag) for flag in ("closed", "waiting")):  # its workers would not answer
         return None
     try:
         envs = env_state(venv)
-        last = {name: value for name, value in vars(model).items() if name.startswith(RUN_PREFIX)}
+        last = own | {name: value for name, value in vars(model).items() if name.startswith(RUN_PREFIX)}
         episodes = {"envs": envs, "model": last, "n_envs": model.n_envs, "has_replay": _has_replay(model)}
         Encoder().encode(episodes, "state")
     except NotImplementedError:
@@ -73,16 +72,15 @@ def _episodes(model: Any) -> dict[str, Any] | None:
     return None if envs is None else episodes
 
 
-def _is_mid_step(model: Any) -> bool:
-    """Whether a callback's `on_step` is running, when the envs are a step ahead of the model."""
-    if hasattr(model, "_is_mid_step"):
-        return model._is_mid_step
-    frame = inspect.currentframe()  # a stock model keeps no note of it
-    while frame is not None and (caller := frame.f_back) is not None:
-        if frame.f_code.co_name == "on_step" and caller.f_locals.get("self") is model:
-            return True
-        frame = caller
-    return False
+def _episodes_state(model: Any) -> dict[str, Any] | None:
+    """None if there are no episodes, or while a callback's `on_step` runs, when the envs are a step ahead."""
+    if hasattr(model, "episodes_state"):
+        return model.episodes_state()
+    # A stock model counts a step before that call, and updates its progress or fills its buffer only after it.
+    steps, total = model.num_timesteps, model._total_timesteps
+    is_level = steps == model._num_timesteps_at_start or getattr(getattr(model, "rollout_buffer", None), "full", False)
+    is_level = is_level or (total and model._current_progress_remaining == 1 - steps / total)
+    return {} if is_level and model._last_obs is not None else None
 
 
 def _has_replay(model: Any) -> bool:
@@ -94,7 +92,9 @@ def _continue_episodes(model: Any, episodes: dict[str, Any]) -> bool:
     last = {name: value for name, value in episodes["model"].items() if name.startswith(RUN_PREFIX)}
     if episodes["n_envs"] != model.n_envs or episodes["has_replay"] != _has_replay(model):
         return False
-    fresh = {name: value for name, value in vars(model).items() if name in last and isinstance(value, np.ndarray)}
+    is_own = hasattr(model, "episodes_state")
+    present = vars(model) | (model.collector.state_dict() if is_own else {})
+    fresh = {name: value for name, value in present.items() if name in last and isinstance(value, np.ndarray)}
     if any(isinstance(last[name], np.ndarray) and last[name].shape != value.shape for name, value in fresh.items()):
         return False
     if episodes["envs"]["envs"] is not None:  # Gymnasium's wrappers refuse to step before their first reset
@@ -105,6 +105,9 @@ def _continue_episodes(model: Any, episodes: dict[str, Any]) -> bool:
     except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
         warnings.warn(f"The envs did not take their saved state, so new episodes start: {error!r}", stacklevel=5)
         return False
+    if is_own:
+        model.load_episodes_state(last)
+        last = {name: value for name, value in last.items() if name not in model.episodes_state()}
     vars(model).update(last)
     return True
 

@@ -64,7 +64,7 @@ def current_weights(state: dict[str, Any]) -> dict[str, Any]:
     depth = sum(name.startswith(_SHARED) for name in state)  # a weight and a bias, or a layer and an activation
     if not depth:
         return state
-    moved = {}
+    moved: dict[str, Any] = {}
     for name, tensor in state.items():
         if name.startswith(_SHARED):
             moved |= {branch + name.removeprefix(_SHARED): tensor for branch in _BRANCHES}

@@ -30,7 +30,3 @@ class Core(nn.Module):
         Where the bool `starts[t, b]` is set, step t begins from a zero state.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs, state, starts)")
-
-    def _kernel_modules(self) -> list[nn.Module]:
-        """Modules that, chained, do what this core does. A user's core stands for itself, which no kernel takes."""
-        return [self]

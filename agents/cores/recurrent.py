@@ -37,8 +37,11 @@ class Recurrence(Core):
             outputs.append(output)
         return torch.cat(outputs), hidden.permute(2, 1, 0, 3).flatten(1)
 
-    def _kernel_modules(self) -> list[nn.Module]:
-        return [self.rnn]
+
+def is_ordinary(module: nn.RNNBase) -> bool:
+    """Whether it is one of torch's three, with tanh, running one way over [time, batch] with no projection."""
+    unusual = module.bidirectional or module.batch_first or module.proj_size or module.mode == "RNN_RELU"
+    return type(module) in (nn.LSTM, nn.GRU, nn.RNN) and not unusual
 
 
 def lstm(input_size: int, memory_size: int, memory_horizon: int) -> Core:

@@ -1,6 +1,6 @@
 """Build a memory from a core's name or class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 from recall_rl.agents.cores.attention import Attention
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.linear import LinearRecurrence
-from recall_rl.agents.cores.recurrent import gru, lstm, rnn
+from recall_rl.agents.cores.recurrent import Recurrence, gru, lstm, rnn
 from recall_rl.base.arguments import check_integer, unknown_name
 
 
@@ -25,9 +25,6 @@ class Memoryless(Core):
         self, inputs: torch.Tensor, state: torch.Tensor, starts: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.layer(inputs), state
-
-    def _kernel_modules(self) -> list[nn.Module]:
-        return [self.layer]
 
 
 CORES: dict[str, Callable[[int, int, int], Core]] = {
@@ -55,11 +52,10 @@ class Stack(Core):
             raise TypeError(f"core must be one of {list(CORES)} or a subclass of recall_rl.Core, not {core!r:.80}")
         build = CORES[core] if isinstance(core, str) else core
         input_sizes = [input_size] + [memory_size] * (check_integer("n_lstm_layers", n_layers, 1) - 1)
-        self._cores = [build(size, memory_size, memory_horizon) for size in input_sizes]
-        self.layers = nn.ModuleList(self._cores)
+        self.layers = nn.ModuleList(build(size, memory_size, memory_horizon) for size in input_sizes)
         self._sizes = [
             check_integer(f"{type(layer).__name__}.state_size", getattr(layer, "state_size", None), 0)
-            for layer in self._cores
+            for layer in self.layers
         ]
         self.state_size = sum(self._sizes)
 
@@ -67,7 +63,7 @@ class Stack(Core):
         self, inputs: torch.Tensor, state: torch.Tensor, starts: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         states = []
-        for layer, before in zip(self._cores, state.split(self._sizes, dim=1), strict=True):
+        for layer, before in zip(self.layers, state.split(self._sizes, dim=1), strict=True):
             inputs, after = layer(inputs, before, starts)
             if inputs.shape != (*starts.shape, self.memory_size) or after.shape != before.shape:
                 raise ValueError(
@@ -77,5 +73,13 @@ class Stack(Core):
             states.append(after)
         return inputs, torch.cat(states, dim=1)
 
-    def _kernel_modules(self) -> list[nn.Module]:
-        return [module for layer in self._cores for module in layer._kernel_modules()]
+
+def chained(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """The modules, with those that only run their parts one after another replaced by these parts."""
+    for module in modules:
+        if type(module) in (Memoryless, Recurrence, Stack):
+            yield from chained(module.children())
+        elif isinstance(module, nn.Sequential | nn.ModuleList) and type(module) in (nn.Sequential, nn.ModuleList):
+            yield from chained(module)
+        else:
+            yield module

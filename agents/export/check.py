@@ -109,7 +109,7 @@ def _ranges(interface: Interface) -> dict[str, tuple[Any, Any]]:
         low, high = sensor.low.astype(np.float64), sensor.high.astype(np.float64)
         if interface.is_camera(key):
             low, high = np.zeros(sensor.shape), np.full(sensor.shape, 255)
-        elif key in normalized:
+        elif actor.normalizer and key in normalized:
             low, high = (normalized[key] + sign * SPREAD * actor.normalizer.deviations[key] for sign in (-1, 1))
         elif sensor.counts is None:
             mean, deviation = moments.get(key, (0, 1))

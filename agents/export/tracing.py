@@ -97,6 +97,7 @@ def _rename(graph: onnx.GraphProto, given: dict[str, str]) -> None:
     def renamed(name: str) -> str:
         return given.get(name, name and f"recall:{name}")
 
+    value: Any
     for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
         value.name = renamed(value.name)
     for node in graph.node:

@@ -26,6 +26,6 @@ class Cloning(Configurable):
         config = super().get_config()
         return config | {"demos": self.demos} if "demos" in config else config
 
-    def _share(self, num_timesteps: int) -> float:
+    def share(self, num_timesteps: int) -> float:
         """Of the algorithm's learning rate."""
         return self.strength * (max(0.0, 1 - num_timesteps / self.steps) if self.steps else 1)

@@ -8,9 +8,11 @@ import torch
 from gymnasium import spaces
 
 from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.imitation.losses import Lesson, cloning_loss
 from recall_rl.agents.kernels.adam import ClippedStep
-from recall_rl.agents.policies.encoder import Encoder
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.network import Network
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays, named
 from recall_rl.base.normalizer import Normalizer
@@ -22,7 +24,7 @@ from recall_rl.wrappers.rewards.provider import check_finite
 
 DEFAULT_WINDOW = 64
 MAX_GRAD_NORM = 1.0
-PRETRAINING_PASSES, FEWEST_PRETRAINING_STEPS = 20, 500
+PRETRAINING_PASSES, FEWEST_PRETRAINING_STEPS, PRETRAINING_REPORTS = 20, 500, 5
 
 
 class Tutor:
@@ -55,7 +57,7 @@ class Tutor:
                 model.policy.set_training_mode(False)
         return total / max(1, len(rates))
 
-    def _lesson(self, model: Any, network: Any, batch_size: int) -> Lesson:
+    def _lesson(self, model: Any, network: Network, batch_size: int) -> Lesson:
         """Windows drawn so that every step is as likely, each after the earlier part of its episode."""
         count = len(self._windows[0])
         picks = np.random.randint(count, size=-(-batch_size * count // self.demos.steps))
@@ -67,7 +69,7 @@ class Tutor:
         def packed(arrays: Any) -> Any:
             return map_arrays(lambda array: array[owners, pieces.steps], arrays)
 
-        obs, normalize = packed(batch["obs"]), model._normalizer()
+        obs, normalize = packed(batch["obs"]), normalizer_of(model)
         masks = packed(batch["action_masks"]) if model.use_masking and "action_masks" in batch else None
         return Lesson(
             pieces,
@@ -83,15 +85,17 @@ def pretrain(model: Any, demos: Demos, gradient_steps: int | None, batch_size: i
     learning_rate = check_finite("learning_rate", learning_rate, 0)
     if getattr(model, "framework", "torch") != "torch":
         raise ValueError('pretrain needs framework="torch"')
-    check_normalizer(model._normalizer(), model.observation_space)
+    check_normalizer(normalizer_of(model), model.observation_space)
     tutor = Tutor(model, demos)
     if gradient_steps is None:
         gradient_steps = max(FEWEST_PRETRAINING_STEPS, PRETRAINING_PASSES * tutor.demos.steps // batch_size)
     rates = np.linspace(learning_rate, 0, check_integer("gradient_steps", gradient_steps, 1), endpoint=False)
     _start_statistics(model, tutor.demos)
-    loss = tutor.teach(model, rates.tolist(), batch_size)
-    if model.verbose >= 1:
-        print(f"Cloned {tutor.demos.steps} steps in {gradient_steps} updates, with a mean loss of {loss:.3g}")
+    done = 0
+    for part in np.array_split(rates, min(PRETRAINING_REPORTS, len(rates))):
+        loss, done = tutor.teach(model, part.tolist(), batch_size), done + len(part)
+        if model.verbose >= 1:
+            print(f"Cloned {tutor.demos.steps} steps in {done} of {gradient_steps} updates, with a loss of {loss:.3g}")
 
 
 def check_normalizer(normalizer: Normalizer | None, observation_space: spaces.Space) -> None:
@@ -106,12 +110,12 @@ def check_normalizer(normalizer: Normalizer | None, observation_space: spaces.Sp
 
 def _start_statistics(model: Any, demos: Demonstrations) -> None:
     """Normalisers that have seen nothing learn the demonstrations' scale, or the first rollout would undo the work."""
-    scaler, episodes = model._vec_normalize_env, demos.buffer.episodes
+    scaler, episodes = model.get_vec_normalize_env(), demos.buffer.episodes
     if scaler is not None and scaler.norm_obs and scaler.training:
         for key, moments in named(scaler.obs_rms).items():
             for episode in episodes.values() if moments.count < 1 else ():
                 moments.update(named(episode.obs)[key])
-    normalize = model._normalizer() or (lambda obs: obs)
+    normalize = normalizer_of(model) or (lambda obs: obs)
     for module in model.policy.modules():
         if isinstance(module, Encoder) and module.normalize_observations and not module.count:
             for episode in episodes.values():

@@ -1,7 +1,7 @@
-"""Sampling and PPO's policy loss for Gaussian values followed by categorical branches.
+"""Sampling, PPO's policy loss and SAC's relaxed action, for Gaussian values followed by categorical branches.
 
 A row of `outputs` holds the means, then the logits; branch b has those from `edges[b]` to `edges[b + 1]`.
-`masks` has no rows when everything is allowed.
+`log_std` has one row for all, or one for each. `masks` has no rows when everything is allowed.
 """
 
 import math
@@ -35,12 +35,12 @@ def choose(
     exponential: np.ndarray, log_p: np.ndarray, actions: np.ndarray, log_probs: np.ndarray,
 ) -> bool:  # fmt: skip
     """Fill `actions` and `log_probs`; False if an output is not finite. Noise of 0 and 1 gives the likeliest action."""
-    first, finite = len(log_std), True
+    first, finite = log_std.shape[1], True
     for row in range(len(outputs)):
-        log_prob = 0.0
+        log_prob, own = 0.0, row if len(log_std) > 1 else 0
         for j in range(first):
-            actions[row, j] = outputs[row, j] + normal[row, j] * math.exp(log_std[j])
-            log_prob -= 0.5 * normal[row, j] * normal[row, j] + log_std[j] + HALF_LOG_TWO_PI
+            actions[row, j] = outputs[row, j] + normal[row, j] * math.exp(log_std[own, j])
+            log_prob -= 0.5 * normal[row, j] * normal[row, j] + log_std[own, j] + HALF_LOG_TWO_PI
             finite &= math.isfinite(actions[row, j])
         for branch in range(len(edges) - 1):
             low, high = edges[branch], edges[branch + 1]
@@ -67,14 +67,14 @@ def clipped_policy_loss(
 
     Returns those two losses, the approximate KL divergence and the clipped fraction.
     """
-    first, share = len(log_std), 1 / len(outputs)
+    first, share = log_std.shape[1], 1 / len(outputs)
     loss = entropy = divergence = clipped = 0.0
     for row in range(len(outputs)):
         log_prob = 0.0
         for j in range(first):
-            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[j])
-            log_prob -= 0.5 * z * z + log_std[j] + HALF_LOG_TWO_PI
-            entropy += 0.5 + log_std[j] + HALF_LOG_TWO_PI
+            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[0, j])
+            log_prob -= 0.5 * z * z + log_std[0, j] + HALF_LOG_TWO_PI
+            entropy += 0.5 + log_std[0, j] + HALF_LOG_TWO_PI
         for branch in range(len(edges) - 1):
             _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
             log_prob += log_p[edges[branch] + int(actions[row, first + branch])]
@@ -89,8 +89,8 @@ def clipped_policy_loss(
         d_log_prob = 0.0 if is_held else -advantages[row] * ratio * share
 
         for j in range(first):
-            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[j])
-            d_outputs[row, j] = d_log_prob * z * math.exp(-log_std[j])
+            z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[0, j])
+            d_outputs[row, j] = d_log_prob * z * math.exp(-log_std[0, j])
             d_log_std[j] += d_log_prob * (z * z - 1) - ent_coef * share
         for branch in range(len(edges) - 1):
             low, high = edges[branch], edges[branch + 1]
@@ -104,3 +104,51 @@ def clipped_policy_loss(
             d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
             entropy += branch_entropy
     return loss * share, -entropy * share, divergence * share, clipped * share
+
+
+@kernel
+def relax(
+    outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, normal: np.ndarray,
+    log_p: np.ndarray, encoded: np.ndarray, entropies: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill `encoded` with squashed samples and then probabilities, and `entropies` with one for each part."""
+    first, parts = log_std.shape[1], entropies.shape[1]
+    for row in range(len(outputs)):
+        entropies[row, 0] = 0
+        for j in range(first):
+            noise = normal[row, j]
+            encoded[row, j] = math.tanh(outputs[row, j] + noise * math.exp(log_std[row, j]))
+            slope = np.float32(1) - encoded[row, j] * encoded[row, j]
+            entropies[row, 0] += 0.5 * noise * noise + log_std[row, j] + HALF_LOG_TWO_PI + math.log(slope + 1e-6)
+        for branch in range(len(edges) - 1):
+            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
+            entropy = 0.0
+            for k in range(edges[branch], edges[branch + 1]):
+                encoded[row, first + k] = math.exp(log_p[k])
+                entropy -= 0.0 if log_p[k] == -math.inf else encoded[row, first + k] * log_p[k]
+            entropies[row, parts - len(edges) + 1 + branch] = entropy
+
+
+@kernel
+def relax_backward(
+    log_std: np.ndarray, edges: np.ndarray, normal: np.ndarray, encoded: np.ndarray, entropies: np.ndarray,
+    rows: np.ndarray, d_encoded: np.ndarray, d_entropies: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
+) -> None:  # fmt: skip
+    """`d_encoded` has a row for each of `rows`, and `d_entropies` [parts] holds for all of them."""
+    first, parts = log_std.shape[1], entropies.shape[1]
+    for index in range(len(rows)):
+        row = rows[index]
+        for j in range(first):
+            value = encoded[row, j]
+            slope = np.float32(1) - value * value
+            d_outputs[row, j] = (d_encoded[index, j] - d_entropies[0] * 2 * value / (slope + 1e-6)) * slope
+            d_log_std[row, j] = d_outputs[row, j] * normal[row, j] * math.exp(log_std[row, j]) + d_entropies[0]
+        for branch in range(len(edges) - 1):
+            low, high, part = first + edges[branch], first + edges[branch + 1], parts - len(edges) + 1 + branch
+            mean = 0.0
+            for k in range(low, high):
+                mean += encoded[row, k] * d_encoded[index, k]
+            for k in range(low, high):
+                if encoded[row, k] > 0:
+                    surprise = -math.log(encoded[row, k]) - entropies[row, part]
+                    d_outputs[row, k] = encoded[row, k] * (d_encoded[index, k] - mean + d_entropies[part] * surprise)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from recall_rl.agents.kernels.compile import kernel
 from recall_rl.agents.kernels.instructions import LANES
@@ -18,7 +20,7 @@ GRADIENTS, WEIGHTS, MEANS, SQUARES, STEP, SIZE, GROUP = range(7)
 
 
 class ClippedStep:
-    """Clips by the joint norm, then steps. Build it anew whenever the optimiser's state may have been loaded."""
+    """Clips by the joint norm, then steps. Any optimiser but plain Adam takes its own step."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, use_kernels: bool) -> None:
         self.optimizer = optimizer
@@ -28,20 +30,30 @@ class ClippedStep:
         self._held: list[torch.Tensor] = []
         self._gradients: list[Any] = []
         self._dense: list[torch.Tensor] = []
-        self._use_kernels = (
+        self._was_plain = is_plain_adam(optimizer)
+        self.uses_kernels = (
             use_kernels
-            and type(optimizer) is torch.optim.Adam
-            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            and not any(group.get(option) for group in optimizer.param_groups for option in _UNUSUAL)
+            and self._was_plain
             and all(p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self.parameters)
         )
+        self._members = self._read_members()
+
+    def is_current(self) -> bool:
+        """False once the optimiser's kind of step, its parameters or the tensors of its state are not those known."""
+        members = self._read_members()
+        is_same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return is_same and is_plain_adam(self.optimizer) == self._was_plain
+
+    def clear_gradients(self) -> None:
+        for tensor in self.parameters:
+            tensor.grad = None
 
     def __call__(self, max_norm: float, both: Callable[..., Any] | None = None) -> None:
         """Raises FloatingPointError, before any weight changes, if a gradient is not finite.
 
         `both` runs two functions at once, which then share the work.
         """
-        if not self._use_kernels:
+        if not self.uses_kernels:
             check_gradient_norm(float(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)))
             self.optimizer.step()
             return
@@ -58,7 +70,7 @@ class ClippedStep:
 
     def _tabulate(self, gradients: list[Any]) -> None:
         """A row for each parameter that has a gradient. What its addresses point to is held here."""
-        rows, self._gradients, self._dense = [], gradients, []
+        rows, self._gradients, self._dense, known = [], gradients, [], len(self._rows)
         for index, gradient in enumerate(gradients):
             if gradient is not None:
                 self._dense.append(gradient.contiguous())
@@ -66,6 +78,12 @@ class ClippedStep:
         if not all(tensor.is_contiguous() for tensor in gradients if tensor is not None):
             self._gradients = []  # copies go stale
         self._table = np.array(rows, np.int64).reshape(-1, 7)
+        if len(self._rows) > known:
+            self._members = self._read_members()
+
+    def _read_members(self) -> list[object]:
+        groups, states = self.optimizer.param_groups, self.optimizer.state.values()
+        return [*groups, *chain(*(group["params"] for group in groups)), *chain(*map(dict.values, states))]
 
     def _row(self, index: int) -> tuple[int, ...]:
         tensor = self.parameters[index]
@@ -80,6 +98,15 @@ class ClippedStep:
         self._held += held
         self._rows[index] = (*(part.data_ptr() // 4 for part in held), tensor.numel(), self._groups[index])
         return self._rows[index]
+
+
+def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """With no option that changes its step, no hook, and no `step` of its own, as a scheduler gives it."""
+    if type(optimizer) is not torch.optim.Adam or "step" in vars(optimizer):
+        return False
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    is_hooked = any(hooks) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return not is_hooked and not any(group.get(option) for group in optimizer.param_groups for option in _UNUSUAL)
 
 
 def check_gradient_norm(norm: float) -> float:

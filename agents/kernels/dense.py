@@ -15,6 +15,7 @@ from recall_rl.agents.kernels.matmul import (
     panels_size,
     sum_rows,
 )
+from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
@@ -27,8 +28,11 @@ class Affine:
     """y = x @ weight.T + bias. Each result is overwritten by the next call of the method that returned it."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
+        """A weight with one axis is a single row."""
+        check_tensor(weight)
+        check_tensor(bias, (len(weight) if weight.ndim == 2 else 1,))
         self.parameters = weight, bias
-        self.weight, self.bias = weight.detach().numpy(), bias.detach().numpy()
+        self.weight, self.bias = weight.detach().numpy().reshape(len(bias), -1), bias.detach().numpy()
         self.output_size, self.input_size = self.weight.shape
         self._transposed_size = panels_size(self.input_size, self.output_size)
         self._scratch = Scratch()
@@ -53,6 +57,10 @@ class Affine:
         if d_bias is not None:
             own[:] = d_bias
 
+    def gradients(self) -> list[torch.Tensor]:
+        """Views of `d_weight` and `d_bias`, which stay where they are."""
+        return [torch.from_numpy(d).view_as(p) for d, p in zip(self._gradient_arrays(), self.parameters, strict=True)]
+
     def forward_panels(self) -> np.ndarray:
         """Room to pack the transposed weight."""
         return self._scratch("transposed", self._transposed_size)
@@ -72,21 +80,21 @@ class Dense:
 
     state_end = 0
 
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        self.affine = Affine(linear.weight, linear.bias)
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
+        self.affine = Affine(weight, bias)
         self.affines = [self.affine]
         self.input_size, self.output_size = self.affine.input_size, self.affine.output_size
         self.activation = IDENTITY
         self._scratch = Scratch()
 
-    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+    def step(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
         if len(x) >= MANY_ROWS:
             return self.affine.forward(x, None, self.activation)
         y = self._scratch("step", len(x), self.output_size)
         _step(self.activation, x, self.affine.weight, self.affine.bias, y)
         return y
 
-    def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def forward(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
         return self.affine.forward(x, None, self.activation)
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:

@@ -4,9 +4,10 @@ import numpy as np
 
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import MANY_ROWS, Affine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_products
+from recall_rl.agents.kernels.obstacles import Obstacle, check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, flush, load, sigmoid, store, tanh
 
@@ -17,15 +18,20 @@ class Averages:
     def __init__(self, core: LinearRecurrence, column: int) -> None:
         self.affine = Affine(core.projection.weight, core.projection.bias)
         self.affines = [self.affine]
+        self.input_size, self.output_size, pairs = core.input_size, core.memory_size, -(-core.memory_size // 2)
+        check_tensor(core.projection.weight, (3 * pairs, self.input_size + 1))
+        check_tensor(core.constants, (3, pairs))
+        if core.constants.requires_grad:
+            raise Obstacle("the linear core's constants are trained")
         self.constants = core.constants.numpy()
-        self.input_size, self.output_size = self.affine.input_size - 1, core.memory_size
-        pairs = -(-self.output_size // 2)
-        if self.constants.shape != (3, pairs) or self.affine.output_size != 3 * pairs:
-            raise ValueError(f"The linear core's weights do not fit its memory_size of {self.output_size}")
         self.column, self.state_end = column, column + 2 * pairs + 1
         self._scratch = Scratch()
 
     def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+        if len(x) >= MANY_ROWS:
+            y = self.forward(x, state, np.array([len(x)]))
+            next_state[:, self.column : self.state_end - 1], next_state[:, self.state_end - 1] = self._saved[2], 1
+            return y
         marked = self._scratch("step_marked", len(x), self.input_size + 1)
         projections = self._scratch("projections", len(x), self.affine.output_size)
         y = self._scratch("step", len(x), self.output_size)

@@ -8,10 +8,12 @@ from recall_rl.agents.kernels.compile import kernel
 from recall_rl.agents.kernels.dense import MANY_ROWS, Affine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_products, multiply_at, pack_transposed, packed
+from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, store
 
 KINDS = {"LSTM": LSTM, "GRU": GRU, "RNN_TANH": RNN}
+_GATES = {LSTM: 4, GRU: 3, RNN: 1}
 
 
 class Recurrent:
@@ -25,6 +27,9 @@ class Recurrent:
         )
         self.affines = [self.input, self.hidden]
         self.input_size, self.output_size = self.input.input_size, self.hidden.input_size
+        width = module.hidden_size * _GATES[self.kind]
+        check_tensor(self.input.parameters[0], (width, module.hidden_size if index else module.input_size))
+        check_tensor(self.hidden.parameters[0], (width, module.hidden_size))
         self.state_end = column + self.output_size * (2 if self.kind == LSTM else 1)
         self._scratch = Scratch()
 

@@ -1,6 +1,6 @@
-"""A chain of torch modules, run forward and backward by kernels."""
+"""Chains of torch modules, run forward and backward by kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from recall_rl.agents.cores.linear import LinearRecurrence
+from recall_rl.agents.cores.recurrent import is_ordinary
+from recall_rl.agents.cores.stack import chained
 from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Dense
 from recall_rl.agents.kernels.linear import Averages
-from recall_rl.agents.kernels.recurrent import KINDS, Recurrent
+from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_untied
+from recall_rl.agents.kernels.recurrent import Recurrent
 
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
 Layer = Dense | Recurrent | Averages
@@ -21,34 +24,18 @@ class Tower:
     """Arrays are contiguous float32. The next call of a method overwrites what the last one returned."""
 
     def __init__(self, layers: list[Layer]) -> None:
+        if not layers or any(below.output_size != above.input_size for below, above in pairwise(layers)):
+            raise Obstacle("the layers' sizes do not fit together")
         self.layers = layers
         self.input_size, self.output_size = layers[0].input_size, layers[-1].output_size
         self.state_end = max(layer.state_end for layer in layers)
         self.parameters = [tensor for layer in layers for affine in layer.affines for tensor in affine.parameters]
+        check_untied(self.parameters)
 
     @classmethod
-    def of(cls, modules: Iterable[nn.Module], column: int = 0) -> "Tower | None":
-        """None unless kernels do exactly what the modules do. Recurrent layers use the state from `column` on."""
-        layers: list[Layer] = []
-        for module in _leaves(modules):
-            last = layers[-1] if layers else None
-            if is_hooked(module) or not all(map(_is_plain, module.parameters())) or not _has_its_shapes(module):
-                return None
-            if type(module) is nn.Linear and module.bias is not None:
-                layers.append(Dense(module))
-            elif type(module) in _ACTIVATIONS and isinstance(last, Dense) and last.activation == IDENTITY:
-                last.activation = _ACTIVATIONS[type(module)]
-            elif isinstance(module, nn.RNNBase) and is_ordinary(module) and module.bias and not module.dropout:
-                for index in range(module.num_layers):
-                    layers.append(Recurrent(module, index, column))
-                    column = layers[-1].state_end
-            elif type(module) is LinearRecurrence and not is_hooked(module.projection):
-                layers.append(Averages(module, column))
-                column = layers[-1].state_end
-            else:
-                return None
-        fits = all(below.output_size == above.input_size for below, above in pairwise(layers))
-        return cls(layers) if layers and fits else None
+    def of(cls, modules: Sequence[nn.Module], column: int = 0) -> "Tower":
+        """Raises `Obstacle` unless kernels do just what the modules do. Their state lies from `column` on."""
+        return cls(layers_for(modules, column))
 
     def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
         """One step for [n, input_size]. Writes this tower's columns of `next_state`."""
@@ -77,9 +64,8 @@ class Tower:
             d_y = layer.backward(d_y, to_input or layer is not self.layers[0], to_weights)
         return d_y
 
-    def gradients(self) -> list[np.ndarray]:
-        """What `backward` found, in the order of `parameters`."""
-        return [d for layer in self.layers for affine in layer.affines for d in (affine.d_weight, affine.d_bias)]
+    def gradients(self) -> list[torch.Tensor]:
+        return gradients_of(self.layers)
 
     def _check(self, x: np.ndarray, rows: int, state: np.ndarray) -> None:
         if x.shape != (rows, self.input_size) or state.shape[1] < self.state_end:
@@ -89,38 +75,76 @@ class Tower:
             )
 
 
-def is_ordinary(module: nn.RNNBase) -> bool:
-    """Whether it is one of torch's three, running one way over [time, batch] with no projection."""
-    unusual = module.bidirectional or module.batch_first or module.proj_size
-    return type(module) in (nn.LSTM, nn.GRU, nn.RNN) and module.mode in KINDS and not unusual
+class Heads:
+    """A body of dense layers, and tips that each read its output. Arrays are as for a `Tower`."""
+
+    def __init__(self, body: Sequence[nn.Module], tips: Sequence[nn.Module | Dense]) -> None:
+        self._body = _dense_layers(body)
+        self._tips = [[tip] if isinstance(tip, Dense) else _dense_layers([tip]) for tip in tips]
+        towers = [Tower([*self._body, *tip]) for tip in self._tips]
+        self.input_size, self.output_sizes = towers[0].input_size, [tower.output_size for tower in towers]
+        if any(tower.input_size != self.input_size for tower in towers) or not all(self._tips):
+            raise Obstacle("the heads' sizes do not fit together")
+        self.layers = [layer for part in (self._body, *self._tips) for layer in part]
+        self.parameters = [tensor for layer in self.layers for tensor in layer.affine.parameters]
+
+    def __call__(self, x: np.ndarray, trains: bool = False) -> list[np.ndarray]:
+        """Each tip's output. `latent` is the body's. Only a call that `trains` can be followed by `backward`."""
+        if x.shape[1] != self.input_size:
+            raise ValueError(f"Expected {self.input_size} inputs, not {x.shape[1]}")
+        self.latent = _through(self._body, x, trains)
+        return [_through(tip, self.latent, trains) for tip in self._tips]
+
+    def backward(self, d_outputs: Iterable[np.ndarray], to_weights: bool = True) -> np.ndarray:
+        """The input's gradient, from a contiguous one for each output."""
+        parts = [_back(tip, d_y, to_weights) for tip, d_y in zip(self._tips, d_outputs, strict=True)]
+        return _back(self._body, sum(parts[1:], parts[0]), to_weights)
+
+    def gradients(self) -> list[torch.Tensor]:
+        return gradients_of(self.layers)
 
 
-def _leaves(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
-    for module in modules:
-        if type(module) is nn.Sequential and not is_hooked(module):
-            yield from _leaves(module)
+def layers_for(modules: Sequence[nn.Module], column: int = 0) -> list[Layer]:
+    check_modules(part for module in modules for part in module.modules())
+    layers: list[Layer] = []
+    for module in chained(modules):
+        last = layers[-1] if layers else None
+        if type(module) is nn.Linear:
+            layers.append(Dense(module.weight, module.bias))
+        elif type(module) in _ACTIVATIONS and isinstance(last, Dense) and last.activation == IDENTITY:
+            last.activation = _ACTIVATIONS[type(module)]
+        elif isinstance(module, nn.RNNBase) and is_ordinary(module) and module.bias and not module.dropout:
+            for index in range(module.num_layers):
+                layers.append(Recurrent(module, index, column))
+                column = layers[-1].state_end
+        elif type(module) is LinearRecurrence and type(module.projection) is nn.Linear:
+            layers.append(Averages(module, column))
+            column = layers[-1].state_end
         else:
-            yield module
+            raise Obstacle(f"there is no kernel for {type(module).__name__}({module.extra_repr():.80})")
+    return layers
 
 
-def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def gradients_of(layers: Iterable[Layer]) -> list[torch.Tensor]:
+    """Views of what `backward` writes, in the order of the parameters."""
+    return [gradient for layer in layers for affine in layer.affines for gradient in affine.gradients()]
 
 
-def _has_its_shapes(module: nn.Module) -> bool:
-    """A user may have replaced a parameter by one that torch broadcasts, and that a kernel would read beyond."""
-    for part in module.modules():
-        if isinstance(part, nn.Linear) and part.bias is not None:
-            if part.weight.ndim != 2 or part.bias.shape != part.weight.shape[:1]:
-                return False
-        elif isinstance(part, nn.RNNBase):
-            width = part.hidden_size * {"LSTM": 4, "GRU": 3}.get(part.mode, 1)
-            for name, tensor in part.named_parameters():
-                columns = (part.input_size if name == "weight_ih_l0" else part.hidden_size,) * name.startswith("weight")
-                if tensor.shape != (width, *columns):
-                    return False
-    return True
+def _dense_layers(modules: Sequence[nn.Module]) -> list[Dense]:
+    layers = layers_for(modules)
+    dense = [layer for layer in layers if isinstance(layer, Dense)]
+    if len(dense) < len(layers):
+        raise Obstacle("a head has a recurrent layer")
+    return dense
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() and not tensor._backward_hooks
+def _through(layers: list[Dense], x: np.ndarray, trains: bool) -> np.ndarray:
+    for layer in layers:
+        x = layer.forward(x) if trains else layer.step(x)
+    return x
+
+
+def _back(layers: list[Dense], d_y: Any, to_weights: bool) -> np.ndarray:
+    for layer in reversed(layers):
+        d_y = layer.backward(d_y, True, to_weights)
+    return d_y

@@ -13,9 +13,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.checkpoints.policy_file import SavablePolicy
-from recall_rl.agents.cores.timelines import Grid
-from recall_rl.agents.policies.encoder import Encoder, stand_in
-from recall_rl.agents.policies.hybrid import HybridDistribution
+from recall_rl.agents.networks.distribution import HybridDistribution
+from recall_rl.agents.networks.encoder import Encoder, stand_in
+from recall_rl.agents.networks.network import Outputs, PPONetwork
+from recall_rl.agents.networks.timelines import Grid
 from recall_rl.base.spaces.actions import ActionSpec
 
 Pair = tuple[torch.Tensor, ...]
@@ -54,41 +55,52 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
     def forward(  # type: ignore[override]
         self, obs: Any, lstm_states: RNNStates, episode_starts: torch.Tensor, deterministic: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, RNNStates]:
-        network = network_of(self)
-        state = network.layout.from_states(lstm_states)
-        distribution, values, state = network.run(obs, state, Grid(episode_starts, len(state)))
+        network, outputs = self._run(obs, lstm_states, episode_starts)
+        distribution = self._distribution(outputs.seen)
         actions = distribution.get_actions(deterministic=deterministic)
-        states = network.layout.to_states(network.remember(state, actions), state.device)
-        return actions.reshape(-1, *network.actions.shape), values, distribution.log_prob(actions), states
+        states = network.layout.to_states(network.remember(outputs.core_states, actions), actions.device)
+        return actions.reshape(-1, *network.actions.shape), outputs.values, distribution.log_prob(actions), states
 
     def get_distribution(  # type: ignore[override]
         self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor
     ) -> tuple[Distribution, Pair]:
-        network = network_of(self)
-        state = network.layout.from_pair(lstm_states)
-        distribution, _, state = network.run(obs, state, Grid(episode_starts, len(state)), critic=False)
-        return distribution, network.layout.to_pair(state)
+        """The state that it returns still has the earlier action as the previous one."""
+        network, outputs = self._run(obs, lstm_states, episode_starts, critic=False)
+        previous = network.layout.from_pair(lstm_states)[:, network.layout.core_size :]
+        state = network.trunk.remember(outputs.core_states[0], previous)
+        return self._distribution(outputs.seen), network.layout.to_pair(state)
 
     def predict_values(self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        network = network_of(self)
-        state = network.layout.from_pair(lstm_states)
-        return network.run(obs, state, Grid(episode_starts, len(state)), actor=False).values
+        return self._run(obs, lstm_states, episode_starts, actor=False)[1].values
 
     def evaluate_actions(  # type: ignore[override]
         self, obs: Any, actions: torch.Tensor, lstm_states: RNNStates, episode_starts: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        network = network_of(self)
-        state, actions = network.layout.from_states(lstm_states), actions.reshape(-1, network.actions.width).float()
-        distribution, values, _ = network.run(obs, state, Grid(episode_starts, len(state)), actions)
-        return values, distribution.log_prob(network.sb3_actions(actions)), distribution.entropy()
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        actions = actions.reshape(-1, self._actions.width).float()
+        network, outputs = self._run(obs, lstm_states, episode_starts, actions)
+        distribution = self._distribution(outputs.seen)
+        return outputs.values, distribution.log_prob(network.sb3_actions(actions)), distribution.entropy()
 
     def _predict(  # type: ignore[override]
         self, observation: Any, lstm_states: Pair, episode_starts: torch.Tensor, deterministic: bool = False
     ) -> tuple[torch.Tensor, Pair]:
+        network, (distribution, pair) = (
+            network_of(self),
+            self.get_distribution(observation, lstm_states, episode_starts),
+        )
+        actions, layout = distribution.get_actions(deterministic=deterministic), network.layout
+        return actions, layout.to_pair(network.remember([layout.from_pair(pair)[:, : layout.core_size]], actions))
+
+    def _run(
+        self, obs: Any, states: Any, starts: torch.Tensor, actions: torch.Tensor | None = None, **halves: bool
+    ) -> tuple[PPONetwork, Outputs]:
+        """From one half's pair of states if `halves` leaves the other out, and otherwise from both."""
         network = network_of(self)
-        distribution, pair = self.get_distribution(observation, lstm_states, episode_starts)
-        actions = distribution.get_actions(deterministic=deterministic)
-        return actions, network.layout.to_pair(network.remember(network.layout.from_pair(pair), actions))
+        state = network.layout.from_pair(states) if halves else network.layout.from_states(states)
+        return network, network.run(obs, state, Grid(starts, len(state)), actions, **halves)
+
+    def _distribution(self, seen: torch.Tensor) -> Distribution:
+        return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(seen))
 
     def predict(
         self,

@@ -12,9 +12,9 @@ from torch import nn
 
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.states import PairShape
 from recall_rl.agents.policies.actor_critic import ActorCritic
-from recall_rl.agents.policies.encoder import Encoder
-from recall_rl.agents.policies.states import PairShape
 from recall_rl.base.arguments import check_flag, check_integer, unknown_name
 
 

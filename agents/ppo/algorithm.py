@@ -1,9 +1,8 @@
 """Recurrent PPO."""
 
-import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -11,38 +10,42 @@ import numpy as np
 import sb3_contrib
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.collector import Transition
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of, runner_of
+from recall_rl.agents.checkpoints.initialize import initialize
+from recall_rl.agents.guidance import GuidedAlgorithm
 from recall_rl.agents.imitation.cloning import Cloning
-from recall_rl.agents.policies.encoder import Encoder
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.networks.encoder import observe
+from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
-from recall_rl.agents.ppo.batch import Minibatch, Objective
-from recall_rl.agents.ppo.collect import collect
-from recall_rl.agents.ppo.kernel_optimizer import KernelOptimizer
+from recall_rl.agents.ppo.batch import Evaluation, Minibatch, Objective
+from recall_rl.agents.ppo.kernel_learner import KernelLearner
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
-from recall_rl.agents.ppo.torch_optimizer import TorchOptimizer
-from recall_rl.agents.signals.algorithm import GuidedAlgorithm
-from recall_rl.agents.signals.on_policy import RolloutSignals
-from recall_rl.base.arguments import check_flag, check_integer, check_number, unknown_name
-from recall_rl.base.protocols import Optimizer
+from recall_rl.agents.ppo.settings import check_settings
+from recall_rl.agents.ppo.signals import RolloutSignals
+from recall_rl.agents.ppo.stock_names import StockNames
+from recall_rl.agents.ppo.torch_learner import TorchLearner
+from recall_rl.agents.stepping import is_idle
+from recall_rl.base.arrays import map_arrays
+from recall_rl.base.protocols import Explorer, Learner
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 
-FRAMEWORKS = ("torch", "tensorflow")
 
-
-class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
+class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     """sb3-contrib's RecurrentPPO, with its arguments and their meanings, and these:
 
+    :param ent_coef: May be a schedule too.
     :param sequence_length: The most steps that a gradient flows back through. Windows begin with each episode and are
         shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
@@ -63,8 +66,9 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     }
     policy: RecurrentActorCriticPolicy
     rollout_buffer: Rollout
-    _last_signals: dict[str, dict[str, np.ndarray]]
+    ent_coef: Any
     _backend: Any = None
+    _returns = np.zeros(0)  # of the running episodes, discounted, for the reward's scale
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
+        ent_coef: float | Schedule = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
         use_sde: bool = False,
@@ -106,10 +110,11 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         no_env: Any = None  # SB3 would refuse some of its spaces
         sb3_contrib.RecurrentPPO.__init__(
             self, policy, no_env, learning_rate, n_steps, batch_size, n_epochs, gamma, gae_lambda, clip_range,
-            clip_range_vf, normalize_advantage, ent_coef, vf_coef, max_grad_norm, use_sde, sde_sample_freq, target_kl,
+            clip_range_vf, normalize_advantage, 0.0, vf_coef, max_grad_norm, use_sde, sde_sample_freq, target_kl,
             stats_window_size, tensorboard_log, policy_kwargs, verbose, seed, device, _init_setup_model=False,
         )  # fmt: skip
         self._adopt_env(env, is_required=_init_setup_model)
+        self.ent_coef = ent_coef
         self.sequence_length = sequence_length
         self.normalize_reward = normalize_reward
         self.framework = framework
@@ -118,14 +123,36 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self._take_guidance(reward_providers, extrinsic_strength, cloning, new=_init_setup_model)
         if _init_setup_model:
             self._setup_model()
-            self._initialize_from(init_path)
-            self._runner()  # another framework refuses now what it does not support
+            initialize(self, init_path)
+            self._explorer()  # another framework refuses now what it does not support
 
-    def _algorithm_modules(self) -> dict[str, Any]:
-        scale = {"Module:RewardScale": self._reward_scale} if self.normalize_reward else {}
-        return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale}
+    def loss(self, batch: Minibatch, outputs: Evaluation) -> torch.Tensor:
+        """PPO's loss for a minibatch. Override it to change it or add a term; the updates then run in torch."""
+        objective = batch.objective
+
+        # The clipped surrogate: an action gains nothing by becoming much likelier than it was in the rollout.
+        ratio = (outputs.log_probs - batch.old_log_probs).exp()
+        clipped = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
+        policy_loss = -torch.minimum(batch.advantages * ratio, batch.advantages * clipped).mean()
+
+        def squared_error(values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
+            if (limit := objective.clip_range_vf) is not None:
+                values = old_values + (values - old_values).clamp(-limit, limit)
+            return (returns - values).square().mean()
+
+        value_loss = squared_error(outputs.values, batch.old_values, batch.returns)
+        for index, values in enumerate(outputs.signal_values):  # each reward provider has a value of its own
+            value_loss = value_loss + squared_error(values, *batch.signals[index])
+
+        entropy_loss = outputs.log_probs.mean() if outputs.entropies is None else -outputs.entropies.mean()
+
+        self.log_terms(policy_gradient_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)
+        self.log_terms(clip_fraction=(clipped != ratio).float().mean())
+        return policy_loss + objective.vf_coef * value_loss + objective.ent_coef * entropy_loss
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        if self._is_foreign(rollout_buffer):
+            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         if (n_rollout_steps, self.sequence_length) != (rollout_buffer.buffer_size, rollout_buffer.sequence_length):
             raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
         self.policy.set_training_mode(False)
@@ -133,39 +160,30 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         callback.on_rollout_start()
         if self.use_sde:  # after the callback, so that a checkpoint it saves need not hold the noise
             self.policy.reset_noise(env.num_envs)
-        if (signals := self._signals) is not None:
-            signals.begin()
+        if self._signals is not None:
+            self._signals.begin()
         with without_bonus(env):  # a RewardWrapper's providers are this model's
-            is_complete = collect(self, callback, rollout_buffer, n_rollout_steps)
-        if not is_complete:
-            if signals is not None:
-                signals.abandon(self)
-            return False
-
-        rewards, starts = rollout_buffer.rewards, rollout_buffer.episode_starts
-        if self.normalize_reward:
-            rewards[:] = self._reward_scale(rewards, starts, self._last_returns, self.gamma)
-        rewards *= self.extrinsic_strength
-        rewards += self.gamma * rollout_buffer.final_values
-        last_values = self._runner().values(self._last_obs, self._fresh_state())
-        rollout_buffer.compute_returns_and_advantage(last_values, self._last_episode_starts)
-        if not self.extrinsic_strength:  # only the critic's noise is in them
-            rollout_buffer.advantages = np.zeros_like(rewards)
-        if signals is not None:
-            signals.finish(self, rollout_buffer)
-        self._feed.warn_if_out_of_bounds(rollout_buffer.observations)
+            if not self._fill(rollout_buffer, callback):
+                if self._signals is not None:
+                    self._signals.abandon(rollout_buffer)
+                return False
+        self._finish(rollout_buffer)
         callback.on_rollout_end()
         return True
 
     def train(self) -> None:
+        if self._is_foreign(rollout := self.rollout_buffer):
+            return super().train()
+        if not rollout.active.any():
+            return
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.optimizer, *(head.optimizer for head in self._heads())])
-        objective, optimizer, rollout = self._objective(), self._make_optimizer(), self.rollout_buffer
+        objective, self._learner = self._objective(), self._make_learner()
         history: dict[str, list[float]] = defaultdict(list)
         for epoch in range(self.n_epochs):
             history["approx_kl"] = []
             for batch in rollout.minibatches(self.batch_size, objective):
-                statistics = optimizer.update(_standardized(batch) if self.normalize_advantage else batch)
+                statistics = self._learner.update(batch.standardized() if self.normalize_advantage else batch)
                 for name, value in statistics.items():
                     history[name].append(value)
                 if has_diverged := objective.has_diverged(statistics["approx_kl"]):
@@ -175,29 +193,80 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 if self.verbose >= 1:
                     print(f"Stopped in epoch {epoch}: the KL divergence reached {statistics['approx_kl']:.2f}")
                 break
-
+        self._learner = None  # it may hold a thread
         self._clone(len(history["loss"]), self.batch_size or self.n_steps * self.n_envs)
-
         # Only now, so that the updates saw the observations just as the policy had when it acted.
-        for extractor in {self.policy.pi_features_extractor, self.policy.vf_features_extractor}:
-            if isinstance(extractor, Encoder):
-                extractor.observe(rollout.flat_observations())
+        observe(
+            [self.policy.pi_features_extractor, self.policy.vf_features_extractor], rollout.real(rollout.observations)
+        )
         self._log_training({**history, "loss": history["loss"][-1:]}, objective)
 
+    def episodes_state(self) -> dict[str, Any] | None:
+        self._take_back_states()
+        state, signals = super().episodes_state(), {"_last_signals": self._signals.running} if self._signals else {}
+        return state and state | signals | {"_last_returns": self._returns}
+
+    def load_episodes_state(self, state: Mapping[str, Any]) -> None:
+        self._take_back_states()
+        super().load_episodes_state(state)
+        self._returns = state["_last_returns"]
+        if self._signals is not None:  # a provider that was added since starts with nothing
+            self._signals.running |= state.get("_last_signals", {})
+
+    def _fill(self, rollout: Rollout, callback: BaseCallback) -> bool:
+        """False if a callback stopped it."""
+        explorer, is_watched = self._explorer(), not is_idle(callback)
+
+        def keep(step: Transition) -> None:
+            nonlocal explorer
+            if is_watched:  # the callback may have changed anything
+                explorer = self._explorer()
+                self._take_back_locals(step)
+            if np.count_nonzero(rows := step.truncated):
+                final_obs = map_arrays(lambda obs: obs[rows], step.final_obs)
+                rollout.final_values[rollout.pos, rows] = explorer.values(final_obs, step.decision.state[rows])
+            active = None if step.size == self.n_envs else step.active
+            rollout.record(step.obs, step.starts, step.state, step.decision, step.rewards, step.masks, active)
+            if self._signals is not None:
+                self._signals.record(step, explorer)
+
+        self._take_back_states()
+        context = {"rollout_buffer": rollout, "n_rollout_steps": rollout.buffer_size}
+        for index in range(rollout.buffer_size):
+            if self.use_sde and self.sde_sample_freq > 0 and index % self.sde_sample_freq == 0:
+                self.policy.reset_noise(self.n_envs)
+            context["n_steps"] = index
+            if not self._take_step(explorer.explore, keep, callback, context)[1]:
+                return False
+        return True
+
+    def _finish(self, rollout: Rollout) -> None:
+        """From a full rollout's rewards to its advantages and returns."""
+        collector, explorer, rewards = self._running(), self._explorer(), rollout.rewards
+        if self.normalize_reward:
+            rewards[:] = self._reward_scale(rewards, rollout, self._returns, self.gamma)
+        collector.feed.warn_if_tiny(rewards)
+        collector.feed.warn_if_out_of_bounds(rollout.real(rollout.observations))
+        rewards *= self.extrinsic_strength
+        rewards += self.gamma * rollout.final_values
+        last = collector.obs, collector.fresh_state()
+        rollout.compute_returns_and_advantage(explorer.values(*last), collector.starts)
+        if not self.extrinsic_strength:  # only the critic's noise is in them
+            rollout.advantages = np.zeros_like(rewards)
+        if self._signals is not None:
+            self._signals.finish(rollout, explorer.critic_latent(*last), collector.starts)
+            self._signals.report.write(self.logger)
+
     def _setup_model(self) -> None:
-        self._check_settings()
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
+        check_settings(self)
         policy_class: Any = FOR_STOCK_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentActorCriticPolicy)):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")
-        self.policy = self._build_policy(policy_class, use_sde=self.use_sde, **self.policy_kwargs)
-        layout = network_of(self.policy).layout
-        self._last_state = np.zeros((self.n_envs, layout.joint_size), np.float32)
-        self._last_returns, self._reward_scale = np.zeros(self.n_envs), RewardScale()
+        self._setup_policy(policy_class, use_sde=self.use_sde, **self.policy_kwargs)
+        self._returns, self._reward_scale, self._last_lstm_states = np.zeros(self.n_envs), RewardScale(), None
         self.rollout_buffer = Rollout(
-            self.n_steps, self.n_envs, self.observation_space, self.action_space, layout, self.sequence_length,
-            self.device, self.gamma, self.gae_lambda,
+            self.n_steps, self.n_envs, self.observation_space, self.action_space, network_of(self.policy).layout,
+            self.sequence_length, self.device, self.gamma, self.gae_lambda,
         )  # fmt: skip
         self.clip_range = FloatSchedule(self.clip_range)
         if self.clip_range_vf is not None:
@@ -205,96 +274,71 @@ class RecurrentPPO(GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self._setup_guidance()
 
     def _make_signals(self) -> RolloutSignals:
-        return RolloutSignals(self)
+        width = getattr(self.policy.value_net, "in_features", self.policy.mlp_extractor.latent_dim_vf)
+        return RolloutSignals(self.reward_providers, self.rollout_buffer, width, self.normalize_reward)
 
-    def _check_settings(self) -> None:
-        for name in "n_steps", "n_epochs":
-            check_integer(name, getattr(self, name), 1)
-        for name, minimum in ("batch_size", 1), ("sequence_length", 1), ("seed", 0):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), minimum)
-        for name in "gamma", "gae_lambda":
-            check_number(name, getattr(self, name), 0, 1)
-        for name in "normalize_reward", "use_masking", "use_kernels":
-            check_flag(name, getattr(self, name))
-        if self.framework not in FRAMEWORKS:
-            raise ValueError(unknown_name("framework", self.framework, FRAMEWORKS))
-        if self.framework != "torch" and (self.reward_providers or self.cloning):
-            raise ValueError('reward_providers and cloning need framework="torch"')
-        check_number("ent_coef", self.ent_coef, -math.inf)
-        for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
-            value, is_optional = getattr(self, name), name in ("clip_range_vf", "target_kl")
-            if not callable(value) and not (value is None and is_optional):
-                check_number(name, value, 0, above=name == "clip_range_vf")
-        if self.sequence_length and self.batch_size and self.batch_size < self.sequence_length:
-            raise ValueError(
-                f"batch_size={self.batch_size} cannot hold a window of sequence_length={self.sequence_length}: "
-                "batch_size counts steps. Raise it, or shorten the window."
-            )
+    def _algorithm_modules(self) -> dict[str, Any]:
+        scale = {"Module:RewardScale": self._reward_scale} if self.normalize_reward else {}
+        return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale}
 
     def _objective(self) -> Objective:
-        clip_range, clip_range_vf = (
-            schedule(self._current_progress_remaining) if callable(schedule) else schedule
-            for schedule in (self.clip_range, self.clip_range_vf)
-        )
-        assert clip_range is not None
-        return Objective(clip_range, clip_range_vf, self.ent_coef, self.vf_coef, self.max_grad_norm, self.target_kl)
+        settings: list[Any] = [self.clip_range, self.clip_range_vf, self.ent_coef]
+        left = self._current_progress_remaining
+        clip_range, clip_range_vf, ent_coef = (value(left) if callable(value) else value for value in settings)
+        return Objective(clip_range, clip_range_vf, ent_coef, self.vf_coef, self.max_grad_norm, self.target_kl)
 
-    def _runner(self) -> Any:
-        """The `ActorCritic` that collects rollouts."""
+    def _explorer(self) -> Explorer:
         if self.framework == "torch":
             return runner_of(self.policy)
         if self._backend is None:
             self._backend = import_module(f"recall_rl.agents.{self.framework}.backend").Backend(self)
         return self._backend.runner()
 
-    def _make_optimizer(self) -> Optimizer[Minibatch]:
-        runner = self._runner()
+    def _make_learner(self) -> Learner[Minibatch]:
         if self.framework != "torch":
-            return self._backend.optimizer()
-        if isinstance(runner, KernelRunner):
-            return KernelOptimizer(runner.towers, self._heads())
-        return TorchOptimizer(runner.network, self.use_kernels, self._heads())
+            self._explorer()
+            return self._backend.learner()
+        runner = runner_of(self.policy)
+        try:
+            if not isinstance(runner, KernelRunner):
+                raise Obstacle(runner.reason)
+            if not isinstance(self.rollout_buffer, Rollout):
+                raise Obstacle("the rollout buffer is not Recall's")
+            if is_overridden(self, "loss"):
+                raise Obstacle("loss is overridden")
+            return KernelLearner(runner, self._heads())
+        except Obstacle as obstacle:
+            return TorchLearner(network_of(self.policy), self._heads(), self.loss, self.use_kernels, str(obstacle))
+
+    def _is_foreign(self, buffer: object) -> bool:
+        """A buffer of sb3-contrib's, or of a user's, is filled and learned from by sb3-contrib's own loops."""
+        if isinstance(buffer, Rollout):
+            return False
+        needs = [
+            name for name in ("sequence_length", "normalize_reward", "reward_providers", "cloning") if vars(self)[name]
+        ]
+        needs += ["action masks"] * (self.collector.masks is not None) + [self.framework] * (self.framework != "torch")
+        if needs:
+            raise ValueError(
+                f"With a {type(buffer).__name__} as the rollout buffer, there can be no {', '.join(needs)}"
+            )
+        return True
 
     def _log_training(self, history: dict[str, list[float]], objective: Objective) -> None:
         rollout, record = self.rollout_buffer, self.logger.record
         for name, values in history.items():
             record(f"train/{name}", sum(values) / len(values))
-        record("train/explained_variance", explained_variance(rollout.values.flatten(), rollout.returns.flatten()))
+        record(
+            "train/explained_variance", explained_variance(rollout.real(rollout.values), rollout.real(rollout.returns))
+        )
         if hasattr(self.policy, "log_std"):
             record("train/std", self.policy.log_std.exp().mean().item())
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         record("train/clip_range", objective.clip_range)
         if objective.clip_range_vf is not None:
             record("train/clip_range_vf", objective.clip_range_vf)
-
-    @property  # type: ignore[override]
-    def _last_lstm_states(self) -> RNNStates:
-        """sb3-contrib's name for the state, which callbacks read and set."""
-        return network_of(self.policy).layout.to_states(self._last_state, self.device)
-
-    @_last_lstm_states.setter
-    def _last_lstm_states(self, states: RNNStates | None) -> None:
-        if states is not None:
-            self._last_state = network_of(self.policy).layout.from_states(states).detach().cpu().numpy()
+        if callable(self.ent_coef):
+            record("train/ent_coef", objective.ent_coef)
 
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            "_last_state",
-            "_last_returns",
-            "_last_signals",
-            "_reward_scale",
-            "_backend",
-        ]
-
-
-def _standardized(batch: Minibatch) -> Minibatch:
-    """One advantage has no spread, and is left as it is."""
-    count = len(batch.advantages)
-    if count == 1:
-        return batch
-    centred = batch.advantages.astype(np.float64)
-    centred -= np.add.reduce(centred) / count
-    centred /= math.sqrt(centred.dot(centred) / (count - 1)) + 1e-8
-    return batch._replace(advantages=centred.astype(np.float32))
+        return [*super()._excluded_save_params(), "_returns", "_reward_scale", "_backend"]

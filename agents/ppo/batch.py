@@ -1,10 +1,15 @@
-"""What a PPO optimiser is given, in NumPy alone."""
+"""What PPO's learners, and its `loss`, are given."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.agents.networks.states import StateLayout
+from recall_rl.agents.networks.trunk import as_tensors
+from recall_rl.base.arrays import Rows, map_arrays
 from recall_rl.base.pieces import Pieces
 
 
@@ -22,16 +27,54 @@ class Objective(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """Rows are in the order of `pieces`."""
+    """Rows are in the order of `pieces`. A learner gets arrays, and `loss` tensors."""
 
     pieces: Pieces
-    state: np.ndarray  # [pieces, joint state size], before each piece's first step
-    observations: Arrays  # [rows, ...]
-    actions: np.ndarray  # [rows, action width]
-    masks: np.ndarray | None  # [rows, mask size]
-    old_values: np.ndarray  # [rows]
-    old_log_probs: np.ndarray  # [rows]
-    advantages: np.ndarray  # [rows]
-    returns: np.ndarray  # [rows]
+    state: Rows  # [pieces, joint state size], before each piece's first step
+    observations: Rows  # [rows, ...]
+    actions: Rows  # [rows, action width]
+    masks: Rows  # [rows, mask size], or None
+    old_values: Rows  # [rows]
+    old_log_probs: Rows  # [rows]
+    advantages: Rows  # [rows]
+    returns: Rows  # [rows]
     objective: Objective
-    signals: np.ndarray | None = None  # [reward providers, 2, rows]: each one's old values and returns
+    signals: Rows = None  # [reward providers, 2, rows]: each one's old values and returns
+
+    def standardized(self) -> "Minibatch":
+        """With advantages of mean 0 and deviation 1. One alone has no spread, and is left as it is."""
+        count = len(self.advantages)
+        if count == 1:
+            return self
+        centred = self.advantages.astype(np.float64)
+        centred -= np.add.reduce(centred) / count
+        centred /= math.sqrt(centred.dot(centred) / (count - 1)) + 1e-8
+        return self._replace(advantages=centred.astype(np.float32))
+
+
+class Evaluation(NamedTuple):
+    """What the policy, as it is now, makes of a minibatch's rows."""
+
+    values: torch.Tensor
+    log_probs: torch.Tensor  # of the actions that were taken
+    entropies: torch.Tensor | None  # None for squashed gSDE, which has no formula
+    signal_values: list[torch.Tensor]  # one for each reward provider
+    memory: torch.Tensor | None  # [rows, width]: what the actor's heads read. None inside a user's own forward pass.
+
+
+def padded(batch: Minibatch, layout: StateLayout, device: torch.device) -> RecurrentRolloutBufferSamples:
+    def pad(rows: np.ndarray) -> torch.Tensor:
+        return as_tensors(batch.pieces.pad(rows), device)
+
+    mask = pad(np.ones_like(batch.returns))
+    return RecurrentRolloutBufferSamples(
+        map_arrays(lambda rows: pad(rows if rows.ndim > 1 else rows[:, None]), batch.observations),
+        pad(batch.actions),
+        pad(batch.old_values),
+        pad(batch.old_log_probs),
+        pad(batch.advantages),
+        pad(batch.returns),
+        layout.to_states(batch.state, device),
+        torch.zeros_like(mask),  # a fresh episode's state is zero already
+        mask,
+    )

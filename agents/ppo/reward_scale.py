@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.base.moments import merge_moments
 
 
@@ -14,12 +15,14 @@ class RewardScale(nn.Module):
         super().__init__()
         self.register_buffer("moments", torch.tensor([0.0, 1.0, 0.0], dtype=torch.float64))
 
-    def forward(self, rewards: np.ndarray, starts: np.ndarray, returns: np.ndarray, gamma: float) -> np.ndarray:
+    def forward(self, rewards: np.ndarray, rollout: Rollout, returns: np.ndarray, gamma: float) -> np.ndarray:
         """Scale a rollout's [steps, envs] rewards. `returns` [envs] carries each running episode's on, in place."""
-        trace, discounts = np.empty(rewards.shape), gamma * (1 - starts)
+        trace, discounts = np.empty(rewards.shape), np.where(rollout.active, gamma, 1) * (1 - rollout.episode_starts)
         for step, reward in enumerate(rewards):
             returns[:] = trace[step] = returns * discounts[step] + reward
-        mean, variance, count = merge_moments(*self.moments.tolist(), trace.reshape(-1))  # type: ignore[call-arg]
+        if not rollout.active.any():
+            return rewards
+        mean, variance, count = merge_moments(*self.moments.tolist(), rollout.real(trace))  # type: ignore[call-arg]
         self.moments.copy_(torch.tensor([mean, variance, count], dtype=torch.float64))
         # Until returns differ, as with a constant reward in one-step episodes, their size is the only scale there is.
-        return rewards / np.float32(np.sqrt(variance + 1e-4 * mean**2 + 1e-8))
+        return (rewards / (np.sqrt(variance + 1e-4 * mean**2) or 1)).astype(np.float32)

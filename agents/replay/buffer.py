@@ -1,7 +1,7 @@
 """Episode storage behind SB3's replay buffer interface."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
         )
         self.reset()
 
+    @property
+    def store(self) -> EpisodeStore:
+        return self._store  # the name that pickled buffers have
+
     def reset(self) -> None:
         super().reset()
         self._store = EpisodeStore(self.buffer_size * self.n_envs, self.n_envs)
@@ -63,17 +67,22 @@ class EpisodeReplayBuffer(ReplayBuffer):
         action: np.ndarray,
         reward: np.ndarray,
         done: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: Sequence[dict[str, Any]],
         *,
         action_masks: np.ndarray | None = None,
         next_action_masks: np.ndarray | None = None,
+        active: np.ndarray | None = None,
     ) -> None:
-        """Add one step of each env. The masks, [n_envs, choices], go with `obs` and `next_obs`; None allows all."""
+        """Add one step of each env. The masks, [n_envs, choices], go with `obs` and `next_obs`; None allows all.
+
+        Between its episodes, an env may be left out by a False in `active`.
+        """
         done = self._per_env("done", flags("done", np.atleast_1d(done)), ())
         if len(infos) != self.n_envs:
             raise ValueError(f"Expected an info dict for each of {self.n_envs} env(s), but got {len(infos)}")
-        timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
-        truncated = done & timeouts & self.handle_timeout_termination
+        truncated = np.zeros_like(done)
+        for row in np.flatnonzero(done).tolist() if self.handle_timeout_termination else ():
+            truncated[row] = infos[row].get("TimeLimit.truncated", False)
         self._store.append(
             self._checked_obs("obs", obs),
             self._per_env("action", numbers("action", action, self._action_dtype), (self._actions.width,)),
@@ -83,6 +92,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
             truncated,
             self._checked_masks("action_masks", action_masks),
             self._checked_masks("next_action_masks", next_action_masks),
+            None if active is None else self._per_env("active", flags("active", active), ()),
         )
         self._follow_store()
 

@@ -16,10 +16,8 @@ from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
-from recall_rl.agents.policies.encoder import Encoder, stand_in
+from recall_rl.agents.networks.encoder import Encoder, stand_in
 from recall_rl.agents.policies.memory import check_policy_arguments, make_encoder
-from recall_rl.agents.sac.network import SoftNetwork
-from recall_rl.agents.sac.runner import SoftRunner
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 
@@ -87,9 +85,6 @@ class MlpPolicy(SavablePolicy, SACPolicy):
         if self.actor.memories or self._actions.branches:
             raise TypeError("This policy takes a state or masks: call predict() instead")
         return super()._predict(observation, deterministic)
-
-    def _make_runner(self, use_kernels: bool) -> SoftRunner:
-        return SoftRunner(SoftNetwork(self), use_kernels)
 
     def _make_core(self, input_size: int) -> Core | None:
         return None

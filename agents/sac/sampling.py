@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Rows
 from recall_rl.base.pieces import Pieces
 from recall_rl.episodes.store import EpisodeStore
 
@@ -20,21 +20,30 @@ class Windows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Each piece is a burn-in, a window, and the steps that its last targets look ahead to."""
+    """Each piece is a burn-in, a window, and the steps that its last targets look ahead to. `loss` gets tensors."""
 
     pieces: Pieces
-    observations: Arrays  # [rows, ...]
-    actions: np.ndarray  # [rows, width]; the last row of a piece has none that counts
-    used: np.ndarray  # the rows after the burn-in
-    masks: np.ndarray | None  # [used, mask size]
-    now: np.ndarray  # [steps]: the windows' rows, as indices into `used`
-    ahead: np.ndarray  # [steps]: those whose values their targets take
-    rewards: np.ndarray  # [steps, n_steps], zero beyond the episode
-    horizons: np.ndarray  # [steps]: how many steps `ahead` lies after `now`
-    terminated: np.ndarray  # [steps]: whether the episode truly ended there
-    windows: np.ndarray  # [steps]: which window each lies in
-    offsets: np.ndarray  # [steps]: and how far into it
-    signals: np.ndarray | None = None  # [reward providers, steps, n_steps], as `rewards`
+    observations: Rows  # [rows, ...]
+    actions: Rows  # [rows, width]; the last row of a piece has none that counts
+    used: Rows  # the rows after the burn-in
+    masks: Rows  # [used, mask size]
+    now: Rows  # [steps]: the windows' rows, as indices into `used`
+    ahead: Rows  # [steps]: those whose values their targets take
+    rewards: Rows  # [steps, n_steps], zero beyond the episode
+    horizons: Rows  # [steps]: how many steps `ahead` lies after `now`
+    terminated: Rows  # [steps]: whether the episode truly ended there
+    windows: Rows  # [steps]: which window each lies in
+    offsets: Rows  # [steps]: and how far into it
+    returns: Rows = None  # [signals, steps]: the discounted rewards up to `ahead`, the task's being the first signal
+    discounts: Rows = None  # [signals, steps]: of the value at `ahead`
+    target_entropies: Rows = None  # [parts]: for the continuous values if there are any, then for each branch
+
+    def with_targets(self, rewards: np.ndarray, gammas: list[float], target_entropies: np.ndarray) -> "Batch":
+        """`rewards` is [signals, steps, n_steps]."""
+        column = np.array(gammas)[:, None]
+        returns = (rewards * column[..., None] ** np.arange(rewards.shape[2])).sum(axis=2).astype(np.float32)
+        discounts = (column**self.horizons * ~self.terminated).astype(np.float32)
+        return self._replace(returns=returns, discounts=discounts, target_entropies=target_entropies)
 
 
 def draw_windows(store: EpisodeStore, batch_size: int, length: int, rng: np.random.Generator) -> Windows:

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
+
 from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
 from recall_rl.base.arguments import check_flag, check_integer, check_number
 from recall_rl.base.arrays import named
@@ -53,3 +56,11 @@ def _check_against_spaces(model: Any) -> None:
                     "A wrapper outside VecNormalize changes the observations. SAC stores those that VecNormalize "
                     "was given, so put that wrapper inside VecNormalize."
                 )
+
+
+def check_rewards_pass_through(normalizer: VecNormalize, rewards: np.ndarray) -> None:
+    if not np.allclose(rewards, normalizer.normalize_reward(normalizer.old_reward), rtol=1e-4):
+        raise ValueError(
+            "A wrapper outside VecNormalize changes the reward. SAC stores the reward that VecNormalize was given, "
+            "so the change would be lost: put that wrapper inside VecNormalize."
+        )

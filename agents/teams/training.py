@@ -35,22 +35,19 @@ def train_teams(
     names, leagues = [env._team.name for env in envs], [env._league for env in envs]
     watchers = _check_callbacks(callbacks, names)
     for model, env, rival in zip(pair, envs, reversed(leagues), strict=True):
-        env._attach(model, rival)
+        env.attach(model, rival)
 
     # Two checkpoints may be from different moments, and the later one knows whose turn it is.
     latest = max((league.progress for league in leagues), key=lambda progress: progress.turn)
     turn, side = latest.turn, names.index(latest.learning_team) if latest.learning_team in names else 0
     ends = [model.num_timesteps + total_timesteps for model in pair]
-    has_begun = [False, False]
     _announce(leagues, turn, names[side])
     while any(left := [max(0, end - model.num_timesteps) for model, end in zip(pair, ends, strict=True)]):
         league = leagues[side]
         length = team_change or SAVES_PER_TURN * league.settings.save_steps
         steps = min(left[side], length - league.progress.steps_in_turn)
-        if steps > 0:
-            if not _learn(pair[side], steps, ends[side], watchers[side], names[side], keeps_logger=has_begun[side]):
-                return
-            has_begun[side] = True
+        if steps > 0 and not _learn(pair[side], steps, ends[side], watchers[side], names[side]):
+            return
         if league.progress.steps_in_turn >= length or left[1 - side]:
             turn, side = turn + 1, 1 - side
             _announce(leagues, turn, names[side])
@@ -74,23 +71,17 @@ class _Watch(CallbackList):
         return not self.has_stopped
 
 
-def _learn(model: Any, steps: int, end: int, callback: Any, name: str, keeps_logger: bool) -> bool:
+def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
     """False if a callback stopped it."""
     watch = None
     if callback is not None:
         given = callback if isinstance(callback, list) else [callback]
         watch = _Watch([one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given])
-    model._schedule_end = end  # schedules span the whole run, not one turn
-    # `learn` would open a new logger, and lose what the last turn's final update has recorded in the old one.
-    kept = model.logger if keeps_logger and not model._custom_logger else None
-    if kept is not None:
-        model.set_logger(kept)
+    model.schedule_end = end  # schedules span the whole run, not one turn
     try:
         model.learn(steps, watch, tb_log_name=name, reset_num_timesteps=model.num_timesteps == 0)
     finally:
-        del model._schedule_end
-        if kept is not None and model.logger is kept:
-            model._custom_logger = False
+        del model.schedule_end
     return watch is None or not watch.has_stopped
 
 

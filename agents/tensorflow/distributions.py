@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from recall_rl.agents.policies.network import FORBIDDEN_LOGIT
+from recall_rl.agents.networks.distribution import FORBIDDEN_LOGIT
 from recall_rl.base.spaces.actions import ActionSpec
 
 _LOG_SQRT_TAU = math.log(math.tau) / 2

@@ -14,12 +14,12 @@ _NO_SEED = np.zeros(2, np.int64)
 
 
 class TensorFlowRunner:
-    """The `ActorCritic` protocol."""
+    """The `Explorer` protocol."""
 
     def __init__(self, twin: Twin) -> None:
         self._twin, self.layout = twin, twin.layout
         self.observations, self.actions = twin.network.observations, twin.actions
-        self.state_size, self.joint_state_size = twin.layout.size, twin.layout.joint_size
+        self.state_size = twin.layout.size
         self._explore = Graph(self._explore_step)
         self._act = {
             True: Graph(lambda obs, masks, state, _: self._act_step(obs, masks, state, None)),
@@ -51,7 +51,7 @@ class TensorFlowRunner:
     def _explore_step(self, obs: list[tf.Tensor], masks: tf.Tensor, state: tf.Tensor, seed: tf.Tensor) -> Decision:
         distribution, values, states = self._twin.run(obs, state, self._twin.previous(state), masks)
         actions = distribution.sample(tf.ensure_shape(seed, [2]))
-        return Decision(actions, distribution.log_prob(actions), values, self._twin.remember(states, actions))
+        return Decision(actions, self._twin.remember(states, actions), distribution.log_prob(actions), values)
 
 
 def _seed() -> np.ndarray:

@@ -8,9 +8,10 @@ from stable_baselines3.common import distributions
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 
 from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.kernels.tower import is_hooked
-from recall_rl.agents.policies.encoder import Encoder
-from recall_rl.agents.policies.network import Network
+from recall_rl.agents.checkpoints.carried import channels_last
+from recall_rl.agents.kernels.obstacles import is_altered
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.network import PPONetwork, is_overridden
 
 CORES = ("lstm", "gru", "rnn", "none")
 _DISTRIBUTIONS = (
@@ -25,7 +26,7 @@ def refuse(what: str) -> NoReturn:
     raise ValueError(f'Recall does not support {what} in TensorFlow. Train with framework="torch", and export to ONNX.')
 
 
-def supported_network(model: Any) -> Network:
+def supported_network(model: Any) -> PPONetwork:
     policy: Any = model.policy
     if not isinstance(model.policy, RecurrentActorCriticPolicy):
         refuse(type(model).__name__)
@@ -36,7 +37,7 @@ def supported_network(model: Any) -> Network:
         refuse(f"hybrid actions ({network.actions.space})")
     if core not in CORES:
         refuse(f"the core {getattr(core, '__name__', core)!r} (only {', '.join(CORES)})")
-    images = [*getattr(policy.pi_features_extractor, "images", ()), *model._channels_last]
+    images = [*getattr(policy.pi_features_extractor, "images", ()), *channels_last(model)]
     for key, sensor in network.observations.sensors.items():
         if sensor.is_pixels or key in images:
             refuse(f"images (the {sensor.label} has the shape {sensor.shape})")
@@ -44,11 +45,11 @@ def supported_network(model: Any) -> Network:
         if type(extractor) not in (Encoder, FlattenExtractor, CombinedExtractor):
             refuse(f"the features extractor {type(extractor).__name__}")
     for name, module in policy.named_modules():
-        if is_hooked(module):
+        if is_altered(module):
             refuse(f"torch hooks ({name or 'the policy'} has one)")
     if not network.cores:
         refuse(f"the memory {policy.lstm_actor}")
-    if network.is_foreign or type(policy.mlp_extractor) is not MlpExtractor:
+    if network.own_forward or type(policy.mlp_extractor) is not MlpExtractor:
         refuse(f"a policy with a forward pass of its own ({type(policy).__name__})")
     if type(policy.action_dist) not in _DISTRIBUTIONS:
         refuse(f"the action distribution {type(policy.action_dist).__name__}")
@@ -62,6 +63,8 @@ def check_training(model: Any) -> None:
     for name in "reward_providers", "cloning":
         if getattr(model, name, None):
             refuse(name)
+    if is_overridden(model, "loss"):
+        refuse("a loss of your own")
     optimizer = model.policy.optimizer
     if type(optimizer) is not torch.optim.Adam:
         refuse(f"the optimiser {type(optimizer).__name__} (only Adam)")

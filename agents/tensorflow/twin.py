@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from recall_rl.agents.policies.encoder import NORMALIZED_LIMIT
-from recall_rl.agents.policies.network import Network
+from recall_rl.agents.cores.stack import chained
+from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, ROUNDING, SMALLEST_VARIANCE
+from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.agents.tensorflow.distributions import Choices, Gaussian
 from recall_rl.agents.tensorflow.layers import Chain
 from recall_rl.agents.tensorflow.mirror import Mirror
@@ -22,7 +23,7 @@ class Twin:
     previous action, with no columns if the policy does not see it.
     """
 
-    def __init__(self, network: Network, with_critic: bool = True) -> None:
+    def __init__(self, network: PPONetwork, with_critic: bool = True) -> None:
         self.network, self.layout, self.actions, policy = network, network.layout, network.actions, network.policy
         self.mirror = mirror = Mirror()
         extractors = [policy.pi_features_extractor, policy.vf_features_extractor][: 1 + with_critic]
@@ -32,7 +33,7 @@ class Twin:
             else None
             for extractor in extractors
         ]
-        self._cores = [Chain(mirror, core._kernel_modules()) for core in network.cores[: 1 + with_critic]]
+        self._cores = [Chain(mirror, list(chained([core]))) for core in network.cores[: 1 + with_critic]]
         self._actor = Chain(mirror, [policy.mlp_extractor.policy_net, policy.action_net])
         self._log_std = mirror.attribute(policy, "log_std") if self.actions.continuous else None
         if with_critic:
@@ -90,7 +91,9 @@ class Twin:
         if statistics is None:
             return features
         mean, variance = statistics
-        return tf.clip_by_value((features - mean) / tf.sqrt(variance + 1e-8), -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+        is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `Encoder.deviation`
+        deviation = tf.where(is_constant, tf.maximum(tf.abs(mean), 1), tf.sqrt(variance + 1e-8))
+        return tf.clip_by_value((features - mean) / deviation, -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
 
     def _recall(
         self, half: int, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, sizes: Any

@@ -1,4 +1,4 @@
-"""One-hot encoding as a gather and a comparison, which any framework can repeat from the same two tables."""
+"""One-hot encoding, with two tables from which any framework can repeat it as a gather and a comparison."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,13 @@ class OneHot:
     def __init__(self, counts: Sequence[int] | np.ndarray, first: np.ndarray | int = 0) -> None:
         sizes = np.asarray(counts, np.int64)
         self.columns = np.repeat(np.arange(len(sizes)), sizes)
-        self.values = np.arange(sizes.sum()) + (first + sizes - np.cumsum(sizes))[self.columns]
+        self._offsets = np.cumsum(sizes) - sizes - first
+        self.values = np.arange(sizes.sum()) - self._offsets[self.columns]
 
     def __call__(self, categories: np.ndarray) -> np.ndarray:
-        """[n, len(counts)] as bool [n, sum(counts)]."""
-        return categories.take(self.columns, axis=1) == self.values
+        """[n, len(counts)] as float32 [n, sum(counts)]. Each category must lie within its range."""
+        count, width = len(categories), len(self.columns)
+        encoded = np.zeros((count, width), np.float32)
+        if width:
+            encoded.put(categories.astype(np.int64) + self._offsets + np.arange(0, count * width, width)[:, None], 1)
+        return encoded

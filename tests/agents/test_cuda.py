@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.agents.cores.timelines import Packed
+from recall_rl.agents.networks.timelines import Packed
 from recall_rl.base.pieces import Pieces
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates, quick_model
 

@@ -21,8 +21,8 @@ def train_and_play(model, env):
     agent, state = model.agent(), None
     for _ in range(3):
         action, state = model.predict(obs, state, deterministic=True)
-        np.testing.assert_equal(agent.act(obs), action)
-        obs, *_ = env.step(action)
+        np.testing.assert_equal(played := agent.act(obs), action)
+        obs, *_ = env.step(played)  # SB3's `predict` gives arrays with no axes, which some envs refuse
     assert np.isfinite(recall_rl.evaluate(model, env, 2)[0])
 
 

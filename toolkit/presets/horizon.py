@@ -3,8 +3,7 @@
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.wrappers.batched import BatchedVecEnv, active_rows
+from recall_rl.wrappers.batched import BatchedVecEnv
 from recall_rl.wrappers.feed import Feed
 from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 
@@ -31,16 +30,14 @@ def time_limit(venv: VecEnv) -> int | None:
 
 def probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
     """The longest of a few episodes of random actions, and the env steps that this took."""
-    feed, spec, rng = Feed(venv), ActionSpec(venv.action_space), np.random.default_rng(seed)
-    obs, masks = feed.reset(0)
-    running, steps = np.zeros(venv.num_envs, np.int64), 0
+    feed, rng = Feed(venv), np.random.default_rng(seed)
+    sight, running, steps = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0
     lengths: list[int] = []
     while len(lengths) < PROBE_EPISODES and steps < (PROBE_STEPS if lengths else MOST_PROBE_STEPS):
-        active = active_rows(venv)
-        steps += venv.num_envs if active is None else int(active.sum())
-        obs, _, dones, infos = feed.step(spec.to_env(spec.random(venv.num_envs, masks, rng)), steps)
-        masks = feed.masks(obs, dones, infos)
-        running += 1 if active is None else active
+        steps, running = steps + int(sight.active.sum()), running + sight.active
+        actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
+        outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
+        sight, dones = outcome.following, outcome.dones
         lengths += running[dones].tolist()
         running[dones] = 0
     return max([*lengths, *running.tolist()]) if lengths else ENDLESS_HORIZON, steps

@@ -167,7 +167,7 @@ class Examiner:
             try:
                 yield model.env
             finally:
-                model._last_obs = None
+                model.collector.abandon()
                 with contextlib.suppress(NotImplementedError):
                     model.env.seed(self._config["seed"])
 

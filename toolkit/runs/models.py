@@ -17,6 +17,7 @@ from recall_rl.runs.env_names import kind_of
 from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_envs
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.wrappers.attaching import attach
 
 PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
 MOST_ENVS_FOR_A_ROLLOUT = 16
@@ -46,7 +47,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
     chosen.settings = {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")} | chosen.settings
     model = chosen.build()
-    model._attach_to_env()  # a game that it cannot train on is refused before an old run is replaced
+    attach(model.env, model)  # a game that it cannot train on is refused before an old run is replaced
     defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
     defaults |= {
         name: getattr(model.policy, name) for name in ("ortho_init", "log_std_init") if hasattr(model.policy, name)

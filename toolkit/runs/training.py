@@ -176,14 +176,14 @@ class _Session:
 
     def _keep_mid_step(self) -> None:
         """The envs may be anywhere in a step, so a resume starts new episodes."""
-        self._model._last_obs = None
+        self._model.collector.abandon()
         if not self._is_kept and (self._supervisor.has_begun or not self._start):
             self._keep()
 
     def _rescue(self) -> str:
         """Keep what can be kept after a crash, and say what that was."""
         folder, supervisor, report = self._folder, self._supervisor, traceback.format_exc()
-        self._model._last_obs = None
+        self._model.collector.abandon()
         try:
             if supervisor.has_begun:
                 folder.publish(supervisor.save_now())

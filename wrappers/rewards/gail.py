@@ -11,7 +11,7 @@ from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations, as_buffer
 from recall_rl.wrappers.rewards.networks import NeuralProvider, Senses, Standardizer, Steps, Trainable, as_numpy, mlp
-from recall_rl.wrappers.rewards.provider import Batch, check_finite
+from recall_rl.wrappers.rewards.provider import Batch, Traits, check_finite
 
 WINDOW = 32  # with a memory, the expert's steps come this many at a time
 # The bottleneck's width, the information in nats that it lets through, and how fast its weight adapts.
@@ -62,7 +62,7 @@ class GAIL(NeuralProvider):
     :param hidden_size: The width of its layers.
     """
 
-    _learns_first = True
+    _traits = Traits(is_centred=True, learns_first=True)
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class GAIL(NeuralProvider):
         self.gradient_penalty_weight = check_finite("gradient_penalty_weight", gradient_penalty_weight, 0)
         self.memory_size = None if memory_size is None else check_integer("memory_size", memory_size, 1)
         self.hidden_size = check_integer("hidden_size", hidden_size, 1)
-        self._state_size = self.memory_size or 0
+        self._traits = self._traits._replace(state_size=self.memory_size or 0)
         self.demos = as_buffer(demos)
 
     def get_config(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.base.moments import merge_moments
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
-from recall_rl.wrappers.rewards.provider import Batch, RewardProvider
+from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, Traits
 
 SMALLEST_IMAGE = 16  # a smaller grid is flattened
 IMAGE_FEATURES = 64
@@ -159,7 +159,7 @@ class Trainable(nn.Module):
 class NeuralProvider(RewardProvider):
     """A provider with one trainable module."""
 
-    _is_centred = True
+    _traits = Traits(is_centred=True)
     _module: Any = None
 
     def setup(

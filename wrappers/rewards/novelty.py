@@ -35,7 +35,7 @@ class EpisodicNovelty(NeuralProvider):
     ) -> None:
         super().__init__(strength, gamma, learning_rate, name)
         self.hidden_size = check_integer("hidden_size", hidden_size, 2)
-        self._state_size = self.hidden_size**2  # C, without the ridge
+        self._traits = self._traits._replace(state_size=self.hidden_size**2)  # C, without the ridge
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> np.ndarray:

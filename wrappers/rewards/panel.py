@@ -13,7 +13,7 @@ from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.rewards.demonstrations import rows_of
 from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of, turned
-from recall_rl.wrappers.rewards.provider import Batch, RewardProvider
+from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, traits_of
 
 # Fresh steps are learned from this many times, in minibatches of about this many.
 PASSES, MINIBATCH_STEPS = 4, 256
@@ -55,8 +55,6 @@ def set_up(
     for own, given in (provider.observation_space, observation_space), (provider.action_space, action_space):
         if shapes_of(own) != shapes_of(given):
             raise ValueError(f"{provider.name} was set up for {own} and cannot serve {given}. Build a new provider.")
-    sensors = ObservationSpec(provider.observation_space).sensors
-    provider._image_shapes = {key: sensor.shape for key, sensor in sensors.items() if len(sensor.shape) == 3}
 
 
 def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -> dict[str, Any]:
@@ -78,7 +76,9 @@ def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -
 def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = None) -> np.ndarray:
     """The provider's checked rewards [B, L], zero on the padding. Advances `state` [B, its size] in place."""
     mask = batch["mask"]
-    given = _batch_for(provider, batch) | ({"state": state} if provider._state_size else {})
+    if not mask.size:
+        return np.zeros(mask.shape, np.float32)
+    given = _batch_for(provider, batch) | ({"state": state} if traits_of(provider).state_size else {})
     rewards = as_numpy(provider.evaluate(given))
     if rewards.shape != mask.shape or rewards.dtype.kind not in "fiub":
         raise ValueError(
@@ -95,7 +95,8 @@ def _batch_for(provider: RewardProvider, batch: Batch) -> dict[str, Any]:
     """A user's code gets a copy, as other providers read the batch after it."""
     if type(provider).__module__.startswith(f"{__package__}."):
         return dict(batch)
-    obs = {key: turned(part, provider._image_shapes.get(key, ())) for key, part in named(batch["obs"]).items()}
+    shapes = {key: sensor.shape for key, sensor in ObservationSpec(provider.observation_space).sensors.items()}
+    obs = {key: turned(part, shapes.get(key, ())) for key, part in named(batch["obs"]).items()}
     return {field: map_arrays(np.ndarray.copy, arrays) for field, arrays in {**batch, "obs": unnamed(obs)}.items()}
 
 
@@ -135,9 +136,9 @@ class Report:
 
 def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report) -> None:
     """Several shuffled passes over fresh rows, which begin from `state`."""
-    if type(provider).update is RewardProvider.update and "update" not in vars(provider):
+    if (type(provider).update is RewardProvider.update and "update" not in vars(provider)) or not len(state):
         return
-    batch = batch | {"state": state} if provider._state_size else batch
+    batch = batch | {"state": state} if traits_of(provider).state_size else batch
     rows = len(batch["mask"])
     parts = min(rows, max(1, round(np.count_nonzero(batch["mask"]) / MINIBATCH_STEPS)))
     for _ in range(PASSES):

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +17,15 @@ Batch: TypeAlias = Mapping[str, Any]
 EXTRINSIC = "extrinsic"
 # SB3 logs rollout/ep_rew_mean and rollout/ep_len_mean.
 RESERVED_NAMES = EXTRINSIC, "rew", "len"
+
+
+class Traits(NamedTuple):
+    """How the built-in providers differ from a user's."""
+
+    # Floats of memory for each episode. `evaluate` starts each row from `batch["state"]`, and advances that in place.
+    state_size: int = 0
+    is_centred: bool = False  # Recall's algorithms subtract the mean reward, so that neither living nor dying pays
+    learns_first: bool = False  # a fresh rollout is learned from before it is scored
 
 
 class Configurable:
@@ -62,14 +71,7 @@ class RewardProvider(Configurable):
     action_space: spaces.Space
     device: torch.device
 
-    # Floats of memory for each episode. `evaluate` starts each row from `batch["state"]`, and advances that in place.
-    _state_size = 0
-    # Whether Recall's algorithms subtract the mean reward, so that neither living nor dying pays in itself.
-    _is_centred = False
-    # Whether a fresh rollout is learned from before it is scored.
-    _learns_first = False
-    # By sensor, the shape that each image has in `observation_space`, and so in its batches.
-    _image_shapes: Mapping[str, tuple[int, ...]] = {}
+    _traits = Traits()  # private, so that no name in a user's subclass can clash with it
 
     def __init__(
         self, strength: float = 1.0, gamma: float = 0.99, learning_rate: float = 3e-4, name: str | None = None
@@ -102,6 +104,14 @@ class RewardProvider(Configurable):
     def get_modules(self) -> dict[str, Any]:
         """By name, what a checkpoint must hold, optimisers included. Each has `state_dict` and `load_state_dict`."""
         return {}
+
+
+def traits_of(provider: RewardProvider) -> Traits:
+    return provider._traits
+
+
+def empty_states(provider: RewardProvider, count: int) -> np.ndarray:
+    return np.zeros((count, provider._traits.state_size), np.float32)
 
 
 def check_finite(name: str, value: object, low: float) -> float:

@@ -43,29 +43,36 @@ class StepReader:
             for key, part in named(self.observations(final)).items():
                 named(reached)[key][row] = part[0]
             truncated[row] = infos[row].get("TimeLimit.truncated", False)
-        ends = {"terminated": dones & ~truncated, "truncated": truncated, "done": dones}
-        fields = {"obs": obs, "reached": reached, "actions": actions, "rewards": np.array(rewards, np.float32)}
-        return fields | ends | {"starts": np.array(starts, np.bool_)}
+        return step_of(obs, starts, actions, rewards, reached, dones, truncated)
 
     def find_fault(self, step: Step) -> tuple[int, str] | None:
         return self._observations.find_fault(step["obs"]) or self._observations.find_fault(step["reached"])
 
 
-class Windows:
-    """Consecutive steps as a batch: a row for each env, and another wherever an episode starts."""
+def step_of(
+    obs: Arrays, starts: np.ndarray, actions: Arrays, rewards: np.ndarray, reached: Arrays, dones: np.ndarray,
+    truncated: np.ndarray,
+) -> Step:  # fmt: skip
+    ends = {"terminated": dones & ~truncated, "truncated": truncated, "done": dones}
+    fields = {"obs": obs, "reached": reached, "actions": actions, "rewards": np.array(rewards, np.float32)}
+    return fields | ends | {"starts": np.array(starts, np.bool_)}
 
-    def __init__(self, steps: list[Step]) -> None:
+
+class Stretches:
+    """Consecutive steps as a batch: a row for each env, and another wherever an episode starts.
+
+    Only what is `active` [steps, envs] counts; by default, all.
+    """
+
+    def __init__(self, steps: list[Step], active: np.ndarray | None = None) -> None:
         fields = {field: _stack([step[field] for step in steps]) for field in steps[0]}  # [steps, envs, ...]
         starts, obs, reached = fields.pop("starts"), named(fields.pop("obs")), named(fields.pop("reached"))
-        cuts = starts.copy()
-        cuts[0] = True
         self.shape = starts.shape
-        self.envs, firsts = cuts.T.nonzero()
-        lengths = np.diff(self.envs * len(steps) + firsts, append=starts.size)
-        self.is_continued, self.is_last = ~starts[firsts, self.envs], firsts + lengths == len(steps)
-        self.mask = np.arange(lengths.max()) < lengths[:, None]
-        rows, offsets = self.mask.nonzero()
-        self._sources = firsts[rows] + offsets, self.envs[rows]
+        envs, times = (np.ones_like(starts) if active is None else active).T.nonzero()
+        (heads,) = (starts[times, envs] | (np.diff(envs, prepend=-1) > 0)).nonzero()
+        self.envs, firsts, lengths = envs[heads], times[heads], np.diff(heads, append=len(envs))
+        self.is_continued, self._sources = ~starts[firsts, self.envs], (times, envs)
+        self.mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
         self.batch = {field: map_arrays(self._gather, arrays) for field, arrays in fields.items()}
         self.batch["mask"] = self.mask
         self.batch["obs"] = unnamed(
@@ -76,9 +83,15 @@ class Windows:
         """For each row, from each env's state before the first step."""
         return np.where(self.is_continued[:, None], states[self.envs], np.float32(0))
 
+    def last_states(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """For each env, from its state `before` the first step and each row's `after` its last."""
+        states, is_last = before.copy(), np.diff(self.envs, append=-1) != 0
+        states[self.envs[is_last]] = after[is_last]
+        return states
+
     def by_step(self, values: np.ndarray) -> np.ndarray:
         """[rows, length] as [steps, envs]."""
-        result = np.empty(self.shape, values.dtype)
+        result = np.zeros(self.shape, values.dtype)
         result[self._sources] = values[self.mask]
         return result
 

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from recall_rl.wrappers.rewards.callers import is_evaluating, learning_model
 from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.panel import Report, check_providers, joined, modules_of, score, set_up, train
-from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite
-from recall_rl.wrappers.rewards.tape import Step, StepReader, Windows
+from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite, empty_states
+from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
 from recall_rl.wrappers.vectorize import layers_of
 
 # Providers learn whenever this many steps have been taken in all, from rows of at most WINDOW.
@@ -57,7 +57,7 @@ class RewardWrapper(VecEnvWrapper):
         self._obs: Any = None
         self._checked_env: int | None = None
         self._starts = np.ones(self.num_envs, np.bool_)
-        self._states = [np.zeros((self.num_envs, one._state_size), np.float32) for one in self.providers]
+        self._states = [empty_states(one, self.num_envs) for one in self.providers]
         self._returns = np.zeros((len(self.providers), self.num_envs))
         # The steps not yet learned from, and the providers' states before every WINDOW of them.
         self._tape: list[Step] = []
@@ -124,7 +124,7 @@ class RewardWrapper(VecEnvWrapper):
         return obs, total.astype(np.result_type(np.asarray(rewards).dtype, np.float32)), dones, infos
 
     def _bonus(self, step: Step) -> np.ndarray:
-        windows, bonus = Windows([step]), np.zeros(self.num_envs, np.float32)
+        windows, bonus = Stretches([step]), np.zeros(self.num_envs, np.float32)
         before = self._states
         after = [windows.first_states(state) for state in before]
         for provider, state, totals in zip(self.providers, after, self._returns, strict=True):
@@ -139,7 +139,7 @@ class RewardWrapper(VecEnvWrapper):
 
     def _train(self) -> None:
         tape, states, self._tape, self._window_states = self._tape, self._window_states, [], []
-        cut = [Windows(tape[first : first + WINDOW]) for first in range(0, len(tape), WINDOW)]
+        cut = [Stretches(tape[first : first + WINDOW]) for first in range(0, len(tape), WINDOW)]
         batch = joined([windows.batch for windows in cut])
         for index, provider in enumerate(self.providers):
             firsts = [windows.first_states(state[index]) for windows, state in zip(cut, states, strict=True)]

@@ -170,7 +170,7 @@ class SelfPlay(VecEnv):
         """It reports episodes just as Monitor does."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def _attach(self, model: Any, rival: League | None = None) -> None:
+    def attach(self, model: Any, rival: League | None = None) -> None:
         """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
         league = self._league
         has_rival = rival is not None or (league.rival is not None and not league.is_stranger(model))

@@ -24,7 +24,7 @@ TINY = {"memory_size": 4, "net_arch": [4]}
 def describe_run(model):
     optimizer = getattr(model, "actor", model.policy).optimizer
     return {
-        "memory": model._fresh_state().tolist(),
+        "memory": model.collector.fresh_state().tolist(),
         "envs": [
             [env.get_wrapper_attr("_elapsed_steps"), env.unwrapped.state_dict()] for env in model.env.unwrapped.envs
         ],

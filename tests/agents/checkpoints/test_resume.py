@@ -42,7 +42,7 @@ class Counting(Scaled):
 
 class Starts(BaseCallback):
     def _on_training_start(self):
-        self.starts, self.memory = self.model._last_episode_starts.copy(), self.model._fresh_state().copy()
+        self.starts, self.memory = self.model._last_episode_starts.copy(), self.model.collector.fresh_state().copy()
         self.obs = self.model._last_obs.copy()
 
     def _on_step(self):

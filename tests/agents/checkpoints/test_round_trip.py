@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 import recall_rl
 from recall_rl import Agent, CheckpointError, RecurrentPPO, load
+from recall_rl.agents.checkpoints.carried import channels_last
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from tests.agents.checkpoints.models import LSTM, MEMORY, numbers, play, ppo, rewrite, sac, task, weights
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
@@ -81,7 +82,7 @@ def test_every_space_comes_back(path, pair):
     model.save(path)
     loaded, obs = load(path), env.reset(seed=0)[0]
     assert (loaded.observation_space, loaded.action_space) == (model.observation_space, model.action_space)
-    assert loaded._channels_last == model._channels_last
+    assert channels_last(loaded) == channels_last(model)
     np.testing.assert_equal(Agent.load(path).act(obs), model.agent().act(obs))
     loaded.set_env(env)
 

@@ -7,7 +7,9 @@ from torch import nn
 
 from recall_rl import Core
 from recall_rl.agents.cores.stack import CORES, Stack
-from recall_rl.agents.cores.timelines import Packed, core_tower
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.tower import Tower
+from recall_rl.agents.networks.timelines import Packed
 from recall_rl.base.pieces import Pieces
 from tests.tasks import Trace
 
@@ -79,8 +81,9 @@ def test_packed_pieces_equal_each_piece_alone_with_and_without_kernels(core):
 
 
 def test_a_kernel_step_equals_a_torch_step(core):
-    tower = core_tower(core)
-    if tower is None:
+    try:
+        tower = Tower.of([core])
+    except Obstacle:
         pytest.skip("this core runs in torch")
     inputs, state = torch.randn(ROWS, INPUTS), lived_in_state(core).contiguous()
     outputs, after = core(inputs[None], state, torch.zeros(1, ROWS).bool())
@@ -89,9 +92,9 @@ def test_a_kernel_step_equals_a_torch_step(core):
     np.testing.assert_allclose(found_after, after.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn", "none"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn", "linear", "none"])
 def test_these_cores_have_kernels(kind):
-    assert core_tower(Stack(kind, 3, 4, 8)) is not None
+    assert Tower.of([Stack(kind, 3, 4, 8)]).output_size == 4
 
 
 class Stateless(Core):

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recall_rl.agents.cores.linear import LinearRecurrence
-from recall_rl.agents.cores.timelines import Packed, core_tower
 from recall_rl.agents.kernels.autograd import run_tower
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.tower import Tower
+from recall_rl.agents.networks.timelines import Packed
 from recall_rl.base.pieces import Pieces
 
 # Odd and even, either side of one and two vectors of pairs.
@@ -26,7 +28,7 @@ def test_the_kernel_equals_torch_and_keeps_to_its_columns(inputs, width, lengths
     x = torch.randn(sum(lengths), inputs, requires_grad=True)
     state = torch.cat([torch.randn(count, core.state_size - 1), torch.ones(count, 1)], dim=1)
     state[::2] = 0  # fresh episodes among running ones
-    tower, among_others = core_tower(core, column=3), torch.nn.functional.pad(state, (3, 2), value=torch.nan)
+    tower, among_others = Tower.of([core], column=3), torch.nn.functional.pad(state, (3, 2), value=torch.nan)
 
     found, expected = run_tower(tower, x, among_others, pieces.sizes), Packed(pieces, False).run(core, x, state)[0]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
@@ -43,7 +45,7 @@ def test_the_kernel_equals_torch_and_keeps_to_its_columns(inputs, width, lengths
 def test_kernel_steps_do_not_drift_from_the_scan_in_a_long_episode():
     torch.manual_seed(0)
     core, inputs = LinearRecurrence(3, 32, 5000), torch.randn(5000, 1, 3)
-    tower, state = core_tower(core), np.zeros((1, core.state_size), np.float32)
+    tower, state = Tower.of([core]), np.zeros((1, core.state_size), np.float32)
     for row in inputs.numpy():
         output, state = tower.step(row, state, after := np.empty_like(state)), after
     np.testing.assert_allclose(output, unroll(core, inputs)[-1], atol=1e-3)
@@ -71,5 +73,5 @@ def test_one_linear_layer_reads_a_past_input_from_an_untrained_core(delay, is_re
 def test_the_kernel_refuses_weights_of_another_size():
     core = LinearRecurrence(3, 8, 8)
     core.projection = torch.nn.Linear(4, 6)
-    with pytest.raises(ValueError, match="do not fit its memory_size of 8"):
-        core_tower(core)
+    with pytest.raises(Obstacle, match="where its layer needs"):
+        Tower.of([core])

@@ -11,6 +11,7 @@ from torch import nn
 
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.autograd import run_tower
+from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.tower import Tower
 from recall_rl.base.pieces import Pieces
 
@@ -82,8 +83,10 @@ def test_what_kernels_cannot_do_exactly_is_left_to_torch():
     hooked.register_forward_hook(lambda *_: None)
     unusual = [nn.LSTM(2, 2, bidirectional=True), nn.RNN(2, 2, nonlinearity="relu"), nn.GRU(2, 2, 2, dropout=0.1)]
     for module in [hooked, nn.Linear(2, 2).double(), nn.Linear(2, 2, bias=False), nn.ELU(), *unusual]:
-        assert Tower.of([nn.Linear(2, 2), module]) is None
-    assert Tower.of([nn.Linear(2, 3), nn.Linear(2, 2)]) is None
+        with pytest.raises(Obstacle):
+            Tower.of([nn.Linear(2, 2), module])
+    with pytest.raises(Obstacle, match="sizes do not fit"):
+        Tower.of([nn.Linear(2, 3), nn.Linear(2, 2)])
 
 
 def test_wrong_shapes_never_reach_a_kernel():

@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import recall_rl
-from recall_rl.agents.ppo.kernel_optimizer import KernelOptimizer
 from tests.tasks import Anything
 
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -68,14 +67,14 @@ def test_losses_and_gradients_match_on_the_same_minibatch(action_space, use_kern
     settings |= {"clip_range": 0.1, "clip_range_vf": 0.1}
     stock = build(sb3_contrib.RecurrentPPO, {"action_space": action_space}, settings).learn(48)
     ours = build(recall_rl.RecurrentPPO, {"action_space": action_space}, settings, use_kernels=use_kernels).learn(48)
-    assert isinstance(ours._make_optimizer(), KernelOptimizer) == use_kernels
+    assert ours.compute_path().name == ("kernels" if use_kernels else "torch")
     # Other weights than those that acted, so that both clips bite.
     weights = stock.policy.parameters_to_vector()
     weights += np.random.default_rng(0).normal(0, 0.15, weights.shape).astype(np.float32)
     for name in "observations", "actions", "values", "log_probs", "advantages", "returns", "episode_starts":
         array = getattr(ours.rollout_buffer, name)
         setattr(stock.rollout_buffer, name, stock.rollout_buffer.swap_and_flatten(array))
-    states = ours.rollout_buffer._states[1:].reshape(16, 3, 4, 20).swapaxes(0, 1).reshape(48, 4, 1, 20)
+    states = ours.rollout_buffer.states[1:].reshape(16, 3, 4, 20).swapaxes(0, 1).reshape(48, 4, 1, 20)
     for index, name in enumerate(["hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf"]):
         setattr(stock.rollout_buffer, name, states[:, index])
     for model in stock, ours:

@@ -65,10 +65,11 @@ def test_kernels_give_the_gradients_of_plain_torch(make_env, options):
         tensor.data += 0.1 * torch.randn_like(tensor)
     batch, results = next(model.rollout_buffer.minibatches(40, model._objective())), []
     for use_kernels in True, False:
-        model.use_kernels = model.policy.use_kernels = use_kernels
-        optimizer = model._make_optimizer()
-        optimizer.update(batch)  # the second update must not add to the first's gradients
-        results.append((optimizer.update(batch), [tensor.grad.clone() for tensor in model.policy.parameters()]))
+        model.use_kernels = use_kernels
+        assert model.compute_path().name == ("kernels" if use_kernels and options.get("core") is not Trace else "torch")
+        learner = model._learner = model._make_learner()
+        learner.update(batch)  # the second update must not add to the first's gradients
+        results.append((learner.update(batch), [tensor.grad.clone() for tensor in model.policy.parameters()]))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
@@ -95,7 +96,7 @@ def test_windows_begin_with_episodes_and_only_their_states_are_kept():
     rollout = quick_model("ppo", env, n_steps=200, sequence_length=16, batch_size=200).learn(1).rollout_buffer
     (batch,) = rollout.minibatches(200, Objective(0, None, 0, 0, 0, None))
     assert batch.pieces.sizes.tolist() == [20] * 10
-    assert len(rollout._states) <= 1 + 13
+    assert len(rollout.states) <= 1 + 13
 
 
 def test_normalised_rewards_have_no_units():
@@ -141,11 +142,11 @@ def test_masks_are_never_dropped_for_a_policy_with_its_own_forward_pass():
 
 def test_two_threads_give_the_weights_of_one(monkeypatch):
     monkeypatch.setattr("recall_rl.agents.ppo.second_thread.SMALLEST_SHARED_WORK", 0)
-    monkeypatch.setattr("recall_rl.agents.ppo.kernel_optimizer.SHARED_ADAM_SIZE", 0)
+    monkeypatch.setattr("recall_rl.agents.ppo.kernel_learner.SHARED_ADAM_SIZE", 0)
     weights = []
     for threads in 1, 2:
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         model = quick_model("ppo", make_vec_env(Anything, 3)).learn(96)
-        assert (model._make_optimizer()._threads._pool is not None) == (threads == 2)
+        assert (model._make_learner()._threads._pool is not None) == (threads == 2)
         weights.append(model.policy.parameters_to_vector())
     np.testing.assert_array_equal(*weights)

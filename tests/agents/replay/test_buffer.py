@@ -106,8 +106,8 @@ def test_masks_follow_their_observations_through_a_state_dict():
     buffer.add(**step(3, action_masks=first, next_action_masks=second))
     loaded.load_state_dict(buffer.state_dict())
     assert (loaded.size(), loaded.pos) == (3, 1)
-    handles = np.unique(loaded._store.draw(50, np.random.default_rng(0)).handles)
-    masks = loaded._store.action_masks(handles, np.arange(2, 5)[:, None])
+    handles = np.unique(loaded.store.draw(50, np.random.default_rng(0)).handles)
+    masks = loaded.store.action_masks(handles, np.arange(2, 5)[:, None])
     assert_same(masks, np.array([np.ones((2, 3), bool), first, second]))
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNo
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.agents.sac.optimizer import SoftOptimizer
+from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.sac.sampling import draw_windows, read_batch
 from recall_rl.episodes.store import EpisodeStore
 from tests.tasks import Anything, Trace, quick_model
@@ -79,8 +79,12 @@ def test_training_sees_what_acting_saw(core):
     model.learn(40)
     batch, network = model._sample(64), network_of(model.policy)
     rows, encoded = torch.as_tensor(batch.used[batch.now]), torch.as_tensor(batch.actions)
-    (seen,) = SoftOptimizer(model, network)._see(model.actor, rows, batch, encoded)
-    torch.testing.assert_close(network.choose(model.actor.latent_pi(seen), None).values, encoded[rows])
+    features, state = (
+        network.trunk.encode(torch.as_tensor(batch.observations)),
+        torch.zeros(batch.pieces.count, network.layout.size),
+    )
+    seen, _ = network.trunk.recall(features, state, Packed(batch.pieces, True), encoded)
+    torch.testing.assert_close(network.distribution(seen[rows]).get_actions(deterministic=True), encoded[rows])
 
 
 def test_each_branch_tunes_its_own_coefficient():
@@ -109,7 +113,7 @@ def test_the_target_interval_counts_over_the_run():
 def test_a_reset_never_joins_two_episodes():
     """Every observation is the same, so the buffer cannot notice the reset by itself."""
     model = quick_model("sac", Anything(spaces.Discrete(1), limit=99, end_chance=0)).learn(8).learn(8)
-    assert set(model.replay_buffer._store.draw(100, np.random.default_rng(0)).lengths) == {8}
+    assert set(model.replay_buffer.store.draw(100, np.random.default_rng(0)).lengths) == {8}
 
 
 def test_under_vec_normalize_final_observations_are_stored_unclipped():
@@ -123,7 +127,7 @@ def test_under_vec_normalize_final_observations_are_stored_unclipped():
             return results
 
     env = make_vec_env(lambda: Finals(Anything(space, limit=1)))
-    store = quick_model("sac", VecNormalize(env, clip_obs=0.01, norm_obs_keys=["x"])).learn(16).replay_buffer._store
+    store = quick_model("sac", VecNormalize(env, clip_obs=0.01, norm_obs_keys=["x"])).learn(16).replay_buffer.store
     stored = store.observations(np.arange(16), np.ones(16, int))
     np.testing.assert_array_equal(stored["x"], [final["x"] for final in finals])
     np.testing.assert_array_equal(stored["eye"], [final["eye"].transpose(2, 0, 1) for final in finals])

@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.ppo.torch_optimizer import TorchOptimizer
 from tests.agents.tensorflow.models import build, learnt, needs_tensorflow, shake
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
 
@@ -47,7 +45,10 @@ def pair(env=Anything, policy="MemoryPolicy", options=None, **settings):
 
 
 def compare_updates(model, reference):
-    ours, theirs = model._make_optimizer(), TorchOptimizer(network_of(reference.policy), use_kernels=False)
+    reference.use_kernels = False
+    assert [one.compute_path().name for one in (model, reference)] == ["tensorflow", "torch"]
+    ours, theirs = model._make_learner(), reference._make_learner()
+    reference._learner = theirs  # which takes what `loss` logs
     history, rng = [], np.random.default_rng(0)
     for batch in model.rollout_buffer.minibatches(12, model._objective()):
         # As if the policy had moved since, so that the ratio is clipped on both sides.
@@ -69,12 +70,12 @@ def test_losses_weights_and_moments_agree_with_torch(name):
     model.lr_schedule = lambda _: 0.0
     reference.set_parameters(deepcopy(model.get_parameters()))
     model.learn(32, reset_num_timesteps=False)
-    optimizer = TorchOptimizer(network_of(reference.policy), use_kernels=False)
+    reference.use_kernels, seen = False, []
+    reference.loss = lambda _, outputs: seen.append(outputs) or 0 * outputs.values.sum()
     for batch in model.rollout_buffer.minibatches(None, model._objective()):
-        with torch.no_grad():
-            values, log_probs, _ = optimizer._evaluate(batch)
-        np.testing.assert_allclose(batch.old_values, values, rtol=1e-4, atol=1e-5)
-        np.testing.assert_allclose(batch.old_log_probs, log_probs, rtol=1e-4, atol=1e-5)
+        reference._make_learner().update(batch)
+        np.testing.assert_allclose(batch.old_values, seen[-1].values.detach(), rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(batch.old_log_probs, seen[-1].log_probs.detach(), rtol=1e-4, atol=1e-5)
 
 
 def test_frozen_weights_and_parameter_groups():
@@ -91,7 +92,7 @@ def test_frozen_weights_and_parameter_groups():
 
 def test_a_step_that_is_not_taken_changes_nothing(monkeypatch):
     model, reference = pair(options={"core": "none"})
-    optimizer, before = model._make_optimizer(), deepcopy(learnt(model))
+    optimizer, before = model._make_learner(), deepcopy(learnt(model))
     batch = next(model.rollout_buffer.minibatches(None, model._objective()))
 
     strict = batch.objective._replace(target_kl=0.01)

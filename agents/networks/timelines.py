@@ -1,11 +1,29 @@
 """How flat rows of steps are ordered in time, and how to run a core along them."""
 
+import contextlib
+
 import torch
 
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.kernels.autograd import run_tower
-from recall_rl.agents.kernels.tower import Tower, is_hooked
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.tower import Tower
 from recall_rl.base.pieces import Pieces
+
+
+class OneStep:
+    """A row for each env. A fresh episode's state is zero already."""
+
+    def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Outputs for each row, and each sequence's last state."""
+        outputs, state = core(
+            inputs[None], state, torch.zeros(1, inputs.shape[0], dtype=torch.bool, device=state.device)
+        )
+        return outputs.flatten(0, 1), state
+
+    def shift(self, rows: torch.Tensor | None, first: torch.Tensor) -> torch.Tensor:
+        """Each row's predecessor: `first` for a sequence's first row, and zeros where an episode starts."""
+        return first
 
 
 class Grid:
@@ -15,12 +33,10 @@ class Grid:
         self._starts = episode_starts.reshape(sequences, -1).T > 0  # [T, B]
 
     def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Outputs for each row, and each sequence's last state."""
         outputs, state = core(inputs.unflatten(0, (len(state), -1)).transpose(0, 1), state, self._starts)
         return outputs.transpose(0, 1).flatten(0, 1), state
 
     def shift(self, rows: torch.Tensor | None, first: torch.Tensor) -> torch.Tensor:
-        """Each row's predecessor: `first` for a sequence's first row, and zeros where an episode starts."""
         earlier = first[:, None]
         if rows is not None:
             earlier = torch.cat([earlier, rows.unflatten(0, (len(first), -1))[:, :-1]], dim=1)
@@ -30,17 +46,17 @@ class Grid:
 
 
 class Packed:
-    """The order of `Pieces`. No episode starts inside a piece."""
+    """The order of `Pieces`. With `use_kernels`, a core that has kernels is one node of torch's graph."""
 
     def __init__(self, pieces: Pieces, use_kernels: bool) -> None:
         self.pieces, self._use_kernels = pieces, use_kernels
 
     def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Outputs for each row. Training has no use for the last states, so the first come back."""
+        """Training has no use for the last states, so the first come back."""
         pieces = self.pieces
-        tower = core_tower(core) if self._use_kernels and not state.requires_grad else None
-        if tower is not None:
-            return run_tower(tower, inputs, state, pieces.sizes), state
+        if self._use_kernels and not state.requires_grad:
+            with contextlib.suppress(Obstacle):
+                return run_tower(Tower.of([core]), inputs, state, pieces.sizes), state
         rows = torch.as_tensor(pieces.steps * pieces.count + pieces.owners, device=inputs.device)
         padded = inputs.new_zeros(pieces.longest * pieces.count, inputs.shape[1]).index_copy(0, rows, inputs)
         starts = torch.zeros(pieces.longest, pieces.count, dtype=torch.bool, device=inputs.device)
@@ -52,6 +68,4 @@ class Packed:
         return torch.cat([first, rows[torch.as_tensor(self.pieces.previous_rows(), device=rows.device)]])
 
 
-def core_tower(core: Core, column: int = 0) -> Tower | None:
-    """The core on kernels, if there are kernels for it."""
-    return None if any(map(is_hooked, core.modules())) else Tower.of(core._kernel_modules(), column)
+Timeline = OneStep | Grid | Packed

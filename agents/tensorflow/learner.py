@@ -13,12 +13,15 @@ from recall_rl.agents.ppo.batch import Minibatch
 from recall_rl.agents.tensorflow.graphs import Graph
 from recall_rl.agents.tensorflow.mirror import Mirror
 from recall_rl.agents.tensorflow.twin import Twin
+from recall_rl.base.protocols import ComputePath
 
 _STATISTICS = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
 
 
-class TensorFlowOptimizer:
+class TensorFlowLearner:
     """Takes Adam's settings and moments from the policy's torch optimiser, and leaves weights and moments there."""
+
+    path = ComputePath("tensorflow", "that is the framework")
 
     def __init__(self, twin: Twin) -> None:
         self._twin, self._policy = twin, twin.network.policy
@@ -63,9 +66,6 @@ class TensorFlowOptimizer:
             scale = min(objective.max_grad_norm / (check_gradient_norm(float(norm)) + 1e-6), 1.0)
             self._step(gradient, scale)
         return statistics
-
-    def get_modules(self) -> dict[str, Any]:
-        return {"Policy": self._policy, "Optimizer": self._policy.optimizer}
 
     def _step(self, gradient: np.ndarray, scale: float) -> None:
         counts, rows = [self._state(tensor, "step") for tensor in self._trained], []

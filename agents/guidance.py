@@ -6,6 +6,7 @@ from typing import Any, Self
 from stable_baselines3.common.callbacks import BaseCallback
 
 from recall_rl.agents.algorithm import Algorithm
+from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.imitation.tutor import Tutor, check_normalizer, pretrain
 from recall_rl.episodes.demos.fit import Demos
@@ -73,8 +74,8 @@ class GuidedAlgorithm(Algorithm):
         modules = self._algorithm_modules()
         if self._tutor is not None:
             modules["Optimizer:Cloning"] = self._tutor.optimizer
-        if self._signals is not None:
-            modules |= self._signals.get_modules()
+        for provider, head in zip(self._signals.providers if self._signals else (), self._heads(), strict=True):
+            modules |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": head.optimizer}
         return modules | modules_of(self.reward_providers, taken=modules)
 
     def _algorithm_modules(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class GuidedAlgorithm(Algorithm):
         """Call after as many of the algorithm's own."""
         if self._tutor is None or self.cloning is None:
             return
-        rate = self.cloning._share(self.num_timesteps) * self.lr_schedule(self._current_progress_remaining)
+        rate = self.cloning.share(self.num_timesteps) * self.lr_schedule(self._current_progress_remaining)
         if rate > 0:
             self.logger.record("cloning/loss", self._tutor.teach(self, [rate] * gradient_steps, batch_size))
         self.logger.record("cloning/learning_rate", rate)
@@ -102,7 +103,7 @@ class GuidedAlgorithm(Algorithm):
         if (wrapper := find_wrapper(self.env)) is not None:
             refuse_unknown_providers(wrapper, built)
         if self.cloning is not None or any(isinstance(provider, GAIL) for provider in built):
-            check_normalizer(self._normalizer(), self.observation_space)
+            check_normalizer(normalizer_of(self), self.observation_space)
         return super()._setup_learn(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:

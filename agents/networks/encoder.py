@@ -1,21 +1,22 @@
 """Raw observations of any space as one row of features."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from recall_rl.base.arrays import Arrays, named
+from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, ROUNDING, SMALLEST_VARIANCE, standardize
+from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import merge_moments
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+from recall_rl.base.spaces.one_hot import OneHot
 
 SMALLEST_IMAGE = 8  # a smaller grid is flattened
 SMALLEST_NATURE_IMAGE = 36
-NORMALIZED_LIMIT = 10.0
 
 
 class Encoder(BaseFeaturesExtractor):
@@ -43,17 +44,18 @@ class Encoder(BaseFeaturesExtractor):
         super().__init__(observation_space, width + cnn_output_dim * len(self.images))
         self.normalize_images = normalize_images
         self.normalize_observations = normalize_observations and width > 0
+        self._has_boxes = any(isinstance(sensor.space, spaces.Box) for sensor in self.flat.values())
         self.cnns = nn.ModuleList(_convolutions(sensor.shape, cnn_output_dim) for sensor in self.images.values())
         if self.normalize_observations:
             self.register_buffer("mean", torch.zeros(width))
             self.register_buffer("variance", torch.ones(width))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
-    def forward(self, observations: Any) -> torch.Tensor:
+    def forward(self, observations: Rows) -> torch.Tensor:
         observations = named(observations)
         parts = [self._values(sensor, observations[key]) for key, sensor in self.flat.items()]
         if self.normalize_observations:
-            standard = (torch.cat(parts, dim=1) - self.mean) / (self.variance + 1e-8).sqrt()
+            standard = (torch.cat(parts, dim=1) - self.mean) / self.deviation()
             parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
             image = self._values(sensor, observations[key]).unflatten(1, sensor.shape)
@@ -63,22 +65,33 @@ class Encoder(BaseFeaturesExtractor):
     def flat_features(self, observations: Arrays) -> np.ndarray:
         """`forward` in NumPy on the CPU, for the flat sensors."""
         rows = self._flat_values(observations)
-        if not self.normalize_observations:
+        if not self.normalize_observations or not self._has_boxes:
             return rows
-        standard = (rows - self.mean.numpy()) / np.sqrt(self.variance.numpy() + 1e-8)
-        return np.minimum(np.maximum(standard, -NORMALIZED_LIMIT), NORMALIZED_LIMIT)
+        standard = np.empty_like(rows)
+        mean, variance = self.mean.numpy(), self.variance.numpy()
+        if not mean.shape == variance.shape == rows.shape[1:]:
+            raise ValueError(f"The encoder's statistics have the shape {mean.shape}, and not {rows.shape[1:]}")
+        standardize(rows, mean, variance, np.empty(len(mean), np.float32), standard)
+        return standard
 
     def observe(self, observations: Arrays) -> None:
-        """Add a batch to the running statistics."""
+        """Add a batch to the running statistics, which cover the Box sensors alone."""
         if not self.normalize_observations:
             return
-        before = self.mean.cpu().double().numpy(), self.variance.cpu().double().numpy(), int(self.count)
-        mean, variance, count = merge_moments(*before, self._flat_values(observations))
-        sensors = self.flat.values()
-        is_box = np.repeat([isinstance(s.space, spaces.Box) for s in sensors], [s.width for s in sensors])
-        self.mean.copy_(torch.from_numpy(np.where(is_box, mean, 0)))
-        self.variance.copy_(torch.from_numpy(np.where(is_box, variance, 1)))
-        self.count.fill_(count)
+        arrays, first, count = named(observations), 0, int(self.count)
+        for key, sensor in self.flat.items():
+            columns, first = slice(first, first + sensor.width), first + sensor.width
+            if isinstance(sensor.space, spaces.Box):
+                mean, variance = (moment[columns].cpu().double().numpy() for moment in (self.mean, self.variance))
+                rows = sensor.features(arrays[key], self.normalize_images)
+                mean, variance, _ = merge_moments(mean, variance, count, rows)
+                self.mean[columns], self.variance[columns] = torch.from_numpy(mean), torch.from_numpy(variance)
+        self.count += count_rows(observations)
+
+    def deviation(self) -> torch.Tensor:
+        """What each value is divided by. One that has never varied has no scale but its own size."""
+        is_constant = self.variance <= SMALLEST_VARIANCE + (ROUNDING * self.mean) ** 2
+        return torch.where(is_constant, self.mean.abs().clamp(min=1), (self.variance + 1e-8).sqrt())
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)
@@ -92,15 +105,17 @@ class Encoder(BaseFeaturesExtractor):
         return flat.float() / 255 if self.normalize_images and sensor.is_pixels else flat.float()
 
 
-def one_hot(categories: torch.Tensor, table: Any) -> torch.Tensor:
+def observe(extractors: Iterable[nn.Module], observations: Arrays) -> None:
+    """Add a batch to the statistics of each that is an `Encoder`, once."""
+    for extractor in set(extractors) if count_rows(observations) else ():
+        if isinstance(extractor, Encoder):
+            extractor.observe(observations)
+
+
+def one_hot(categories: torch.Tensor, table: OneHot) -> torch.Tensor:
     """`OneHot.__call__` in torch, as float32."""
     columns, values = (torch.as_tensor(array, device=categories.device) for array in (table.columns, table.values))
     return (categories.long().index_select(1, columns) == values).float()
-
-
-def extract(extractor: nn.Module, obs: Any, space: spaces.Space, normalize_images: bool) -> torch.Tensor:
-    """Features from raw tensors. SB3's extractors, and users' own, expect SB3's preprocessing first."""
-    return extractor(obs if isinstance(extractor, Encoder) else preprocess_obs(obs, space, normalize_images))
 
 
 def stand_in(space: spaces.Space, extractor_class: type, options: dict[str, Any], normalize_images: bool) -> Any:

@@ -1,0 +1,25 @@
+"""Observations by their running statistics, as `Encoder.forward` does it."""
+
+import math
+
+import numpy as np
+
+from recall_rl.agents.kernels.compile import kernel
+
+NORMALIZED_LIMIT = 10.0
+# A value counts as constant while it varies by less than the root of the first, or than that share of its mean.
+SMALLEST_VARIANCE, ROUNDING = 1e-12, 1e-7
+
+
+@kernel
+def standardize(
+    rows: np.ndarray, mean: np.ndarray, variance: np.ndarray, deviation: np.ndarray, standard: np.ndarray
+) -> None:
+    """`deviation` is room for one row."""
+    limit = np.float32(NORMALIZED_LIMIT)
+    for j in range(len(mean)):
+        is_constant = variance[j] <= SMALLEST_VARIANCE + (ROUNDING * mean[j]) ** 2
+        deviation[j] = max(abs(mean[j]), 1.0) if is_constant else math.sqrt(variance[j] + 1e-8)
+    for row in range(len(rows)):
+        for j in range(len(mean)):
+            standard[row, j] = min(max((rows[row, j] - mean[j]) / deviation[j], -limit), limit)

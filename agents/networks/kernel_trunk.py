@@ -1,0 +1,112 @@
+"""`Trunk` on kernels. Torch still runs a features extractor that has weights."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from torch import nn
+
+from recall_rl.agents.kernels.autograd import as_array
+from recall_rl.agents.kernels.obstacles import is_altered
+from recall_rl.agents.kernels.tower import Tower
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.trunk import Trunk, as_tensors
+from recall_rl.base.arrays import Arrays
+from recall_rl.base.pieces import Pieces
+from recall_rl.base.spaces.observations import ObservationSpec
+
+FeatureGradients = list[tuple[torch.Tensor, torch.Tensor]]  # features that torch made, each with its gradient
+
+
+class Features(NamedTuple):
+    array: np.ndarray  # [rows, width]
+    tensor: torch.Tensor | None = None  # the same, if torch made it and wants its gradient
+
+
+class KernelTrunk:
+    """Its state lies from `column` on. Raises `Obstacle` if its core has no kernels."""
+
+    def __init__(self, trunk: Trunk, column: int = 0) -> None:
+        self.trunk, self.flatten = trunk, _flattener(trunk)
+        self.tower = None if trunk.core is None else Tower.of([trunk.core], column)
+        self.parameters = [] if self.tower is None else self.tower.parameters
+        self.previous = slice(column + trunk.core_size, column + trunk.state_size)  # the action's columns
+
+    def encode(self, obs: Arrays, trains: bool = False) -> Features:
+        if self.flatten:
+            return Features(self.flatten(obs))
+        with torch.set_grad_enabled(trains):
+            tensor = self.trunk.encode(as_tensors(obs))
+        return Features(as_array(tensor), tensor if tensor.requires_grad else None)
+
+    def step(self, features: np.ndarray, state: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """What heads read, for one step. Writes the core's columns of `after`."""
+        if self.tower is None:
+            return features
+        inputs = np.concatenate([features, state[:, self.previous]], axis=1) if self.trunk.action_size else features
+        memory = self.tower.step(inputs, state, after)
+        return np.concatenate([memory, features], axis=1) if self.trunk.shows_features else memory
+
+    def forward(
+        self, features: Features, state: np.ndarray, pieces: Pieces, taken: np.ndarray, rows: np.ndarray | None = None
+    ) -> np.ndarray:
+        """What heads read along packed pieces, at `rows` or at all. `taken` is each row's encoded action."""
+        self._features, self._rows = features, rows
+        seen = inputs = features.array
+        if self.tower is not None:
+            if self.trunk.action_size:
+                previous = np.concatenate([state[:, self.previous], taken.take(pieces.previous_rows(), axis=0)])
+                inputs = np.concatenate([inputs, previous], axis=1)
+            memory = self.tower.forward(inputs, state, pieces.sizes)
+            seen = np.concatenate([memory, seen], axis=1) if self.trunk.shows_features else memory
+        return seen if rows is None else seen.take(rows, axis=0)
+
+    def backward(self, d_seen: np.ndarray) -> FeatureGradients:
+        """After `forward`, whose `rows` must not repeat. Returns what `finish_backward` takes."""
+        (count, width), tensor = self._features.array.shape, self._features.tensor
+        d_memory = d_seen if self.tower is None else d_seen[:, : self.tower.output_size]
+        d_features = None
+        if self.tower is not None:
+            d_inputs = self.tower.backward(self._to_all_rows(d_memory, count), tensor is not None)
+            d_features = None if d_inputs is None else d_inputs[:, :width]
+        if tensor is None:
+            return []
+        if self.tower is None or self.trunk.shows_features:
+            direct = self._to_all_rows(d_seen[:, d_seen.shape[1] - width :], count)
+            d_features = direct if d_features is None else d_features + direct
+        return [(tensor, torch.from_numpy(np.array(d_features)))]
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [] if self.tower is None else self.tower.gradients()
+
+    def _to_all_rows(self, gradient: np.ndarray, count: int) -> np.ndarray:
+        if self._rows is None:
+            return np.ascontiguousarray(gradient)
+        spread = np.zeros((count, gradient.shape[1]), np.float32)
+        spread[self._rows] = gradient
+        return spread
+
+
+def finish_backward(features: FeatureGradients, trunks: Iterable[KernelTrunk]) -> None:
+    """Pass the features' gradients on to the trunks' extractors, in one call, as one loss would."""
+    if features:
+        for trunk in trunks:
+            trunk.trunk.extractor.zero_grad()
+        torch.autograd.backward(*map(list, zip(*features, strict=True)))  # type: ignore[arg-type]
+
+
+def _flattener(trunk: Trunk) -> Callable[[Arrays], np.ndarray] | None:
+    """A NumPy function that does what the extractor does, if that only flattens and standardises."""
+    extractor, (_, *parts) = trunk.extractor, trunk.extractor.modules()
+    is_bare = all(type(part) in (nn.Flatten, nn.ModuleDict, nn.ModuleList) for part in parts)
+    if not is_bare or any(map(is_altered, [extractor, *parts])):
+        return None
+    if type(extractor) is Encoder:
+        return extractor.flat_features
+    if type(extractor) in (FlattenExtractor, CombinedExtractor):
+        spec = ObservationSpec(trunk.policy.observation_space)
+        return partial(spec.features, scale_pixels=trunk.policy.normalize_images)
+    return None

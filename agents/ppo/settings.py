@@ -1,0 +1,35 @@
+"""Checks of RecurrentPPO's arguments."""
+
+import math
+from typing import Any
+
+from recall_rl.base.arguments import check_flag, check_integer, check_number, unknown_name
+
+FRAMEWORKS = ("torch", "tensorflow")
+
+
+def check_settings(model: Any) -> None:
+    for name in "n_steps", "n_epochs":
+        check_integer(name, getattr(model, name), 1)
+    for name, minimum in ("batch_size", 1), ("sequence_length", 1), ("seed", 0):
+        if getattr(model, name) is not None:
+            check_integer(name, getattr(model, name), minimum)
+    for name in "gamma", "gae_lambda":
+        check_number(name, getattr(model, name), 0, 1)
+    for name in "normalize_reward", "use_masking", "use_kernels":
+        check_flag(name, getattr(model, name))
+    if model.framework not in FRAMEWORKS:
+        raise ValueError(unknown_name("framework", model.framework, FRAMEWORKS))
+    if model.framework != "torch" and (model.reward_providers or model.cloning):
+        raise ValueError('reward_providers and cloning need framework="torch"')
+    if not callable(model.ent_coef):
+        check_number("ent_coef", model.ent_coef, -math.inf)
+    for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
+        value, is_optional = getattr(model, name), name in ("clip_range_vf", "target_kl")
+        if not callable(value) and not (value is None and is_optional):
+            check_number(name, value, 0, above=name == "clip_range_vf")
+    if model.sequence_length and model.batch_size and model.batch_size < model.sequence_length:
+        raise ValueError(
+            f"batch_size={model.batch_size} cannot hold a window of sequence_length={model.sequence_length}: "
+            "batch_size counts steps. Raise it, or shorten the window."
+        )

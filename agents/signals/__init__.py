@@ -1,1 +1,0 @@
-"""Reward providers inside the algorithms: each signal has its own discount and value head."""
