@@ -32,17 +32,19 @@ from recall_rl.agents.checkpoints.saving import save_model
 from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.stepping import Stepping
 from recall_rl.base.arguments import check_number, unknown_name
+from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ComputePath, Learner
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.vectorize import vectorize
 
-_NOT_SAVED = "_learner", "_logged_run_end"
+_NOT_SAVED = "_learner", "_logged_run_end", "peers"
 
 
 class Algorithm(Stepping):
     use_kernels: bool
     schedule_end: int | None = None  # where schedules end, if one `learn` is only a part of a run
+    peers: Peers = ALONE  # the workers that share this run
     _logged_run_end: int | None = None
     _kept_policy: Any = None  # while the model is being fitted to another number of envs
     _learner: Any = None

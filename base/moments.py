@@ -4,10 +4,24 @@ from typing import Any
 
 import numpy as np
 
+from recall_rl.base.peers import ALONE, Peers
 
-def merge_moments(mean: Any, variance: Any, count: float, rows: np.ndarray) -> tuple[Any, Any, float]:
-    """The mean, variance and count once `rows` have been seen too."""
-    total = count + len(rows)
-    share, shift = len(rows) / total, rows.mean(axis=0, dtype=np.float64) - mean
-    merged = (1 - share) * variance + share * rows.var(axis=0, dtype=np.float64) + share * (1 - share) * shift**2
-    return mean + share * shift, merged, total
+
+def merge_moments(
+    mean: Any, variance: Any, count: float, rows: np.ndarray, peers: Peers = ALONE
+) -> tuple[Any, Any, float]:
+    """The mean, variance and count once every worker's `rows` have been seen too. A worker may have none."""
+    new_mean, new_variance, size = moments_of(rows, peers)
+    if not size:
+        return mean, variance, count
+    share, shift = size / (count + size), new_mean - mean
+    merged = (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
+    return mean + share * shift, merged, count + size
+
+
+def moments_of(rows: np.ndarray, peers: Peers = ALONE) -> tuple[Any, Any, int]:
+    """The mean, variance and number of all workers' rows. With no rows, zeros."""
+    totals = peers.sum(np.append(rows.sum(axis=0, dtype=np.float64), len(rows)))
+    size = int(totals[-1])
+    mean = totals[:-1].reshape(rows.shape[1:]) / max(size, 1)
+    return mean, peers.sum(np.square(np.subtract(rows, mean, dtype=np.float64)).sum(axis=0)) / max(size, 1), size

@@ -49,6 +49,7 @@ class Tutor:
                 self.optimizer.zero_grad()
                 loss = cloning_loss(network, self._lesson(model, network, batch_size), model.use_kernels)
                 loss.backward()
+                model.peers.sum_gradients(step.parameters, 1 / model.peers.count)
                 step(MAX_GRAD_NORM)
                 total += loss.item()
         finally:

@@ -12,6 +12,7 @@ from torch import nn
 from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, ROUNDING, SMALLEST_VARIANCE, standardize
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import merge_moments
+from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -74,7 +75,7 @@ class Encoder(BaseFeaturesExtractor):
         standardize(rows, mean, variance, np.empty(len(mean), np.float32), standard)
         return standard
 
-    def observe(self, observations: Arrays) -> None:
+    def observe(self, observations: Arrays, peers: Peers = ALONE) -> None:
         """Add a batch to the running statistics, which cover the Box sensors alone."""
         if not self.normalize_observations:
             return
@@ -84,9 +85,9 @@ class Encoder(BaseFeaturesExtractor):
             if isinstance(sensor.space, spaces.Box):
                 mean, variance = (moment[columns].cpu().double().numpy() for moment in (self.mean, self.variance))
                 rows = sensor.features(arrays[key], self.normalize_images)
-                mean, variance, _ = merge_moments(mean, variance, count, rows)
+                mean, variance, _ = merge_moments(mean, variance, count, rows, peers)
                 self.mean[columns], self.variance[columns] = torch.from_numpy(mean), torch.from_numpy(variance)
-        self.count += count_rows(observations)
+        self.count += int(peers.sum(np.array(count_rows(observations))))
 
     def deviation(self) -> torch.Tensor:
         """What each value is divided by. One that has never varied has no scale but its own size."""
@@ -105,11 +106,11 @@ class Encoder(BaseFeaturesExtractor):
         return flat.float() / 255 if self.normalize_images and sensor.is_pixels else flat.float()
 
 
-def observe(extractors: Iterable[nn.Module], observations: Arrays) -> None:
-    """Add a batch to the statistics of each that is an `Encoder`, once."""
-    for extractor in set(extractors) if count_rows(observations) else ():
+def observe(extractors: Iterable[nn.Module], observations: Arrays, peers: Peers = ALONE) -> None:
+    """Add every worker's batch to the statistics of each that is an `Encoder`, once."""
+    for extractor in dict.fromkeys(extractors):
         if isinstance(extractor, Encoder):
-            extractor.observe(observations)
+            extractor.observe(observations, peers)
 
 
 def one_hot(categories: torch.Tensor, table: OneHot) -> torch.Tensor:

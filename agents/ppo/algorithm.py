@@ -28,6 +28,7 @@ from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, Objective
+from recall_rl.agents.ppo.epoch import epoch_of
 from recall_rl.agents.ppo.kernel_learner import KernelLearner
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
@@ -157,16 +158,21 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
+        rollout_buffer.peers = self.peers
         callback.on_rollout_start()
         if self.use_sde:  # after the callback, so that a checkpoint it saves need not hold the noise
             self.policy.reset_noise(env.num_envs)
         if self._signals is not None:
             self._signals.begin()
+        start = self.num_timesteps
         with without_bonus(env):  # a RewardWrapper's providers are this model's
-            if not self._fill(rollout_buffer, callback):
-                if self._signals is not None:
-                    self._signals.abandon(rollout_buffer)
-                return False
+            goes_on = self._fill(rollout_buffer, callback)
+        steps, goes_on = self.peers.end_rollout(self.num_timesteps - start, goes_on)
+        self.num_timesteps = start + steps
+        if not goes_on:
+            if self._signals is not None:
+                self._signals.abandon(rollout_buffer)
+            return False
         self._finish(rollout_buffer)
         callback.on_rollout_end()
         return True
@@ -174,7 +180,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     def train(self) -> None:
         if self._is_foreign(rollout := self.rollout_buffer):
             return super().train()
-        if not rollout.active.any():
+        if not self.peers.sum(rollout.active.sum()):
             return
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.optimizer, *(head.optimizer for head in self._heads())])
@@ -182,8 +188,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         history: dict[str, list[float]] = defaultdict(list)
         for epoch in range(self.n_epochs):
             history["approx_kl"] = []
-            for batch in rollout.minibatches(self.batch_size, objective):
-                statistics = self._learner.update(batch.standardized() if self.normalize_advantage else batch)
+            for batch in epoch_of(rollout, self.batch_size, objective, self.normalize_advantage):
+                statistics = self._learner.update(batch)
                 for name, value in statistics.items():
                     history[name].append(value)
                 if has_diverged := objective.has_diverged(statistics["approx_kl"]):
@@ -196,9 +202,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self._learner = None  # it may hold a thread
         self._clone(len(history["loss"]), self.batch_size or self.n_steps * self.n_envs)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
-        observe(
-            [self.policy.pi_features_extractor, self.policy.vf_features_extractor], rollout.real(rollout.observations)
-        )
+        extractors = self.policy.pi_features_extractor, self.policy.vf_features_extractor
+        observe(extractors, rollout.real(rollout.observations), self.peers)
         self._log_training({**history, "loss": history["loss"][-1:]}, objective)
 
     def episodes_state(self) -> dict[str, Any] | None:
@@ -235,6 +240,9 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         for index in range(rollout.buffer_size):
             if self.use_sde and self.sde_sample_freq > 0 and index % self.sde_sample_freq == 0:
                 self.policy.reset_noise(self.n_envs)
+            if self.peers.is_lagging(index / rollout.buffer_size):
+                rollout.cut(self.collector.starts)
+                break
             context["n_steps"] = index
             if not self._take_step(explorer.explore, keep, callback, context)[1]:
                 return False
@@ -306,9 +314,10 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 raise Obstacle("the rollout buffer is not Recall's")
             if is_overridden(self, "loss"):
                 raise Obstacle("loss is overridden")
-            return KernelLearner(runner, self._heads())
+            return KernelLearner(runner, self._heads(), self.peers)
         except Obstacle as obstacle:
-            return TorchLearner(network_of(self.policy), self._heads(), self.loss, self.use_kernels, str(obstacle))
+            network, reason = network_of(self.policy), str(obstacle)
+            return TorchLearner(network, self._heads(), self.loss, self.use_kernels, reason, self.peers)
 
     def _is_foreign(self, buffer: object) -> bool:
         """A buffer of sb3-contrib's, or of a user's, is filled and learned from by sb3-contrib's own loops."""

@@ -10,6 +10,7 @@ from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamp
 from recall_rl.agents.networks.states import StateLayout
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.arrays import Rows, map_arrays
+from recall_rl.base.peers import Peers
 from recall_rl.base.pieces import Pieces
 
 
@@ -40,6 +41,11 @@ class Minibatch(NamedTuple):
     returns: Rows  # [rows]
     objective: Objective
     signals: Rows = None  # [reward providers, 2, rows]: each one's old values and returns
+    share: float = 1.0  # of the whole minibatch's rows, if other workers hold the rest
+
+    def whole_kl(self, approx_kl: float, peers: Peers) -> float:
+        """From this part's to the whole minibatch's, where that decides whether the step is taken."""
+        return approx_kl if self.objective.target_kl is None else float(peers.sum(np.array(self.share * approx_kl)))
 
     def standardized(self) -> "Minibatch":
         """With advantages of mean 0 and deviation 1. One alone has no spread, and is left as it is."""

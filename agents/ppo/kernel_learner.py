@@ -12,6 +12,7 @@ from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_back
 from recall_rl.agents.ppo.batch import Minibatch, Objective
 from recall_rl.agents.ppo.second_thread import SecondThread
 from recall_rl.agents.ppo.signals import ValueHead
+from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ON_KERNELS
 
 SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second thread wakes
@@ -23,7 +24,7 @@ class KernelLearner:
 
     path = ON_KERNELS
 
-    def __init__(self, runner: KernelRunner, heads: Sequence[ValueHead]) -> None:
+    def __init__(self, runner: KernelRunner, heads: Sequence[ValueHead], peers: Peers = ALONE) -> None:
         self._network, self._actor, self._critic = runner.network, runner.actor, runner.critic
         if heads:
             self._critic = KernelCritic(runner.critic.network, [Dense(head.weight, head.bias) for head in heads])
@@ -34,7 +35,7 @@ class KernelLearner:
         self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)
         self._steps = [ClippedStep(owner.optimizer, use_kernels=True) for owner in (policy, *heads)]
         self._threads, self._weight_count = SecondThread(), self._gradients.size
-        self._is_shown = False
+        self._is_shown, self._peers = False, peers
 
     def update(self, batch: Minibatch) -> dict[str, float]:
         actor, critic, objective = self._actor, self._critic, batch.objective
@@ -72,11 +73,13 @@ class KernelLearner:
             + objective.ent_coef * statistics["entropy_loss"]
             + objective.vf_coef * statistics["value_loss"]
         )
+        statistics["approx_kl"] = batch.whole_kl(statistics["approx_kl"], self._peers)
         if not objective.has_diverged(statistics["approx_kl"]):
             if not self._is_shown:  # the kernels reuse their arrays
                 self._gradients.show(self._steps)
                 self._is_shown = True
             finish_backward(from_actor + from_critic, self._trunks)
+            self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
                 step(objective.max_grad_norm, self._threads.both if self._weight_count > SHARED_ADAM_SIZE else None)
         return statistics

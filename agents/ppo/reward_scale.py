@@ -20,9 +20,8 @@ class RewardScale(nn.Module):
         trace, discounts = np.empty(rewards.shape), np.where(rollout.active, gamma, 1) * (1 - rollout.episode_starts)
         for step, reward in enumerate(rewards):
             returns[:] = trace[step] = returns * discounts[step] + reward
-        if not rollout.active.any():
-            return rewards
-        mean, variance, count = merge_moments(*self.moments.tolist(), rollout.real(trace))  # type: ignore[call-arg]
+        mean, variance, count = self.moments.tolist()
+        mean, variance, count = merge_moments(mean, variance, count, rollout.real(trace), rollout.peers)
         self.moments.copy_(torch.tensor([mean, variance, count], dtype=torch.float64))
         # Until returns differ, as with a constant reward in one-step episodes, their size is the only scale there is.
         return (rewards / (np.sqrt(variance + 1e-4 * mean**2) or 1)).astype(np.float32)

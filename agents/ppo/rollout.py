@@ -14,6 +14,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from recall_rl.agents.networks.states import StateLayout
 from recall_rl.agents.ppo.batch import Minibatch, Objective, padded
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.protocols import Decision
 from recall_rl.base.spaces.actions import ActionSpec
@@ -37,6 +38,7 @@ class Rollout(RecurrentRolloutBuffer):
     """Arrays are [steps, envs, ...] under SB3's names, and stay so. A flat index is step × envs + env."""
 
     observations: Any
+    peers: Peers = ALONE  # who hold the other parts of the run's rollout
     generator_ready = False
     hidden_states_pi, cell_states_pi = _states_view(0, 0), _states_view(0, 1)
     hidden_states_vf, cell_states_vf = _states_view(1, 0), _states_view(1, 1)
@@ -114,6 +116,10 @@ class Rollout(RecurrentRolloutBuffer):
             rows = self._state_rows[step, due] = self._states_kept + np.arange(len(due))
             self.states[rows], self._window_ends[due] = state[due], step + self.sequence_length
             self._states_kept += len(due)
+
+    def cut(self, starts: np.ndarray) -> None:
+        """End it here: the rest are no real steps. `starts` says which envs are about to begin an episode."""
+        self.active[self.pos :], self.episode_starts[self.pos :], self.full = False, starts, True
 
     def add(  # type: ignore[override]
         self, obs: Arrays, action: np.ndarray, reward: np.ndarray, episode_start: np.ndarray, value: torch.Tensor,

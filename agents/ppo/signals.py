@@ -10,8 +10,9 @@ from recall_rl.agents.acting.collector import Transition
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.base.arrays import map_arrays
+from recall_rl.base.moments import moments_of
 from recall_rl.base.protocols import Explorer
-from recall_rl.wrappers.rewards.panel import Report, joined, score, train
+from recall_rl.wrappers.rewards.panel import Report, joined, score, train_together
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
 from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
 
@@ -69,10 +70,12 @@ class RolloutSignals:
 
     def finish(self, rollout: Rollout, last_latent: np.ndarray, dones: np.ndarray) -> None:
         """Once `rollout` has the advantages of the task's reward."""
-        latents, targets = np.stack([*self._latents, last_latent]), []
+        missing, targets = rollout.buffer_size - len(self._steps), []  # from a rollout that was cut
+        latents = np.stack([*self._latents, *[last_latent] * (1 + missing)])
         for provider, head, rewards in zip(self.providers, self.heads, self._rewards(rollout, learn=True), strict=True):
-            if traits_of(provider).is_centred and rollout.active.any():
-                rewards = (rewards - rollout.real(rewards).mean()) * rollout.active
+            rewards = np.pad(rewards, [(0, missing), (0, 0)])
+            if traits_of(provider).is_centred:
+                rewards = (rewards - np.float32(moments_of(rollout.real(rewards), rollout.peers)[0])) * rollout.active
             if self._is_scaled:
                 rewards = head.scale(rewards, rollout, self.running[provider.name]["discounted"], provider.gamma)
             for step, rows, latent in self._cut_short:
@@ -98,10 +101,10 @@ class RolloutSignals:
                 firsts = empty_states(provider, len(batch["mask"]))
                 if traits.state_size:
                     firsts = _score(provider, cut, running["state"])[1]
-                train(provider, batch, firsts, self.report)
+                train_together(provider, batch, firsts, self.report, rollout.peers)
             rewards, firsts, running["state"] = _score(provider, cut, running["state"])
             if learn and not traits.learns_first:
-                train(provider, batch, firsts, self.report)
+                train_together(provider, batch, firsts, self.report, rollout.peers)
             self.report.add_rewards(provider.name, provider.strength * rewards, starts, dones, running["total"])
             results.append(rewards)
         return results

@@ -10,6 +10,7 @@ from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, padded
 from recall_rl.agents.ppo.signals import ValueHead
+from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ComputePath
 
 
@@ -23,22 +24,25 @@ class TorchLearner:
         loss: Callable[[Minibatch, Evaluation], torch.Tensor],
         use_kernels: bool,
         reason: str,
+        peers: Peers = ALONE,
     ) -> None:
         self.path = ComputePath("torch", reason)
         self._network, self._heads, self._loss, self._use_kernels = network, heads, loss, use_kernels
-        self._device = network.policy.device
+        self._device, self._peers = network.policy.device, peers
         self._steps = [ClippedStep(owner.optimizer, use_kernels) for owner in (network.policy, *heads)]
 
     def update(self, batch: Minibatch) -> dict[str, float]:
         tensors = Minibatch(*(as_tensors(field, self._device) for field in batch))
         outputs = self._evaluate_own(batch) if self._network.own_forward else self._evaluate(tensors)
         log_ratio = outputs.log_probs.detach() - tensors.old_log_probs
-        self.statistics = {"approx_kl": (log_ratio.exp() - 1 - log_ratio).mean().item()}  # `log_terms` adds to them
+        approx_kl = batch.whole_kl((log_ratio.exp() - 1 - log_ratio).mean().item(), self._peers)
+        self.statistics = {"approx_kl": approx_kl}  # `log_terms` adds to them
         loss = self._loss(tensors, outputs)
         if not batch.objective.has_diverged(self.statistics["approx_kl"]):
             for step in self._steps:
                 step.clear_gradients()
             loss.backward()
+            self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
                 step(batch.objective.max_grad_norm)
         return self.statistics | {"loss": loss.item()}

@@ -1,5 +1,6 @@
 """Any observation space as one array or a flat dict of arrays."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -71,7 +72,7 @@ class Sensor:
 
     def features(self, rows: np.ndarray, scale_pixels: bool) -> np.ndarray:
         """[n, *shape] as float32 [n, width]."""
-        flat = rows.reshape(len(rows), -1)
+        flat = rows.reshape(len(rows), -1 if len(rows) else math.prod(self.shape))
         flat = np.ascontiguousarray(flat if self.one_hot is None else self.one_hot(flat), np.float32)
         return flat / np.float32(255) if scale_pixels and self.is_pixels else flat
 

@@ -1,15 +1,18 @@
 """Several providers, set up, consulted, trained and logged together."""
 
+import contextlib
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.utils import set_random_seed
 
 from recall_rl.base.arrays import map_arrays, named, unnamed
+from recall_rl.base.peers import Peers
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.rewards.demonstrations import rows_of
 from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of, turned
@@ -93,7 +96,7 @@ def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = Non
 
 def _batch_for(provider: RewardProvider, batch: Batch) -> dict[str, Any]:
     """A user's code gets a copy, as other providers read the batch after it."""
-    if type(provider).__module__.startswith(f"{__package__}."):
+    if _is_built_in(provider):
         return dict(batch)
     shapes = {key: sensor.shape for key, sensor in ObservationSpec(provider.observation_space).sensors.items()}
     obs = {key: turned(part, shapes.get(key, ())) for key, part in named(batch["obs"]).items()}
@@ -136,7 +139,7 @@ class Report:
 
 def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report) -> None:
     """Several shuffled passes over fresh rows, which begin from `state`."""
-    if (type(provider).update is RewardProvider.update and "update" not in vars(provider)) or not len(state):
+    if not _learns(provider) or not len(state):
         return
     batch = batch | {"state": state} if traits_of(provider).state_size else batch
     rows = len(batch["mask"])
@@ -144,6 +147,44 @@ def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, re
     for _ in range(PASSES):
         for chosen in np.array_split(np.random.permutation(rows), parts):
             report.update(provider, rows_of(batch, chosen))
+
+
+def train_together(
+    provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report, peers: Peers
+) -> None:
+    """`train`, so that the provider ends the same on every worker.
+
+    A built-in one learns from this worker's rows, and its copies are then averaged. What a user's keeps may not be
+    fit for averaging, so every copy of it learns from all the rows, with the same random numbers.
+    """
+    if peers.count == 1 or not _learns(provider):
+        train(provider, batch, state, report)
+    elif _is_built_in(provider):
+        train(provider, batch, state, report)
+        peers.average(tensor for module in provider.get_modules().values() for tensor in module.state_dict().values())
+    else:
+        batches, states, seeds = zip(*peers.gather((batch, state, np.random.randint(2**31))), strict=True)
+        with _seeded(seeds[0]):
+            train(provider, joined(batches), np.concatenate(states), report)
+
+
+def _learns(provider: RewardProvider) -> bool:
+    return type(provider).update is not RewardProvider.update or "update" in vars(provider)
+
+
+def _is_built_in(provider: RewardProvider) -> bool:
+    return type(provider).__module__.startswith(f"{__package__}.")
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Afterwards each worker draws its own numbers again."""
+    own = np.random.randint(2**31)
+    set_random_seed(seed)
+    try:
+        yield
+    finally:
+        set_random_seed(own)
 
 
 def joined(batches: Sequence[dict[str, Any]]) -> dict[str, Any]:
