@@ -13,9 +13,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.checkpoints.api import save
 from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.checkpoints.normalization import is_unused
+from recall_rl.agents.checkpoints.saving import save
 from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.batched import active_rows
 from recall_rl.wrappers.masks import MaskReader

@@ -10,9 +10,11 @@ from recall_rl.envs import register_tasks
 
 if TYPE_CHECKING:
     from recall_rl.agents.acting.agent import Agent
-    from recall_rl.agents.checkpoints.api import get_modules, load, save
     from recall_rl.agents.checkpoints.callback import CheckpointCallback
     from recall_rl.agents.checkpoints.errors import CheckpointError
+    from recall_rl.agents.checkpoints.loading import load
+    from recall_rl.agents.checkpoints.modules import get_modules
+    from recall_rl.agents.checkpoints.saving import save
     from recall_rl.agents.cores.core import Core
     from recall_rl.agents.evaluation import EvalCallback, evaluate
     from recall_rl.agents.imitation.cloning import Cloning
@@ -104,13 +106,13 @@ _MODULES = {
     "SelfPlay": "wrappers.self_play.vec_env",
     "diagnose": "diagnosis.examination",
     "evaluate": "agents.evaluation",
-    "get_modules": "agents.checkpoints.api",
-    "load": "agents.checkpoints.api",
+    "get_modules": "agents.checkpoints.modules",
+    "load": "agents.checkpoints.loading",
     "make": "builder",
     "play": "agents.teams.matches",
     "read_demos": "episodes.demos.read",
     "record": "agents.imitation.recording",
-    "save": "agents.checkpoints.api",
+    "save": "agents.checkpoints.saving",
     "train": "trainer",
     "train_teams": "agents.teams.training",
 }

@@ -16,69 +16,57 @@ import torch
 from torch.utils.serialization import config
 
 from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, Refusal
-from recall_rl.agents.checkpoints.manifest import MANIFEST, VERSION, Location, Source
+from recall_rl.agents.checkpoints.manifest import VERSION, Location, Source
 from recall_rl.agents.checkpoints.sb3_releases import NUMPY_STAND_INS, current_weights
-from recall_rl.agents.checkpoints.trees import Decoder, Encoder, leaves
+from recall_rl.agents.checkpoints.trees import TreeReader, TreeWriter, leaves
 from recall_rl.base.atomic import atomic_write
 
-_NO_CHECKSUM = {"save.compute_crc32": False}
 _BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
-class Draft:
-    """A zip in the making. All that can be refused is refused here, before the disk is touched."""
+class Draft(dict[str, object]):
+    """A zip's entries, as text or what torch.save takes. All that can be refused is, before the disk is touched."""
 
-    def __init__(self) -> None:
-        self.entries: dict[str, Any] = {}  # text, or what torch.save takes
-
-    def add_manifest(self, kind: str, fields: dict[str, Any], encoder: Encoder) -> None:
-        manifest = {"format": kind, "version": VERSION, "recall_version": _release(), **fields}
-        self.entries = {MANIFEST: json.dumps(manifest, allow_nan=False), **self.entries}
-        self._add_tensors("recall", encoder)
-
-    def add_tree(self, stem: str, tree: Any, label: str) -> str:
+    def add_tree(self, stem: str, tree: object, label: str, allows_gaps: bool = False) -> str:
         """Returns the name of its entry."""
-        encoder = Encoder()
-        self.entries[f"{stem}.json"] = json.dumps(encoder.encode(tree, label), allow_nan=False)
-        self._add_tensors(stem, encoder)
+        writer = TreeWriter(allows_gaps)
+        self[f"{stem}.json"] = json.dumps(writer.write(tree, label), allow_nan=False)
+        if writer.tensors:
+            self[f"{stem}.pt"] = writer.tensors
         return f"{stem}.json"
 
-    def write(self, path: Location) -> None:
-        handled = sys.exception()
-        target: Any = atomic_write(path) if isinstance(path, str | os.PathLike) else contextlib.nullcontext(path)
-        try:
-            with target as file, zipfile.ZipFile(file, "w") as archive:
-                for name, content in self.entries.items():
-                    if isinstance(content, str):
-                        archive.writestr(name, content)
-                    else:
-                        # The zip's own checksum covers the entry, so torch's would only take time.
-                        with archive.open(name, "w", force_zip64=True) as member, config.patch(_NO_CHECKSUM):  # type: ignore[attr-defined]
-                            torch.save(content, member)
-        except Exception as error:
-            # While they close, torch and zipfile bury a Ctrl-C or a full disk under errors of their own.
-            cause = error.__context__
-            while cause is not None and cause is not handled:
-                if isinstance(cause, KeyboardInterrupt | SystemExit | OSError):
-                    raise cause from None
-                cause = cause.__context__
-            raise
-
-    def _add_tensors(self, stem: str, encoder: Encoder) -> None:
-        if encoder.tensors:
-            self.entries[f"{stem}.pt"] = encoder.tensors
+    def add_manifest(self, kind: str, fields: dict[str, object]) -> None:
+        header = {"format": kind, "version": VERSION, "recall_version": _release()}
+        self.add_tree("recall", header | fields, "manifest", allows_gaps=True)
 
 
 @contextlib.contextmanager
 def drafting(path: Location) -> Iterator[Draft]:
+    """Writes the draft when the block ends."""
     if not isinstance(path, str | os.PathLike) and not hasattr(path, "write"):
         raise TypeError(f"Expected a path or a binary file to save to, not {path!r:.80}")
-    draft = Draft()
     try:
-        yield draft
+        yield (draft := Draft())
     except Refusal as refusal:
         raise CheckpointError(f"Cannot save {path}: {refusal} Nothing was written.") from None
-    draft.write(path)
+    handled = sys.exception()
+    target: Any = atomic_write(path) if isinstance(path, str | os.PathLike) else contextlib.nullcontext(path)
+    try:
+        # The zip's own checksum covers each entry, so torch's would only take time.
+        with target as file, zipfile.ZipFile(file, "w") as archive, config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            for name, content in draft.items():
+                if isinstance(content, str):
+                    archive.writestr(name, content)
+                else:
+                    with archive.open(name, "w", force_zip64=True) as member:
+                        torch.save(content, member)
+    except Exception as error:
+        # While they close, torch and zipfile bury a Ctrl-C or a full disk under errors of their own.
+        cause: BaseException | None = error
+        while cause and (cause := cause.__context__) is not handled:
+            if isinstance(cause, KeyboardInterrupt | SystemExit | OSError):
+                raise cause from None
+        raise
 
 
 def read_tensors(source: Source, entry: str) -> Any:
@@ -99,25 +87,22 @@ def read_tensors(source: Source, entry: str) -> Any:
         for leaf in leaves(tree):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
                 source.spend(leaf.nbytes - leaf.untyped_storage().nbytes())
-        return tree
+        return current_weights(tree) if source.manifest is None and entry == "policy.pth" else tree
 
 
-def decoder_of(source: Source, stem: str, **options: Any) -> Decoder:
-    return Decoder(cache(lambda: read_tensors(source, f"{stem}.pt")), source.spend, **options)
+def reader_of(source: Source, stem: str, **options: Any) -> TreeReader:
+    return TreeReader(cache(lambda: read_tensors(source, f"{stem}.pt")), source.spend, **options)
 
 
-def read_tree(source: Source, entry: str, **options: Any) -> Any:
-    """A tree, or one of SB3's state dicts."""
+def read_tree(source: Source, entry: str, *only: str, **options: Any) -> Any:
+    """A tree, or one of SB3's state dicts. With `only`, a list of the tree's values under those keys."""
     if entry.endswith(".pth"):
-        state = read_tensors(source, entry)
-        return current_weights(state) if source.manifest is None and entry == "policy.pth" else state
+        return read_tensors(source, entry)
     with source.blamed(f"the entry {entry!r} cannot be read"):
-        return decoder_of(source, entry.removesuffix(".json"), **options).decode(source.json(entry))
+        tree, reader = source.json(entry), reader_of(source, entry.removesuffix(".json"), **options)
+        return reader.read([tree[key] for key in only] if only else tree)
 
 
 @cache
 def _release() -> str | None:
-    try:
-        return metadata.version("recall-rl")
-    except metadata.PackageNotFoundError:
-        return None
+    return next((one.version for one in metadata.distributions(name="recall-rl")), None)

@@ -14,7 +14,8 @@ from stable_baselines3.common import callbacks
 
 from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import read_manifest
-from recall_rl.agents.checkpoints.saving import REPLAY, save_model
+from recall_rl.agents.checkpoints.replay import REPLAY
+from recall_rl.agents.checkpoints.saving import save_model
 from recall_rl.base.arguments import check_flag, check_integer
 
 # On the model, and so in its checkpoints: a resumed run knows its earlier files by it.
@@ -49,9 +50,9 @@ class CheckpointCallback(callbacks.CheckpointCallback):
             raise ValueError(f"name_prefix must be the start of a file's name, with no folder, not {name_prefix!r}")
         save_replay_buffer = check_flag("save_replay_buffer", save_replay_buffer)
         super().__init__(save_freq, os.fspath(save_path), name_prefix, save_replay_buffer, save_vecnormalize, verbose)
-        self.keep_checkpoints = (
-            None if keep_checkpoints is None else check_integer("keep_checkpoints", keep_checkpoints, 1)
-        )
+        if keep_checkpoints is not None:
+            check_integer("keep_checkpoints", keep_checkpoints, 1)
+        self.keep_checkpoints = keep_checkpoints
         self._periods_saved = 0
 
     def _init_callback(self) -> None:
@@ -95,37 +96,30 @@ class CheckpointCallback(callbacks.CheckpointCallback):
         """SB3's name, unless a file that this run did not write has it."""
         stem = f"{self.name_prefix}_{self.model.num_timesteps}_steps"
         paths = (Path(self.save_path, f"{stem}_{number}.zip" if number > 1 else f"{stem}.zip") for number in count(1))
-        run = vars(self.model)[RUN_ID]
-        path = next(path for path in paths if not os.path.lexists(path) or _note_in(path).get("run") == run)
+        path = next(path for path in paths if not os.path.lexists(path) or self._own_note(path))
         if path.stem != stem:
             warnings.warn(f"{stem}.zip is not this run's file, so this checkpoint is {path}", stacklevel=2)
         return path
 
     def _own_files(self) -> list[tuple[int, float | None, Path]]:
-        """The step count, mean return and path of each checkpoint of this run."""
+        """The step count, mean return and path of each checkpoint of this run, the newest first."""
         pattern, found = re.compile(rf"{re.escape(self.name_prefix)}_(\d+)_steps(_\d+)?\.zip"), []
         for path in Path(self.save_path).iterdir():
-            if (match := pattern.fullmatch(path.name)) and (note := _note_in(path)).get("run") == vars(self.model)[
-                RUN_ID
-            ]:
+            if (match := pattern.fullmatch(path.name)) and (note := self._own_note(path)):
                 found.append((int(match[1]), note["mean_return"], path))
-        return found
+        return sorted(found, key=lambda item: item[0], reverse=True)
 
     def _prune(self, keep: int) -> None:
         found = self._own_files()
-        found.sort(key=lambda item: item[0], reverse=True)
         scored = [(score, steps, path) for steps, score, path in found if score is not None]
-        best = max(scored)[2] if scored else None
-        for _, _, path in found[keep:]:
-            if path != best:
-                with contextlib.suppress(OSError):  # open elsewhere, on Windows; the next save tries again
-                    path.unlink()
+        for path in {path for _, _, path in found[keep:]} - {max(scored)[2] if scored else None}:
+            with contextlib.suppress(OSError):  # open elsewhere, on Windows; the next save tries again
+                path.unlink()
 
-
-def _note_in(path: Path) -> dict[str, Any]:
-    """What a CheckpointCallback noted in the file. Empty for any other file, and for a copy under a new name."""
-    try:
-        note = None if path.is_symlink() else (read_manifest(path) or {}).get("note")
-    except (CheckpointError, OSError):
-        return {}
-    return note if isinstance(note, dict) and note.get("file") == path.name else {}
+    def _own_note(self, path: Path) -> dict[str, Any] | None:
+        """What this run noted in the file. None for any other file, and for a copy under a new name."""
+        with contextlib.suppress(CheckpointError, OSError, LookupError, TypeError):
+            note = (read_manifest(path) or {})["note"]
+            if (note["file"], note["run"]) == (path.name, vars(self.model)[RUN_ID]) and not path.is_symlink():
+                return note
+        return None

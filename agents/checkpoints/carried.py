@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 
 from recall_rl.agents.checkpoints.errors import Refusal
@@ -25,28 +25,28 @@ class Carried:
     is_seed_due: bool = False  # loading seeds nothing, so the next `learn` does, unless it resumes
 
 
-def carried_by(model: Any) -> Carried:
+def carried_by(model: BaseAlgorithm) -> Carried:
     """A throwaway one for a model that carries nothing."""
     return vars(model).get(ATTRIBUTE) or Carried()
 
 
-def forget_run(model: Any) -> None:
+def forget_run(model: BaseAlgorithm) -> None:
     """A seed given after loading counts for more than the saved generators."""
     carried = carried_by(model)
     carried.run, carried.is_seed_due = None, False
 
 
-def current_statistics(model: Any) -> dict[str, Any] | None:
+def current_statistics(model: BaseAlgorithm) -> dict[str, Any] | None:
     layer = model.get_vec_normalize_env()
     return carried_by(model).statistics if layer is None else statistics_of(layer)
 
 
-def normalizer_of(model: Any) -> Normalizer | None:
+def normalizer_of(model: BaseAlgorithm) -> Normalizer | None:
     """What turns raw observations into those that the policy is trained on."""
     return normalizer_from(current_statistics(model))
 
 
-def channels_last(model: Any) -> list[str]:
+def channels_last(model: BaseAlgorithm) -> list[str]:
     """The keys of the images that the env gives with their channels last. A model with no env remembers them."""
     if model.env is None:
         return list(vars(model).get(CHANNELS_LAST, ()))
@@ -54,7 +54,7 @@ def channels_last(model: Any) -> list[str]:
     return [key for layer in layers for key in vars(layer).get("image_space_keys", [SINGLE])]
 
 
-def wrapped(algorithm: Any, env: Any, statistics: dict[str, Any] | None) -> VecEnv:
+def wrapped(algorithm: type[BaseAlgorithm], env: Any, statistics: dict[str, Any] | None) -> VecEnv:
     """`env` as the algorithm takes it, under a new VecNormalize if the model needs one and the env has none."""
     env = maybe_make_env(env, 0)
     if statistics is not None and not (isinstance(env, VecEnv) and unwrap_vec_normalize(env)):
@@ -81,7 +81,7 @@ def hand_over(carried: Carried, venv: VecEnv | None) -> None:
             del carried.modules[name]
 
 
-def move(model: Any, venv: VecEnv) -> None:
+def move(model: BaseAlgorithm, venv: VecEnv) -> None:
     """Pass what the model's present env has learnt, and what the model carries, to the env that will replace it."""
     before, present, coming = carried_by(model), env_modules(model.env), env_modules(venv)
     staying = [*own_modules(model).values(), *coming.values()]

@@ -1,38 +1,59 @@
-"""Build a model from a checkpoint."""
+"""Build a model from a checkpoint, or start a new one from a checkpoint's weights."""
 
 import re
 import warnings
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sb3_contrib import ARS
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.snapshot import snapshot
 from recall_rl.agents.checkpoints import attributes
-from recall_rl.agents.checkpoints.archive import read_tensors, read_tree
+from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.carried import ATTRIBUTE, Carried, hand_over, normalizer_of, wrapped
 from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.contents import Contents, Request, apply_keywords, read_contents
 from recall_rl.agents.checkpoints.errors import Refusal
-from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
-from recall_rl.agents.checkpoints.modules import POLICY, Variable, own_modules, restore, sb3_parts
+from recall_rl.agents.checkpoints.generators import generators_kept, set_global_generators
+from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Location, Source, open_zip
+from recall_rl.agents.checkpoints.modules import POLICY, Variable, has_state, misfits, own_modules, restore, sb3_parts
+from recall_rl.agents.checkpoints.normalization import put_statistics
 from recall_rl.agents.checkpoints.providers import is_stock, set_up_providers, with_providers
-from recall_rl.agents.checkpoints.replay import set_buffer_state
-from recall_rl.agents.checkpoints.saving import REPLAY, VARIABLES
+from recall_rl.agents.checkpoints.replay import REPLAY, set_buffer_state
 from recall_rl.agents.checkpoints.stock import add_hooks
-from recall_rl.base.arguments import check_flag
+from recall_rl.base.arguments import check_flag, check_integer
 
 _ENTROPY = re.compile("ent_coef|EntropyCoefficient")
 
 
-def load_model(path: Location, env: Any, request: Request, max_bytes: int | None = None) -> Any:
+def load(
+    path: Location,
+    env: GymEnv | str | None = None,
+    *,
+    device: torch.device | str = "auto",
+    custom_objects: dict[str, Any] | None = None,
+    trusted: bool = False,
+    max_bytes: int | None = None,
+    **overrides: Any,
+) -> Any:
+    """Open a checkpoint of any algorithm, or a zip that SB3 wrote, without running code from it.
+
+    :param custom_objects: By name, what the file cannot hold: a schedule function, or a class that is not imported.
+    :param trusted: Let the file run code: unpickle its objects, and import the modules of classes that it names.
+    :param max_bytes: The most that the file may unpack to. By default 1 GiB, or four times its size if that is more.
+    :param overrides: New values for the algorithm's settings.
+    """
+    return load_model(path, env, Request(None, device, custom_objects or {}, trusted, overrides), max_bytes)
+
+
+def load_model(path: Location, env: GymEnv | str | None, request: Request, max_bytes: int | None = None) -> Any:
     if not isinstance(request.custom_objects, Mapping):
         raise TypeError(f"custom_objects must be a dict, not {request.custom_objects!r:.80}")
     request = replace(request, device=get_device(request.device), trusted=check_flag("trusted", request.trusted))
@@ -40,23 +61,23 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
         with source.blamed():
             if request.shows_system and "system_info.txt" in source.entries:
                 print(f"{source.name} was saved with:", source.read("system_info.txt").decode(), sep="\n")
-            contents = read_contents(source, request)
+            contents = _checked(read_contents(source, request))
         apply_keywords(contents, request)
-        saved = (source.manifest or {}).get("settings", {})
-        repeated = {name for name, new in request.overrides.items() if _is_same(new, saved.get(name))}
         venv = None if env is None else _fitted(env, contents)
         with source.blamed("its settings do not make a model"):
             model = _build(contents, venv, request)
         with source.blamed():
-            attributes.set_policy_notes(model.policy, contents.policy_notes)
+            vars(model.policy).update(attributes.policy_notes(contents.policy_notes))
             run = None if "seed" in request.overrides else contents.run
             carried = vars(model)[ATTRIBUTE] = Carried(contents.statistics, {}, run, is_seed_due=True)
             if request.only_acts:
-                restore(POLICY, model.policy, read_tree(source, contents.sb3_modules["policy"]))
+                restore(POLICY, model.policy, read_tree(source, _sb3_entry(source, "policy")))
                 return model
-            _restore_modules(source, contents, model, {*request.overrides, *request.custom_objects} - repeated)
-            _restore_replay(source, contents, model)
-            carried.modules = {name: read_tree(source, entry) for name, entry in contents.env_modules.items()}
+            _restore_modules(source, model, request)
+            _restore_objects(source, model, contents.objects)
+            if source.manifest is not None:
+                _restore_replay(source, model, source.manifest)
+                carried.modules = {name: read_tree(source, one) for name, one in source.manifest["env_modules"].items()}
         with source.blamed("it does not fit this env"):
             hand_over(carried, venv)
         if model.use_sde:
@@ -66,110 +87,147 @@ def load_model(path: Location, env: Any, request: Request, max_bytes: int | None
     return model
 
 
-def load_agent(path: Location, **options: Any) -> Agent:
-    max_bytes = options.pop("max_bytes")
-    model = load_model(path, None, Request(device="cpu", only_acts=True, **options), max_bytes)
+def load_agent(path: Location, custom_objects: dict[str, Any], trusted: bool, max_bytes: int | None) -> Agent:
+    model = load_model(path, None, Request(None, "cpu", custom_objects, trusted, only_acts=True), max_bytes)
     return model.agent() if hasattr(model, "agent") else snapshot(model.policy, normalizer_of(model))
 
 
-def _is_same(new: Any, saved: Any) -> bool:
-    return isinstance(new, str | int | float) and isinstance(saved, str | int | float) and new == saved
+def initialize(model: BaseAlgorithm, path: Location | None) -> None:
+    """`init_path`. Optimisers, counters and reward statistics stay new. Only the policy has to fit."""
+    if path is None:
+        return
+    with open_zip(path) as source, source.blamed():
+        manifest = source.manifest or {"modules": {POLICY: "policy.pth"}}
+        for name, module in own_modules(model).items():
+            if not isinstance(module, torch.nn.Module) or next(module.parameters(), None) is None:
+                continue
+            state = read_tree(source, manifest["modules"][name]) if name in manifest["modules"] else None
+            if not (problems := "the file has no such module" if state is None else misfits(module, state)):
+                restore(name, module, state)
+            elif name == POLICY:
+                raise Refusal(f"as init_path, its policy does not fit this model's: {problems}")
+            else:
+                warnings.warn(f"{name!r} starts fresh, as init_path={path} does not fit: {problems}", stacklevel=3)
+        if manifest.get("format") != MODEL_FORMAT:
+            return
+        notes, statistics = read_tree(source, "state.json", "policy", "vec_normalize")
+        vars(model.policy).update(attributes.policy_notes(notes))
+        if statistics is not None and statistics["observations"]:  # the weights mean nothing without these
+            with source.blamed("as init_path, it does not fit this env"):
+                statistics["settings"] |= {"training": True, "norm_reward": False}
+                model.env = wrapped(type(model), model.env, statistics)
+                model._vec_normalize_env = layer = cast(VecNormalize, unwrap_vec_normalize(model.env))
+                put_statistics(layer, statistics, with_returns=False)
 
 
-def _fitted(env: Any, contents: Contents) -> VecEnv:
-    if is_stock(contents.algorithm):
-        env = with_providers(env, contents.settings)
+def _checked(contents: Contents) -> Contents:
+    """A fault shows now, and not in `learn`."""
+    check_integer("n_envs", contents.shape["n_envs"], 1)
+    for name in contents.attributes | contents.objects:
+        if name in ("num_timesteps", "_n_updates", "_episode_num"):
+            check_integer(name, contents.attributes[name], 0)
+        if not attributes.is_counter(name) and attributes.is_behaviour(contents.algorithm, name):
+            raise Refusal(f"its entry {name!r} would replace a part of {contents.algorithm.__name__}")
+    if contents.run is not None:
+        set_global_generators(contents.run["generators"])  # `load_model` puts the present ones back
+    return contents
+
+
+def _fitted(env: GymEnv | str, contents: Contents) -> VecEnv:
+    env = with_providers(env, contents.settings) if is_stock(contents.algorithm) else env
     venv = wrapped(contents.algorithm, env, contents.statistics)
-    check_for_correct_spaces(venv, **contents.spaces)
+    check_for_correct_spaces(venv, *(contents.shape[name] for name in attributes.SPACES))
     return venv
 
 
 def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     """As SB3 does it, which is what subclasses are written for: a bare model, its attributes, `_setup_model`."""
     algorithm, settings = contents.algorithm, dict(contents.settings)
-    given = [name for name in (*request.overrides, *request.custom_objects) if name in settings]
     # New values go through Recall's constructors, which may put them into another form.
-    arguments = {name: settings.pop(name) for name in {"policy", *(given if package_of(algorithm) == OWN else ())}}
-    model = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)
-    reserved = {*model._excluded_save_params(), *attributes.DERIVED}
+    given = {*request.overrides, *request.custom_objects} & {*settings} if package_of(algorithm) == OWN else ()
+    arguments = {name: settings.pop(name) for name in {"policy", *given}}
+    model: Any = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
+    # What the constructor has built takes its state in place, so that an optimiser stays tied to its module.
+    built = [name for name in contents.objects if has_state(getattr(model, name, None))]
+    reserved = {*model._excluded_save_params(), *attributes.DERIVED, *built}
     vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
     for name, value in settings.items():
         setattr(model, attributes.attribute_of(name), value)
-    n_envs = 1 if request.only_acts else request.overrides.get("n_envs", model.n_envs if venv else contents.n_envs)
     if venv is None:
-        vars(model).update(contents.spaces, n_envs=n_envs)
-    elif n_envs != venv.num_envs:
-        warnings.warn(f"n_envs={n_envs} is ignored, since the env has {venv.num_envs}", stacklevel=4)
+        vars(model).update(contents.shape, **{"n_envs": 1} if request.only_acts else {})
+    elif request.overrides.get("n_envs", venv.num_envs) != venv.num_envs:
+        warnings.warn(f"n_envs={contents.shape['n_envs']} is ignored, since the env has {venv.num_envs}", stacklevel=4)
     if request.only_acts and hasattr(model, "buffer_size"):
         vars(model).update(buffer_size=1, replay_buffer_class=None, replay_buffer_kwargs={})
-    noise = model.action_noise
-    if getattr(noise, "n_envs", model.n_envs) != model.n_envs:
-        model.action_noise = noise.base_noise  # `learn` makes one for each env
+    if getattr(model.action_noise, "n_envs", model.n_envs) != model.n_envs:
+        model.action_noise = model.action_noise.base_noise  # `learn` makes one for each env
     # Seeding would send the env back to its first episodes. Recall's models leave it to `learn` by themselves.
     seed, vars(model)[ATTRIBUTE] = model.seed, Carried(is_seed_due=True)
     model.seed = None if is_stock(algorithm) else seed
     model._setup_model()
     model.seed = seed
-    if is_stock(algorithm):
+    if is_stock(algorithm) and venv is None:
         set_up_providers(model)
-    vars(model).update({name: value for name, value in contents.counters.items() if attributes.is_counter(name)})
+    vars(model).update({name: value for name, value in contents.attributes.items() if attributes.is_counter(name)})
     return model
 
 
-def _restore_modules(source: Source, contents: Contents, model: Any, changed: set[str]) -> None:
+def _sb3_entry(source: Source, path: str) -> str:
+    """The entry of the module that SB3 finds under this path from the model."""
+    return (source.manifest or {}).get("sb3_modules", {}).get(path, f"{path}.pth")
+
+
+def _restore_modules(source: Source, model: BaseAlgorithm, request: Request) -> None:
     """A module that the file lacks is one that an override or a later release has added, and it starts fresh."""
-    restored = set()
+    manifest = source.manifest or {"settings": {}, "modules": {}}
     modules, (parts, variables) = own_modules(model), sb3_parts(model)
-    if "ent_coef" in changed:  # SAC holds it as a tensor, which would undo the new setting
-        modules = {name: module for name, module in modules.items() if not _ENTROPY.search(name)}
-        parts, variables = {path: module for path, module in parts.items() if not _ENTROPY.search(path)}, {}
-    for name, module in modules.items():
-        if name in contents.modules:
-            state = read_tree(source, contents.modules[name])
-            if isinstance(module, torch.optim.Optimizer):
-                _restore_optimizer(name, module, state, keeps_options="policy_kwargs" in changed)
-            else:
-                restore(name, module, state)
-            restored.add(id(module))
+    given, restored = {**request.custom_objects, **request.overrides}, set()
+    # SAC holds the coefficient as a tensor, which would undo a new setting.
+    if "ent_coef" in given and repr(given["ent_coef"]) != repr(manifest["settings"].get("ent_coef")):
+        modules, parts = ({name: one[name] for name in one if not _ENTROPY.search(name)} for one in (modules, parts))
+        variables = {}
+    for name in [name for name in modules if name in manifest["modules"]]:
+        module, state = modules[name], read_tree(source, manifest["modules"][name])
+        if isinstance(module, torch.optim.Optimizer):
+            _restore_optimizer(name, module, state, keeps_options="policy_kwargs" in given)
+        else:
+            restore(name, module, state)
+        restored.add(id(module))
     for path, module in parts.items():
         if id(module) not in restored:
-            restore(path, module, read_tree(source, contents.sb3_modules.get(path, f"{path}.pth")))
-    if variables:
-        saved = read_tensors(source, VARIABLES)
-        for path in variables.keys() & saved.keys():
-            restore(path, Variable(variables[path]), {"value": saved[path]})
+            restore(path, module, read_tree(source, _sb3_entry(source, path)))
+    saved = read_tree(source, "pytorch_variables.pth") if variables else {}
+    for path in variables.keys() & saved.keys():
+        restore(path, Variable(variables[path]), {"value": saved[path]})
     if isinstance(model, ARS):  # it trains a flat copy of the weights
         vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
 def _restore_optimizer(name: str, optimizer: torch.optim.Optimizer, state: Any, keeps_options: bool) -> None:
     """A user may have replaced the optimiser by one that the settings do not build. That must not cost the weights."""
-    fresh = deepcopy(optimizer.state_dict())
-    groups = state.get("param_groups") if isinstance(state, Mapping) else None
-    if isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups):
-        layouts = [
-            [(len(group["params"]), "betas" in group) for group in side] for side in (groups, fresh["param_groups"])
-        ]
-        if layouts[0] != layouts[1]:
-            warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=5)
-            return
-        if keeps_options:  # such as a new weight decay in `optimizer_kwargs`
-            state = {**state, "param_groups": fresh["param_groups"]}
-    restore(name, optimizer, state)
+    saved, fresh = (one.get("param_groups", ()) for one in (state, optimizer.state_dict()))
+    layouts = [[(len(group["params"]), "betas" in group) for group in groups] for groups in (saved, fresh)]
+    if layouts[0] != layouts[1]:
+        warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=5)
+    else:  # the options may be new, such as a weight decay in `optimizer_kwargs`
+        restore(name, optimizer, {**state, "param_groups": fresh} if keeps_options else state)
 
 
-def _restore_replay(source: Source, contents: Contents, model: Any) -> None:
-    if not contents.has_replay:
-        return
-    if model.n_envs != contents.n_envs:
-        warnings.warn(
-            f"The replay buffer in {source.name} holds the steps of {contents.n_envs} env(s), not {model.n_envs}, "
-            "so this model starts with an empty one",
-            stacklevel=4,
-        )
-        return
-    state = read_tree(source, f"{REPLAY}.json")
-    try:
-        set_buffer_state(model.replay_buffer, state)
-    except ValueError as error:
-        raise Refusal(f"its replay buffer does not fit this model: {error}") from None
+def _restore_objects(source: Source, model: BaseAlgorithm, objects: dict[str, Any]) -> None:
+    for name, state in objects.items():
+        try:
+            if getattr(model, name, None) is None:
+                raise Refusal(f"it needs code. Pass custom_objects={{{name!r}: ...}} or, if you trust it, trusted=True")
+            if state is not None:
+                restore(name, getattr(model, name), state)
+        except Refusal as refusal:
+            warnings.warn(f"The attribute {name!r} does not come back from {source.name}: {refusal}", stacklevel=4)
+
+
+def _restore_replay(source: Source, model: Any, manifest: dict[str, Any]) -> None:
+    if manifest[REPLAY] and model.n_envs != manifest["n_envs"]:
+        held = f"The replay buffer in {source.name} holds the steps of {manifest['n_envs']} env(s), not {model.n_envs}"
+        warnings.warn(f"{held}, so this model starts with an empty one", stacklevel=4)
+    elif manifest[REPLAY]:
+        with source.blamed("its replay buffer does not fit this model"):
+            set_buffer_state(model.replay_buffer, read_tree(source, f"{REPLAY}.json"))

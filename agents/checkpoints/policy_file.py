@@ -5,14 +5,13 @@ from typing import Any, Self
 import torch
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 
-from recall_rl.agents.checkpoints.archive import decoder_of, drafting, read_tree
-from recall_rl.agents.checkpoints.attributes import SPACES, policy_notes, set_policy_notes
+from recall_rl.agents.checkpoints.archive import drafting, read_tree
+from recall_rl.agents.checkpoints.attributes import SPACES, policy_notes
 from recall_rl.agents.checkpoints.classes import OWN, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.checkpoints.manifest import POLICY_FORMAT, Location, open_zip
+from recall_rl.agents.checkpoints.manifest import MANIFEST, POLICY_FORMAT, Location, open_zip
 from recall_rl.agents.checkpoints.modules import POLICY, check_finite, restore
-from recall_rl.agents.checkpoints.trees import Encoder
 
 _LEADING = (*SPACES, "lr_schedule")
 
@@ -32,15 +31,10 @@ class SavablePolicy:
     def save(self: Any, path: Location) -> None:
         """The policy alone, without its optimiser or any VecNormalize. As safe as `model.save`."""
         with drafting(path) as draft:
-            state, encoder = self.state_dict(), Encoder(takes_functions=True)
-            check_finite(POLICY, state, self)
-            fields = {
-                "policy": name_of(type(self)),
-                "arguments": encoder.encode(self._constructed_with, "the policy's arguments"),
-                "notes": policy_notes(self),
-                "modules": {POLICY: draft.add_tree("modules/0", state, POLICY)},
-            }
-            draft.add_manifest(POLICY_FORMAT, fields, encoder)
+            check_finite(POLICY, state := self.state_dict(), self)
+            fields = {"policy": name_of(type(self)), "arguments": self._constructed_with}
+            modules = {POLICY: draft.add_tree("modules/0", state, POLICY)}
+            draft.add_manifest(POLICY_FORMAT, fields | {"notes": policy_notes(vars(self)), "modules": modules})
 
     @classmethod
     def load(
@@ -53,11 +47,11 @@ class SavablePolicy:
                 raise Refusal("it holds a whole model. Use recall_rl.load(path).policy.")
             is_this = name_of(cls) == manifest["policy"] or package_of(cls) != OWN
             saved = cls if is_this else find_class(manifest["policy"], "policy")
-            arguments = decoder_of(source, "recall", custom_objects=custom_objects or {}).decode(manifest["arguments"])
+            arguments = read_tree(source, MANIFEST, "arguments", custom_objects=custom_objects or {})[0]
             spaces = [arguments["keywords"].pop(name) for name in SPACES]
             policy: Any = saved(*spaces, ConstantSchedule(0.0), *arguments["positional"], **arguments["keywords"])
             restore(POLICY, policy, read_tree(source, manifest["modules"][POLICY]))
-            set_policy_notes(policy, manifest["notes"])
+            vars(policy).update(policy_notes(manifest["notes"]))
             if getattr(policy, "use_sde", False):
                 policy.reset_noise()
             return policy.to(device)

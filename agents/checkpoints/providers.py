@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.type_aliases import GymEnv
 
-from recall_rl.wrappers.rewards.panel import check_providers, modules_of, set_up
+from recall_rl.wrappers.rewards.panel import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
 from recall_rl.wrappers.vectorize import vectorize
 
@@ -13,10 +14,10 @@ PROVIDERS, STRENGTH = PROVIDER_SETTINGS = "reward_providers", "extrinsic_strengt
 
 def is_stock(algorithm: type) -> bool:
     """Recall's own algorithms have providers as settings, and the hooks of `stock.py` as methods."""
-    return not hasattr(algorithm, "_start_episodes")
+    return not hasattr(algorithm, "episodes_state")
 
 
-def provider_settings(model: Any) -> dict[str, Any]:
+def provider_settings(model: BaseAlgorithm) -> dict[str, Any]:
     if not is_stock(type(model)):
         return {}
     if (wrapper := find_wrapper(model.env)) is not None:
@@ -24,19 +25,12 @@ def provider_settings(model: Any) -> dict[str, Any]:
     return {name: vars(model)[name] for name in PROVIDER_SETTINGS if name in vars(model)}
 
 
-def provider_modules(model: Any) -> dict[str, Any]:
-    return modules_of(provider_settings(model).get(PROVIDERS) or ())
-
-
-def with_providers(env: Any, settings: dict[str, Any]) -> Any:
+def with_providers(env: GymEnv | str, settings: dict[str, Any]) -> GymEnv | str:
     providers, strength = settings.get(PROVIDERS) or [], settings.get(STRENGTH, 1.0)
-    if not providers and strength == 1:
-        return env
-    return with_rewards(vectorize(maybe_make_env(env, 0)), providers, strength)
+    return with_rewards(vectorize(maybe_make_env(env, 0)), providers, strength) if providers or strength != 1 else env
 
 
-def set_up_providers(model: Any) -> None:
-    """Build their modules, unless a wrapper has."""
+def set_up_providers(model: BaseAlgorithm) -> None:
+    """Build their modules for a model with no env, and so with no wrapper to do it."""
     for provider in check_providers(vars(model).get(PROVIDERS) or []):
-        if model.env is None:
-            set_up(provider, model.observation_space, model.action_space, "cpu")
+        set_up(provider, model.observation_space, model.action_space, "cpu")

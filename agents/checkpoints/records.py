@@ -1,8 +1,13 @@
 """The objects that a checkpoint can hold besides plain data, each as a fixed set of fields."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
@@ -10,47 +15,63 @@ from stable_baselines3.common import noise, utils
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.her.goal_selection_strategy import GoalSelectionStrategy
 
-from recall_rl.base.arrays import map_arrays
+from recall_rl.agents.checkpoints.generators import generators_kept
+from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.episodes.buffer import SETTINGS, EpisodeBuffer
 
 TABLE_SIZE = 1001
 
 
+@dataclass(eq=False)
 class TableSchedule:
     """Stands in for a schedule function: its values at evenly spaced progress from 0 to 1, joined by lines."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
+    values: np.ndarray
 
     @classmethod
-    def of(cls, schedule: Callable[[float], float]) -> "TableSchedule":
-        points = np.arange(TABLE_SIZE) / (TABLE_SIZE - 1)
-        values = np.array([_value_at(schedule, point) for point in points.tolist()])
+    def of(cls, schedule: object) -> "TableSchedule | None":
+        """None if it is no schedule. One that keeps a state is not advanced, and stays at its next value."""
+        twin, points = _twin(schedule), np.arange(TABLE_SIZE) / (TABLE_SIZE - 1)
+        with generators_kept():  # so that a random one gives the same value twice
+            first = _value_at(twin, 1.0)
+        keeps_state = abs(_value_at(twin, 1.0) - first) > 0
+        values = np.array([first if keeps_state else _value_at(twin, point) for point in points.tolist()])
         known = np.isfinite(values)  # a schedule need not be defined where training never asks, as at exactly 0
-        return cls(np.interp(points, points[known], values[known]))
+        return cls(np.interp(points, points[known], values[known])) if known.any() else None
 
     def __call__(self, progress_remaining: float) -> float:
         return float(np.interp(progress_remaining, np.arange(len(self.values)) / (len(self.values) - 1), self.values))
 
 
-def _value_at(schedule: Callable[[float], float], progress: float) -> float:
+def _twin(schedule: object) -> object:
+    """A copy with closures and globals of its own, which `deepcopy` would share."""
+    if isinstance(schedule, FunctionType):  # cloudpickle would only name one that can be imported
+        code, defaults, keywords = schedule.__code__, schedule.__defaults__, schedule.__kwdefaults__
+        schedule = FunctionType(code, dict(schedule.__globals__), None, defaults, schedule.__closure__)
+        schedule.__kwdefaults__ = keywords
+    try:
+        return cloudpickle.loads(cloudpickle.dumps(schedule))
+    except Exception:  # it holds a lock, a file or the like
+        return copy.copy(schedule)
+
+
+def _value_at(schedule: Any, progress: float) -> float:
     try:
         return float(schedule(progress))
-    except (ArithmeticError, ValueError, LookupError, AssertionError):
+    except Exception:
         return np.nan
 
 
 class Record(NamedTuple):
-    cls: Any
+    cls: type
     fields: tuple[str, ...]  # attributes, under the names that SB3's pickles give them too
     build: Callable[..., Any] | None = None  # from the fields in order; by default they are set on a blank object
 
     def rebuilt(self, fields: dict[str, Any]) -> Any:
-        values = [fields[name] for name in self.fields]
         if self.build is not None:
-            return self.build(*values)
-        blank = object.__new__(self.cls)
-        vars(blank).update(zip(self.fields, values, strict=True))
+            return self.build(*(fields[name] for name in self.fields))
+        blank: object = object.__new__(self.cls)
+        vars(blank).update({name: fields[name] for name in self.fields})
         return blank
 
 
@@ -86,7 +107,7 @@ RECORDS = {
 _NAMES = {record.cls: name for name, record in RECORDS.items()}
 
 
-def record_name(value: Any) -> str | None:
+def record_name(value: object) -> str | None:
     """A subclass of a space describes the same values. A subclass of anything else has behaviour of its own."""
     candidates = type(value).__mro__ if isinstance(value, spaces.Space) else [type(value)]
     return next((_NAMES[cls] for cls in candidates if cls in _NAMES), None)
@@ -101,10 +122,8 @@ def pack_episodes(buffer: EpisodeBuffer) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for name in _PER_EPISODE if episodes else ():
         parts = [getattr(episode, name) for episode in episodes]
-        if isinstance(parts[0], dict):
-            columns[name] = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        elif parts[0] is not None:
-            columns[name] = np.concatenate(parts)
+        if parts[0] is not None:
+            columns[name] = unnamed({key: np.concatenate([named(p)[key] for p in parts]) for key in named(parts[0])})
     settings = {name: getattr(buffer, name) for name in SETTINGS}
     lengths = np.array([episode.length for episode in episodes], np.int64)
     return {"settings": settings, "ids": buffer.episode_ids(), "lengths": lengths, "columns": columns}
@@ -114,14 +133,8 @@ def unpack_episodes(packed: dict[str, Any]) -> EpisodeBuffer:
     buffer, start = EpisodeBuffer(**packed["settings"]), 0
     for index, (episode_id, length) in enumerate(zip(packed["ids"], packed["lengths"].tolist(), strict=True)):
         steps, states = slice(start, start + length), slice(start + index, start + index + length + 1)
-        fields = {
-            name: _rows(column, states if name in ("obs", "action_masks") else steps)
-            for name, column in packed["columns"].items()
-        }
+        rows = dict.fromkeys(_PER_EPISODE, steps) | {"obs": states, "action_masks": states}
+        fields = {name: map_arrays(itemgetter(rows[name]), column) for name, column in packed["columns"].items()}
         buffer.add_episode(**fields, episode_id=episode_id)
         start += length
     return buffer
-
-
-def _rows(column: Any, rows: slice) -> Any:
-    return map_arrays(lambda array: array[rows], column)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.base.arrays import map_arrays, named
+
+REPLAY = "replay_buffer"
 
 
 def buffer_state(buffer: Any) -> Any:
@@ -25,7 +26,7 @@ def set_buffer_state(buffer: Any, state: Any) -> None:
         buffer.load_state_dict(state)
         return
     if state["size"] != buffer.buffer_size:
-        raise Refusal(f"its replay buffer has {state['size']} rows, and this model's has {buffer.buffer_size}")
+        raise ValueError(f"it has {state['size']} rows, and this model's has {buffer.buffer_size}")
     for name, column in _columns(buffer).items():
         for key, array in named(column).items():
             saved = named(state["columns"][name])[key]
@@ -48,10 +49,8 @@ def cut_episodes(buffer: Any) -> None:
 
 
 def _arrays(buffer: Any) -> dict[str, Any]:
-    def is_arrays(value: Any) -> bool:
-        return bool(named(value)) and all(isinstance(part, np.ndarray) for part in named(value).values())
-
-    return {name: value for name, value in vars(buffer).items() if is_arrays(value)}
+    kinds = {name: {isinstance(part, np.ndarray) for part in named(one).values()} for name, one in vars(buffer).items()}
+    return {name: value for name, value in vars(buffer).items() if kinds[name] == {True}}
 
 
 def _columns(buffer: Any) -> dict[str, Any]:

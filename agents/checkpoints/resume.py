@@ -5,55 +5,47 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.checkpoints import generators
+from recall_rl.agents.checkpoints.attributes import RUN_PREFIX
 from recall_rl.agents.checkpoints.carried import carried_by, forget_run
 from recall_rl.agents.checkpoints.env_state import env_state, set_env_state
 from recall_rl.agents.checkpoints.modules import env_modules, state_of
 from recall_rl.agents.checkpoints.normalization import put_statistics, statistics_of
-from recall_rl.agents.checkpoints.replay import cut_episodes
-from recall_rl.agents.checkpoints.trees import Encoder
-
-RUN_PREFIX = "_last_"  # how stock models, and users' subclasses, name what the running episodes have left in them
+from recall_rl.agents.checkpoints.replay import REPLAY, cut_episodes
+from recall_rl.agents.checkpoints.trees import TreeWriter
 
 
-def run_state(model: Any) -> dict[str, Any]:
+def run_state(model: BaseAlgorithm) -> dict[str, Any]:
     if (waiting := carried_by(model).run) is not None:  # loaded, and not trained since
         return waiting
-    return {
-        "generators": generators.global_generators(),
-        "action_space": generators.space_generators(model.action_space),
-        "episodes": _episodes(model),
-    }
+    sampler = generators.space_generators(model.action_space)
+    return {"generators": generators.global_generators(), "action_space": sampler, "episodes": _episodes(model)}
 
 
-def resume(model: Any, reset_num_timesteps: bool) -> ActionNoise | None:
+def resume(model: BaseAlgorithm, reset_num_timesteps: bool) -> ActionNoise | None:
     """Call as `learn` begins. Unless the saved episodes carry on, `_last_obs` is left as None.
 
     If they do, it returns their action noise, to be put back once SB3's `_setup_learn` has reset the model's.
     """
     carried = carried_by(model)
-    run, is_seed_due = carried.run, carried.is_seed_due
+    run, is_seed_due = None if reset_num_timesteps else carried.run, carried.is_seed_due
     forget_run(model)
-    if run is None or reset_num_timesteps:
-        if is_seed_due and model.seed is not None:
-            seed = int(model.seed) + (0 if reset_num_timesteps else model.num_timesteps)
-            model.set_random_seed(seed % 2**32)
-        is_exact = False
-    else:
-        is_exact = run["episodes"] is not None and _continue_episodes(model, run["episodes"])
-        if not is_exact and model.seed is not None:
-            model.set_random_seed((int(model.seed) + model.num_timesteps) % 2**32)  # not the episodes of step 0 again
+    is_exact = run is not None and run["episodes"] is not None and _continue_episodes(model, run["episodes"])
+    if is_seed_due and not is_exact:
+        cut_episodes(getattr(model, REPLAY, None))
+        if model.seed is not None:  # a run that goes on does not get the episodes of step 0 again
+            model.set_random_seed((int(model.seed) + (0 if reset_num_timesteps else model.num_timesteps)) % 2**32)
+    if run is not None:
         generators.set_global_generators(run["generators"])
         generators.set_space_generators(model.action_space, run["action_space"])
-    if (run is not None or is_seed_due) and not is_exact:
-        cut_episodes(getattr(model, "replay_buffer", None))
     return deepcopy(model.action_noise) if is_exact else None
 
 
-def _episodes(model: Any) -> dict[str, Any] | None:
+def _episodes(model: BaseAlgorithm) -> dict[str, Any] | None:
     venv = model.env
     if venv is None or (own := _episodes_state(model)) is None:
         return None
@@ -63,7 +55,7 @@ def _episodes(model: Any) -> dict[str, Any] | None:
         envs = env_state(venv)
         last = own | {name: value for name, value in vars(model).items() if name.startswith(RUN_PREFIX)}
         episodes = {"envs": envs, "model": last, "n_envs": model.n_envs, "has_replay": _has_replay(model)}
-        Encoder().encode(episodes, "state")
+        TreeWriter().write(episodes, "state")
     except NotImplementedError:
         return None
     except Exception as error:  # a broken env must not cost the weights
@@ -72,7 +64,7 @@ def _episodes(model: Any) -> dict[str, Any] | None:
     return None if envs is None else episodes
 
 
-def _episodes_state(model: Any) -> dict[str, Any] | None:
+def _episodes_state(model: BaseAlgorithm) -> dict[str, Any] | None:
     """None if there are no episodes, or while a callback's `on_step` runs, when the envs are a step ahead."""
     if hasattr(model, "episodes_state"):
         return model.episodes_state()
@@ -83,9 +75,8 @@ def _episodes_state(model: Any) -> dict[str, Any] | None:
     return {} if is_level and model._last_obs is not None else None
 
 
-def _has_replay(model: Any) -> bool:
-    buffer = getattr(model, "replay_buffer", None)
-    return buffer is not None and buffer.size() > 0
+def _has_replay(model: BaseAlgorithm) -> bool:
+    return (buffer := getattr(model, REPLAY, None)) is not None and buffer.size() > 0
 
 
 def _continue_episodes(model: Any, episodes: dict[str, Any]) -> bool:
@@ -112,7 +103,7 @@ def _continue_episodes(model: Any, episodes: dict[str, Any]) -> bool:
     return True
 
 
-def _reset_unnoticed(venv: Any) -> None:
+def _reset_unnoticed(venv: VecEnv) -> None:
     """A reset that no statistics and no module learn from."""
     normalizer, modules = unwrap_vec_normalize(venv), env_modules(venv)
     statistics = None if normalizer is None else statistics_of(normalizer)

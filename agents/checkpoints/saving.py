@@ -1,50 +1,50 @@
 """Write a model's checkpoint."""
 
+import contextlib
+import json
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import stable_baselines3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
 
-from recall_rl.agents.checkpoints import attributes
+from recall_rl.agents.checkpoints import attributes, modules
 from recall_rl.agents.checkpoints.archive import Draft, drafting
 from recall_rl.agents.checkpoints.carried import carried_by, current_statistics
 from recall_rl.agents.checkpoints.classes import OWN, STOCK, name_of, package_of
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Location
-from recall_rl.agents.checkpoints.modules import (
-    check_finite,
-    check_model,
-    env_modules,
-    is_weights_only,
-    own_modules,
-    sb3_parts,
-    state_of,
-)
 from recall_rl.agents.checkpoints.providers import provider_settings
-from recall_rl.agents.checkpoints.replay import buffer_state
+from recall_rl.agents.checkpoints.replay import REPLAY, buffer_state
 from recall_rl.agents.checkpoints.resume import run_state
-from recall_rl.agents.checkpoints.sb3_data import write_data
-from recall_rl.agents.checkpoints.trees import Encoder
+from recall_rl.agents.checkpoints.sb3_data import data_of
+from recall_rl.agents.checkpoints.trees import is_storable
 from recall_rl.base.arguments import unknown_name
 
-REPLAY = "replay_buffer"
-VARIABLES = "pytorch_variables.pth"
+Names = Iterable[str] | None
+
+
+def save(model: BaseAlgorithm, path: Location, *, exclude: Names = None, include: Names = None) -> None:
+    """Write one zip that restores the model and its run. An earlier file is replaced whole or not at all.
+
+    :param path: A path, which gets ".zip" if it has no suffix, or a binary file.
+    :param exclude: Attributes to leave out.
+    :param include: With ["replay_buffer"], that is stored too.
+    """
+    save_model(model, path, exclude, include)
 
 
 def save_model(
-    model: Any,
-    path: Location,
-    exclude: Iterable[str] | None = None,
-    include: Iterable[str] | None = None,
-    note: dict[str, Any] | None = None,
+    model: BaseAlgorithm, path: Location, exclude: Names = None, include: Names = None, note: object = None
 ) -> None:
     """`note` is plain JSON for the manifest."""
-    check_model(model)
-    included = _names(include)
-    excluded = _names(exclude) - included - {"policy", "policy_class"}
+    modules.check_model(model)
+    included, excluded = ({names} if isinstance(names, str) else set(names or ()) for names in (include, exclude))
+    excluded -= {*included, "policy", "policy_class"}
     for name in included - vars(model).keys():
         raise ValueError(unknown_name("attribute to include", name, vars(model)))
     if isinstance(path, str | os.PathLike) and not Path(path).suffix:
@@ -55,74 +55,59 @@ def save_model(
     def kept(values: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if not {name, attributes.attribute_of(name)} & excluded}
 
-    with drafting(path) as draft:
+    with drafting(path) as draft, generators_kept():  # a schedule may draw random numbers
+        draft.add_tree("run", run_state(model), "The run's state")
         settings = kept(attributes.settings_of(model) | provider_settings(model))
-        counters, others = kept(attributes.counters_of(model)), kept(attributes.other_attributes(model, included))
-        draft.add_tree("run", run_state(model), "The run's state")  # before a schedule can draw a random number
-        _check_attributes(counters | others)
+        values = kept(attributes.counters_of(model) | attributes.other_attributes(model, included))
+        objects = {name: _state_if_any(value) for name, value in values.items() if not is_storable(value, name)}
+        data = data_of(model, settings | values)
+        state: dict[str, Any] = {"counters": {}, "attributes": {}, "objects": objects}
+        for name in [name for name in values if name not in objects]:
+            state["counters" if attributes.is_counter(name) else "attributes"][name] = values[name]
         statistics = current_statistics(model)
-        check_finite("VecNormalize", statistics and {name: statistics[name] for name in ("observations", "returns")})
-        state = {"counters": counters, "attributes": others, "policy": attributes.policy_notes(model.policy)}
-        draft.add_tree("state", state | {"vec_normalize": statistics}, "The model's state")
-        has_replay = REPLAY in included and getattr(model, REPLAY) is not None
-        if has_replay:
-            draft.add_tree(REPLAY, buffer_state(model.replay_buffer), REPLAY)
-
-        encoder = Encoder(takes_functions=True)
+        modules.check_finite("VecNormalize", statistics and statistics | {"settings": None})  # a limit may be infinite
+        state |= {"policy": attributes.policy_notes(vars(model.policy)), "vec_normalize": statistics}
+        draft.add_tree("state", state, "The model's state")
+        if has_replay := REPLAY in included and getattr(model, REPLAY) is not None:
+            draft.add_tree(REPLAY, buffer_state(getattr(model, REPLAY)), REPLAY)
+        aliases = [alias for alias, cls in model.policy_aliases.items() if cls is model.policy_class]
         fields = {
             "algorithm": name_of(type(model)),
             "base_algorithm": name_of(next(c for c in type(model).__mro__ if package_of(c) in (OWN, *STOCK))),
             "num_timesteps": int(model.num_timesteps),
             "n_envs": int(model.n_envs),
-            **{name: encoder.encode(getattr(model, name), name) for name in attributes.SPACES},
-            "settings": {name: _encode_setting(model, encoder, name, value) for name, value in settings.items()},
+            **{name: getattr(model, name) for name in attributes.SPACES},
+            "settings": settings | ({"policy": aliases[0]} if aliases else {}),
             **_add_modules(draft, model),
-            "vec_normalize": statistics is not None,
-            REPLAY: has_replay,
-            "note": note,
         }
-        draft.add_manifest(MODEL_FORMAT, fields, encoder)
-        draft.entries["data"] = write_data(model, settings, counters | others)
-        draft.entries["_stable_baselines3_version"] = stable_baselines3.__version__
-        draft.entries["system_info.txt"] = get_system_info(print_info=False)[1]
+        draft.add_manifest(MODEL_FORMAT, fields | {"vec_normalize": bool(statistics), REPLAY: has_replay, "note": note})
+        draft["data"], draft["_stable_baselines3_version"] = json.dumps(data), stable_baselines3.__version__
+        draft["system_info.txt"] = get_system_info(print_info=False)[1]
+    if lost := [name for name in objects if objects[name] is None and name not in data]:
+        warnings.warn(f"{path} is saved without the attributes {lost}, which cannot be pickled", stacklevel=3)
 
 
-def _names(names: Iterable[str] | None) -> set[str]:
-    return {names} if isinstance(names, str) else set(names or ())
+def _state_if_any(value: object) -> object:
+    with contextlib.suppress(Exception):
+        if modules.has_state(value) and is_storable(state := modules.state_of(value)):
+            return state
+    return None
 
 
-def _check_attributes(values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        try:
-            Encoder().encode(value, f"the attribute {name}", name)
-        except Refusal as refusal:
-            raise Refusal(f"{refusal} Leave it out with exclude=[{name!r}].") from None
-
-
-def _encode_setting(model: Any, encoder: Encoder, name: str, value: Any) -> Any:
-    if name == "policy" and (aliases := [alias for alias, cls in model.policy_aliases.items() if cls is value]):
-        return aliases[0]
-    try:
-        return encoder.encode(value, f"the setting {name}", name)
-    except Refusal as refusal:
-        raise Refusal(f"{refusal} Save with exclude=[{name!r}], and pass it again when you load.") from None
-
-
-def _add_modules(draft: Draft, model: Any) -> dict[str, dict[str, str]]:
+def _add_modules(draft: Draft, model: BaseAlgorithm) -> dict[str, dict[str, str]]:
     """Each module once, in SB3's entry for it if there is one. Returns the manifest's tables of entries."""
-    parts, variables = sb3_parts(model)
+    parts, variables = modules.sb3_parts(model)
     sb3_paths = {id(module): path for path, module in parts.items()}
-    own, outer = own_modules(model), env_modules(model.env)  # kept alive, so that no two share an id
+    own, outer = modules.own_modules(model), modules.env_modules(model.env)  # kept alive, so that no two share an id
     owned = set(map(id, own.values()))  # a wrapper's providers are the model's too
     entries: dict[int, str] = {}
 
-    def add(name: str, module: Any) -> str:
+    def add(name: str, module: modules.Stateful) -> str:
         if id(module) not in entries:
-            state = state_of(module)
-            check_finite(name, state, module)
-            if id(module) in sb3_paths and is_weights_only(state):
-                entries[id(module)] = f"{sb3_paths[id(module)]}.pth"
-                draft.entries[entries[id(module)]] = state
+            modules.check_finite(name, state := modules.state_of(module), module)
+            if id(module) in sb3_paths and modules.is_weights_only(state):
+                entries[id(module)] = entry = f"{sb3_paths[id(module)]}.pth"
+                draft[entry] = state
             else:
                 entries[id(module)] = draft.add_tree(f"modules/{len(entries)}", state, name)
         return entries[id(module)]
@@ -135,6 +120,6 @@ def _add_modules(draft: Draft, model: Any) -> dict[str, dict[str, str]]:
     for index, (name, state) in enumerate(carried_by(model).modules.items()):
         if name not in outer:
             tables["env_modules"][name] = draft.add_tree(f"modules/carried_{index}", state, name)
-    check_finite("Variables", variables)
-    draft.entries[VARIABLES] = {path: tensor.detach() for path, tensor in variables.items()}
+    modules.check_finite("Variables", variables)
+    draft["pytorch_variables.pth"] = {path: tensor.detach() for path, tensor in variables.items()}
     return tables

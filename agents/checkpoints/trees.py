@@ -1,5 +1,6 @@
 """Any storable value as JSON and a list of tensors. What JSON lacks is an object whose "$" says what it is."""
 
+import json
 import math
 import os
 from collections import deque
@@ -24,13 +25,12 @@ _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std", "stre
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-class Encoder:
-    def __init__(self, takes_functions: bool = False) -> None:
-        """With `takes_functions`, whatever cannot be stored leaves a gap for `custom_objects` to fill."""
-        self.tensors: list[torch.Tensor] = []
-        self._takes_functions = takes_functions
+@dataclass
+class TreeWriter:
+    allows_gaps: bool = False  # whether what needs code leaves a gap, for `custom_objects` to fill
+    tensors: list[torch.Tensor] = field(default_factory=list)
 
-    def encode(self, value: Any, where: str, key: str = "", depth: int = 0) -> Any:
+    def write(self, value: Any, where: str, key: str = "", depth: int = 0) -> Any:
         """`where` is for messages. `key` is the nearest name above the value, and says what it is meant to be."""
         if value is None or type(value) in (bool, int, str):
             return value
@@ -41,7 +41,7 @@ class Encoder:
 
         def inner(part: Any, name: Any = None) -> Any:
             place = where if name is None else f"{where}[{name!r}]"
-            return self.encode(part, place, name if isinstance(name, str) else key, depth + 1)
+            return self.write(part, place, name if isinstance(name, str) else key, depth + 1)
 
         if name := record_name(value):
             return {TAG: name} | {part: inner(getattr(value, part), part) for part in RECORDS[name].fields}
@@ -56,31 +56,28 @@ class Encoder:
         for name, kind in _COLLECTIONS.items():
             if isinstance(value, kind):
                 return {TAG: name, "items": inner([*value])}  # type: ignore[misc]
-        return self._data(value) or self._object(value, where, key, inner)
-
-    def _data(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value.detach())
-            return {TAG: "tensor", "index": len(self.tensors) - 1}
+        if isinstance(value, torch.Tensor) and type(value.detach()) is torch.Tensor and not value.is_meta:
+            return {TAG: "tensor", "index": self._index_of(value.detach())}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _DTYPE_KINDS:
-            kind = "array" if isinstance(value, np.ndarray) else "scalar"
-            return {TAG: kind, "dtype": value.dtype.str, "shape": list(value.shape), **self._values(np.ravel(value))}
-        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
+            tag, flat = "array" if isinstance(value, np.ndarray) else "scalar", np.ravel(value)
+            node = {TAG: tag, "dtype": value.dtype.str, "shape": list(value.shape)}
+            if flat.dtype.kind in "biuf" and flat.itemsize <= 8 and flat.size <= MAX_INLINE:
+                return node | {"values": inner(flat.tolist())}
+            return node | {"index": self._index_of(torch.from_numpy(np.require(flat.view(np.uint8), requirements="W")))}
+        return self._object(value, where, key, inner)
+
+    def _index_of(self, tensor: torch.Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _object(self, value: Any, where: str, key: str, inner: Callable[[object], object]) -> object:
+        scalar_type = value.type if isinstance(value, np.dtype) else value
+        if isinstance(scalar_type, type) and issubclass(scalar_type, np.number | np.bool_):
             return {TAG: "dtype", "name": np.dtype(value).name}
         if isinstance(value, bytes):
             return {TAG: "bytes", "hex": value.hex()}
         if isinstance(value, os.PathLike | torch.device):
             return str(value)
-        return None
-
-    def _values(self, flat: np.ndarray) -> dict[str, Any]:
-        if flat.dtype.kind in "biuf" and flat.itemsize <= 8 and flat.size <= MAX_INLINE:
-            return {"values": self.encode(flat.tolist(), "")}
-        raw = flat.view(np.uint8) if flat.flags.writeable else flat.view(np.uint8).copy()
-        self.tensors.append(torch.from_numpy(raw))
-        return {"index": len(self.tensors) - 1}
-
-    def _object(self, value: Any, where: str, key: str, inner: Callable[..., Any]) -> Any:
         if isinstance(value, type) and issubclass(value, bases_for(key)):
             return {TAG: "class", "name": name_of(value)}
         if isinstance(value, partial) and isinstance(value.func, type) and issubclass(value.func, bases_for(key)):
@@ -89,43 +86,40 @@ class Encoder:
             return {TAG: "configured", "name": name_of(type(value)), "config": inner(value.get_config())}  # type: ignore[attr-defined]
         if isinstance(value, EpisodeBuffer):
             return {TAG: "episodes", "content": inner(pack_episodes(value))}
-        if callable(value) and key.endswith(_SCHEDULES):
-            try:
-                return inner(TableSchedule.of(value))
-            except (TypeError, ValueError) as error:
-                raise Refusal(f"{where} is not a schedule that maps progress to a number ({error}).") from None
-        if self._takes_functions:
+        if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):
+            return inner(table)
+        if self.allows_gaps:
             return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)}
         raise Refusal(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
 
 
 @dataclass
-class Decoder:
+class TreeReader:
     tensors: Callable[[], list[torch.Tensor]]  # called only if one is needed
     spend: Callable[[int], None]
     device: torch.device | str = "cpu"
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trusted: bool = False
 
-    def decode(self, node: Any, key: str = "") -> Any:
+    def read(self, node: Any, key: str = "") -> Any:
         if isinstance(node, list):
-            return [self.decode(part, key) for part in node]
+            return [self.read(part, key) for part in node]
         if not isinstance(node, dict):
             return node
         if TAG not in node:
-            return {name: self.decode(part, name) for name, part in node.items()}
+            return {name: self.read(part, name) for name, part in node.items()}
         tag = node[TAG]
         if tag in RECORDS:
-            return RECORDS[tag].rebuilt({name: self.decode(part, name) for name, part in node.items()})
+            return RECORDS[tag].rebuilt({name: self.read(part, name) for name, part in node.items()})
         if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](self.decode(node["items"], key))
+            return _COLLECTIONS[tag](self.read(node["items"], key))
         match tag:
             case "float":
                 return float(node["value"])
             case "dict":
-                return {self.decode(name): self.decode(part, str(name)) for name, part in node["items"]}
+                return {self.read(name): self.read(part, str(name)) for name, part in node["items"]}
             case "deque":
-                return deque(self.decode(node["items"], key), node["maxlen"])
+                return deque(self.read(node["items"], key), node["maxlen"])
             case "tensor":
                 return self.tensors()[node["index"]].to(self.device)
             case "array" | "scalar":
@@ -135,7 +129,7 @@ class Decoder:
             case "bytes":
                 return bytes.fromhex(node["hex"])
             case "episodes":
-                return unpack_episodes(self.decode(node["content"]))
+                return unpack_episodes(self.read(node["content"]))
             case "class" | "partial" | "configured" | "function":
                 return self._code(node, key)
         raise ValueError(f"{key!r} is of the unknown kind {tag!r:.80}")
@@ -144,7 +138,7 @@ class Decoder:
         dtype = plain_dtype(node["dtype"])
         if "values" in node:
             self.spend(len(node["values"]) * max(dtype.itemsize - 8, 0))
-            return np.array(self.decode(node["values"]), dtype).reshape(node["shape"])
+            return np.array(self.read(node["values"]), dtype).reshape(node["shape"])
         return np.ascontiguousarray(self.tensors()[node["index"]].numpy()).view(dtype).reshape(node["shape"])
 
     def _code(self, node: dict[str, Any], key: str) -> Any:
@@ -157,9 +151,9 @@ class Decoder:
             )
         cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
         if node[TAG] == "partial":
-            args, keywords = self.decode(node["args"])
+            args, keywords = self.read(node["args"])
             return partial(cls, *args, **keywords)
-        return cls(**self.decode(node["config"])) if node[TAG] == "configured" else cls
+        return cls(**self.read(node["config"])) if node[TAG] == "configured" else cls
 
 
 def plain_dtype(name: str) -> np.dtype:
@@ -169,20 +163,20 @@ def plain_dtype(name: str) -> np.dtype:
     return np.dtype(name)
 
 
-def is_storable(value: Any, key: str = "") -> bool:
+def is_storable(value: object, key: str = "") -> bool:
     try:
-        Encoder().encode(value, "", key)
-    except Refusal:
+        json.dumps(TreeWriter().write(value, "", key))
+    except Exception:  # a user's object may raise anything
         return False
     return True
 
 
-def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[Any]:
     """Each container is entered once, however often it is referred to."""
-    seen = set() if seen is None else seen
-    if not isinstance(tree, Mapping | list | tuple):
-        yield tree
-    elif id(tree) not in seen:
-        seen.add(id(tree))
-        for part in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from leaves(part, seen)
+    stack, seen = [tree], {}
+    while stack:
+        if not isinstance(node := stack.pop(), Mapping | list | tuple):
+            yield node
+        elif id(node) not in seen:
+            seen[id(node)] = node
+            stack += reversed(list(node.values() if isinstance(node, Mapping) else node))

@@ -45,7 +45,7 @@ class _UnflattenAsReshape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (torch.unflatten, torch.Tensor.unflatten):
             return func(*args, **kwargs or {})
-        rows, dim, sizes = *args, *(kwargs[name] for name in ("input", "dim", "sizes")[len(args) :])
+        rows, dim, sizes = [*args, *[kwargs[name] for name in ("input", "dim", "sizes")[len(args) :]]]
         return rows.reshape(*rows.shape[: dim % rows.ndim], *sizes, *rows.shape[dim % rows.ndim + 1 :])
 
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.collector import Transition
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of, runner_of
-from recall_rl.agents.checkpoints.initialize import initialize
+from recall_rl.agents.checkpoints.loading import initialize
 from recall_rl.agents.guidance import GuidedAlgorithm
 from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.kernels.obstacles import Obstacle

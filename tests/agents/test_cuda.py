@@ -41,3 +41,10 @@ def test_a_model_trained_on_a_gpu_acts_the_same_on_the_cpu(algo, core, tmp_path)
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_masks_hold_on_a_gpu(algo):
     assert quick_model(algo, make_vec_env(Gates, 2), device="cuda").learn(64).policy.requires_masks
+
+
+def test_providers_keep_their_float64_statistics_off_apples_gpus():
+    provider, env = recall_rl.RND(), Anything()
+    provider.setup(env.observation_space, env.action_space, "mps")
+    (module,) = provider.get_modules().values()
+    assert {provider.device.type, *(buffer.device.type for buffer in module.buffers())} == {"cpu"}

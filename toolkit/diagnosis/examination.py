@@ -11,9 +11,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.checkpoints.api import save
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, read_manifest
+from recall_rl.agents.checkpoints.saving import save
 from recall_rl.base.arguments import check_integer, check_number
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec

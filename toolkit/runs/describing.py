@@ -36,8 +36,8 @@ def describe(path: Path) -> dict[str, Any]:
 
 def _checkpoint(path: Path) -> dict[str, Any]:
     """From the manifest, so that it works without the user's own classes."""
-    from recall_rl.agents.checkpoints.api import load
-    from recall_rl.agents.checkpoints.archive import decoder_of
+    from recall_rl.agents.checkpoints.archive import reader_of
+    from recall_rl.agents.checkpoints.loading import load
 
     facts = {"kind": "checkpoint", "file": str(path), "bytes": path.stat().st_size}
     with open_zip(path) as source, source.blamed():
@@ -46,7 +46,7 @@ def _checkpoint(path: Path) -> dict[str, Any]:
             if manifest["format"] != MODEL_FORMAT:
                 return facts | {"kind": "policy", "policy": manifest["policy"]}
             facts |= {name: manifest[name] for name in ("algorithm", "num_timesteps", "n_envs")}
-            facts |= {name: str(decoder_of(source, "recall").decode(manifest[name])) for name in _SPACES}
+            facts |= {name: str(reader_of(source, "recall").read(manifest[name])) for name in _SPACES}
             facts |= {name: manifest[name] for name in ("vec_normalize", "replay_buffer")}
             modules = list(manifest["modules"] | manifest["env_modules"])
             return facts | {"modules": modules, "settings": _readable(manifest["settings"])}

@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from recall_rl.agents.checkpoints.api import load
 from recall_rl.agents.checkpoints.errors import DamagedCheckpoint
+from recall_rl.agents.checkpoints.loading import load
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered

@@ -168,7 +168,8 @@ class NeuralProvider(RewardProvider):
         self._observations, self._actions = ObservationSpec(channels_first(observation_space)), ActionSpec(action_space)
         module = self._build()
         module.add_optimizer()
-        super().setup(observation_space, action_space, device)
+        # The running statistics are float64, which Apple's GPUs lack.
+        super().setup(observation_space, action_space, "cpu" if torch.device(device).type == "mps" else device)
         self._module = module.to(self.device)
 
     def get_modules(self) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import sys
-import threading
 import time
 import zipfile
 
@@ -14,7 +13,7 @@ import torch
 from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl import CheckpointError, load
-from tests.agents.checkpoints.models import numbers, sac, task, weights
+from tests.agents.checkpoints.models import sac, task, weights
 
 
 def kill_while_saving(model, path, delay):
@@ -100,16 +99,6 @@ def test_the_bytes_are_synced_before_the_rename_and_the_folder_after(path, train
     monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), replace(*paths)))
     trained.save(path)
     assert events == ["sync", "rename", "sync"][: 2 if os.name == "nt" else 3]
-
-
-def test_an_attribute_that_cannot_be_stored(path, trained):
-    loop = []
-    loop.append(loop)
-    for value, cause in ({"inside": threading.Lock()}, r"extra\['inside'\] is a lock"), (loop, "holds itself"):
-        trained.extra = value
-        with pytest.raises(CheckpointError, match=rf"model\.zip.*{cause}.*exclude=\['extra'\]"):
-            trained.save(path)
-        assert numbers(load(path)) == numbers(trained)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from recall_rl import EpisodeBuffer
-from recall_rl.agents.checkpoints.trees import Decoder, Encoder
+from recall_rl.agents.checkpoints.trees import TreeReader, TreeWriter
 
 keys = st.sampled_from(["$", "a", "", 0, 1.5, (1, "b"), None])
 dtypes = arrays.scalar_dtypes().filter(lambda dtype: dtype.kind in "biufc")
@@ -23,9 +23,9 @@ trees = st.recursive(
 
 
 def round_trip(value):
-    encoder = Encoder()
-    text = json.dumps(encoder.encode(value, "value"), allow_nan=False)
-    return Decoder(lambda: [tensor.clone() for tensor in encoder.tensors], lambda _: None).decode(json.loads(text))
+    writer = TreeWriter()
+    text = json.dumps(writer.write(value, "value"), allow_nan=False)
+    return TreeReader(lambda: [tensor.clone() for tensor in writer.tensors], lambda _: None).read(json.loads(text))
 
 
 @given(trees)
@@ -42,7 +42,7 @@ def test_tensors_and_read_only_arrays_come_back():
 
 def test_arrays_of_objects_are_refused():
     with pytest.raises(ValueError, match="not allowed"):
-        Decoder(list, print).decode({"$": "array", "dtype": "|O", "shape": [1], "values": [0]})
+        TreeReader(list, print).read({"$": "array", "dtype": "|O", "shape": [1], "values": [0]})
 
 
 @pytest.mark.parametrize("lengths", [[], [3, 1, 40]])
