@@ -153,24 +153,34 @@ def sampled_deterministic_gap(evidence: Evidence) -> Finding | None:
 
 
 def critic_explains_nothing(evidence: Evidence) -> Finding | None:
-    """Where returns are noise, or all the same, a sound critic explains nothing either."""
+    """Where returns are noise a sound critic explains nothing either, which matters only if the run has failed."""
     explained = columns(evidence.rows, "train/explained_variance")[1]
-    if len(explained) < 10 or evidence.is_solved or (most := float(smoothed(explained).max())) > LITTLE_EXPLAINED:
+    if len(explained) < 10 or evidence.is_solved or (share := _late(explained)) > LITTLE_EXPLAINED:
         return None
-    recording = evidence.recordings.get("sampled")
-    possible = 0.0 if recording is None else _predictable_share(recording, evidence.settings["gamma"])
-    if possible < PREDICTABLE:
+    if (recording := evidence.recordings.get("sampled")) is None:
         return None
-    message = (
-        f"The critic never explained more than {max(most, 0):.0%} of the variation in returns, "
-        f"where a plain regression on the observations explains {possible:.0%}."
-    )
-    advice = "Set normalize_reward=true and vf_coef=0.5. If they are set, try another learning_rate, or a lower gamma."
-    return Finding("critic_explains_nothing", message, {"explained_variance": most, "regression": possible}, advice)
+    possible = _predictable_share(recording, evidence.settings["gamma"])
+    message = f"Late in the run, the critic explained {max(share, 0):.0%} of the variation in returns, "
+    if possible is not None and possible >= PREDICTABLE:
+        message += f"where a plain regression on the observations explains {possible:.0%}."
+        advice = "Set normalize_reward=true and vf_coef=0.5. If they are set, try another learning_rate or gamma."
+    elif possible is not None and evidence.has_failed:
+        message += "and a plain regression on the observations does little better: to the agent, they look like noise."
+        advice = "Show the agent what the reward depends on, take chance out of the reward, or lower gamma."
+    else:
+        return None
+    return Finding("critic_explains_nothing", message, {"explained_variance": share, "regression": possible}, advice)
 
 
-def _predictable_share(recording: Recording, gamma: float) -> float:
-    """Of the discounted return's variance, by a fit to the first half of the steps that is tested on the second."""
+def _late(values: np.ndarray) -> float:
+    return float(np.median(values[len(values) // 2 :]))
+
+
+def _predictable_share(recording: Recording, gamma: float) -> float | None:
+    """Of the discounted return's variance, by a fit to the first half of the steps that is tested on the second.
+
+    None if there are too few steps, or the return does not vary.
+    """
     rewards, ages = np.array(recording.rewards), np.array(recording.ages)  # [steps, envs]
     returns, unseen = np.zeros_like(rewards), np.ones_like(rewards)  # the weight of what lies beyond the recording
     for step in reversed(range(len(rewards) - 1)):
@@ -179,7 +189,7 @@ def _predictable_share(recording: Recording, gamma: float) -> float:
         unseen[step] = onward * unseen[step + 1]
     known = np.flatnonzero(np.isfinite(returns) & (unseen < 0.05))
     if len(known) < 200:
-        return 0.0
+        return None
     obs = {key: rows[known] for key, rows in recording.observations().items()}
     sketch = Sketch(recording.spec, obs)(obs).astype(np.float64)
     features, targets = np.column_stack([sketch, np.abs(sketch), np.ones(len(known))]), returns.reshape(-1)[known]
@@ -187,5 +197,5 @@ def _predictable_share(recording: Recording, gamma: float) -> float:
     weights = np.linalg.lstsq(features[:half], targets[:half], rcond=1e-6)[0]
     spread = targets[half:].var()
     if spread <= 1e-10 * np.square(targets).mean():
-        return 0.0
+        return None
     return float(1 - (targets[half:] - features[half:] @ weights).var() / spread)

@@ -10,7 +10,7 @@ from typing import Literal
 import gymnasium as gym
 
 EDITOR = "godot-editor"
-_GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".exe", ".app", ".godot")
+_GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".arm32", ".rv64", ".exe", ".app", ".godot")
 _ID = re.compile(r"(?:[\w.]+:)?(?:[\w-]+/)?[\w.-]+?-v\d+")
 # In PettingZoo's registry: one of its own games, or one that a module registers, spelt with _v.
 _GAME_ID = re.compile(r"pettingzoo:[\w./-]+|(?:atari|butterfly|classic|sisl)/\w+(?:-v\d+)?|[\w.]{2,}:[\w./-]+_v\d+")

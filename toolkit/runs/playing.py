@@ -38,6 +38,7 @@ class Ending(NamedTuple):
     length: int
     is_cut: bool  # by whoever was playing, and not by the task
     info: dict[str, Any]
+    place: tuple[int, int]  # its env, and how many episodes that had before
 
 
 @dataclass
@@ -191,7 +192,7 @@ class _Match:
         total, length = (info["episode"]["r"], info["episode"]["l"]) if "episode" in info else running
         if abs(total) < 1000 * _MONITOR_ROUNDING and abs(total - running[0]) < _MONITOR_ROUNDING:
             total = running[0]
-        played.endings.append(Ending(float(total), int(length), WAS_CUT in info, info))
+        played.endings.append(Ending(float(total), int(length), WAS_CUT in info, info, (env, len(self._ended[env]))))
         self._ended[env].append(played.endings[-1])
         self._running[env] = [0.0, 0]
         if (rounds := min(map(len, self._ended))) > self._rounds:
@@ -202,8 +203,8 @@ class _Match:
         self.played.is_complete = False
         self.played.endings = [
             ending
-            for ended, (total, length) in zip(self._ended, self._running, strict=True)
-            for ending in ended[: max(1, self._rounds)] or [Ending(total, int(length), True, {})]
+            for env, (ended, (total, length)) in enumerate(zip(self._ended, self._running, strict=True))
+            for ending in ended[: max(1, self._rounds)] or [Ending(total, int(length), True, {}, (env, 0))]
             if ending.length
         ]
 
