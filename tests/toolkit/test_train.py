@@ -101,6 +101,7 @@ def test_a_run_says_what_was_chosen_and_never_passes_its_total(capsys):
     printed = capsys.readouterr().out
     for part in "core gru", "horizon 8", "discount 0.9", "2 x 32 steps", "2 updates", "random policy scores 2.000":
         assert part in printed
+    assert "It computes in kernels" in printed
     assert max(map(int, re.findall(r"(\d+)/100 steps", printed))) == 100
     assert "[reward_never_varied]" in printed
     assert "success 1.000" in printed
@@ -115,6 +116,11 @@ def test_numbers_in_info_reach_the_log_and_the_plot():
     panels = run_figure(rows, "").axes
     assert {panel.get_title("left") for panel in panels[1:]} == found.keys()
     assert panels[0].get_xlim() == (0, pytest.approx(128, rel=0.05))
+
+
+def test_the_step_that_a_vector_env_spends_on_a_reset_is_not_logged():
+    recall_rl.train(gym.vector.SyncVectorEnv([Coins] * 2), steps=64, eval_episodes=0, verbose=0, **TINY)
+    assert {(row["rollout/reward_per_step"], row["rollout/reward_min"]) for row in FOLDER.read_rows()} == {(0.5, 0.5)}
 
 
 def test_evaluation_uses_its_own_arguments_and_keeps_the_best_model():

@@ -21,7 +21,7 @@ def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
         choices.append(f"{updates:,} update{'s' * (updates != 1)}")
     return [
         f"Training on {config['env']} ({settings}) {start} {config['steps']:,} steps in {folder.path}",
-        f"Chosen: {', '.join(choices)}.",
+        f"Chosen: {', '.join(choices)}. It computes in {model.compute_path()}.",
     ]
 
 

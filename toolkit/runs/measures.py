@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from recall_rl.agents.acting.collector import Transition
 from recall_rl.runs.environments import WAS_CUT
 from recall_rl.runs.progress import HIGH_REWARD, INFO, INFO_PER_STEP, LOW_REWARD, STEP_REWARD
 from recall_rl.runs.reports import RECENT_EPISODES
@@ -50,15 +51,16 @@ class Measures:
         self._names: set[str] = set()
         self._turn = 0
 
-    def add(self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Mapping[Any, Any]]) -> None:
+    def add(self, step: Transition) -> None:
         """One step of all envs. Of the episodes that go on, one env's info is read, in turn, to keep it cheap."""
-        self._rewards.append(np.array(rewards, np.float64))
+        dones, infos = step.dones, step.infos
+        self._rewards.append(step.raw_rewards[step.active])
         if len(self._rewards) >= 1024:
             self._fold()
         if np.count_nonzero(dones):
             self._final_infos.extend(infos[row] for row in np.flatnonzero(dones)[-RECENT_EPISODES:].tolist())
-        self._turn += 1
-        for name, value in numbers_in(infos[self._turn % len(dones)]):
+        self._turn = (self._turn + 1) % len(dones)
+        for name, value in numbers_in(infos[self._turn]) if step.active[self._turn] else ():
             sums = self._sums[name]
             sums[0] += value
             sums[1] += 1
@@ -81,7 +83,7 @@ class Measures:
         return row
 
     def _fold(self) -> None:
-        if self._rewards and len(rewards := np.concatenate(self._rewards)):
+        if self._rewards and len(rewards := np.concatenate(self._rewards, dtype=np.float64)):
             self._total, self._count = self._total + float(rewards.sum()), self._count + len(rewards)
             self._low, self._high = min(self._low, float(rewards.min())), max(self._high, float(rewards.max()))
         self._rewards = []

@@ -142,8 +142,6 @@ def _defaults(constructor: Any, block: Any) -> Config:
 def _argument(name: str, value: Any) -> Any:
     if name == "train_freq" and isinstance(value, list):
         return tuple(value)
-    if name == "ent_coef" and isinstance(value, dict):
-        return value["start"]  # PPO's takes no schedule, so the training loop moves it
     return as_argument(name, value)
 
 

@@ -12,6 +12,7 @@ from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
+from recall_rl.presets.settings import as_argument
 from recall_rl.runs.env_names import free_settings, is_same_env, kind_of
 from recall_rl.runs.environments import is_ready, open_envs
 from recall_rl.runs.folder import RunFolder
@@ -52,7 +53,9 @@ def load_model(folder: RunFolder, config: Config, order: Order, cleanup: context
     venv = open_envs(config, config.get("n_envs"), given=order.env)
     if not is_ready(order.env):
         cleanup.callback(venv.close)
-    functions = {name: value for name, value in order.objects.items() if inspect.isfunction(value)}
+    functions: dict[str, Any] = {name: value for name, value in order.objects.items() if inspect.isfunction(value)}
+    if isinstance(ramp := config.get("ent_coef"), dict):  # the first release's checkpoints hold only its latest value
+        functions["ent_coef"] = as_argument("ent_coef", ramp)
     failures = {}
     for path in folder.models():
         try:

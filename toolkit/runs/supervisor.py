@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 from recall_rl.agents.checkpoints.callback import CheckpointCallback
 from recall_rl.config.layers import Config
@@ -19,7 +20,8 @@ GRACE_SECONDS = 5.0
 
 
 class Supervisor(CheckpointCallback):
-    _needs_locals = True
+    _needs_locals = False
+    model: Any
 
     def __init__(
         self, folder: RunFolder, config: Config, reporter: Reporter, watchdog: Watchdog, examiner: Examiner, start: int
@@ -72,16 +74,12 @@ class Supervisor(CheckpointCallback):
         self._watchdog.resume()
 
     def _on_step(self) -> bool:
-        self._measures.add(self.locals["rewards"], self.locals["dones"], self.locals["infos"])
+        self._measures.add(self.model.collector.transition)
         self.is_cut_short = self._look() > self._deadline
         return not self.is_cut_short
 
     def _on_rollout_end(self) -> None:
         self._watchdog.pause()
-        if isinstance(ramp := self._config.get("ent_coef"), dict):
-            share = min(1.0, self.model.num_timesteps / self._config["steps"])
-            vars(self.model)["ent_coef"] = value = ramp["start"] + share * (ramp["end"] - ramp["start"])
-            self.logger.record("train/ent_coef", value)
 
     def _on_training_end(self) -> None:
         if "eval_every" in self._config and not self.is_cut_short and self.model.num_timesteps > self._evaluated_at:

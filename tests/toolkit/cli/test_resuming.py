@@ -137,3 +137,11 @@ def test_a_run_is_never_overwritten_by_accident(whole):
     assert [path.name for path in Path("a/checkpoints").iterdir()] == ["model_64_steps.zip"]
     assert len(list(Path("a/tensorboard").iterdir())) == 1
     assert Path("a/notes.txt").read_text() == "mine"
+
+
+def test_an_entropy_ramp_goes_on_from_a_checkpoint_that_holds_only_its_value():
+    succeed("train", "Memory1D-v0", *TINY, *RAMPS, "--steps", 64, "--out", "a")
+    recall_rl.load("a/model.zip", ent_coef=0.07).save("a/model.zip")
+    succeed("train", "--resume", "--steps", 256, "--out", "a")
+    rows = read_progress(Path("a/progress.csv"))
+    assert [row["train/ent_coef"] for row in rows[1:]] == pytest.approx([0.05, 0.025, 0])
