@@ -1,0 +1,109 @@
+"""Each fault is planted in a small env and must be found. The same run without it is the control."""
+
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+import recall_rl
+from recall_rl.diagnosis import examination
+from recall_rl.diagnosis.checks import CHECKS
+from tests.toolkit.cli.commands import ROOT, error_of, succeed
+from tests.toolkit.diagnosis.planted import Bait, Dice, Pedals, Sign, Weather
+
+SETTINGS = {"steps": 4096, "seed": 0, "n_envs": 8, "n_steps": 16, "batch_size": 64, "n_epochs": 2, "gamma": 0.5}
+SETTINGS |= {"core": "gru", "memory_size": 16, "memory_horizon": 8, "learning_rate": 5e-3, "ent_coef": 0.0}
+SETTINGS |= {"policy_kwargs": {"net_arch": [16], "previous_action": False}, "eval_episodes": 0, "verbose": 0}
+RAW = {"policy_kwargs": SETTINGS["policy_kwargs"] | {"normalize_observations": False}}
+NAME = f"{Sign.__module__}:Sign"
+
+FAULTS = [
+    ("no_better_than_random", Sign, {"shows": "noise"}, {}),
+    ("reward_never_varied", Sign, {"pay": 0.0}, {"steps": 512}),
+    ("too_few_updates", Sign, {}, {"n_steps": 256, "batch_size": 2048, "learning_rate": 1e-4}),
+    ("policy_collapsed", Bait, {"delay": 1}, {"ent_coef": -1.0}),
+    ("score_fell", Sign, {}, {"steps": 8192, "learning_rate": lambda left: 5e-3 if left > 0.4 else 3.0}),
+    ("sampled_deterministic_gap", Pedals, {}, {"core": "none"}),
+    ("critic_explains_nothing", Weather, {}, {"vf_coef": 0.0, "gae_lambda": 1.0}),
+    ("critic_explains_nothing", Dice, {}, {}),
+    ("observations_constant", Sign, {"shows": "nothing"}, {"steps": 512}),
+    ("observations_constant", Sign, {"shows": "half"}, {"steps": 512}),
+    ("observations_unscaled", Sign, {"scale": 1e4}, RAW | {"steps": 512}),
+    ("observations_unscaled", Sign, {"scale": 1e-5}, RAW | {"steps": 512}),
+    ("observations_outside_space", Sign, {"scale": 3.0, "bound": 1.0}, {"steps": 512}),
+    ("episodes_never_end", Sign, {"length": None}, {}),
+    ("env_bound", Sign, {"seconds": 0.01, "length": 2}, {"steps": 128, "n_envs": 1, "batch_size": 16}),
+]
+
+
+@pytest.fixture(autouse=True)
+def _short_play(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(examination, "EPISODES", 96)
+    monkeypatch.setattr(examination, "cut_for", lambda length: 200)
+
+
+def diagnosed(env, env_kwargs, settings, seconds=600):
+    recall_rl.train(env, out="run", **SETTINGS | settings | {"env_kwargs": env_kwargs})
+    return recall_rl.diagnose("run", env, seconds=seconds)
+
+
+def codes(diagnosis):
+    return [finding.code for finding in diagnosis.findings]
+
+
+@pytest.mark.filterwarnings("ignore:.*outside")
+@pytest.mark.parametrize(("code", "env", "env_kwargs", "settings"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_a_planted_fault_is_found(code, env, env_kwargs, settings):
+    diagnosis = diagnosed(env, env_kwargs, settings, 2 if code == "env_bound" else 600)
+    assert code in codes(diagnosis), diagnosis
+    assert all(finding.evidence and finding.advice for finding in diagnosis.findings)
+    json.dumps(diagnosis.to_dict(), allow_nan=False)
+
+
+def test_every_check_has_a_planted_fault_and_a_row_in_the_manual():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/how-to/diagnose.md").read_text(encoding="utf-8"), re.M)
+    assert listed == [check.__name__ for check in CHECKS]
+    assert set(listed) == {fault[0] for fault in FAULTS}
+
+
+@pytest.mark.parametrize(("env", "env_kwargs"), [(Sign, {}), (Sign, {"scale": 1e4}), (Weather, {})])
+def test_without_the_fault_nothing_is_found(env, env_kwargs):
+    diagnosis = diagnosed(env, env_kwargs, {})
+    assert codes(diagnosis) == [], diagnosis
+    assert diagnosis.memory.uses_memory is False, diagnosis
+
+
+@pytest.mark.parametrize("delay", [1, 4])
+def test_it_says_how_far_back_the_memory_reaches(delay):
+    settings = {"steps": 12_288, "core": "linear", "memory_size": 32, "memory_horizon": 16, "gamma": 0.0}
+    memory = diagnosed(Sign, {"delay": delay, "length": 16}, settings).memory
+    assert memory.uses_memory, memory
+    assert delay / 2 <= memory.steps_back <= 2 * delay
+
+
+def test_the_command_writes_json_and_a_page_in_which_text_stays_text():
+    folder = "a&b'" if Path("a\\b").name == "b" else "<script>a&b"  # Windows allows no "<" in a name
+    recall_rl.train(Sign, out=folder, **SETTINGS | {"steps": 512, "env_kwargs": {"pay": 0.0}})
+    before = {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    assert "--env" in error_of("diagnose", folder)
+    report = json.loads(succeed("diagnose", folder, "--env", NAME, "--json", "--html").out)
+    assert report["findings"][0]["code"] == "reward_never_varied"
+    assert before == {path: path.read_bytes() for path in before}
+
+    parser, tags, texts = HTMLParser(), {}, []
+    parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.update({tag: dict(pairs)}), texts.append
+    parser.feed(Path(folder, "diagnosis.html").read_text(encoding="utf-8"))
+    assert folder in texts
+    assert not tags.keys() & {"script", "link"}
+    assert tags["img"]["src"].startswith("data:image/png")
+
+
+def test_a_model_with_no_run_is_diagnosed_by_its_play():
+    diagnosis = recall_rl.diagnose(recall_rl.make(Dice, "sac", seed=0), Dice)
+    assert codes(diagnosis) == ["no_better_than_random"]
+    assert "no log" in diagnosis.notes[0]
+    with pytest.raises(ValueError, match="is not an env"):
+        recall_rl.diagnose(recall_rl.make(Dice), 42)
