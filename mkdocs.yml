@@ -41,6 +41,7 @@ plugins:
 
 nav:
   - index.md
+  - tutorial.md
   - How to:
       - how-to/own_env.md
       - how-to/train.md
@@ -49,6 +50,7 @@ nav:
       - how-to/checkpoints.md
       - how-to/export.md
       - how-to/sweeps.md
+      - how-to/tools.md
       - how-to/rewards.md
       - how-to/imitation.md
       - how-to/self_play.md
