@@ -1,8 +1,9 @@
 """SB3's evaluation, with masks and observation normalisation supplied."""
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -17,9 +18,11 @@ from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.checkpoints.normalization import is_unused
 from recall_rl.agents.checkpoints.saving import save
 from recall_rl.base.arguments import check_integer
-from recall_rl.wrappers.batched import active_rows
+from recall_rl.wrappers.batched import active_rows, pending_rows
 from recall_rl.wrappers.masks import MaskReader
 from recall_rl.wrappers.vectorize import vectorize
+
+MOST_IDLE_STEPS = 1000
 
 
 def evaluate(
@@ -42,8 +45,13 @@ def evaluate(
     player: Any = _Player(model, venv)
 
     def on_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
-        if venv.was_idle[variables["i"]]:
-            variables["current_lengths"][variables["i"]] -= 1
+        row, pending = variables["i"], pending_rows(venv)
+        if venv.was_idle[row] or (pending is not None and pending[row]):
+            variables["current_lengths"][row] -= 1
+            if venv.idle_steps[row] > MOST_IDLE_STEPS:  # no member comes to play this row's share of the episodes
+                targets, done = variables["episode_count_targets"], variables["episode_counts"][row]
+                targets[venv.idle_steps.argmin()] += targets[row] - done
+                targets[row] = done
         elif callback is not None:
             callback(variables, names)
 
@@ -75,12 +83,23 @@ class EvalCallback(callbacks.EvalCallback):
             self.model = model
 
 
+@contextlib.contextmanager
+def memory_held(agent: Agent, venv: VecEnv) -> Iterator[None]:
+    """Around `agent.act`: a row that waits for its last action's outcome makes no decision, so it remembers none."""
+    pending = pending_rows(venv)
+    before = agent.state_dict()["memory"] if pending is not None else None
+    yield
+    if pending is not None and before is not None:
+        agent.load_state_dict({"memory": np.where(pending[:, None], before, agent.state_dict()["memory"])})
+
+
 class _MaskTracker(VecEnvWrapper):
     masks: np.ndarray | None = None
     was_idle: np.ndarray  # [n] bool: the rows that spent the latest step on a reset, and now start an episode
 
     def reset(self) -> Any:
         obs, self.was_idle = self.venv.reset(), np.zeros(self.num_envs, np.bool_)
+        self.idle_steps = np.zeros(self.num_envs, np.int64)  # in a row
         self.reader = MaskReader(self.venv)
         self.masks = self.reader.read(obs)
         return obs
@@ -88,6 +107,7 @@ class _MaskTracker(VecEnvWrapper):
     def step_wait(self) -> Any:
         active = active_rows(self.venv)
         self.was_idle = np.zeros(self.num_envs, np.bool_) if active is None else ~active
+        self.idle_steps = (self.idle_steps + 1) * self.was_idle
         obs, rewards, dones, infos = self.venv.step_wait()
         self.masks = self.reader.read(obs, dones, infos)
         return obs, rewards, dones, infos
@@ -118,13 +138,17 @@ class _Player:
             masks = np.ones((self._venv.num_envs, self._venv.reader.spec.mask_size), np.bool_)
         if isinstance(self._model, Agent):
             self._model.reset(None if state is None else episode_start)
-            return self._model.act(obs, masks, deterministic), ()
+            with memory_held(self._model, self._venv):
+                return self._model.act(obs, masks, deterministic), ()
         if self._normalizer is not None:
             obs = self._normalizer(obs)
         options = {} if masks is None else {"action_masks": masks}
-        return self._model.predict(
+        actions, after = self._model.predict(
             obs, state=state, episode_start=episode_start, deterministic=deterministic, **options
         )
+        if state and (pending := pending_rows(self._venv)) is not None:
+            after = tuple(np.where(pending[:, None], *pair) for pair in zip(state, after, strict=True))
+        return actions, after
 
     def save(self, path: str) -> None:
         """The best model is a checkpoint, whatever the algorithm."""

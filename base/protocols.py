@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 
@@ -36,15 +36,18 @@ class Policy(Protocol):
 
 
 class Explorer(Policy, Protocol):
-    """PPO's policy in training. Its joint state is the actor's followed by the critic's."""
+    """PPO's policy in training. Its joint state is the actor's followed by the critic's.
 
-    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+    `privileged` is float32 [n, size], for a critic that reads more than the actor does.
+    """
+
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, privileged: Rows = None) -> Decision:
         """Sample actions, from and to the joint state."""
 
-    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         """Values [n] from the joint state. Draws no random numbers."""
 
-    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def critic_latent(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         """[n, width]: what those values are read from, and so those of reward providers too."""
 
 

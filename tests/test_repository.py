@@ -27,7 +27,11 @@ def imports_of(path):
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_run_one_way(folder):
     allowed = (
-        ["base", "envs"] if folder == "envs" else FOLDERS if folder == "toolkit" else LAYERS[: LAYERS.index(folder) + 1]
+        ["base", "episodes", "wrappers", "envs"]
+        if folder == "envs"
+        else FOLDERS
+        if folder == "toolkit"
+        else LAYERS[: LAYERS.index(folder) + 1]
     )
     for path in (ROOT / folder).rglob("*.py"):
         for name in imports_of(path):

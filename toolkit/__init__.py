@@ -29,10 +29,12 @@ if TYPE_CHECKING:
     from recall_rl.diagnosis.examination import diagnose
     from recall_rl.diagnosis.report import Diagnosis
     from recall_rl.envs.godot.vec_env import GodotVecEnv
+    from recall_rl.envs.unity.vec_env import UnityVecEnv
     from recall_rl.episodes.buffer import EpisodeBuffer
     from recall_rl.episodes.demos.read import read_demos
     from recall_rl.episodes.episode import Episode
     from recall_rl.trainer import train
+    from recall_rl.wrappers.curriculum.wrapper import Curriculum
     from recall_rl.wrappers.previous_reward import PreviousReward
     from recall_rl.wrappers.record_episodes import RecordEpisodes
     from recall_rl.wrappers.rewards.curiosity import Curiosity
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from recall_rl.wrappers.rewards.rnd import RND
     from recall_rl.wrappers.rewards.wrapper import RewardWrapper
     from recall_rl.wrappers.self_play.vec_env import SelfPlay
+    from recall_rl.wrappers.team import Team
 
 __all__ = [
     "GAIL",
@@ -52,6 +55,7 @@ __all__ = [
     "Cloning",
     "Core",
     "Curiosity",
+    "Curriculum",
     "Diagnosis",
     "Episode",
     "EpisodeBuffer",
@@ -67,6 +71,8 @@ __all__ = [
     "RewardProvider",
     "RewardWrapper",
     "SelfPlay",
+    "Team",
+    "UnityVecEnv",
     "diagnose",
     "evaluate",
     "get_modules",
@@ -88,6 +94,7 @@ _MODULES = {
     "Core": "agents.cores.core",
     "Curiosity": "wrappers.rewards.curiosity",
     "Diagnosis": "diagnosis.report",
+    "Curriculum": "wrappers.curriculum.wrapper",
     "Episode": "episodes.episode",
     "EpisodeBuffer": "episodes.buffer",
     "EpisodeReplayBuffer": "agents.replay.buffer",
@@ -104,6 +111,8 @@ _MODULES = {
     "RewardProvider": "wrappers.rewards.provider",
     "RewardWrapper": "wrappers.rewards.wrapper",
     "SelfPlay": "wrappers.self_play.vec_env",
+    "Team": "wrappers.team",
+    "UnityVecEnv": "envs.unity.vec_env",
     "diagnose": "diagnosis.examination",
     "evaluate": "agents.evaluation",
     "get_modules": "agents.checkpoints.modules",

@@ -17,6 +17,8 @@ from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.presets.horizon import probe, time_limit
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, read_preset, runs_in_kernels
+from recall_rl.wrappers.curriculum.wrapper import Curriculum
+from recall_rl.wrappers.privileged import privileged_size
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 from recall_rl.wrappers.workers import WorkerVecEnv
 
@@ -53,6 +55,7 @@ def make(
     core: str | type[Core] | None = None,
     memory_size: int | None = None,
     memory_horizon: int | None = None,
+    env_parameters: dict[str, Any] | None = None,
     **overrides: Any,
 ) -> Any:
     """A model with the task's preset, or with sound defaults for its spaces.
@@ -62,10 +65,16 @@ def make(
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
     :param memory_horizon: How far back the agent may need to remember. It sets the rollout, the window and the
         discount. If unset, it is the time limit or the length of a few random episodes.
+    :param env_parameters: Attributes of the env to sample, or to move through lessons, as for `Curriculum`.
     :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's.
     """
     options: dict[str, Any] = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
-    options |= {"env_kwargs": env_kwargs, "n_envs": n_envs, "env_workers": env_workers}
+    options |= {
+        "env_kwargs": env_kwargs,
+        "n_envs": n_envs,
+        "env_workers": env_workers,
+        "env_parameters": env_parameters,
+    }
     return plan(env, algo, seed=seed, **options, **overrides).build()
 
 
@@ -76,6 +85,7 @@ def plan(
     env_kwargs: Any = None,
     n_envs: int | None = None,
     env_workers: int | None = None,
+    env_parameters: dict[str, Any] | None = None,
     **overrides: Any,
 ) -> Plan:
     """Everything that `make` decides, from the same arguments."""
@@ -86,7 +96,7 @@ def plan(
     memory = {name: value for name, value in memory.items() if value is not None}
     known = [name for name in inspect.signature(algorithm).parameters if name[0] != "_"]
     for name in overrides.keys() - known:
-        raise TypeError(unknown_name("setting", name, [*known, *_MEMORY, "n_envs", "env_workers"]))
+        raise TypeError(unknown_name("setting", name, [*known, *_MEMORY, "n_envs", "env_workers", "env_parameters"]))
     for name, value in ("n_envs", n_envs), ("env_workers", env_workers), ("seed", overrides.get("seed")):
         if value is not None:
             check_integer(name, value, int(name == "n_envs"))
@@ -124,6 +134,9 @@ def plan(
 
     n_envs = (n_envs or max(preset_envs, env_workers or 0)) if factory else venv.num_envs
     settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs, is_stated)
+    is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
+    if is_own_critic and (size := privileged_size(venv)):
+        settings["policy_kwargs"].setdefault("privileged_size", size)
     if runs_in_kernels(settings, venv.observation_space):
         settings.setdefault("device", "cpu")
     if factory and env_workers:
@@ -131,6 +144,7 @@ def plan(
         venv = WorkerVecEnv(factory, n_envs, env_workers)
     elif factory:
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
+    venv = Curriculum(venv, env_parameters) if env_parameters else venv
     return Plan(algorithm, venv, settings, steps, probe_steps)
 
 

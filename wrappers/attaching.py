@@ -3,12 +3,14 @@
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.wrappers.curriculum.wrapper import Curriculum
+from recall_rl.wrappers.members import MemberVecEnv
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
 from recall_rl.wrappers.vectorize import layers_of
 
 
 def attach(venv: VecEnv | None, model: BaseAlgorithm) -> None:
-    """Self-play takes its opponents from the model. Raises ValueError if the model cannot learn in this env."""
+    """For its snapshots, its discount, its progress or its log. Raises ValueError if it cannot learn in this env."""
     for layer in layers_of(venv):
-        if isinstance(layer, SelfPlay):
+        if isinstance(layer, SelfPlay | MemberVecEnv | Curriculum):
             layer.attach(model)

@@ -31,7 +31,13 @@ class BatchedVecEnv(VecEnv):
 
     A row that is not active ignores its action, and returns a reward of 0 and neither ending. After an episode's end,
     that step brings the next episode's first observation.
+
+    `pending` [n] marks the active rows that have acted and still wait for the outcome, as members of a team do while
+    others move. Such a row ignores further actions and keeps its observation. Its real step is the one that brings the
+    outcome, and belongs to the action that it took first. It is None while no row waits.
     """
+
+    pending: np.ndarray | None = None
 
     def __init__(self, num_envs: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.active = np.ones(num_envs, np.bool_)
@@ -59,6 +65,12 @@ def active_rows(venv: VecEnv) -> np.ndarray | None:
     if not isinstance(base, BatchedVecEnv) or np.count_nonzero(base.active) == base.num_envs:
         return None
     return base.active
+
+
+def pending_rows(venv: VecEnv) -> np.ndarray | None:
+    """`BatchedVecEnv.pending`, through any wrappers."""
+    base = venv.unwrapped
+    return base.pending if isinstance(base, BatchedVecEnv) else None
 
 
 class LazyInfos(Sequence[Info]):

@@ -14,7 +14,7 @@ from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.wrappers.batched import active_rows
+from recall_rl.wrappers.batched import active_rows, pending_rows
 from recall_rl.wrappers.masks import find_mask_method
 from recall_rl.wrappers.vectorize import vectorize
 
@@ -65,12 +65,15 @@ class RecordEpisodes(VecEnvWrapper):
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
+        earlier = self._pending_actions
         if not self._recordings:
             raise RuntimeError("Call reset() on RecordEpisodes before step(), so that it sees the first observation")
         if self._action_parts.is_dict and not isinstance(actions, Mapping):  # one Dict or Tuple action for each env
             self._pending_actions = [_copy_row(self._action_parts, action) for action in actions]
         else:
             self._pending_actions = self._split(self._action_parts, actions)
+        if (waiting := pending_rows(self.venv)) is not None:  # such a row's step belongs to its first action
+            self._pending_actions = [earlier[i] if waiting[i] else new for i, new in enumerate(self._pending_actions)]
         self._active = active_rows(self.venv)
         if self._masked is not None:
             # Not before the first reset: an env's `action_masks()` may need a running episode.
@@ -81,8 +84,10 @@ class RecordEpisodes(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
-        ended = []
+        ended, waiting = [], pending_rows(self.venv)
         for index, row in enumerate(self._split(self._obs_parts, obs)):
+            if waiting is not None and waiting[index]:
+                continue
             if self._active is not None and not self._active[index]:
                 self._recordings[index].obs[-1] = row
                 continue

@@ -23,7 +23,7 @@ def as_env(env: Any) -> gym.Env[Any, Any]:
     if isinstance(env, gym.Env):
         return env
     if hasattr(env, "possible_agents"):
-        raise TypeError("This is a PettingZoo game. Pass SelfPlay(make_game) instead.")
+        raise TypeError("This is a PettingZoo game. Pass Team(make_game), or SelfPlay(make_game) for rivals.")
     if any(kind.__module__ == "gym.core" for kind in type(env).__mro__):  # SB3 adapts OpenAI Gym's
         return _patch_env(env)
     hint = ""

@@ -12,6 +12,7 @@ from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.batched import Info
 from recall_rl.wrappers.conversion import copy_info
 from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv, adapt
+from recall_rl.wrappers.members import MemberVecEnv
 from recall_rl.wrappers.serial import SerialVecEnv, as_env, monitored
 
 # SB3's wrappers that would take the step after an episode's end for part of the next episode, and what to do instead.
@@ -37,6 +38,8 @@ def vectorize(env: Any, monitor: bool = True) -> VecEnv:
         for kind, advice in _NEED_REAL_STEPS.items():
             if any(isinstance(wrapper, kind) for wrapper in wrappers):
                 raise ValueError(f"{kind.__name__} cannot follow a vector env that resets on the next step. {advice}")
+    if isinstance(base, MemberVecEnv) and any(isinstance(wrapper, VecFrameStack) for wrapper in wrappers):
+        raise ValueError("VecFrameStack would stack the steps in which a member only waits. Its memory needs no stack.")
     spec = ObservationSpec(env.observation_space)
     return env if spec.space is env.observation_space else FlatObservations(env, spec)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.protocols import Decision
-from recall_rl.wrappers.batched import Info
+from recall_rl.wrappers.batched import Info, pending_rows
 from recall_rl.wrappers.feed import Feed, Sight
 from recall_rl.wrappers.rewards.tape import Step, step_of
 
@@ -48,13 +48,17 @@ class Transition(NamedTuple):
 
 
 class Collector:
-    """Between `step` and `advance`, the envs are a step ahead of it, and `transition` is that step."""
+    """Between `step` and `advance`, the envs are a step ahead of it, and `transition` is that step.
+
+    A row whose action has no outcome yet stays as it was, and its decision is held until the step that brings one.
+    """
 
     feed: Feed
     obs: Any = None  # None until the envs are reset, and whenever their state is unknown
     raw_obs: Any = None
     masks: np.ndarray | None = None
     transition: Transition | None = None
+    _held: tuple[np.ndarray, Decision] | None = None  # the pending rows, and a decision that has theirs
 
     def __init__(self, n_envs: int = 0, state_size: int = 0) -> None:
         self.starts, self.active = np.ones(n_envs, np.bool_), np.ones(n_envs, np.bool_)
@@ -68,18 +72,28 @@ class Collector:
 
     def abandon(self) -> None:
         """Give up the running episodes: nothing more is asked of the envs until a reset."""
-        self.obs = self.transition = None
+        self.obs = self.transition = self._held = None
 
     def step(self, decide: Decide, step: int) -> Transition:
         obs, state, size = self.obs, self.fresh_state(), int(np.count_nonzero(self.active))
         decision = decide(obs, state, self.masks)
+        if self._held is not None:
+            pending, held = self._held
+            decision = Decision._make(
+                np.where(pending, old.T, new.T).T.copy() if len(new) else new
+                for old, new in zip(held, decision, strict=True)
+            )
         env_actions = self.feed.actions.to_env(decision.actions)
         try:
             outcome = self.feed.step(env_actions, step + size, obs, self.raw_obs)
         except BaseException:
             self.abandon()
             raise
-        before = obs, self.raw_obs, self.starts, state, self.masks, self.active, size, decision, env_actions
+        active, self._held = self.active, None
+        if (waiting := pending_rows(self.feed.venv)) is not None:
+            active, self._held = active & ~waiting, (waiting, decision)
+            size = int(np.count_nonzero(active))
+        before = obs, self.raw_obs, self.starts, state, self.masks, active, size, decision, env_actions
         self.transition = Transition._make(before + outcome)
         return self.transition
 
@@ -88,7 +102,7 @@ class Collector:
         self.starts, self.state, self.transition = transition.dones, transition.decision.state, None
         if transition.size < len(self.active):
             idle = (~transition.active).nonzero()
-            self.starts = self.starts.copy()
+            self.starts, self.state = self.starts.copy(), self.state.copy()
             self.starts[idle], self.state[idle] = transition.starts[idle], transition.state[idle]
 
     def fresh_state(self) -> np.ndarray:

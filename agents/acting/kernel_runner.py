@@ -4,7 +4,7 @@ import numpy as np
 
 from recall_rl.agents.networks.kernel_network import KernelActor, KernelCritic
 from recall_rl.agents.networks.network import Network, PPONetwork
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.base.protocols import Decision
 
 
@@ -25,20 +25,21 @@ class KernelRunner:
         seen = trunk.step(trunk.encode(obs).array, state, after)
         return self._choose(seen, after, masks, deterministic)[0], after
 
-    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, privileged: Rows = None) -> Decision:
         after, features = np.empty_like(state), self.actor.trunk.encode(obs).array
         seen = valued = self.actor.trunk.step(features, state, after)
         if (trunk := self.critic.trunk) is not None:
             valued = trunk.step(features if self._shares_features else trunk.encode(obs).array, state, after)
         actions, log_probs = self._choose(seen, after, masks, False)
-        return Decision(actions, after, log_probs, self.critic.heads(valued)[0][:, 0].copy())
+        return Decision(actions, after, log_probs, self.critic.outputs(valued, privileged)[0][:, 0].copy())
 
-    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         trunk = self.critic.trunk or self.actor.trunk
-        return self.critic.heads(trunk.step(trunk.encode(obs).array, state, np.empty_like(state)))[0][:, 0].copy()
+        seen = trunk.step(trunk.encode(obs).array, state, np.empty_like(state))
+        return self.critic.outputs(seen, privileged)[0][:, 0].copy()
 
-    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
-        self.values(obs, state)
+    def critic_latent(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
+        self.values(obs, state, privileged)
         return self.critic.heads.latent.copy()
 
     def _choose(

@@ -31,21 +31,25 @@ class TorchRunner:
         return self._actions(actions), _array(trunk.remember(after, self.network.encode(actions)))
 
     @torch.no_grad()
-    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
-        *inputs, allowed = self._tensors(obs, state, masks)
-        outputs = self.network.run(*inputs, OneStep())
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, privileged: Rows = None) -> Decision:
+        *inputs, allowed, known = self._tensors(obs, state, masks, privileged)
+        outputs = self.network.run(*inputs, OneStep(), privileged=known)
         distribution = self._distribution(outputs.seen, allowed)
         actions = distribution.get_actions()
         after = self.network.remember(outputs.core_states, actions)
         return self._decision(actions, after, distribution.log_prob(actions), outputs.values)
 
     @torch.no_grad()
-    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
-        return _array(self.network.run(*self._tensors(obs, state), OneStep(), actor=False).values.flatten())
+    def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
+        return _array(self._criticize(obs, state, privileged).values.flatten())
 
     @torch.no_grad()
-    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
-        return _array(self.network.run(*self._tensors(obs, state), OneStep(), actor=False).critic_latent)
+    def critic_latent(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
+        return _array(self._criticize(obs, state, privileged).critic_latent)
+
+    def _criticize(self, *arrays: Rows) -> Any:
+        obs, state, privileged = self._tensors(*arrays)
+        return self.network.run(obs, state, OneStep(), privileged=privileged, actor=False)
 
     def _distribution(self, seen: torch.Tensor, masks: torch.Tensor | None) -> Any:
         distribution = self.network.distribution(seen, masks)
@@ -75,16 +79,16 @@ class ForeignRunner(TorchRunner):
         return self._actions(actions), _array(self._layout.from_pair(pair))
 
     @torch.no_grad()
-    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, privileged: Rows = None) -> Decision:
         actions, values, log_probs, states = self.network.policy(*self._inputs(obs, state, masks))
         return self._decision(actions, self._layout.from_states(states), log_probs, values)
 
     @torch.no_grad()
-    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         tensors, states, starts = self._inputs(obs, state, None)
         return _array(self.network.policy.predict_values(tensors, states.vf, starts).flatten())
 
-    def critic_latent(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def critic_latent(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         with inputs_of(self.network.policy.value_net) as inputs:
             self.values(obs, state)
         return _array(inputs[-1])

@@ -10,13 +10,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.evaluation import _MaskTracker, _Player
+from recall_rl.agents.evaluation import MOST_IDLE_STEPS, _MaskTracker, _Player
 from recall_rl.agents.imitation.tutor import check_normalizer
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import _nested
 from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.wrappers.batched import pending_rows
 from recall_rl.wrappers.rewards.tape import Step, StepReader
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 from recall_rl.wrappers.vectorize import layers_of, vectorize
@@ -83,17 +84,25 @@ def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
     finished: list[list[Step]] = []
     starts: np.ndarray = np.ones(venv.num_envs, np.bool_)
     obs = venv.reset()
+    held: Any = None
     everything = np.ones((venv.num_envs, venv.reader.spec.mask_size), np.bool_)
     while wanted.any():
         before, masks, actions = reader.observations(obs), venv.masks, act(obs, starts)
-        taken, result = reader.actions(actions), venv.step(actions)
+        if (pending := pending_rows(venv)) is not None:  # their steps belong to the actions that they took first
+            for row in np.flatnonzero(pending).tolist():
+                actions[row] = held[row]
+        held, taken, result = actions, reader.actions(actions), venv.step(actions)
         step = reader.step(before, starts, taken, result) | {"masks": everything if masks is None else masks}
         obs, starts = result[0], step["done"]
-        for row in np.flatnonzero(wanted).tolist():
+        if (is_empty := venv.idle_steps > MOST_IDLE_STEPS).any():  # no member comes to play those rows' shares
+            wanted[venv.idle_steps.argmin()] += wanted[is_empty].sum()
+            wanted[is_empty] = 0
+        is_real = ~venv.was_idle if (pending := pending_rows(venv)) is None else ~venv.was_idle & ~pending
+        for row in np.flatnonzero(is_real).tolist():
             running[row].append({field: _row(arrays, row) for field, arrays in step.items()})
             if starts[row]:
-                finished.append(running[row])
-                running[row], wanted[row] = [], wanted[row] - 1
+                finished += [running[row]] if wanted[row] else []
+                running[row], wanted[row] = [], max(wanted[row] - 1, 0)
         if not wanted.any() or venv.reader.is_offered or not everything.size:  # else a mask may yet turn up
             while finished:
                 _add(buffer, finished.pop(0), venv.reader.is_offered)

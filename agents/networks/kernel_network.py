@@ -55,9 +55,16 @@ class KernelCritic:
         self.network, policy, trunk = network, network.policy, network.critic_trunk
         self.trunk = None if trunk is None else KernelTrunk(trunk, network.layout.size)
         stand_in = [policy.critic] if trunk is not None and trunk.core is None else []  # for the memory that it lacks
+        if stand_in and network.privileged_encoder is not None:
+            raise Obstacle("there is no kernel for a privileged critic with no memory")
         self.heads = Heads([*stand_in, policy.mlp_extractor.value_net], [policy.value_net, *signals])
         if self.heads.output_sizes[0] != 1:
             raise Obstacle("value_net gives more than one value")
+
+    def outputs(self, seen: np.ndarray, privileged: np.ndarray | None, trains: bool = False) -> list[np.ndarray]:
+        if privileged is not None:
+            seen = np.concatenate([seen, self.network.privileged_encoder.flat_features(privileged)], axis=1)
+        return self.heads(seen, trains)
 
 
 class Gradients:

@@ -94,6 +94,9 @@ class PPONetwork(Network):
         self.trunk = Trunk(policy, policy.pi_features_extractor, actor_core, action_size)
         critic_trunk = Trunk(policy, policy.vf_features_extractor, critic_core, action_size if critic_core else 0)
         self.critic_trunk = None if policy.shared_lstm else critic_trunk
+        self.privileged_encoder: Any = getattr(policy, "privileged_encoder", None)
+        if self.privileged_encoder is not None and self.own_forward:
+            raise ValueError(f"privileged_size cannot reach a policy with its own {self.own_forward}")
 
     def distribution(self, seen: torch.Tensor, masks: torch.Tensor | None = None) -> Any:
         """One of a user's own is used as it is. It has the methods of SB3's."""
@@ -112,6 +115,7 @@ class PPONetwork(Network):
         timeline: Timeline,
         actions: torch.Tensor | None = None,
         *,
+        privileged: torch.Tensor | None = None,
         actor: bool = True,
         critic: bool = True,
     ) -> Outputs:
@@ -135,6 +139,11 @@ class PPONetwork(Network):
                     latent = policy.critic(latent)
                 else:
                     states.append(after)
+            if (encoder := self.privileged_encoder) is not None:  # SB3's interface has no way to pass them
+                known = (
+                    latent.new_zeros(len(latent), encoder.features_dim) if privileged is None else encoder(privileged)
+                )
+                latent = torch.cat([latent, known], dim=1)
             latent = policy.mlp_extractor.forward_critic(latent)
             values = policy.value_net(latent)
         return Outputs(seen, values, latent, states)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
@@ -29,6 +29,8 @@ class MemoryPolicy(ActorCritic):
     :param enable_critic_lstm: With False, and no shared memory, the critic has no memory.
     :param previous_action: The memory also sees the last action.
     :param normalize_observations: Standardise Box observations, images aside, by running statistics.
+    :param privileged_size: How many values the critic reads beside its memory: those that a `Team`, or an env with a
+        `state_space` and a `state()`, offers. `make` sets it.
     :param kwargs: As for SB3's `ActorCriticPolicy`: `net_arch`, `activation_fn`, `features_extractor_class` and so on.
     """
 
@@ -46,6 +48,7 @@ class MemoryPolicy(ActorCritic):
         enable_critic_lstm: bool = True,
         previous_action: bool = False,
         normalize_observations: bool = False,
+        privileged_size: int = 0,
         **kwargs: Any,
     ) -> None:
         check_policy_arguments(kwargs, MemoryPolicy, ActorCriticPolicy)
@@ -55,6 +58,7 @@ class MemoryPolicy(ActorCritic):
         self.enable_critic_lstm = check_flag("enable_critic_lstm", enable_critic_lstm) and not shared_lstm
         self.previous_action = check_flag("previous_action", previous_action)
         self.normalize_observations = check_flag("normalize_observations", normalize_observations)
+        self.privileged_size = check_integer("privileged_size", privileged_size, 0)
         if shared_lstm and not kwargs.get("share_features_extractor", True):
             raise ValueError("shared_lstm=True needs share_features_extractor=True")
         defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
@@ -77,6 +81,13 @@ class MemoryPolicy(ActorCritic):
             self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
             self.log_std.data += torch.from_numpy(actions.radius).log()
         self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        if size := self.privileged_size:
+            self.privileged_encoder = Encoder(spaces.Box(-torch.inf, torch.inf, (size,)), normalize_observations=True)
+            wider = MlpExtractor(self.lstm_output_dim + size, self.net_arch, self.activation_fn, self.device)
+            self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return make_encoder(self) or super().make_features_extractor()

@@ -37,8 +37,9 @@ from recall_rl.agents.ppo.signals import RolloutSignals
 from recall_rl.agents.ppo.stock_names import StockNames
 from recall_rl.agents.ppo.torch_learner import TorchLearner
 from recall_rl.agents.stepping import is_idle
-from recall_rl.base.arrays import map_arrays
-from recall_rl.base.protocols import Explorer, Learner
+from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.protocols import Decision, Explorer, Learner
+from recall_rl.wrappers.privileged import PrivilegedReader
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 
@@ -69,6 +70,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     rollout_buffer: Rollout
     ent_coef: Any
     _backend: Any = None
+    _privileged = PrivilegedReader()
     _returns = np.zeros(0)  # of the running episodes, discounted, for the reward's scale
 
     def __init__(
@@ -204,6 +206,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         extractors = self.policy.pi_features_extractor, self.policy.vf_features_extractor
         observe(extractors, rollout.real(rollout.observations), self.peers)
+        if rollout.privileged is not None:
+            observe([network_of(self.policy).privileged_encoder], rollout.real(rollout.privileged), self.peers)
         self._log_training({**history, "loss": history["loss"][-1:]}, objective)
 
     def episodes_state(self) -> dict[str, Any] | None:
@@ -222,6 +226,9 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         """False if a callback stopped it."""
         explorer, is_watched = self._explorer(), not is_idle(callback)
 
+        def decide(obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+            return explorer.explore(obs, state, masks, self._privileged.read(self.env))
+
         def keep(step: Transition) -> None:
             nonlocal explorer
             if is_watched:  # the callback may have changed anything
@@ -229,13 +236,18 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 self._take_back_locals(step)
             if np.count_nonzero(rows := step.truncated):
                 final_obs = map_arrays(lambda obs: obs[rows], step.final_obs)
-                rollout.final_values[rollout.pos, rows] = explorer.values(final_obs, step.decision.state[rows])
+                final = final_obs, step.decision.state[rows], self._privileged.read_final(rows)
+                rollout.final_values[rollout.pos, rows] = explorer.values(*final)
+            if rollout.privileged is not None:
+                rollout.privileged[rollout.pos] = self._privileged.latest
             active = None if step.size == self.n_envs else step.active
             rollout.record(step.obs, step.starts, step.state, step.decision, step.rewards, step.masks, active)
             if self._signals is not None:
-                self._signals.record(step, explorer)
+                self._signals.record(step, explorer, self._privileged)
 
         self._take_back_states()
+        if self._privileged.size:
+            rollout.privileged = np.zeros((*rollout.rewards.shape, self._privileged.size), np.float32)
         context = {"rollout_buffer": rollout, "n_rollout_steps": rollout.buffer_size}
         for index in range(rollout.buffer_size):
             if self.use_sde and self.sde_sample_freq > 0 and index % self.sde_sample_freq == 0:
@@ -244,7 +256,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 rollout.cut(self.collector.starts)
                 break
             context["n_steps"] = index
-            if not self._take_step(explorer.explore, keep, callback, context)[1]:
+            if not self._take_step(decide, keep, callback, context)[1]:
                 return False
         return True
 
@@ -257,7 +269,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         collector.feed.warn_if_out_of_bounds(rollout.real(rollout.observations))
         rewards *= self.extrinsic_strength
         rewards += self.gamma * rollout.final_values
-        last = collector.obs, collector.fresh_state()
+        last = collector.obs, collector.fresh_state(), self._privileged.read(self.env)
         rollout.compute_returns_and_advantage(explorer.values(*last), collector.starts)
         if not self.extrinsic_strength:  # only the critic's noise is in them
             rollout.advantages = np.zeros_like(rewards)
@@ -276,6 +288,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             self.n_steps, self.n_envs, self.observation_space, self.action_space, network_of(self.policy).layout,
             self.sequence_length, self.device, self.gamma, self.gae_lambda,
         )  # fmt: skip
+        self._privileged = PrivilegedReader(getattr(self.policy, "privileged_size", 0))
         self.clip_range = FloatSchedule(self.clip_range)
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
@@ -350,4 +363,4 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             record("train/ent_coef", objective.ent_coef)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_returns", "_reward_scale", "_backend"]
+        return [*super()._excluded_save_params(), "_returns", "_reward_scale", "_backend", "_privileged"]

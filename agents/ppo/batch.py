@@ -41,6 +41,7 @@ class Minibatch(NamedTuple):
     returns: Rows  # [rows]
     objective: Objective
     signals: Rows = None  # [reward providers, 2, rows]: each one's old values and returns
+    privileged: Rows = None  # [rows, size]: what only the critic reads
     share: float = 1.0  # of the whole minibatch's rows, if other workers hold the rest
 
     def whole_kl(self, approx_kl: float, peers: Peers) -> float:

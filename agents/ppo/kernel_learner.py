@@ -87,9 +87,10 @@ class KernelLearner:
     def _value_loss(self, seen: np.ndarray, batch: Minibatch) -> tuple[np.ndarray, float]:
         """The gradient of what the critic's heads read, and the loss, summed over the task and the reward providers."""
         targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
-        outputs = zip(self._critic.heads(seen, trains=True), targets, strict=True)
+        outputs = zip(self._critic.outputs(seen, batch.privileged, trains=True), targets, strict=True)
         results = [_squared_error(values[:, 0], old, returns, batch.objective) for values, (old, returns) in outputs]
-        return self._critic.heads.backward(d[:, None] for d, _ in results), sum(loss for _, loss in results)
+        d_seen = self._critic.heads.backward(d[:, None] for d, _ in results)[:, : seen.shape[1]]
+        return d_seen, sum(loss for _, loss in results)
 
 
 def _squared_error(

@@ -78,6 +78,7 @@ class Rollout(RecurrentRolloutBuffer):
         self.action_masks: np.ndarray | None = None  # until something is forbidden
         self.final_values = np.zeros(shape, np.float32)  # of the last observation, where a time limit cut an episode
         self.signals: np.ndarray | None = None  # as in a minibatch, by flat index
+        self.privileged: np.ndarray | None = None  # [steps, envs, size], if the critic reads any
         self._state_rows, self._states_kept = np.zeros(shape, np.int64), 1
         self._window_ends = np.zeros(self.n_envs, np.int64)
         self.pos, self.full = 0, False
@@ -187,6 +188,7 @@ class Rollout(RecurrentRolloutBuffer):
                 np.asarray(self.returns.take(rows), np.float32),
                 objective,
                 None if self.signals is None else self.signals.take(rows, axis=2),
+                None if self.privileged is None else _flat(self.privileged).take(rows, axis=0),
             )
 
     def get(self, batch_size: int | None = None) -> Iterator[RecurrentRolloutBufferSamples]:  # type: ignore[override]

@@ -12,6 +12,7 @@ from recall_rl.agents.ppo.rollout import Rollout
 from recall_rl.base.arrays import map_arrays
 from recall_rl.base.moments import moments_of
 from recall_rl.base.protocols import Explorer
+from recall_rl.wrappers.privileged import PrivilegedReader
 from recall_rl.wrappers.rewards.panel import Report, joined, score, train_together
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
 from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
@@ -56,11 +57,12 @@ class RolloutSignals:
         self._latents: list[np.ndarray] = []
         self._cut_short: list[tuple[int, np.ndarray, np.ndarray]] = []
 
-    def record(self, step: Transition, explorer: Explorer) -> None:
+    def record(self, step: Transition, explorer: Explorer, privileged: PrivilegedReader) -> None:
         if np.count_nonzero(rows := step.truncated):
             finals = map_arrays(lambda obs: obs[rows], step.final_obs)
-            self._cut_short.append((len(self._steps), rows, explorer.critic_latent(finals, step.decision.state[rows])))
-        self._latents.append(explorer.critic_latent(step.obs, step.state))
+            latent = explorer.critic_latent(finals, step.decision.state[rows], privileged.read_final(rows))
+            self._cut_short.append((len(self._steps), rows, latent))
+        self._latents.append(explorer.critic_latent(step.obs, step.state, privileged.latest))
         self._steps.append(step.for_providers(self._reader.actions(step.env_actions)))
 
     def abandon(self, rollout: Rollout) -> None:

@@ -49,7 +49,8 @@ class TorchLearner:
 
     def _evaluate(self, batch: Minibatch) -> Evaluation:
         network = self._network
-        outputs = network.run(batch.observations, batch.state, Packed(batch.pieces, self._use_kernels), batch.actions)
+        timeline = Packed(batch.pieces, self._use_kernels)
+        outputs = network.run(batch.observations, batch.state, timeline, batch.actions, privileged=batch.privileged)
         distribution = network.distribution(outputs.seen, batch.masks)
         log_probs = distribution.log_prob(network.sb3_actions(batch.actions))
         signal_values = [head(outputs.critic_latent) for head in self._heads]

@@ -17,7 +17,7 @@ from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.wrappers.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
 from recall_rl.wrappers.self_play.table import Table, check_result, open_tables
-from recall_rl.wrappers.self_play.teams import Lineup, Team, find_teams, team_index
+from recall_rl.wrappers.self_play.teams import Lineup, Side, find_teams, team_index
 
 TABLES = 16  # games in one batch
 LONG_GAME = 10_000  # steps
@@ -73,7 +73,7 @@ def play(
 
 
 class ScriptedPlayer(Player):
-    def __init__(self, team: Team, function: Callable[[Any, np.ndarray], Any]) -> None:
+    def __init__(self, team: Side, function: Callable[[Any, np.ndarray], Any]) -> None:
         super().__init__(team)
         self._function = function
 
@@ -84,7 +84,7 @@ class ScriptedPlayer(Player):
 
 
 def _pairings(
-    agents: Any, teams: tuple[Team, Team], deterministic: bool, rng: np.random.Generator
+    agents: Any, teams: tuple[Side, Side], deterministic: bool, rng: np.random.Generator
 ) -> list[list[Player]]:
     """For each way round that they play, the first agent's player and the second's."""
     if isinstance(agents, Mapping):
@@ -115,7 +115,7 @@ def _open(agent: Any, rng: np.random.Generator) -> Any:
     raise TypeError(f"Expected an Agent, a model, a path, a function or None, not {agent!r:.80}")
 
 
-def _player(agent: Any, team: Team, deterministic: bool) -> Player:
+def _player(agent: Any, team: Side, deterministic: bool) -> Player:
     if not isinstance(agent, Agent):
         return Player(team) if agent is None else ScriptedPlayer(team, agent)
     if reason := misfit(agent, team):

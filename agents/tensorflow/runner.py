@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from recall_rl.agents.tensorflow.graphs import Graph
 from recall_rl.agents.tensorflow.twin import Twin
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.base.protocols import Decision
 
 _NO_SEED = np.zeros(2, np.int64)
@@ -34,12 +34,12 @@ class TensorFlowRunner:
         _check(log_probs)
         return actions, after
 
-    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+    def explore(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, privileged: Rows = None) -> Decision:
         decision = self._explore(*self._twin.inputs(obs, masks), state, _seed())
         _check(decision.log_probs)
         return decision
 
-    def values(self, obs: Arrays, state: np.ndarray) -> np.ndarray:
+    def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         # Needed too seldom to repay the tracing of a graph without the actor.
         return self._explore(*self._twin.inputs(obs, None), state, _NO_SEED).values
 

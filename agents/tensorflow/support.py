@@ -63,6 +63,8 @@ def check_training(model: Any) -> None:
     for name in "reward_providers", "cloning":
         if getattr(model, name, None):
             refuse(name)
+    if getattr(model.policy, "privileged_size", 0):
+        refuse("privileged_size")
     if is_overridden(model, "loss"):
         refuse("a loss of your own")
     optimizer = model.policy.optimizer

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from recall_rl.envs.godot.channel import WAIT_SLICE, Channel, Disconnected, GameFault
-from recall_rl.envs.godot.process import GameProcess
+from recall_rl.envs.process import GameProcess
 
 Result = TypeVar("Result")
 
@@ -46,7 +46,7 @@ class Game:
 
     def launch(self, command: list[str]) -> None:
         try:
-            self._process = GameProcess([*command, f"--port={self.port}"])
+            self._process = GameProcess([*command, f"--port={self.port}"], "godot")
         except OSError as error:
             raise GodotError(
                 f"{self.name} could not be started: {error}. Was it exported for this system and processor?"

@@ -3,7 +3,7 @@
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from recall_rl.wrappers.batched import BatchedVecEnv
+from recall_rl.wrappers.batched import BatchedVecEnv, pending_rows
 from recall_rl.wrappers.feed import Feed
 from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 
@@ -34,7 +34,8 @@ def probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
     sight, running, steps = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0
     lengths: list[int] = []
     while len(lengths) < PROBE_EPISODES and steps < (PROBE_STEPS if lengths else MOST_PROBE_STEPS):
-        steps, running = steps + int(sight.active.sum()), running + sight.active
+        acting = sight.active if (pending := pending_rows(venv)) is None else sight.active & ~pending
+        steps, running = steps + int(acting.sum()), running + acting
         actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
         outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
         sight, dones = outcome.following, outcome.dones

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.wrappers.self_play.table import Table
-from recall_rl.wrappers.self_play.teams import Team
+from recall_rl.wrappers.self_play.teams import Side
 
 Seats = list[tuple[Table, Any]]
 
@@ -14,7 +14,7 @@ Seats = list[tuple[Table, Any]]
 class Player:
     """Plays any number of a team's seats at once, here uniformly over what is allowed."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Side) -> None:
         self.team = team
 
     def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
@@ -28,7 +28,7 @@ class Player:
 class AgentPlayer(Player):
     """An `Agent`, whose own memory it overwrites: each seat's is kept at its table, and goes when the game ends."""
 
-    def __init__(self, team: Team, agent: Any, deterministic: bool = False) -> None:
+    def __init__(self, team: Side, agent: Any, deterministic: bool = False) -> None:
         super().__init__(team)
         self.agent, self._deterministic = agent, deterministic
         self._blank = np.zeros(agent._policy.state_size, np.float32)
@@ -65,7 +65,7 @@ def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Tabl
     return moves
 
 
-def misfit(agent: Any, team: Team) -> str | None:
+def misfit(agent: Any, team: Side) -> str | None:
     """Why the agent cannot play for the team, if it cannot."""
     theirs, ours = agent._policy, team.actions
     if (theirs.actions.branches, theirs.actions.continuous) != (ours.branches, ours.continuous):

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arguments import unknown_name
-from recall_rl.wrappers.self_play.teams import Team
+from recall_rl.wrappers.curriculum.attributes import Attributes
+from recall_rl.wrappers.self_play.teams import Side
 
 RESULTS = ("final_reward", "return")
 _STATE = ("waiting", "left", "observations", "infos", "rewards", "returns", "moved", "memories")
-_RESET, _STEP = ("observations", "infos"), ("observations", "rewards", "terminations", "truncations", "infos")
+RESET, STEP = ("observations", "infos"), ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class Table:
@@ -20,6 +21,7 @@ class Table:
 
     def __init__(self, game: Any, index: int) -> None:
         self.game, self.index, self.is_turn_based = game, index, hasattr(game, "agent_iter")
+        self.attributes = Attributes(game)
         self._clear()
 
     def _clear(self) -> None:
@@ -35,11 +37,12 @@ class Table:
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._clear()
+        self.attributes.draw(seed)
         outcome = self.game.reset(seed=seed, **{"options": options} if options else {})
         if self.is_turn_based:
             self._find_turn()
         else:
-            self.observations, self.infos = map(dict, _checked("reset", outcome, _RESET))
+            self.observations, self.infos = map(dict, checked("reset", outcome, RESET))
             self.waiting = list(self.game.agents)
 
     def step(self, moves: dict[Any, Any]) -> None:
@@ -52,7 +55,7 @@ class Table:
             self.game.step(moves[self.waiting[0]])
             self._find_turn()
             return
-        observations, rewards, terminations, truncations, infos = _checked("step", self.game.step(moves), _STEP)
+        observations, rewards, terminations, truncations, infos = checked("step", self.game.step(moves), STEP)
         self.observations.update(observations)
         self.infos.update(dict.fromkeys(observations, {}) | infos)  # noqa: RUF024
         for seat, reward in rewards.items():
@@ -63,7 +66,7 @@ class Table:
                 self._leave(seat, truncations.get(seat) and not terminations.get(seat))
         self.waiting = [seat for seat in living if seat not in self.left]
 
-    def score(self, team: Team, rival: Team, result: str) -> float | None:
+    def score(self, team: Side, rival: Side, result: str) -> float | None:
         """For `team`, 1 is a win, 0.5 a draw and 0 a loss. None if the game was cut short."""
         if self.waiting or any(self.left.values()):
             return None
@@ -98,12 +101,7 @@ class Table:
             game.step(None)
 
     def _pay(self, seat: Any, reward: Any) -> None:
-        try:
-            amount = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        except (TypeError, ValueError):
-            amount = math.nan
-        if not math.isfinite(amount):
-            raise ValueError(f"Game {self.index} gave {seat!r} the reward {reward!r:.80}, which is not a finite number")
+        amount = reward_of(reward, self.index, seat)
         self.rewards[seat] = self.rewards.get(seat, 0.0) + amount
         self.returns[seat] = self.returns.get(seat, 0.0) + amount
 
@@ -115,7 +113,17 @@ class Table:
         return goes_on
 
 
-def _checked(method: str, outcome: Any, names: tuple[str, ...]) -> Any:
+def reward_of(reward: Any, game: int, seat: Any) -> float:
+    try:
+        amount = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        amount = math.nan
+    if not math.isfinite(amount):
+        raise ValueError(f"Game {game} gave {seat!r} the reward {reward!r:.80}, which is not a finite number")
+    return amount
+
+
+def checked(method: str, outcome: Any, names: tuple[str, ...]) -> Any:
     if isinstance(outcome, tuple | list) and len(outcome) == len(names):
         for part in outcome:
             if type(part) is not dict and not isinstance(part, Mapping):  # the first test is much the quicker
@@ -135,6 +143,10 @@ def _copy(observation: Any) -> Any:
 
 
 def open_tables(make_game: Callable[[], Any], count: int) -> list[Table]:
+    return [Table(game, index) for index, game in enumerate(open_games(make_game, count))]
+
+
+def open_games(make_game: Callable[[], Any], count: int) -> list[Any]:
     if not callable(make_game):
         raise TypeError(
             f"make_game must be a function that returns a new game, such as tictactoe_v3.env, not {make_game!r:.80}"
@@ -144,7 +156,7 @@ def open_tables(make_game: Callable[[], Any], count: int) -> list[Table]:
         raise TypeError(f"make_game must return a PettingZoo game with possible_agents, not {games[0]!r:.80}")
     if len({id(getattr(game, "unwrapped", game)) for game in games}) < count:
         raise ValueError("make_game returned one game twice; each call must build a new one")
-    return [Table(game, index) for index, game in enumerate(games)]
+    return games
 
 
 def check_result(result: str) -> str:

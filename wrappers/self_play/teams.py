@@ -17,7 +17,7 @@ from recall_rl.wrappers.masks import METHOD
 Lineup = Mapping[str, Sequence[Any]]  # PettingZoo's agent ids, by team. Here such an id is called a seat.
 
 
-class Team:
+class Side:
     """Seats that one policy can play."""
 
     def __init__(self, name: str, seats: Sequence[Any], game: Any) -> None:
@@ -67,7 +67,7 @@ def _stack(sensor: Sensor, values: list[Any], envs: Sequence[int]) -> np.ndarray
     return np.array([converted(sensor, value, env) for value, env in zip(values, envs, strict=True)], sensor.dtype)
 
 
-def find_teams(game: Any, lineup: Lineup | None) -> tuple[Team, Team]:
+def find_teams(game: Any, lineup: Lineup | None) -> tuple[Side, Side]:
     """Unless `lineup` says, two seats are two teams, and more are grouped by name: "red_0", "red_1", "blue_0"."""
     seats = list(game.possible_agents)
     if lineup is None:
@@ -77,23 +77,34 @@ def find_teams(game: Any, lineup: Lineup | None) -> tuple[Team, Team]:
     if len(lineup) != 2:
         raise ValueError(
             f"Self-play needs exactly two teams, but this game has {len(lineup)}: {list(lineup)!r:.200}. "
-            "If its agents do form two teams, name them: teams={'red': [...], 'blue': [...]}."
+            "If its agents do form two teams, name them: teams={'red': [...], 'blue': [...]}. "
+            "If they all cooperate, use Team, or on the command line --set team=true."
         )
     listed = [seat for members in lineup.values() for seat in members]
     if len(listed) != len(seats) or any(seat not in listed for seat in seats):
         raise ValueError(f"teams must list each of the game's agents once: {seats!r:.200}, not {listed!r:.200}")
-    first, second = (Team(str(name), members, game) for name, members in lineup.items())
+    first, second = (Side(str(name), members, game) for name, members in lineup.items())
     return first, second
 
 
+def is_one_team(seats: list[Any]) -> bool:
+    """Whether the names show no two sides: they are all alike but for a number, and are not just two."""
+    return len(seats) != 2 and len(_by_name(seats)) == 1
+
+
 def _group_by_name(seats: list[Any]) -> Lineup:
-    groups: dict[str, list[Any]] = {}
-    for seat in seats:
-        groups.setdefault(re.sub(r"[_ -]?\d+$", "", str(seat)), []).append(seat)
+    groups = _by_name(seats)
     return {str(seat): [seat] for seat in seats} if len(seats) == 2 or len(groups) == 1 else groups
 
 
-def team_index(teams: tuple[Team, Team], team: object) -> int:
+def _by_name(seats: list[Any]) -> Lineup:
+    groups: dict[str, list[Any]] = {}
+    for seat in seats:
+        groups.setdefault(re.sub(r"[_ -]?\d+$", "", str(seat)), []).append(seat)
+    return groups
+
+
+def team_index(teams: tuple[Side, Side], team: object) -> int:
     """0 or 1, for a team's name or position."""
     names = [one.name for one in teams]
     if str(team) in names:

@@ -1,7 +1,7 @@
 """A two-team game as a VecEnv."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from recall_rl.wrappers.self_play.match import Match, restore_matches, store_mat
 from recall_rl.wrappers.self_play.players import AgentPlayer, Player, choose_moves, misfit
 from recall_rl.wrappers.self_play.pool import Pool, Snapshot
 from recall_rl.wrappers.self_play.table import Table, check_result, open_tables
-from recall_rl.wrappers.self_play.teams import Lineup, Team, find_teams, team_index
+from recall_rl.wrappers.self_play.teams import Lineup, Side, find_teams, team_index
 
 # Once the learner is out, a game is played on for this many moves at most to find its result. Twice as many moves
 # with no turn for the learner, over any number of games, are an error.
@@ -69,7 +69,7 @@ class SelfPlay(VecEnv):
         self._team = self._teams[self._sides[0]]
         self._league.team = None if team is None else self._team.name
         self._matches: list[Match] = []
-        self._players: dict[tuple[Snapshot | None, Team], Player] = {}
+        self._players: dict[tuple[Snapshot | None, Side], Player] = {}
         self._started = time.time()
         self.spec = SimpleNamespace(id=getattr(game, "metadata", {}).get("name"))  # presets are found by it
         super().__init__(len(self._tables), self._team.observations.space, self._team.actions.space)
@@ -143,6 +143,11 @@ class SelfPlay(VecEnv):
         """Bool [n_envs, choices] for the learner's next moves. True means allowed."""
         infos = [table.infos.get(match.seat, {}) for table, match in zip(self._tables, self._matches, strict=True)]
         return self._team.masks(self._views(), infos)
+
+    def set_parameters(self, samplers: Mapping[str, Any]) -> None:
+        """A curriculum's values for the games to come."""
+        for table in self._tables:
+            table.attributes.choose(samplers)
 
     def close(self) -> None:
         for table in self._tables:

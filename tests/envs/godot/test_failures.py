@@ -11,7 +11,7 @@ import pytest
 from recall_rl import GodotVecEnv
 from recall_rl.envs.godot import game
 from recall_rl.envs.godot.channel import Channel
-from recall_rl.envs.godot.process import find_command
+from recall_rl.envs.process import find_command
 from tests.envs.godot.stand_in import command
 from tests.envs.godot.watch import assert_all_ended, is_running, posix_only, started
 
@@ -188,8 +188,8 @@ def test_a_hung_game_ends_with_a_trainer_that_is_killed(tmp_path, number):
     game = ["sh", "-c", f'sleep 60 & touch "{tmp_path}/$!" "{tmp_path}/$$"; wait']
     code = (
         "import os, signal, time\n"
-        "from recall_rl.envs.godot.process import GameProcess\n"
-        f"game = GameProcess({game!r})\n"
+        "from recall_rl.envs.process import GameProcess\n"
+        f"game = GameProcess({game!r}, 'godot')\n"
         f"while len(os.listdir({str(tmp_path)!r})) < 2: time.sleep(0.01)\n"
         f"os.kill(os.getpid(), signal.{number})"
     )

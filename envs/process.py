@@ -20,7 +20,6 @@ _SYSTEM_SUFFIXES = {"win32": ".exe", "darwin": ".app"}
 _PROCESSOR_SUFFIXES = {"aarch64": ".arm64", "armv7l": ".arm32", "i686": ".x86_32", "riscv64": ".rv64"}
 # It waits for the end of its input, which comes when the trainer dies in any way, and then kills a process group.
 _UNDERTAKER = "/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"'
-_LOG = logging.getLogger("recall_rl.godot")
 
 
 def find_command(env_path: GamePath) -> list[str]:
@@ -67,7 +66,8 @@ def _start_apart(command: list[str], stdin: int, stdout: int) -> subprocess.Pope
 class GameProcess:
     """A game in a process group of its own, so Ctrl-C reaches only the trainer and `stop` reaches any children."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], engine: str) -> None:
+        self._log = logging.getLogger(f"recall_rl.{engine}")
         self._process = _start_apart(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         self._undertaker = None
         if sys.platform != "win32":
@@ -119,4 +119,4 @@ class GameProcess:
             while data := output.readline(1000):
                 if line := data.decode(errors="replace").rstrip():
                     self._last_lines.append(line)
-                    _LOG.debug("[%d] %s", self._process.pid, line)
+                    self._log.debug("[%d] %s", self._process.pid, line)

@@ -1,0 +1,1 @@
+"""Training a live Unity game, over the protocol of ML-Agents."""

@@ -1,0 +1,119 @@
+"""A behaviour's spaces, and its agents' messages as arrays. Keys and shapes are those of its `.demo` files."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from recall_rl.base.arrays import SINGLE, Arrays, unnamed
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.envs.unity.messages import PNG
+from recall_rl.episodes.demos.ml_agents_records import CONTINUOUS, DISCRETE
+from recall_rl.episodes.demos.png import decode_image
+
+
+class BadAgent(ValueError):
+    """What a game said of an agent does not fit its behaviour."""
+
+
+def split_name(full_name: str) -> tuple[str, str]:
+    """The behaviour and the team in a name such as "Striker?team=1"."""
+    name, _, team = full_name.partition("?team=")
+    return name, team or "0"
+
+
+class Controls:
+    """A behaviour's actions."""
+
+    def __init__(self, behaviour: Any) -> None:
+        sizes, old = behaviour.actions, list(behaviour.old_sizes)
+        self._is_old = not (sizes.continuous or sizes.branches)  # before protocol 1.3, a game has one kind only
+        self.continuous, self.branches = sizes.continuous, list(sizes.branches)
+        if self._is_old:
+            self.continuous, self.branches = (sum(old[:1]), []) if behaviour.old_is_continuous else (0, old)
+
+    def space(self) -> spaces.Space:
+        parts: dict[str, spaces.Space] = {}
+        if self.continuous:
+            parts[CONTINUOUS] = spaces.Box(-1, 1, (self.continuous,), np.float32)
+        if self.branches:
+            is_single = len(self.branches) == 1
+            parts[DISCRETE] = spaces.Discrete(self.branches[0]) if is_single else spaces.MultiDiscrete(self.branches)
+        return next(iter(parts.values())) if len(parts) == 1 else spaces.Dict(parts)
+
+    def write(self, message: Any, action: Any) -> None:
+        """`action` is a member of `space()`."""
+        is_hybrid = self.continuous and self.branches
+        values = np.ravel(action[CONTINUOUS] if is_hybrid else action).tolist() if self.continuous else []
+        choices = np.ravel(action[DISCRETE] if is_hybrid else action).tolist() if self.branches else []
+        if (len(values), len(choices)) != (self.continuous, len(self.branches)):
+            raise ValueError(f"The action {action!r:.80} is not one of {self.space()}")
+        self._fill(message, values, choices)
+
+    def write_idle(self, message: Any, agent: Any) -> None:
+        """Zeros, and in each branch the first choice that is allowed."""
+        edges = np.cumsum([0, *self.branches]).tolist()
+        choices = [max(agent.forbidden[edges[i] : edges[i + 1]].find(0), 0) for i in range(len(self.branches))]
+        self._fill(message, [0.0] * self.continuous, choices)
+
+    def _fill(self, message: Any, values: list[float], choices: list[int]) -> None:
+        message.continuous.extend(values)
+        message.discrete.extend(choices)
+        if self._is_old:
+            message.old_values.extend(values + choices)
+
+
+class Behaviour:
+    """The `Reader` of its agents' messages, built from the first of them."""
+
+    def __init__(self, name: str, controls: Controls, agent: Any) -> None:
+        if not agent.sensors or not (controls.continuous or controls.branches):
+            raise BadAgent(f"has a behaviour {name!r} with no {'actions' if agent.sensors else 'sensors'}")
+        self.name, self._forms = name, _forms(agent)
+        names = [sensor.name for sensor in agent.sensors]
+        if len({one for one in names if one and one.isprintable() and "." not in one}) < len(names):
+            names = [f"obs_{index}" for index in range(len(names))]
+        self._keys = names if len(names) > 1 else [SINGLE]
+        boxes = [
+            spaces.Box(0, 255, array.shape, np.uint8)
+            if array.dtype == np.uint8
+            else spaces.Box(-np.inf, np.inf, array.shape, np.float32)
+            for array in self._arrays(agent)
+        ]
+        # From pairs, since a Dict would sort its keys, and an export must number the sensors as the game does.
+        space = spaces.Dict(list(zip(names, boxes, strict=True))) if len(boxes) > 1 else boxes[0]
+        self.observations, self.actions = ObservationSpec(space), ActionSpec(controls.space())
+
+    def stack(self, observations: Sequence[Any], envs: Sequence[int]) -> Arrays:
+        columns = zip(*map(self._arrays, observations), strict=True)
+        return unnamed({key: np.array(column) for key, column in zip(self._keys, columns, strict=True)})
+
+    def masks(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
+        size = self.actions.mask_size
+        rows = [agent.forbidden if len(agent.forbidden) == size else bytes(size) for agent in observations]
+        return np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), size) == 0
+
+    def _arrays(self, agent: Any) -> list[np.ndarray]:
+        if (forms := _forms(agent)) != self._forms:
+            shapes = [[shape for shape, _ in one] for one in (forms, self._forms)]
+            raise BadAgent(f"has a {self.name!r} agent with the sensors {shapes[0]}, where the first had {shapes[1]}")
+        try:
+            return [_array(sensor, shape) for sensor, (shape, _) in zip(agent.sensors, forms, strict=True)]
+        except ValueError as error:
+            raise BadAgent(f"sent an observation of {self.name!r} that cannot be read: {error}") from None
+
+
+def _forms(agent: Any) -> list[tuple[list[int], int]]:
+    return [(sensor.shape[:], sensor.compression) for sensor in agent.sensors]
+
+
+def _array(sensor: Any, shape: list[int]) -> np.ndarray:
+    if sensor.compression == PNG:
+        return decode_image(sensor.png, shape, sensor.mapping[:])
+    data = sensor.floats.data
+    if len(data) != 4 * math.prod(shape):
+        raise ValueError(f"a sensor of shape {tuple(shape)} has {len(data) // 4} values")
+    return np.frombuffer(data, "<f4").reshape(shape)

@@ -1,0 +1,92 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import recall_rl
+from benchmarks.team_games import TIGHTROPE_LESSONS, Passwords, Tightrope
+from recall_rl import Curriculum, SelfPlay, Team
+from recall_rl.wrappers.curriculum.lessons import read_parameters
+from recall_rl.wrappers.curriculum.wrapper import Course
+
+
+def drawn(sampler, count=600):
+    env = Curriculum(Tightrope(), {"length": sampler})
+    env.seed(0)
+    return np.array([(env.reset(), env.get_attr("left")[0])[1] for _ in range(count)])
+
+
+def test_each_reset_sees_a_new_draw():
+    values = drawn({"uniform": [[0, 1], [7, 10]]})
+    assert ((values <= 1) | ((values >= 7) & (values <= 10))).all()
+    assert (values <= 1).mean() == pytest.approx(0.25, abs=0.06)  # by width, as in Unity
+    assert (values == drawn({"uniform": [[0, 1], [7, 10]]})).all()
+    values = drawn({"gaussian": [5, 2]})
+    assert (values.mean(), values.std()) == pytest.approx((5, 2), abs=0.3)
+    assert set(drawn({"choice": [3, 4]}, 30)) == {3, 4}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: gym.vector.SyncVectorEnv([Tightrope] * 2),
+        lambda: Team(Passwords, 1),
+        lambda: SelfPlay(Passwords, 2),
+    ],
+)
+def test_parameters_reach_every_kind_of_env(build):
+    env = Curriculum(build(), {"length": 3})
+    env.reset()
+    assert env.get_attr("length") == [3, 3]
+
+
+def test_lessons_end_as_in_ml_agents():
+    first = {"value": 1, "reward": 0.8, "episodes": 2, "smoothing": True}
+    other = {"value": 1, "progress": 0.5, "episodes": 4}
+    course = Course(read_parameters({"a": {"lessons": [first, {"value": 2}]}, "b": {"lessons": [other, {"value": 2}]}}))
+    course.returns.append(1)
+    assert not course.advance(0.9)  # too few episodes
+    course.returns.extend([0, 0, 1, 1, 1, 1])  # the window is the largest that any lesson names
+    assert not course.advance(0.5)  # smoothed, the reward is 0.75, and the progress is not above its threshold
+    assert course.advance(0.5)
+    assert not course.advance(0.9)  # the episodes start again for all
+    course.returns.extend([0] * 4)
+    assert course.advance(0.9)
+    assert course.numbers == {"a": 1, "b": 1}
+
+
+@pytest.mark.parametrize("build", [lambda: gym.make("CartPole-v1"), lambda: Team(Passwords, 1)])
+def test_a_lesson_may_end_on_progress_and_cut_the_running_episodes(build):
+    lessons = [{"value": 50, "progress": 0.5, "reset": True}, {"value": 40}]
+    env, cuts = Curriculum(build(), {"length": {"lessons": lessons}}), []
+    model = recall_rl.RecurrentPPO("MemoryPolicy", env, n_steps=20, batch_size=20, n_epochs=1, seed=1)
+    model.learn(20 * env.num_envs, lambda names, _: cuts.append(names["transition"].truncated.all()) or True)
+    assert np.flatnonzero(cuts).tolist() == [11 if env.num_envs == 1 else 12]
+    assert env.get_attr("length")[0] == 40
+
+
+def test_a_curriculum_solves_what_the_same_steps_without_one_do_not_and_survives_a_resume(tmp_path):
+    model = recall_rl.make(Tightrope, seed=0, env_parameters=TIGHTROPE_LESSONS).learn(20_000)
+    assert recall_rl.evaluate(model, Tightrope(), 20)[0] > 0.9
+    assert recall_rl.evaluate(recall_rl.make(Tightrope, seed=0).learn(20_000), Tightrope(), 20)[0] < 0.1
+    model.save(tmp_path / "model.zip")
+    env = Curriculum(Tightrope(), TIGHTROPE_LESSONS)
+    recall_rl.load(tmp_path / "model.zip", env).learn(1, lambda *_: False, reset_num_timesteps=False)
+    assert (env.lessons, env.get_attr("length")) == ({"length": 2}, [20])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"lenght": 3}, "Did you mean 'length'"),
+        ({"step": 3}, "public attribute of Tightrope"),
+        ({"length": [1, 2]}, "env_parameters.length must be a finite number"),
+        ({"length": {"uniform": [2, 1]}}, "the low end 2 lies above"),
+        ({"length": {"normal": [2, 1]}}, "Unknown distribution 'normal'"),
+        ({"length": {"lessons": [{"value": 1}, {"value": 2}]}}, r"lessons\[0\] needs either reward or progress"),
+        ({"length": {"lessons": [{"value": 1, "progress": 50}, {"value": 2}]}}, "at most 1"),
+        ({"length": {"lessons": [{"value": 1, "reward": 1}]}}, "last lesson"),
+    ],
+)
+def test_mistakes_are_named(parameters, message):
+    with pytest.raises(ValueError, match=message):
+        Curriculum(Tightrope(), parameters)

@@ -1,0 +1,1 @@
+"""Env parameters that are sampled, or move through lessons."""
