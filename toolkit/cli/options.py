@@ -25,15 +25,15 @@ def _strength(text: str) -> Any:
 Env = Annotated[
     str | None,
     argument(
-        "A Gymnasium id, module:Id or module:Class; a PettingZoo id or module for self-play; a Godot game, or "
-        "godot-editor. Optional if a config names one.",
+        "A Gymnasium id, module:Id or module:Class; a PettingZoo id or module; a Godot or Unity game, "
+        "godot-editor or unity-editor. Optional if a config names one.",
         "ENV",
     ),
 ]
 Algo = Annotated[str | None, option("The algorithm; ppo by default.", "ppo|sac")]
 Core = Annotated[str | None, option("The memory: lstm, gru, rnn, linear, attention or none.", "NAME")]
 ConfigFile = Annotated[Path | None, option("A Recall config or an ML-Agents trainer file.", "FILE", "--config")]
-Behavior = Annotated[str | None, option("Which behaviour of an ML-Agents file to use.", "NAME")]
+Behavior = Annotated[str | None, option("Which behaviour of an ML-Agents file or a Unity game to use.", "NAME")]
 Steps = Annotated[str | None, option("The total to reach, as 500000 or 5e5; by default the preset's budget.", "N")]
 InitFrom = Annotated[str | None, option("Start from the weights of a checkpoint or run folder.", "PATH")]
 CheckpointEvery = Annotated[str | None, option("Steps between checkpoints; by default a tenth of the run.", "N")]

@@ -91,7 +91,7 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
     steps = sum(episode.length for episode in episodes)
     say(f"Recorded {len(episodes):,} episodes ({steps:,} steps, mean return {number(mean)}) in {out}")
     _say_if_cut(play, sum(one.length == cut.steps and bool(one.truncated[-1]) for one in episodes), cut.steps)
-    if kind_of(config["env"]) == "pettingzoo":
+    if kind_of(config["env"]) == "pettingzoo" and not config.get("team"):
         notice("Every other agent moved at random.")
 
 

@@ -7,7 +7,7 @@ from recall_rl.cli.output import notice
 from recall_rl.config.layers import Config, assignments, layered, paths_of, read_config, read_value
 from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
-from recall_rl.runs.env_names import check_is_env, check_named_by_file
+from recall_rl.runs.env_names import check_is_env, check_named_by_file, kind_of
 from recall_rl.runs.folder import find_model
 
 
@@ -38,6 +38,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
             notice(text)
         if "env" in file and not (flags | overrides).get("env"):
             check_named_by_file(file["env"], given["config"], f"recall {command}")
+    elif given["behavior"] is not None and kind_of(flags.get("env") or "") == "unity":
+        flags["unity"] = {"behavior": given["behavior"]}
     elif given["behavior"] is not None:
         raise ValueError("--behavior picks from an ML-Agents file, so it needs --config")
     return [{"algo": algo} if algo else {}, file, flags, overrides]

@@ -15,7 +15,7 @@ from recall_rl.cli.output import notice, one_line, say, write
 from recall_rl.cli.request import read_layers, requested_config, require_env
 from recall_rl.cli.signals import StopSignals
 from recall_rl.config.layers import Config, value_text
-from recall_rl.runs.env_names import EDITOR, short_name
+from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, short_name
 from recall_rl.runs.folder import locked
 from recall_rl.runs.reports import number
 from recall_rl.sweeps.cluster import RayWorkers
@@ -41,7 +41,7 @@ def run_sweep(
     def complete(own: Config) -> Config:
         # One thread, since a sum split over more can round differently, and the machines may differ.
         config = requested_config({"threads": 1}, *layers, own)
-        if require_env(config, "sweep") == EDITOR:
+        if require_env(config, "sweep") in (EDITOR, UNITY_EDITOR):
             raise ValueError("A sweep cannot press Play for each run. Export the game.")
         return {"threads": 1} | config
 

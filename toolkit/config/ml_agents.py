@@ -15,12 +15,19 @@ from recall_rl.config.ml_agents_layouts import (
     with_current_names,
 )
 from recall_rl.config.ml_agents_leniency import as_ml_agents_reads
+from recall_rl.config.ml_agents_parameters import ParameterReader
 from recall_rl.config.schema import BLOCKS
-from recall_rl.config.trees import flattened
 
 # Where ML-Agents' linear schedules end.
 _LAST_LEARNING_RATE, _LAST_BETA, _LAST_EPSILON = 1e-10, 1e-5, 0.1
-_UNITY = "Recall does not run Unity"
+_GAME_SETTINGS = {
+    "num_envs": "n_parallel",
+    "num_areas": "num_areas",
+    "base_port": "port",
+    "timeout_wait": "timeout",
+    "time_scale": "time_scale",
+    "no_graphics": "no_graphics",
+}
 _NETWORK_REASONS = {
     "vis_encode_type": "the encoder follows from the size of each image",
     "goal_conditioning_type": "goals are ordinary observations",
@@ -49,7 +56,9 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
         given = as_ml_agents_reads(theirs.TRAINERS[algo], behavior.hyperparameters, oddities, "hyperparameters.")
         trainer = theirs.TRAINERS[algo].read(given, "hyperparameters")
         config: dict[str, Any] = (
-            {"algo": algo} | _run(behavior, unused) | _network(behavior.network_settings, trainer, unused)
+            {"algo": "ppo" if algo == "poca" else algo}
+            | _run(behavior, unused)
+            | _network(behavior.network_settings, trainer, unused)
         )
     except ValueError as error:
         raise ValueError(f"behaviour {name}: {error}") from None
@@ -59,6 +68,12 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
     else:
         config |= _sac(trainer, unused)
     config |= _signals(behavior.reward_signals, unused) | _teachers(behavior, unused) | _whole_file(file, unused)
+    config |= _game(file, name, behavior, unused)
+    if parameters := ParameterReader(name, unused, oddities).read(file.environment_parameters):
+        config["env_parameters"] = parameters
+    if algo == "poca":
+        config |= {} if behavior.self_play else {"team": True}
+        oddities.append("poca becomes PPO with a critic that sees the team. It has no counterfactual baseline.")
     providers = config.get("reward_providers", {})
     for provider, part in providers.items() if algo == "sac" else ():
         if part["gamma"] != config["gamma"]:
@@ -187,7 +202,6 @@ def _teachers(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
         _note(cloning, "behavioral_cloning.", reasons, unused)
         config["cloning"] = {"demos": cloning.demo_path, "strength": cloning.strength, "steps": max(cloning.steps, 0)}
     if self_play := behavior.self_play:
-        _note(self_play, "self_play.", {"team_change": "one policy plays every side; see train_teams"}, unused)
         config["self_play"] = self_play.model_dump(exclude={"team_change"}) | {
             # Beyond these bounds, ML-Agents does what it does at them.
             "save_steps": max(self_play.save_steps, 1),
@@ -206,17 +220,34 @@ def _whole_file(file: theirs.File, unused: Unused) -> dict[str, Any]:
         config["seed"] = envs.seed
     if file.torch_settings.device:
         config["device"] = str(file.torch_settings.device)
-    for_unity = [name for name in theirs.EnvSettings.model_fields if name not in ("num_envs", "num_areas", "seed")]
-    _note(envs, "env_settings.", dict.fromkeys(for_unity, _UNITY), unused)
-    _note(file.engine_settings, "engine_settings.", dict.fromkeys(theirs.EngineSettings.model_fields, _UNITY), unused)
     flags = dict.fromkeys(theirs.CheckpointSettings.model_fields, "use --out, --resume, --force and --init-from")
     _note(file.checkpoint_settings, "checkpoint_settings.", flags, unused)
     _note(file, "", {"debug": "set RECALL_DEBUG=1 for tracebacks"}, unused)
-    for name, value in file.environment_parameters.items():
-        is_curriculum = isinstance(value, dict) and any(key.startswith("curriculum") for key in flattened(value))
-        what = "Recall has no curriculum" if is_curriculum else "they travel through Unity's side channel"
-        unused[f"environment_parameters.{name}"] = f"{what}; give fixed values with --env-arg"
     return config
+
+
+def _game(file: theirs.File, name: str, behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+    """The settings that take effect if the env is a Unity game."""
+    envs, engine = file.env_settings, file.engine_settings
+    given = envs.given() | engine.given()
+    game = {ours: given[key] for key, ours in _GAME_SETTINGS.items() if key in given}
+    if name != "default":
+        game["behavior"] = name
+    if given.keys() & {"width", "height"}:
+        game["resolution"] = [engine.width, engine.height]
+    if behavior.self_play is None:
+        game["self_play"] = False
+    elif behavior.self_play.team_change is not None:
+        game["team_change"] = max(behavior.self_play.team_change, 1)
+    restarts = "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s"
+    reasons = dict.fromkeys(restarts, "a game that fails ends the run, and --resume continues it")
+    reasons |= dict.fromkeys(("env_path", "env_args"), "a config starts no program, so type the build as ENV")
+    _note(envs, "env_settings.", reasons, unused)
+    reasons = dict.fromkeys(
+        ("quality_level", "target_frame_rate", "capture_frame_rate"), "ML-Agents' defaults are used"
+    )
+    _note(engine, "engine_settings.", reasons | {"no_graphics_monitor": "all games run alike"}, unused)
+    return {"unity": game}
 
 
 def _note(block: Block, where: str, reasons: dict[str, str], unused: Unused) -> None:

@@ -11,14 +11,10 @@ from recall_rl.config.trees import merged, without_nulls
 # The dotted name of each setting that has no effect, and the reason.
 Unused = dict[str, str]
 
-_REFUSED = {
-    "poca": "POCA trains cooperating groups with a shared critic, which Recall does not have. With trainer_type: ppo, "
-    "each agent learns from its own reward.",
-    **dict.fromkeys(
-        ("offline_bc", "online_bc", "imitation"),
-        "it only clones demonstrations. Use ppo with a behavioral_cloning block, or `pretrain` in Python.",
-    ),
-}
+_REFUSED = dict.fromkeys(
+    ("offline_bc", "online_bc", "imitation"),
+    "it only clones demonstrations. Use ppo with a behavioral_cloning block, or `pretrain` in Python.",
+)
 _HYPERPARAMETERS = schema.PPO.model_fields.keys() | schema.SAC.model_fields.keys()
 _NETWORK = {"normalize", "hidden_units", "num_layers", "vis_encode_type"}
 _OLD_CURIOSITY = {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"}

@@ -98,7 +98,7 @@ class Cloning(Lenient):
 
 class SelfPlay(Lenient):
     save_steps: Integer = 20000
-    team_change: Any = None
+    team_change: Integer | None = None
     swap_steps: Integer = 2000
     window: Positive = 10
     play_against_latest_model_ratio: Number = 0.5
@@ -129,21 +129,21 @@ class EnvSettings(Block):
     seed: Integer = -1
     env_path: Any = None
     env_args: Any = None
-    base_port: Any = None
-    timeout_wait: Any = None
+    base_port: Positive = 5005
+    timeout_wait: Interval = 60
     max_lifetime_restarts: Any = None
     restarts_rate_limit_n: Any = None
     restarts_rate_limit_period_s: Any = None
 
 
 class EngineSettings(Block):
-    width: Any = None
-    height: Any = None
+    width: Positive = 84
+    height: Positive = 84
     quality_level: Any = None
-    time_scale: Any = None
+    time_scale: Interval = 20
     target_frame_rate: Any = None
     capture_frame_rate: Any = None
-    no_graphics: Any = None
+    no_graphics: bool = False
     no_graphics_monitor: Any = None
 
 
@@ -173,4 +173,4 @@ class File(Block):
     debug: Any = False
 
 
-TRAINERS: dict[str, type[PPO | SAC]] = {"ppo": PPO, "sac": SAC}
+TRAINERS: dict[str, type[PPO | SAC]] = {"ppo": PPO, "sac": SAC, "poca": PPO}

@@ -1,11 +1,12 @@
 """Every setting of a run config. Values are plain data, and a name can only pick from a list, so nothing runs code."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathText, Positive, Share, one_of
+from recall_rl.wrappers.curriculum.lessons import read_parameters
 
 VERSION = 1
 # Classes of torch.nn and torch.optim.
@@ -89,6 +90,7 @@ class _Policy(Block):
 class PPOPolicy(_Policy):
     shared_lstm: bool | None = None
     enable_critic_lstm: bool | None = None
+    privileged_size: Count | None = None
     ortho_init: bool | None = None
     full_std: bool | None = None
     squash_output: bool | None = None
@@ -142,6 +144,26 @@ class SelfPlay(Block):
     teams: dict[str, list[str]] | None = None
 
 
+class Unity(Block):
+    """What a trainer file of ML-Agents says of its game. Any other env passes over it."""
+
+    behavior: str | None = None
+    n_parallel: Positive | None = None
+    num_areas: Positive | None = None
+    port: Positive | None = None
+    timeout: Annotated[Number, Field(gt=0)] | None = None
+    time_scale: Annotated[Number, Field(gt=0)] | None = None
+    no_graphics: bool | None = None
+    resolution: list[Positive] | None = None
+    self_play: Literal[False] | None = None  # both of two teams learn
+    team_change: Positive | None = None
+
+
+def _parameters(value: dict[str, Any]) -> dict[str, Any]:
+    read_parameters(value)
+    return value
+
+
 class Run(Block):
     """What the command itself reads. The rest goes to the algorithm's constructor."""
 
@@ -169,6 +191,10 @@ class Run(Block):
     reward_providers: Providers | None = None
     cloning: Annotated[Cloning | None, Switch] = None
     self_play: SelfPlay | None = None
+    team: bool | None = None
+    credit_after_death: bool | None = None
+    env_parameters: Annotated[dict[str, Any], AfterValidator(_parameters)] | None = None
+    unity: Unity | None = None
     from_python: list[str] | None = None  # settings that `recall_rl.train` was given as objects
 
 

@@ -24,7 +24,7 @@ from recall_rl.diagnosis.memory import memory_use
 from recall_rl.diagnosis.recording import Recording
 from recall_rl.diagnosis.report import Diagnosis
 from recall_rl.diagnosis.stored import best_checkpoint, threshold_of
-from recall_rl.runs.env_names import kind_of
+from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.environments import Cut, is_ready, open_envs
 from recall_rl.runs.folder import RunFolder, find_model
 from recall_rl.runs.given import check_given, name_and_arguments
@@ -129,7 +129,7 @@ class _Arena:
     ) -> None:
         self._config, self._given, self._n_envs, self._cut = config, given, n_envs, cut
         self._seed, self._seconds = seed, seconds
-        self._is_game = given is None and kind_of(config["env"]) == "godot"  # which would restart for each seed
+        self._is_game = given is None and is_engine(config["env"])  # which would restart for each seed
         self._envs = cleanup.enter_context(contextlib.ExitStack())
         self.venv = self._open()
         self._deadline = time.monotonic() + seconds

@@ -9,7 +9,8 @@ from typing import Literal
 
 import gymnasium as gym
 
-EDITOR = "godot-editor"
+EDITOR, UNITY_EDITOR = "godot-editor", "unity-editor"
+UNITY = "unity:"  # before a program, it says that this is a Unity game
 _GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".arm32", ".rv64", ".exe", ".app", ".godot")
 _ID = re.compile(r"(?:[\w.]+:)?(?:[\w-]+/)?[\w.-]+?-v\d+")
 # In PettingZoo's registry: one of its own games, or one that a module registers, spelt with _v.
@@ -24,9 +25,11 @@ KNOWN_MODULES = re.compile(
 )
 
 
-def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot"]:
+def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot", "unity"]:
     if is_unnamed(env):
         return "gymnasium"
+    if _is_unity(env):
+        return "unity"
     if _is_game_id(env):
         return "pettingzoo"
     if env == EDITOR or env.lower().rstrip("/\\").endswith(_GAME_SUFFIXES):
@@ -39,6 +42,22 @@ def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot"]:
     if not is_path and all(part.isidentifier() for part in env.split(".")):
         return "pettingzoo" if "." in env or Path(f"{env}.py").is_file() else "gymnasium"
     return "godot" if is_path or re.search(r"[\s/\\]", env) else "gymnasium"
+
+
+def is_engine(env: str) -> bool:
+    """Whether it is a game that runs in a process of its own, and decides its number of envs itself."""
+    return kind_of(env) in ("godot", "unity")
+
+
+def _is_unity(env: str) -> bool:
+    """A build is known by the folder of data that Unity puts beside it, or on macOS inside it."""
+    if env == UNITY_EDITOR or (env.startswith(UNITY) and not _ID.fullmatch(env)):
+        return True
+    for path in () if env in gym.registry else (env, env.partition(" -")[0]):  # perhaps with arguments
+        stem = re.sub(r"\.(x86_64|arm64|exe|app)$", "", os.path.expanduser(path).rstrip("/\\"))
+        if os.path.isdir(f"{stem}_Data") or os.path.isdir(f"{stem}.app/Contents/Resources/Data"):
+            return True
+    return False
 
 
 def is_unnamed(env: str) -> bool:
@@ -63,7 +82,9 @@ def _is_game_id(env: str) -> bool:
 def needs_naming(env: str) -> bool:
     """A file may pick among installed envs. Only the command line may name a module to import or a program to run."""
     is_registered = (kind_of(env) == "gymnasium" or game_id(env) is not None) and ":" not in env
-    is_harmless = (is_registered or KNOWN_MODULES.fullmatch(env) or env == EDITOR) and not is_unnamed(env)
+    is_harmless = (is_registered or KNOWN_MODULES.fullmatch(env) or env in (EDITOR, UNITY_EDITOR)) and not is_unnamed(
+        env
+    )
     # Shimmy's two compatibility ids import whatever their arguments name.
     return not is_harmless or bool(re.search(r"GymV\d+Environment", env))
 
@@ -76,7 +97,7 @@ def check_named_by_file(env: str, file: Path, how: str) -> None:
             f"The env of {file.parent} was given in Python, as {env[1:-1]:.200}, and has no id. "
             f"Name it with {how} module:Id, or {how} module:Name for a class or function."
         )
-    effect = "start a program" if kind_of(env) == "godot" else "import a module"
+    effect = "start a program" if is_engine(env) else "import a module"
     raise ValueError(
         f"{file} names the env {env!r:.200}, which would {effect}, and a config never runs code. "
         f"If you trust it, name it yourself: {how} {shlex.quote(env)}"
@@ -90,7 +111,7 @@ def is_same_env(first: str, second: str) -> bool:
     """
     if first and second and (is_unnamed(first) or is_unnamed(second)):
         return True
-    return kind_of(first) == kind_of(second) == "godot" or _bare(first) == _bare(second)
+    return (is_engine(first) and kind_of(first) == kind_of(second)) or _bare(first) == _bare(second)
 
 
 def _bare(env: str) -> str:
@@ -103,7 +124,8 @@ def free_settings(env: str) -> set[str]:
     """What may change when a run on this env is resumed."""
     free = {"steps", "save_replay_buffer", *BOOKKEEPING}
     of_games = "speedup", "show_window", "port", "timeout", "connect_timeout", "n_parallel"
-    return free | {f"env_kwargs.{name}" for name in of_games if kind_of(env) == "godot"}
+    names = (*of_games, "time_scale", "no_graphics", "resolution", "num_areas", "max_agents") if is_engine(env) else ()
+    return free | {f"{block}.{name}" for block in ("env_kwargs", "unity") for name in names}
 
 
 def check_is_env(env: str) -> None:
@@ -124,8 +146,9 @@ def check_is_env(env: str) -> None:
 
 def game_command(env: str) -> list[str] | None:
     """A path, or a program and its arguments. None is the editor."""
-    if env == EDITOR:
+    if env in (EDITOR, UNITY_EDITOR):
         return None
+    env = env.removeprefix(UNITY)
     if any(os.path.exists(os.path.expanduser(env) + suffix) for suffix in ("", *_GAME_SUFFIXES)):
         return [env]
     return shlex.split(env.replace("\\", "/") if os.name == "nt" else env)
@@ -134,8 +157,8 @@ def game_command(env: str) -> list[str] | None:
 def short_name(env: str) -> str:
     """Fit for a folder's name."""
     kind = kind_of(env)
-    if kind == "godot":
-        words = game_command(env) or [EDITOR]
+    if is_engine(env):
+        words = game_command(env) or [env]
         has_project = "--path" in words[:-1]
         name = Path(words[words.index("--path") + 1]).resolve().name if has_project else Path(words[0]).stem
     elif game_id(env) is not None:

@@ -19,9 +19,11 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.builder import env_factory
 from recall_rl.config.layers import Config
 from recall_rl.envs.godot.vec_env import GodotVecEnv
-from recall_rl.runs.env_names import KNOWN_MODULES, game_command, game_id, kind_of
+from recall_rl.runs.env_names import KNOWN_MODULES, game_command, game_id, is_engine, kind_of
+from recall_rl.runs.games import open_pettingzoo, open_unity
+from recall_rl.wrappers.curriculum.lessons import last_lessons
+from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.previous_reward import PreviousReward
-from recall_rl.wrappers.self_play.vec_env import SelfPlay
 from recall_rl.wrappers.serial import SerialVecEnv, as_env, monitored
 from recall_rl.wrappers.vectorize import vectorize
 from recall_rl.wrappers.workers import build_envs
@@ -38,7 +40,19 @@ class Cut(NamedTuple):
 
 
 def open_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None) -> VecEnv:
-    """A Godot game decides its number of envs itself.
+    """Envs to play in, with each env parameter at its last lesson. The arguments are those of `open_bare_envs`."""
+    venv = open_bare_envs(config, n_envs, cut, given)
+    if is_ready(given) or "env_parameters" not in config:
+        return venv
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(venv.close)
+        venv = Curriculum(venv, last_lessons(config["env_parameters"]))
+        on_failure.pop_all()
+    return venv
+
+
+def open_bare_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None) -> VecEnv:
+    """A Godot or Unity game decides its number of envs itself, and a team has one for each member of each game.
 
     :param given: A class, a function or a ready env, in place of the config's name.
     """
@@ -49,13 +63,12 @@ def open_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given:
     if kind == "gymnasium":
         return _copies(gym_factory(config, given), n_envs or 1, config.get("env_workers"), cut)
     if config.get("env_workers"):
-        raise ValueError("env_workers works only with Gymnasium envs. A Godot game takes --env-arg n_parallel=N.")
+        raise ValueError("env_workers works only with Gymnasium envs. An engine's game takes --env-arg n_parallel=N.")
     if config.get("previous_reward"):
         raise ValueError("previous_reward works only with Gymnasium envs")
     if kind == "godot":
         return VecMonitor(_godot(name, kwargs, config.get("seed")))
-    options = config.get("self_play", {}) | ({"n_envs": n_envs} if n_envs else {})
-    return SelfPlay(_game_factory(name, kwargs), **options)
+    return open_unity(config) if kind == "unity" else open_pettingzoo(config, _game_factory(name, kwargs), n_envs)
 
 
 def is_ready(env: Any) -> bool:
@@ -75,7 +88,7 @@ def ready_env(config: Config, env: Any) -> Any:
 
 def loaded_kind(name: str) -> str:
     """Only once a module has been imported is it known which registry it fills."""
-    if kind_of(name) != "godot" and ":" in name:
+    if not is_engine(name) and ":" in name:
         _import(name)
     return kind_of(name)
 

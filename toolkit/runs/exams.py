@@ -12,11 +12,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.agents.checkpoints.modules import env_modules
 from recall_rl.agents.checkpoints.saving import save_model
 from recall_rl.config.layers import Config
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
-from recall_rl.runs.env_names import kind_of
+from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.environments import Cut, is_ready, open_envs
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.order import Order
@@ -24,7 +25,6 @@ from recall_rl.runs.playing import AgentPlayer, Budget, Played, RandomPlayer, pl
 from recall_rl.runs.progress import EVAL_LENGTH, EVAL_RETURN
 from recall_rl.runs.reports import Reporter, number, recent_returns
 from recall_rl.runs.scoring import check_fit, cut_for, score_of
-from recall_rl.wrappers.self_play.vec_env import SelfPlay
 
 MOST_EPISODES, FEWEST_EPISODES, PERIODIC_EPISODES = 100, 10, 20
 MOST_ENVS = 16
@@ -46,7 +46,7 @@ class Examiner:
     ) -> None:
         self._model, self._folder, self._config, self._order = model, folder, config, order
         self._should_stop, self._seed = should_stop, (config["seed"] + _SEED_OFFSET) % 2**31
-        self._can_build = not is_ready(order.env) and (order.env is not None or kind_of(config["env"]) != "godot")
+        self._can_build = not is_ready(order.env) and (order.env is not None or not is_engine(config["env"]))
         self._began = self._examined_at = time.monotonic()
         self._eval_envs: VecEnv | None = None
         self.random: Played | None = None
@@ -119,7 +119,7 @@ class Examiner:
     def final_score(self, reporter: Reporter) -> dict[str, Any] | None:
         """On fresh episodes, which by default take about as many steps and seconds as the training at most."""
         model, episodes = self._model, self._config.get("eval_episodes")
-        if episodes is None and not isinstance(model.env.unwrapped, GodotVecEnv):
+        if episodes is None and not (isinstance(model.env.unwrapped, GodotVecEnv) or is_engine(self._config["env"])):
             lengths = [episode["l"] for episode in model.ep_info_buffer]
             affordable = model.num_timesteps * len(lengths) // max(1, sum(lengths))
             episodes = int(min(MOST_EPISODES, max(FEWEST_EPISODES, affordable)))
@@ -173,7 +173,7 @@ class Examiner:
 
     def _is_in_league(self) -> bool:
         """Games in the training env count towards the ratings, and are not against random moves."""
-        return isinstance(self._model.env.unwrapped, SelfPlay)
+        return "Module:SelfPlay" in env_modules(self._model.env)
 
     def _best_so_far(self, measure: str) -> float:
         try:

@@ -13,17 +13,20 @@ from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.presets.settings import as_argument
-from recall_rl.runs.env_names import kind_of
-from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_envs
+from recall_rl.runs.env_names import is_engine, kind_of
+from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_bare_envs
+from recall_rl.runs.games import with_curriculum
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.wrappers.attaching import attach
+from recall_rl.wrappers.team import Team
 
 PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
 MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 # Together they mark a config that a run has written: nobody sets all of these by hand.
 _ONLY_IN_RESOLVED = {"seed", "policy", "device", "use_kernels", "use_sde", "sde_sample_freq", "extrinsic_strength"}
+_NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
 _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
@@ -40,6 +43,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
         local = merged(local, nested(key, order.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
     chosen = _plan(config, order, cleanup)
+    chosen.env, config = with_curriculum(chosen.env, config)
     if config.keys() >= _ONLY_IN_RESOLVED:
         chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
     resolved = _resolved(config, chosen)
@@ -59,9 +63,13 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
 
 def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
     kind, n_envs = "gymnasium" if order.env is not None else loaded_kind(config["env"]), config.get("n_envs")
-    if "self_play" in config and kind != "pettingzoo":
+    if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
-    if n_envs is None and "rollout_size" in config and kind != "godot" and not is_ready(order.env):
+    if kind == "unity" and config.get("unity", {}).keys() & {"n_parallel", "num_areas"}:
+        n_envs = None  # a trainer file's count of games and areas, which is not that of their agents
+    elif kind != "unity" and (idle := sorted(config.get("unity", {}).keys() - _NOT_ONLY_FOR_UNITY)):
+        warnings.warn(f"{', '.join(idle)}: no effect, as {config['env']} is not a Unity game.", stacklevel=1)
+    if n_envs is None and "rollout_size" in config and kind not in ("godot", "unity") and not is_ready(order.env):
         # Each env's share should hold a window.
         n_envs = max(
             1,
@@ -69,9 +77,10 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
             min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)),
         )
     is_built_by_plan = kind == "gymnasium" and not is_ready(order.env)
-    env: Any = gym_factory(config, order.env) if is_built_by_plan else open_envs(config, n_envs, given=order.env)
+    env: Any = gym_factory(config, order.env) if is_built_by_plan else open_bare_envs(config, n_envs, given=order.env)
     if kind != "gymnasium":
         cleanup.callback(env.close)
+        n_envs = None if isinstance(env, Team) else n_envs  # it counted games
         if n_envs not in (None, env.num_envs):
             raise ValueError(
                 f"n_envs is {n_envs}, but the game has {env.num_envs} agents. "
@@ -124,8 +133,13 @@ def _resolved(config: Config, chosen: Plan) -> Config:
     resolved.setdefault("memory_horizon", chosen.settings["policy_kwargs"].get("memory_horizon"))
     if config["algo"] == "sac":
         resolved.setdefault("save_replay_buffer", True)
-    if kind_of(config["env"]) != "godot":
+    base = chosen.env.unwrapped
+    if isinstance(base, Team) and kind_of(config["env"]) == "pettingzoo":
+        resolved |= {"team": True, "n_envs": len(base.games)}
+    elif not is_engine(config["env"]):
         resolved["n_envs"] = chosen.env.num_envs
+    if kind_of(config["env"]) != "unity":
+        resolved.pop("unity", None)
     return resolved
 
 

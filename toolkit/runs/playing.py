@@ -14,10 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.evaluation import evaluate
+from recall_rl.agents.evaluation import evaluate, memory_held
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.runs.environments import WAS_CUT
+from recall_rl.wrappers.batched import pending_rows
 
 _MONITOR_ROUNDING = 1e-6
 
@@ -117,7 +118,7 @@ def play(
     :param watch: Called before each step, with the number of episodes so far.
     :param on_reward: Called with an env's index and its reward.
     """
-    match = _Match(player, venv.num_envs, budget, watch, on_reward)
+    match = _Match(player, venv, budget, watch, on_reward)
     with generators_kept(), _unnormalized(venv):
         if seed is not None:
             set_random_seed(seed)
@@ -140,12 +141,13 @@ class _Match:
     def __init__(
         self,
         player: Player,
-        n_envs: int,
+        venv: VecEnv,
         budget: Budget,
         watch: Callable[[int], None] | None,
         on_reward: Callable[[int, float], None] | None,
     ) -> None:
         self._player, self._budget, self._watch, self._on_reward = player, budget, watch, on_reward
+        self._venv, n_envs = venv, venv.num_envs
         self.played = Played(n_envs)
         self._ages = np.zeros(n_envs, np.int64)
         self._running = [[0.0, 0] for _ in range(n_envs)]  # each env's return and length so far
@@ -170,8 +172,10 @@ class _Match:
         if self._watch is not None:
             self._watch(len(played.endings))
         self._ages[np.asarray(episode_start, np.bool_)] = 0
-        actions = self._player.act(obs, action_masks, self._ages)
-        self._ages += 1
+        player, pending = self._player, pending_rows(self._venv)
+        with memory_held(player.agent, self._venv) if isinstance(player, AgentPlayer) else contextlib.nullcontext():
+            actions = player.act(obs, action_masks, self._ages)
+        self._ages += 1 if pending is None else ~pending
         self._acted_at = time.monotonic()
         if not played.steps:  # only now, as the first action may wait for the compiler
             self._began, self._round_began = self._acted_at, (self._acted_at, 0)

@@ -13,9 +13,10 @@ from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
 from recall_rl.presets.settings import as_argument
-from recall_rl.runs.env_names import free_settings, is_same_env, kind_of
-from recall_rl.runs.environments import is_ready, open_envs
+from recall_rl.runs.env_names import free_settings, is_engine, is_same_env
+from recall_rl.runs.environments import is_ready, open_bare_envs
 from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.games import with_curriculum
 from recall_rl.runs.models import from_totals
 from recall_rl.runs.order import Order
 
@@ -26,10 +27,12 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     for name in "env", "algo", "steps", "seed":
         if name not in stored:
             raise ValueError(f"Cannot resume: {folder.config} has lost its {name}")
+    if "unity" in requested and "unity" not in stored:  # a trainer file, whose parts for Unity have had no effect
+        requested = {key: value for key, value in requested.items() if key not in ("unity", "env_parameters")}
     free = free_settings(stored["env"])
     if is_same_env(stored["env"], requested.get("env", "")):
         free |= {"env"}
-        if kind_of(stored["env"]) == "godot" and requested["env"] != stored["env"]:
+        if is_engine(stored["env"]) and requested["env"] != stored["env"]:
             warnings.warn(
                 f"{folder.path} was trained on {stored['env']}, and goes on with {requested['env']}.", stacklevel=1
             )
@@ -50,9 +53,10 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
 
 def load_model(folder: RunFolder, config: Config, order: Order, cleanup: contextlib.ExitStack) -> Any:
     """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
-    venv = open_envs(config, config.get("n_envs"), given=order.env)
+    venv = open_bare_envs(config, config.get("n_envs"), given=order.env)
     if not is_ready(order.env):
         cleanup.callback(venv.close)
+    venv, _ = with_curriculum(venv, config)
     functions: dict[str, Any] = {name: value for name, value in order.objects.items() if inspect.isfunction(value)}
     if isinstance(ramp := config.get("ent_coef"), dict):  # the first release's checkpoints hold only its latest value
         functions["ent_coef"] = as_argument("ent_coef", ramp)

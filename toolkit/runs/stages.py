@@ -10,6 +10,8 @@ from recall_rl.runs.env_names import EDITOR, check_named_by_file, is_same_env, k
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.progress import MEAN_LENGTH
 
+_WATCHED_UNITY = {"n_parallel": 1, "time_scale": 1, "no_graphics": False, "resolution": [1280, 720]}
+
 
 def stage_for(model: Path, env: str | None, env_kwargs: dict[str, Any], is_watched: bool = False) -> Config:
     """The env's config: that of the model's run, unless `env` names another."""
@@ -20,11 +22,14 @@ def stage_for(model: Path, env: str | None, env_kwargs: dict[str, Any], is_watch
         raise ValueError(f"{model} is not in a run folder, so name its env with --env")
     if run and not env:
         check_named_by_file(name, run.config, "--env")
-    kept = ["previous_reward", *["env_kwargs", "self_play"] * is_same_env(name, stored.get("env", ""))]
+    own = ["env_kwargs", "env_parameters", "self_play", "team", "unity"]
+    kept = ["previous_reward", *own * is_same_env(name, stored.get("env", ""))]
     config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
     if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
         unwanted = {"n_parallel", "speedup"}
         config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
+    if kind_of(name) == "unity" and is_watched:
+        config = merged(config, {"env_kwargs": _WATCHED_UNITY})
     return merged(config, {"env_kwargs": env_kwargs})
 
 

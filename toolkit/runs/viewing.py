@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
 from recall_rl.config.trees import merged
-from recall_rl.runs.env_names import EDITOR, kind_of
+from recall_rl.runs.env_names import EDITOR, is_engine, kind_of
 
 MOST_FRAMES = 2000
 LONGEST_SIDE, SHORTEST_LONG_SIDE = 640, 240  # in pixels
@@ -33,14 +33,15 @@ class Viewer:
         self._name = config["env"]
         if not self._has_window and self._gif is None:
             return config
-        if kind_of(self._name) != "godot":
+        if not is_engine(self._name):
             if self._has_window:
                 _check_display()
             return merged(config, {"env_kwargs": {"render_mode": "rgb_array"}})
         if self._gif is not None:
-            raise ValueError("A Godot game sends no pictures for a GIF. Use --window.")
+            raise ValueError("A Godot or Unity game sends no pictures for a GIF. Use --window.")
         self._has_window = False  # the game has its own
-        return config if self._name == EDITOR else merged(config, {"env_kwargs": {"show_window": True}})
+        has_window = self._name == EDITOR or kind_of(self._name) == "unity"
+        return config if has_window else merged(config, {"env_kwargs": {"show_window": True}})
 
     def watch(self, venv: VecEnv) -> None:
         is_kept = self._gif is not None and len(self._frames) < MOST_FRAMES

@@ -46,6 +46,12 @@ FLAT = (
     f"Maze:{FLAT_KEYS}"
 )
 INTERIM = f"behaviors:\n  Maze:\n    trainer: ppo\n    batch_size: 32\n    beta: 0.02\n    max_steps: 5.0e5{FLAT_KEYS}"
+PARAMETER = "behaviors: {A: }\nenvironment_parameters: {x: %s}"
+LESSONS = """{curriculum: [
+  {name: easy, value: 1, completion_criteria: {behavior: A, threshold: 0.8}},
+  {value: {sampler_type: uniform, sampler_parameters: {max_value: 3}},
+   completion_criteria: {behavior: A, measure: progress, threshold: 0.5, min_lesson_length: 9, require_reset: true}},
+  {value: 4, completion_criteria: {behavior: B}}, {value: 5}]}"""
 
 
 def translated(text, name=None):
@@ -69,6 +75,7 @@ def test_the_three_layouts_mean_the_same(text):
         },
         "reward_providers": {"gail": gail | {"use_actions": False, "use_vail": False}},
         "cloning": {"demos": "a.demo", "strength": 1, "steps": 1000},
+        "unity": {"behavior": "Maze", "self_play": False},
     }
 
 
@@ -94,6 +101,34 @@ def test_the_three_layouts_mean_the_same(text):
             {"seed": 4, "n_envs": 6},
             "env_path",
         ),
+        ("behaviors: {A: {trainer_type: poca}}", {"algo": "ppo", "team": True}, "critic that sees the team"),
+        (
+            "behaviors: {A: {self_play: {team_change: 9}}}\nengine_settings: {time_scale: 5, width: 9, no_graphics: 1}",
+            {"unity": {"behavior": "A", "team_change": 9, "time_scale": 5, "resolution": [9, 84], "no_graphics": True}},
+            "",
+        ),
+        (PARAMETER % "2.5", {"env_parameters.x": 2.5}, ""),
+        (
+            PARAMETER % "{sampler_type: gaussian, sampler_parameters: {mean: 3, seed: 1}}",
+            {"env_parameters.x.gaussian": [3, 1]},
+            "seed has no effect",
+        ),
+        (
+            PARAMETER % "{sampler_type: multirangeuniform, sampler_parameters: {intervals: [[1, 2], [5, 6]]}}",
+            {"env_parameters.x.uniform": [[1, 2], [5, 6]]},
+            "",
+        ),
+        (
+            PARAMETER % LESSONS,
+            {
+                "env_parameters.x.lessons": [
+                    {"name": "easy", "value": 1, "reward": 0.8, "episodes": 0, "smoothing": True},
+                    {"value": {"uniform": [0, 3]}, "progress": 0.5, "episodes": 9, "reset": True},
+                    {"value": 4},
+                ]
+            },
+            "curriculum.2.completion_criteria has no effect: it waits for B",
+        ),
     ],
 )
 def test_meanings(text, wanted, notice):
@@ -106,7 +141,10 @@ def test_meanings(text, wanted, notice):
 @pytest.mark.parametrize(
     ("text", "name", "message"),
     [
-        ("behaviors: {A: {trainer_type: poca}}", None, "shared critic"),
+        ("behaviors: {A: {trainer_type: offline_bc}}", None, "only clones"),
+        (PARAMETER % "{curriculum: [{value: 1}, {value: 2}]}", None, "curriculum.0.completion_criteria is missing"),
+        (PARAMETER % "{sampler_type: normal, sampler_parameters: {}}", None, "x.sampler_type: Unknown value"),
+        (PARAMETER % "{sampler_type: uniform, sampler_parameters: {min_value: 2}}", None, "low end 2 lies above"),
         ("behaviors: {A: , My B: }", None, "--behavior: A, My B"),
         ("behaviors: {Maze: }", "Mase", "Did you mean 'Maze'"),
         ("behaviours: {A: }", None, "Did you mean 'behaviors'"),
@@ -163,16 +201,12 @@ def test_nothing_is_ignored(text):
 @pytest.mark.parametrize("path", SAMPLE_FILES, ids=lambda path: path.stem)
 def test_real_files(path):
     data = read_yaml(path)
-    if "poca" in path.name:
-        with pytest.raises(ValueError, match="POCA"):
-            read_config(path)
-        return
     expected = json.loads((SAMPLES / "expected.json").read_text())["configs"][path.name]
     assert names_in(data) == expected["names"]
     for name in names_in(data):
-        config, notices = check_nothing_is_ignored(data, name)
+        config, _ = check_nothing_is_ignored(data, name)
         checked(config)
-        assert all(parameter in " ".join(notices) for parameter in data.get("environment_parameters", ()))
+        assert config.get("env_parameters", {}).keys() == data.get("environment_parameters", {}).keys()
     for name, resolved in expected.get("mlagents_1_1_0_resolved", {}).items():
         settings = modernized(split_file(data, name)[2], {})
         ours = theirs.Behavior.read(settings).model_dump()
@@ -189,7 +223,8 @@ def test_real_files(path):
 ODD_VALUES = [None, True, -1, 0, 0.5, 10**30, float("nan"), "", "x", [], [[1]], {}, {"x": 1}, {"start": []}]
 OURS = """
 {env: A-v0, env_kwargs: {a: 1}, version: 1, algo: ppo, core: gru, demos: a, learning_rate: {start: 1, end: 0},
- policy_kwargs: {net_arch: {pi: [1]}, memory_size: 1}, reward_providers: {gail: {demos: a}}, self_play: {team: 0}}
+ policy_kwargs: {net_arch: {pi: [1]}, memory_size: 1}, reward_providers: {gail: {demos: a}}, self_play: {team: 0},
+ env_parameters: {a: {uniform: [0, 1]}, b: {lessons: [{value: 1}]}}, unity: {resolution: [1, 1]}}
 """
 
 
