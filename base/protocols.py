@@ -17,6 +17,7 @@ class Decision(NamedTuple):
     state: np.ndarray  # [n, state size], after the step
     log_probs: np.ndarray = _NOTHING  # [n], for PPO
     values: np.ndarray = _NOTHING  # [n], for PPO
+    latents: np.ndarray = _NOTHING  # [n, width], for PPO where they can be had: the last layers of actor and critic
 
 
 class Policy(Protocol):

@@ -15,8 +15,9 @@ from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
-from recall_rl.presets.horizon import probe, time_limit
-from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, read_preset, runs_in_kernels
+from recall_rl.presets.horizon import SHORT_HORIZON, Horizon, probe, time_limit
+from recall_rl.presets.reasons import explain
+from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.privileged import privileged_size
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
@@ -38,6 +39,7 @@ class Plan:
     settings: dict[str, Any]  # the constructor's other arguments
     steps: int  # the preset's budget
     probe_steps: int  # env steps spent on finding the horizon
+    reasons: list[str]  # what was chosen and why
 
     def build(self) -> Any:
         arguments = {name: as_argument(name, value) for name, value in self.settings.items()}
@@ -63,10 +65,11 @@ def make(
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
     :param env_kwargs: For the id or the function.
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
-    :param memory_horizon: How far back the agent may need to remember. It sets the rollout, the window and the
-        discount. If unset, it is the time limit or the length of a few random episodes.
+    :param memory_horizon: How far back the agent may need to remember. Rollouts and windows then span it. If unset,
+        it is the time limit or the length of a few random episodes.
     :param env_parameters: Attributes of the env to sample, or to move through lessons, as for `Curriculum`.
-    :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's.
+    :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's. With
+        `verbose=1`, `make` prints what it chose and why.
     """
     options: dict[str, Any] = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
     options |= {
@@ -75,7 +78,10 @@ def make(
         "env_workers": env_workers,
         "env_parameters": env_parameters,
     }
-    return plan(env, algo, seed=seed, **options, **overrides).build()
+    chosen = plan(env, algo, seed=seed, **options, **overrides)
+    if overrides.get("verbose"):
+        print(*chosen.reasons, sep="\n")
+    return chosen.build()
 
 
 def plan(
@@ -112,19 +118,17 @@ def plan(
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     if not factory and env_workers:
         raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
-    preset = read_preset(algo, _env_id(venv), venv.action_space)
-    steps, preset_envs = preset.pop("steps"), preset.pop("n_envs")
+    preset = read_preset(algo, env_id := _env_id(venv), venv.action_space)
+    preset_name = None if preset == read_preset(algo, None, venv.action_space) else env_id
+    steps, preset_envs = preset.pop("steps"), preset.pop("n_envs", None)
 
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
-    is_stated = "memory_horizon" in policy_kwargs | preset
-    horizon = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
-    horizon, probe_steps = (time_limit(venv) if horizon is None else horizon), 0
-    if horizon is None:
-        horizon, probe_steps = _probe(venv, overrides.get("seed"))
-    horizon = check_integer("memory_horizon", horizon, 1)
+    given = {*overrides, *policy_kwargs}
+    stated = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
+    horizon = _horizon(venv, stated, overrides.get("seed"))
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
-        policy_kwargs["memory_horizon"] = horizon
+        policy_kwargs["memory_horizon"] = horizon.steps
         if "features_extractor_class" in policy_kwargs:
             preset["policy_kwargs"].pop("normalize_observations", None)
     elif memory.keys() - {"memory_horizon"}:
@@ -132,8 +136,8 @@ def plan(
     else:
         preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
 
-    n_envs = (n_envs or max(preset_envs, env_workers or 0)) if factory else venv.num_envs
-    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs, is_stated)
+    n_envs = (n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)) if factory else venv.num_envs
+    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
     is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
     if is_own_critic and (size := privileged_size(venv)):
         settings["policy_kwargs"].setdefault("privileged_size", size)
@@ -145,7 +149,8 @@ def plan(
     elif factory:
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
     venv = Curriculum(venv, env_parameters) if env_parameters else venv
-    return Plan(algorithm, venv, settings, steps, probe_steps)
+    reasons = explain(settings, given, horizon, n_envs, preset_name)
+    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons)
 
 
 def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
@@ -172,10 +177,15 @@ def _env_id(venv: VecEnv) -> str | None:
         return None
 
 
-def _probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
+def _horizon(venv: VecEnv, stated: int | None, seed: int | None) -> Horizon:
+    if stated is not None:
+        return Horizon(check_integer("memory_horizon", stated, 1), "stated")
+    limit = time_limit(venv)
+    if limit is not None and limit <= SHORT_HORIZON:
+        return Horizon(limit, "limit")
     normalizer = unwrap_vec_normalize(venv)
     inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics
     with contextlib.suppress(NotImplementedError, AttributeError):
         if seed is not None:
             inner.seed(int(seed))
-    return probe(inner, seed)
+    return probe(inner, seed, limit)

@@ -31,7 +31,9 @@ class KernelRunner:
         if (trunk := self.critic.trunk) is not None:
             valued = trunk.step(features if self._shares_features else trunk.encode(obs).array, state, after)
         actions, log_probs = self._choose(seen, after, masks, False)
-        return Decision(actions, after, log_probs, self.critic.outputs(valued, privileged)[0][:, 0].copy())
+        values = self.critic.outputs(valued, privileged)[0][:, 0].copy()
+        latents = np.concatenate([self.actor.heads.latent, self.critic.heads.latent], axis=1)
+        return Decision(actions, after, log_probs, values, latents)
 
     def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         trunk = self.critic.trunk or self.actor.trunk

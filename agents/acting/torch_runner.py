@@ -37,7 +37,8 @@ class TorchRunner:
         distribution = self._distribution(outputs.seen, allowed)
         actions = distribution.get_actions()
         after = self.network.remember(outputs.core_states, actions)
-        return self._decision(actions, after, distribution.log_prob(actions), outputs.values)
+        decision = self._decision(actions, after, distribution.log_prob(actions), outputs.values)
+        return decision._replace(latents=_array(torch.cat([self.network.body(outputs.seen), outputs.critic_latent], 1)))
 
     @torch.no_grad()
     def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:

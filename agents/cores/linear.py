@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from recall_rl.agents.cores.core import Core
-from recall_rl.agents.cores.recurrent import HORIZONS_HELD
+from recall_rl.agents.cores.recurrent import HORIZONS_HELD, input_spread
 
 TURNING_SHARE = 0.625
 TURNING_GAIN = 0.35
@@ -48,6 +48,17 @@ class LinearRecurrence(Core):
         return outputs, torch.cat([firsts[-1], seconds[-1], torch.ones_like(begun)], dim=1)
 
     @torch.no_grad()
+    def favour(self, count: int) -> None:
+        """Have half of the averages, and most turning pairs, start as if there were only the first `count` inputs.
+
+        The rest are the previous action, which in many tasks is only noise.
+        """
+        weight, index = self.projection.weight.view(3, self.pairs, -1), torch.arange(self.pairs)
+        is_deaf = index % 4 < 2 + (index >= self.pairs - int(self.pairs * TURNING_SHARE))
+        weight[:, is_deaf, :count] *= input_spread(count) / input_spread(self.input_size)
+        weight[:, is_deaf, count:-1] = 0
+
+    @torch.no_grad()
     def _initialize(self) -> None:
         horizon, turning = self.memory_horizon, int(self.pairs * TURNING_SHARE)
         still = self.pairs - turning
@@ -67,7 +78,7 @@ class LinearRecurrence(Core):
         self.register_buffer("constants", torch.stack([angles.cos(), angles.sin(), gains]))
 
         weight, bias = self.projection.weight.view(3, self.pairs, -1), self.projection.bias.view(3, self.pairs)
-        weight.normal_(std=min(1.0, math.sqrt(2 / self.input_size)))
+        weight.normal_(std=input_spread(self.input_size))
         weight[2, still:] = 0  # a gate that varies would blur the transform
         bias.zero_()
         bias[2] = -times.log()  # it writes 1 / (time + 1) of the input

@@ -58,6 +58,11 @@ def rnn(input_size: int, memory_size: int, memory_horizon: int) -> Core:
     return Recurrence(module, memory_horizon)
 
 
+def input_spread(inputs: int) -> float:
+    """Of the first weights on a core's input."""
+    return min(1.0, math.sqrt(2 / max(inputs, 1)))
+
+
 def _gated(module: nn.RNNBase, memory_horizon: int) -> Core:
     size = module.hidden_size
     # The second gate decides what is kept, in both the LSTM and the GRU.
@@ -69,7 +74,7 @@ def _cleared(module: Any) -> Any:
     """Units start out independent, each a fading trace of strong inputs. Torch's defaults forget within a few steps."""
     for tensor in module.parameters():
         nn.init.zeros_(tensor)
-    nn.init.normal_(module.weight_ih_l0, std=min(1.0, math.sqrt(2 / module.input_size)))
+    nn.init.normal_(module.weight_ih_l0, std=input_spread(module.input_size))
     return module
 
 

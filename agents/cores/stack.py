@@ -7,6 +7,7 @@ from torch import nn
 
 from recall_rl.agents.cores.attention import Attention
 from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.cores.recurrent import Recurrence, gru, lstm, rnn
 from recall_rl.base.arguments import check_integer, unknown_name
@@ -32,6 +33,7 @@ CORES: dict[str, Callable[[int, int, int], Core]] = {
     "gru": gru,
     "rnn": rnn,
     "linear": LinearRecurrence,
+    "dual": Dual,
     "attention": Attention,
     "none": Memoryless,
 }

@@ -60,15 +60,15 @@ def choose(
 @kernel
 def clipped_policy_loss(
     outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, actions: np.ndarray,
-    old_log_probs: np.ndarray, advantages: np.ndarray, clip_range: float, ent_coef: float, log_p: np.ndarray,
-    d_outputs: np.ndarray, d_log_std: np.ndarray,
-) -> tuple[float, float, float, float]:  # fmt: skip
-    """Write the gradients of policy loss + ent_coef × entropy loss, adding to `d_log_std`.
+    old_log_probs: np.ndarray, advantages: np.ndarray, clip_range: float, ent_coef: float, barrier_coef: float,
+    log_p: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
+) -> tuple[float, float, float, float, float]:  # fmt: skip
+    """Write the gradients of policy loss + ent_coef × entropy loss + barrier_coef × barrier loss.
 
-    Returns those two losses, the approximate KL divergence and the clipped fraction.
+    It adds to `d_log_std`. Returns those three losses, the approximate KL divergence and the clipped fraction.
     """
     first, share = log_std.shape[1], 1 / len(outputs)
-    loss = entropy = divergence = clipped = 0.0
+    loss = entropy = barrier = divergence = clipped = 0.0
     for row in range(len(outputs)):
         log_prob = 0.0
         for j in range(first):
@@ -94,16 +94,19 @@ def clipped_policy_loss(
             d_log_std[j] += d_log_prob * (z * z - 1) - ent_coef * share
         for branch in range(len(edges) - 1):
             low, high = edges[branch], edges[branch + 1]
-            branch_entropy = 0.0
+            branch_entropy = surprise = allowed = 0.0
             for k in range(low, high):
                 if log_p[k] > -math.inf:
                     branch_entropy -= math.exp(log_p[k]) * log_p[k]
+                    surprise, allowed = surprise - log_p[k], allowed + 1
             for k in range(low, high):
-                slope = 0.0 if log_p[k] == -math.inf else ent_coef * share * (log_p[k] + branch_entropy) - d_log_prob
-                d_outputs[row, first + k] = math.exp(log_p[k]) * slope
+                slope = share * (ent_coef * (log_p[k] + branch_entropy) + barrier_coef) - d_log_prob
+                gradient = math.exp(log_p[k]) * slope - barrier_coef * share / allowed
+                d_outputs[row, first + k] = 0.0 if log_p[k] == -math.inf else gradient
+            barrier += surprise / allowed
             d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
             entropy += branch_entropy
-    return loss * share, -entropy * share, divergence * share, clipped * share
+    return loss * share, -entropy * share, barrier * share, divergence * share, clipped * share
 
 
 @kernel

@@ -8,16 +8,48 @@ import numpy as np
 import torch
 from torch import nn
 
+from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.cores.recurrent import is_ordinary
 from recall_rl.agents.cores.stack import chained
-from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Dense
+from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Affine, Dense
 from recall_rl.agents.kernels.linear import Averages
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_untied
 from recall_rl.agents.kernels.recurrent import Recurrent
 
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
-Layer = Dense | Recurrent | Averages
+
+
+class Branches:
+    """A `Dual`, whose state lies in the columns from `column` on."""
+
+    def __init__(self, core: Dual, column: int) -> None:
+        stores = layers_for([core.stores], column)
+        parts = [*stores, *layers_for([core.sees, core.computes], column + core.stores.state_size)]
+        if [type(part) for part in parts] != [Averages, Dense, Recurrent]:
+            raise Obstacle("the dual core's parts have been replaced")
+        self._stores, self._sees, self._computes = parts
+        self.affines: list[Affine] = [affine for part in parts for affine in part.affines]
+        self.input_size, self.output_size = core.input_size, sum(part.output_size for part in parts)
+        self.state_end: int = self._computes.state_end
+
+    def step(self, x: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        seen = self._sees.step(x, *states)
+        return np.concatenate([self._stores.step(x, *states), self._computes.step(seen, *states), seen], axis=1)
+
+    def forward(self, x: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
+        seen = self._sees.forward(x, *pieces)
+        return np.concatenate([self._stores.forward(x, *pieces), self._computes.forward(seen, *pieces), seen], axis=1)
+
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+        first, last = self._stores.output_size, self.output_size - self._sees.output_size
+        d_seen = d_y[:, last:] + self._computes.backward(d_y[:, first:last].copy(), True, to_weights)
+        d_x = self._sees.backward(d_seen, to_input, to_weights)
+        d_stored = self._stores.backward(d_y[:, :first].copy(), to_input, to_weights)
+        return None if d_x is None or d_stored is None else d_x + d_stored
+
+
+Layer = Dense | Recurrent | Averages | Branches
 
 
 class Tower:
@@ -119,6 +151,9 @@ def layers_for(modules: Sequence[nn.Module], column: int = 0) -> list[Layer]:
                 column = layers[-1].state_end
         elif type(module) is LinearRecurrence and type(module.projection) is nn.Linear:
             layers.append(Averages(module, column))
+            column = layers[-1].state_end
+        elif type(module) is Dual:
+            layers.append(Branches(module, column))
             column = layers[-1].state_end
         else:
             raise Obstacle(f"there is no kernel for {type(module).__name__}({module.extra_repr():.80})")

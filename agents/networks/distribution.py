@@ -109,6 +109,13 @@ class ActionDistribution:
             terms.append((self.log_std + 0.5 + HALF_LOG_TWO_PI).expand_as(self.mean).sum(dim=1))
         return sum(terms[1:], terms[0])
 
+    def barrier(self) -> torch.Tensor:
+        """Minus the mean log-probability of the allowed choices, summed over the branches."""
+        means = (
+            (branch * (on := branch > FORBIDDEN_LOGIT / 2)).sum(dim=1) / on.sum(dim=1) for branch in self.log_probs
+        )
+        return -sum(means, self.outputs.new_zeros(len(self.outputs)))
+
     def squash(self, values: torch.Tensor) -> torch.Tensor:
         return values.tanh() if self.spec.squashed else values
 

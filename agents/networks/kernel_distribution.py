@@ -44,17 +44,17 @@ class KernelDistribution:
         log_std: np.ndarray,
         masks: np.ndarray | None,
         taken: tuple[np.ndarray, np.ndarray, np.ndarray],
-        clip_range: float,
-        ent_coef: float,
+        settings: tuple[float, float, float],
         d_log_std: np.ndarray,
     ) -> tuple[np.ndarray, tuple[float, ...]]:
-        """The outputs' gradient and `clipped_policy_loss`'s figures. `taken` is actions, log-probs and advantages."""
+        """The outputs' gradient and `clipped_policy_loss`'s figures.
+
+        `taken` is actions, log-probs and advantages, and `settings` the clip range and the two coefficients.
+        """
         arguments = self._arguments(outputs, log_std, masks)
         d_outputs = np.empty_like(arguments[0])
         d_log_std.fill(0)
-        figures = clipped_policy_loss(
-            *arguments, *taken, float(clip_range), float(ent_coef), self._log_p, d_outputs, d_log_std
-        )
+        figures = clipped_policy_loss(*arguments, *taken, *map(float, settings), self._log_p, d_outputs, d_log_std)
         return d_outputs if d_outputs.shape == outputs.shape else d_outputs[:, 1::2].copy(), figures
 
     def relax(

@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.states import PairShape
@@ -21,7 +22,7 @@ from recall_rl.base.arguments import check_flag, check_integer, unknown_name
 class MemoryPolicy(ActorCritic):
     """An encoder chosen from the observation space, a memory, and then actor and critic heads.
 
-    :param core: "lstm", "gru", "rnn", "linear", "attention", "none" (no memory) or a subclass of `Core`.
+    :param core: "lstm", "gru", "rnn", "linear", "dual", "attention", "none" (no memory) or a subclass of `Core`.
     :param memory_size: The core's width.
     :param memory_horizon: How many steps the core should start out able to hold.
     :param n_lstm_layers: How many layers of the core, whichever it is.
@@ -71,6 +72,9 @@ class MemoryPolicy(ActorCritic):
         sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
         self.memory_actor = Stack(self.core, *sizes)
         self.memory_critic = Stack(self.core, *sizes) if self.enable_critic_lstm else None
+        for memory in self.memory_actor, self.memory_critic:
+            if memory is not None and isinstance(first := memory.layers[0], Dual):
+                first.stores.favour(self.features_dim)
         has_memory = self.shared_lstm or self.enable_critic_lstm
         self.critic = None if has_memory else nn.Linear(self.features_dim, self.memory_size)
         # The state travels through sb3-contrib as the two halves of a one-layer LSTM's.

@@ -28,10 +28,12 @@ from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, Objective
+from recall_rl.agents.ppo.credit import Credit
 from recall_rl.agents.ppo.epoch import epoch_of
 from recall_rl.agents.ppo.kernel_learner import KernelLearner
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
+from recall_rl.agents.ppo.search import Search
 from recall_rl.agents.ppo.settings import check_settings
 from recall_rl.agents.ppo.signals import RolloutSignals
 from recall_rl.agents.ppo.stock_names import StockNames
@@ -51,6 +53,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     :param sequence_length: The most steps that a gradient flows back through. Windows begin with each episode and are
         shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
+    :param adaptive_credit: The actor moves from `gamma` and `gae_lambda` to a lower discount while its data show that
+        nothing is lost by that, and to a higher lambda while they show that something is gained.
+    :param novelty_bonus: The size of a reward for unfamiliar observations. It fades as the task's own starts to vary.
+    :param barrier_ratio: The weight, as a multiple of `ent_coef`, of a log barrier on discrete choices. Unlike the
+        entropy, it still pushes when a choice has become rare.
     :param reward_providers: Sources of reward beside the task's, each with its own strength, discount and value head.
     :param extrinsic_strength: The weight of the task's reward. With 0, it is not learned from.
     :param cloning: Behavioural cloning beside the updates.
@@ -102,6 +109,9 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         *,
         sequence_length: int | None = None,
         normalize_reward: bool = False,
+        adaptive_credit: bool = False,
+        novelty_bonus: float = 0.0,
+        barrier_ratio: float = 0.0,
         reward_providers: Sequence[RewardProvider] | None = None,
         extrinsic_strength: float = 1.0,
         cloning: Cloning | None = None,
@@ -120,6 +130,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self.ent_coef = ent_coef
         self.sequence_length = sequence_length
         self.normalize_reward = normalize_reward
+        self.adaptive_credit, self.novelty_bonus, self.barrier_ratio = adaptive_credit, novelty_bonus, barrier_ratio
         self.framework = framework
         self.use_masking = use_masking
         self.use_kernels = use_kernels
@@ -151,7 +162,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
 
         self.log_terms(policy_gradient_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)
         self.log_terms(clip_fraction=(clipped != ratio).float().mean())
-        return policy_loss + objective.vf_coef * value_loss + objective.ent_coef * entropy_loss
+        loss = policy_loss + objective.vf_coef * value_loss + objective.ent_coef * entropy_loss
+        if outputs.barriers is None:
+            return loss
+        self.log_terms(barrier_loss=outputs.barriers.mean())
+        return loss + objective.barrier_coef * outputs.barriers.mean()
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         if self._is_foreign(rollout_buffer):
@@ -263,14 +278,20 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     def _finish(self, rollout: Rollout) -> None:
         """From a full rollout's rewards to its advantages and returns."""
         collector, explorer, rewards = self._running(), self._explorer(), rollout.rewards
+        bonus = 0.0 if self._search is None else self.novelty_bonus * self._search(rollout, collector.starts)
         if self.normalize_reward:
             rewards[:] = self._reward_scale(rewards, rollout, self._returns, self.gamma)
         collector.feed.warn_if_tiny(rewards)
         collector.feed.warn_if_out_of_bounds(rollout.real(rollout.observations))
         rewards *= self.extrinsic_strength
-        rewards += self.gamma * rollout.final_values
+        earned = rewards + bonus
+        rewards[:] = earned + self.gamma * rollout.final_values
         last = collector.obs, collector.fresh_state(), self._privileged.read(self.env)
-        rollout.compute_returns_and_advantage(explorer.values(*last), collector.starts)
+        rollout.compute_returns_and_advantage(values := explorer.values(*last), collector.starts)
+        if self._credit is not None:
+            rollout.advantages = self._credit(network_of(self.policy), rollout, earned, values, collector.starts)
+            for name, value in zip(("gamma", "gae_lambda"), self._credit.setting(rollout), strict=True):
+                self.logger.record(f"train/actor_{name}", value)
         if not self.extrinsic_strength:  # only the critic's noise is in them
             rollout.advantages = np.zeros_like(rewards)
         if self._signals is not None:
@@ -284,9 +305,12 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")
         self._setup_policy(policy_class, use_sde=self.use_sde, **self.policy_kwargs)
         self._returns, self._reward_scale, self._last_lstm_states = np.zeros(self.n_envs), RewardScale(), None
+        network = network_of(self.policy)
+        self._credit = Credit(network) if self.adaptive_credit else None
+        self._search = Search(network.observations) if self.novelty_bonus else None
         self.rollout_buffer = Rollout(
-            self.n_steps, self.n_envs, self.observation_space, self.action_space, network_of(self.policy).layout,
-            self.sequence_length, self.device, self.gamma, self.gae_lambda,
+            self.n_steps, self.n_envs, self.observation_space, self.action_space, network.layout,
+            self.sequence_length, self.device, self.gamma, self.gae_lambda, self._credit.width if self._credit else 0,
         )  # fmt: skip
         self._privileged = PrivilegedReader(getattr(self.policy, "privileged_size", 0))
         self.clip_range = FloatSchedule(self.clip_range)
@@ -300,13 +324,15 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
 
     def _algorithm_modules(self) -> dict[str, Any]:
         scale = {"Module:RewardScale": self._reward_scale} if self.normalize_reward else {}
-        return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale}
+        others = {f"Module:{type(part).__name__}": part for part in (self._credit, self._search) if part is not None}
+        return {"Policy": self.policy, "Optimizer": self.policy.optimizer, **scale, **others}
 
     def _objective(self) -> Objective:
         settings: list[Any] = [self.clip_range, self.clip_range_vf, self.ent_coef]
         left = self._current_progress_remaining
         clip_range, clip_range_vf, ent_coef = (value(left) if callable(value) else value for value in settings)
-        return Objective(clip_range, clip_range_vf, ent_coef, self.vf_coef, self.max_grad_norm, self.target_kl)
+        others = self.vf_coef, self.max_grad_norm, self.target_kl, self.barrier_ratio * ent_coef
+        return Objective(clip_range, clip_range_vf, ent_coef, *others)
 
     def _explorer(self) -> Explorer:
         if self.framework == "torch":
@@ -336,9 +362,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         """A buffer of sb3-contrib's, or of a user's, is filled and learned from by sb3-contrib's own loops."""
         if isinstance(buffer, Rollout):
             return False
-        needs = [
-            name for name in ("sequence_length", "normalize_reward", "reward_providers", "cloning") if vars(self)[name]
-        ]
+        own = "sequence_length", "normalize_reward", "adaptive_credit", "novelty_bonus", "barrier_ratio"
+        needs = [name for name in (*own, "reward_providers", "cloning") if vars(self)[name]]
         needs += ["action masks"] * (self.collector.masks is not None) + [self.framework] * (self.framework != "torch")
         if needs:
             raise ValueError(
@@ -363,4 +388,5 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             record("train/ent_coef", objective.ent_coef)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_returns", "_reward_scale", "_backend", "_privileged"]
+        built = "_returns", "_reward_scale", "_credit", "_search", "_backend", "_privileged"
+        return [*super()._excluded_save_params(), *built]

@@ -21,6 +21,7 @@ class Objective(NamedTuple):
     vf_coef: float
     max_grad_norm: float
     target_kl: float | None
+    barrier_coef: float = 0.0
 
     def has_diverged(self, approx_kl: float) -> bool:
         """If so, this minibatch's step is not taken, and the rollout's updates end."""
@@ -67,6 +68,7 @@ class Evaluation(NamedTuple):
     entropies: torch.Tensor | None  # None for squashed gSDE, which has no formula
     signal_values: list[torch.Tensor]  # one for each reward provider
     memory: torch.Tensor | None  # [rows, width]: what the actor's heads read. None inside a user's own forward pass.
+    barriers: torch.Tensor | None = None  # minus the mean log-probability of the allowed choices, if the loss has that
 
 
 def padded(batch: Minibatch, layout: StateLayout, device: torch.device) -> RecurrentRolloutBufferSamples:

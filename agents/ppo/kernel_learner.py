@@ -16,7 +16,7 @@ from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ON_KERNELS
 
 SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second thread wakes
-_POLICY_FIGURES = "policy_gradient_loss", "entropy_loss", "approx_kl", "clip_fraction"
+_POLICY_FIGURES = "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
 
 
 class KernelLearner:
@@ -49,7 +49,7 @@ class KernelLearner:
             seen = actor.trunk.forward(features, batch.state, batch.pieces, taken)
             d_outputs, figures = actor.distribution.clipped_loss(
                 *actor.outputs(seen, trains=True), batch.masks, (batch.actions, batch.old_log_probs, batch.advantages),
-                objective.clip_range, objective.ent_coef, self._d_log_std,
+                (objective.clip_range, objective.ent_coef, objective.barrier_coef), self._d_log_std,
             )  # fmt: skip
             statistics.update(zip(_POLICY_FIGURES, figures, strict=True))
             d_seen = actor.heads.backward([d_outputs])
@@ -71,9 +71,12 @@ class KernelLearner:
         statistics["loss"] = (
             statistics["policy_gradient_loss"]
             + objective.ent_coef * statistics["entropy_loss"]
+            + objective.barrier_coef * statistics["barrier_loss"]
             + objective.vf_coef * statistics["value_loss"]
         )
         statistics["approx_kl"] = batch.whole_kl(statistics["approx_kl"], self._peers)
+        if not (objective.barrier_coef and self._network.actions.branches):
+            del statistics["barrier_loss"]
         if not objective.has_diverged(statistics["approx_kl"]):
             if not self._is_shown:  # the kernels reuse their arrays
                 self._gradients.show(self._steps)

@@ -54,6 +54,7 @@ class Rollout(RecurrentRolloutBuffer):
         device: torch.device,
         gamma: float,
         gae_lambda: float,
+        latent_size: int = 0,
     ) -> None:
         self.buffer_size, self.n_envs, self.device = buffer_size, n_envs, device
         self.gamma, self.gae_lambda = gamma, gae_lambda
@@ -66,6 +67,7 @@ class Rollout(RecurrentRolloutBuffer):
         self.obs_shape: Any = get_obs_shape(self._observations.space)
         self.action_dim = self._actions.width
         self.hidden_state_shape = buffer_size, layout.shape.num_layers, n_envs, layout.shape.hidden_size
+        self.latents = np.zeros((buffer_size, n_envs, latent_size), np.float32)  # as in a `Decision`, if wanted
         self.reset()
 
     def reset(self) -> None:
@@ -100,6 +102,8 @@ class Rollout(RecurrentRolloutBuffer):
             rows[step] = named(obs)[key]
         self.episode_starts[step], self.actions[step] = starts, decision.actions
         self.values[step], self.log_probs[step] = decision.values, decision.log_probs
+        if self.latents.shape[1:] == decision.latents.shape:
+            self.latents[step] = decision.latents
         if masks is not None:
             if self.action_masks is None:
                 self.action_masks = np.ones((self.buffer_size, self.n_envs, masks.shape[1]), np.bool_)
@@ -141,7 +145,7 @@ class Rollout(RecurrentRolloutBuffer):
         self.advantages, self.returns = advantages, advantages + self.values
 
     def estimate_advantages(
-        self, rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: float
+        self, rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: float, lam: float | None = None
     ) -> np.ndarray:
         """Generalised advantage estimation. `values` has a row more than `rewards`, and `dones` is the last step's."""
         discounts = gamma * (1 - np.concatenate([self.episode_starts[1:], dones[None]], dtype=np.float32))
@@ -149,7 +153,7 @@ class Rollout(RecurrentRolloutBuffer):
         for step in np.flatnonzero(idle.any(axis=1))[::-1]:  # a row that is no step passes on what comes after it
             np.copyto(values[step], values[step + 1], where=idle[step])
         advantages = rewards + discounts * values[1:] - values[:-1]
-        discounts *= self.gae_lambda
+        discounts *= self.gae_lambda if lam is None else lam
         advantages[idle], discounts[idle] = 0, 1
         # Each pass doubles the number of later steps that have been summed.
         for reach in (2**power for power in range((len(rewards) - 1).bit_length())):

@@ -16,12 +16,16 @@ def check_settings(model: Any) -> None:
             check_integer(name, getattr(model, name), minimum)
     for name in "gamma", "gae_lambda":
         check_number(name, getattr(model, name), 0, 1)
-    for name in "normalize_reward", "use_masking", "use_kernels":
+    for name in "normalize_reward", "adaptive_credit", "use_masking", "use_kernels":
         check_flag(name, getattr(model, name))
     if model.framework not in FRAMEWORKS:
         raise ValueError(unknown_name("framework", model.framework, FRAMEWORKS))
     if model.framework != "torch" and (model.reward_providers or model.cloning):
         raise ValueError('reward_providers and cloning need framework="torch"')
+    if model.framework != "torch" and (model.adaptive_credit or model.barrier_ratio):
+        raise ValueError('adaptive_credit and barrier_ratio need framework="torch"')
+    for name in "novelty_bonus", "barrier_ratio":
+        check_number(name, getattr(model, name), 0)
     if not callable(model.ent_coef):
         check_number("ent_coef", model.ent_coef, -math.inf)
     for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.networks.distribution import ActionDistribution
 from recall_rl.agents.networks.network import PPONetwork, inputs_of
 from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.networks.trunk import as_tensors
@@ -54,7 +55,11 @@ class TorchLearner:
         distribution = network.distribution(outputs.seen, batch.masks)
         log_probs = distribution.log_prob(network.sb3_actions(batch.actions))
         signal_values = [head(outputs.critic_latent) for head in self._heads]
-        return Evaluation(outputs.values.flatten(), log_probs, distribution.entropy(), signal_values, outputs.seen)
+        has_barrier = (
+            batch.objective.barrier_coef and network.actions.branches and isinstance(distribution, ActionDistribution)
+        )
+        extras = signal_values, outputs.seen, distribution.barrier() if has_barrier else None
+        return Evaluation(outputs.values.flatten(), log_probs, distribution.entropy(), *extras)
 
     def _evaluate_own(self, batch: Minibatch) -> Evaluation:
         """Through sb3-contrib's interface, which takes padded sequences."""

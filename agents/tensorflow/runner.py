@@ -51,7 +51,8 @@ class TensorFlowRunner:
     def _explore_step(self, obs: list[tf.Tensor], masks: tf.Tensor, state: tf.Tensor, seed: tf.Tensor) -> Decision:
         distribution, values, states = self._twin.run(obs, state, self._twin.previous(state), masks)
         actions = distribution.sample(tf.ensure_shape(seed, [2]))
-        return Decision(actions, self._twin.remember(states, actions), distribution.log_prob(actions), values)
+        log_probs, no_latents = distribution.log_prob(actions), values[:0]
+        return Decision(actions, self._twin.remember(states, actions), log_probs, values, no_latents)
 
 
 def _seed() -> np.ndarray:

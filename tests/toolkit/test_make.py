@@ -32,7 +32,8 @@ def test_the_horizon_comes_from_the_argument_the_time_limit_or_probes():
         return setup.settings["policy_kwargs"]["memory_horizon"], setup.probe_steps
 
     assert horizon(Anything, memory_horizon=77) == (77, 0)
-    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 300)) == (300, 0)
+    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 300)) == (300, 128)  # a look at its rewards
+    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 100)) == (100, 0)
     assert horizon(Anything, env_kwargs={"limit": 1500, "end_chance": 0}) == (1500, 1500)
     assert horizon(Gates, env_kwargs={"length": 6})[0] == 6
 
@@ -95,8 +96,8 @@ def test_a_similar_name_gets_no_preset(algo):
 @pytest.mark.parametrize(
     ("n_envs", "options", "expected"),
     [
-        (8, {}, (500, 500, 500)),
-        (32, {}, (256, 256, 1024)),
+        (8, {}, (256, 64, 256)),
+        (32, {}, (64, 64, 256)),
         (256, {}, (32, 32, 1024)),
         (1024, {}, (32, 32, 1024)),
         (256, {"memory_horizon": 100}, (100, 100, 1024)),

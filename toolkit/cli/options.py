@@ -31,7 +31,7 @@ Env = Annotated[
     ),
 ]
 Algo = Annotated[str | None, option("The algorithm; ppo by default.", "ppo|sac")]
-Core = Annotated[str | None, option("The memory: lstm, gru, rnn, linear, attention or none.", "NAME")]
+Core = Annotated[str | None, option("The memory: dual, linear, gru, lstm, rnn, attention or none.", "NAME")]
 ConfigFile = Annotated[Path | None, option("A Recall config or an ML-Agents trainer file.", "FILE", "--config")]
 Behavior = Annotated[str | None, option("Which behaviour of an ML-Agents file or a Unity game to use.", "NAME")]
 Steps = Annotated[str | None, option("The total to reach, as 500000 or 5e5; by default the preset's budget.", "N")]

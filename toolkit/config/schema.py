@@ -174,7 +174,7 @@ class Run(Block):
     steps: Positive | None = None
     n_envs: Positive | None = None
     env_workers: Count | None = None
-    core: Annotated[str, one_of("lstm", "gru", "rnn", "linear", "attention", "none")] | None = None
+    core: Annotated[str, one_of("lstm", "gru", "rnn", "linear", "dual", "attention", "none")] | None = None
     memory_size: Positive | None = None
     memory_horizon: Positive | None = None
     previous_reward: bool | None = None
@@ -246,6 +246,9 @@ class PPO(_Algorithm):
     target_kl: Amount | None = None
     normalize_advantage: bool | None = None
     normalize_reward: bool | None = None
+    adaptive_credit: bool | None = None
+    novelty_bonus: Amount | None = None
+    barrier_ratio: Amount | None = None
     framework: Annotated[str, one_of("torch", "tensorflow")] | None = None
     policy_kwargs: PPOPolicy | None = None
 

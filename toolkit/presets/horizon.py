@@ -1,4 +1,6 @@
-"""How many steps a task's episodes last."""
+"""How many steps a task's episodes last, and how often it pays."""
+
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
@@ -13,6 +15,16 @@ PROBE_EPISODES = 5
 PROBE_STEPS = 1000  # once one episode has ended
 MOST_PROBE_STEPS = 20_000
 ENDLESS_HORIZON = 128
+SHORT_HORIZON = 128  # up to here, episodes are learned from whole however often they pay
+LONGEST_BUSY_HORIZON = 1024
+BUSY_SHARE = 0.05  # of the steps, with a reward other than 0
+
+
+class Horizon(NamedTuple):
+    steps: int
+    source: str  # "stated", "limit", "probe" or "endless"
+    is_busy: bool = False  # long, and with frequent rewards, so that short windows have something to learn from
+    probe_steps: int = 0
 
 
 def time_limit(venv: VecEnv) -> int | None:
@@ -28,17 +40,29 @@ def time_limit(venv: VecEnv) -> int | None:
     return None
 
 
-def probe(venv: VecEnv, seed: int | None) -> tuple[int, int]:
-    """The longest of a few episodes of random actions, and the env steps that this took."""
+def probe(venv: VecEnv, seed: int | None, limit: int | None = None) -> Horizon:
+    """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
     feed, rng = Feed(venv), np.random.default_rng(seed)
-    sight, running, steps = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0
+    sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0
     lengths: list[int] = []
-    while len(lengths) < PROBE_EPISODES and steps < (PROBE_STEPS if lengths else MOST_PROBE_STEPS):
+
+    def is_enough() -> bool:
+        if limit:
+            return steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
+        if lengths:
+            return len(lengths) >= PROBE_EPISODES or steps >= PROBE_STEPS
+        return steps >= MOST_PROBE_STEPS or (running.max() >= LONGEST_BUSY_HORIZON and paid > BUSY_SHARE * steps)
+
+    while not is_enough():
         acting = sight.active if (pending := pending_rows(venv)) is None else sight.active & ~pending
         steps, running = steps + int(acting.sum()), running + acting
         actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
         outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
-        sight, dones = outcome.following, outcome.dones
+        sight, dones, paid = outcome.following, outcome.dones, paid + int(np.count_nonzero(outcome.rewards))
         lengths += running[dones].tolist()
         running[dones] = 0
-    return max([*lengths, *running.tolist()]) if lengths else ENDLESS_HORIZON, steps
+    longest = limit or max([*lengths, *running.tolist()])
+    source = "limit" if limit else "probe" if lengths else "endless"
+    if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:
+        return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps)
+    return Horizon(ENDLESS_HORIZON if source == "endless" else longest, source, False, steps)

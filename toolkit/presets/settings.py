@@ -2,7 +2,7 @@
 
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for
-`n_envs`, `memory_horizon`, `minibatches` and `steps`, the budget that `recall train` uses.
+`n_envs`, `memory_horizon` and `steps`, the budget that `recall train` uses.
 """
 
 import tomllib
@@ -14,17 +14,21 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
+from recall_rl.agents.cores.dual import SMALLEST_DUAL
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.presets.horizon import Horizon
 
 SHORTEST_ROLLOUT = 32
-SMALLEST_MINIBATCH = 128
-WIDEST_OTHER_CORE = 64
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
-LARGEST_ROLLOUT = 8192
-_KERNEL_CORES = "linear", "lstm", "gru", "rnn", "none"
+ROLLOUT, LARGEST_ROLLOUT = 2048, 8192
+WINDOW, LONGEST_BUSY_SPAN = 64, 256  # for long episodes with frequent rewards
+LONGEST_ADAPTIVE_HORIZON = 2048  # beyond it a rollout holds too few episodes to compare, and takes much memory
+WIDEST_OTHER_CORE = 64
+EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
+_KERNEL_CORES = "dual", "linear", "lstm", "gru", "rnn", "none"
 _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
@@ -59,37 +63,42 @@ def as_argument(name: str, value: Any) -> Any:
     return value
 
 
-def fit_ppo(
-    preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int, is_stated: bool
-) -> dict[str, Any]:
+def ppo_envs(horizon: Horizon) -> int:
+    """As many as fill a rollout, since each step of all the envs has a fixed cost."""
+    span = _span(horizon)
+    return 32 if span <= 96 else 16 if span <= LONGEST_BUSY_SPAN else 8
+
+
+def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
     """What neither names follows from the horizon, and the preset gives way to the overrides.
 
-    A horizon that `is_stated`, rather than read off the episodes' length, always fits in the rollout.
+    A horizon that is stated, rather than read off the episodes' length, always fits in the rollout.
     """
-    settings = merged(_fit_core(preset, overrides), overrides)
-    minibatches = settings.pop("minibatches")
-    # Whole episodes, if they all have the horizon's length, and one or more for each minibatch however few the envs.
-    wanted = minibatches * max(horizon, SMALLEST_MINIBATCH)
-    n_steps = horizon * -(-max(SHORTEST_ROLLOUT, -(-wanted // n_envs)) // horizon)
-    largest = max(LARGEST_ROLLOUT, 2 * wanted)
+    settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
+    window = WINDOW if horizon.is_busy else horizon.steps
+    # Whole episodes, if they all have the horizon's length, and eight or more windows however few the envs.
+    n_steps = span * max(
+        round(ROLLOUT / (n_envs * span)), -(-8 * window // (n_envs * span)), -(-SHORTEST_ROLLOUT // span)
+    )
+    largest = max(LARGEST_ROLLOUT, 16 * window)
     if "n_steps" not in settings and n_steps * n_envs > largest:
-        window = settings.get("sequence_length") or (horizon if is_stated else 1)
-        n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", window, 1))
-        settings.setdefault("sequence_length", min(horizon, n_steps))
-        minibatches = max(minibatches, minibatches * n_steps * n_envs // largest)
-    n_steps = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1)
-    settings.setdefault("batch_size", max(1, n_steps * n_envs // minibatches))
-    return _fit_window(settings, overrides, horizon)
+        least = settings.get("sequence_length") or (window if horizon.source == "stated" else 1)
+        n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", least, 1))
+        window = min(window, n_steps)
+    rollout = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1) * n_envs
+    settings.setdefault("batch_size", max(1, min(rollout // 8, 256 if rollout <= 2 * ROLLOUT else 1024)))
+    settings.setdefault("gamma", min(max(0.99, 1 - 1 / horizon.steps), 0.995 if horizon.is_busy else 1))
+    return _fit_window(settings, overrides, window)
 
 
-def fit_sac(
-    preset: dict[str, Any], overrides: dict[str, Any], horizon: int, n_envs: int, is_stated: bool
-) -> dict[str, Any]:
+def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
     settings = merged(preset, overrides)
+    window = WINDOW if horizon.is_busy else horizon.steps
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
-    batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon, 2048)))
+    batch_size = settings.setdefault("batch_size", max(256, min(4 * window, 2048)))
     settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
-    return _fit_window(settings, overrides, horizon)
+    settings.setdefault("gamma", min(max(0.95, 1 - 1 / horizon.steps), 0.99 if horizon.is_busy else 1))
+    return _fit_window(settings, overrides, window)
 
 
 def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -> bool:
@@ -106,19 +115,36 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
     )
 
 
-def _fit_core(preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Only the linear core is cheap at the widths that presets give it, and TensorFlow does not have it."""
-    own = preset["policy_kwargs"]
-    if own.get("core") != "linear":
-        return preset
-    core = overrides["policy_kwargs"].get("core", "lstm" if overrides.get("framework") == "tensorflow" else "linear")
-    width = own["memory_size"] if core == "linear" else min(own["memory_size"], WIDEST_OTHER_CORE)
-    return merged(preset, {"policy_kwargs": {"core": core, "memory_size": width}})
+def _span(horizon: Horizon) -> int:
+    """The steps that a rollout keeps together."""
+    return WINDOW if horizon.is_busy and horizon.steps > LONGEST_BUSY_SPAN else horizon.steps
 
 
-def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], horizon: int) -> dict[str, Any]:
-    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon))
-    window, batch_size = settings.setdefault("sequence_length", horizon), settings["batch_size"]
+def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
+    """The preset, less what would contradict the overrides or cannot run with them."""
+    own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
+    is_torch = overrides.get("framework", "torch") == "torch"
+    unwanted = {
+        "adaptive_credit": not is_torch or "gae_lambda" in overrides or horizon.steps > LONGEST_ADAPTIVE_HORIZON,
+        "barrier_ratio": not is_torch or "ent_coef" in overrides,
+        "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
+    }
+    if own.get("core") in ("dual", "linear"):
+        is_tiny = type(size := given.get("memory_size")) is int and size < SMALLEST_DUAL
+        own["core"] = given.get("core", "lstm" if not is_torch else "linear" if is_tiny else own["core"])
+        if own["core"] not in ("dual", "linear"):  # no other is cheap at such widths
+            own["memory_size"] = min(own["memory_size"], WIDEST_OTHER_CORE)
+        elif own["core"] == "dual" and horizon.steps > WINDOW:
+            own["memory_size"] += EXTRA_WIDTH
+    if "previous_action" in own and (given.get("core") == "none" or overrides.get("cloning")):
+        own["previous_action"] = False  # it is a memory of one step, and a clone would learn to repeat it
+    if "enable_critic_lstm" in given or not given.get("share_features_extractor", True):
+        own.pop("shared_lstm", None)
+    return {name: value for name, value in preset.items() if not unwanted.get(name)} | {"policy_kwargs": own}
+
+
+def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], window: int) -> dict[str, Any]:
+    window, batch_size = settings.setdefault("sequence_length", window), settings["batch_size"]
     if type(window) is int and type(batch_size) is int and 0 < batch_size < window:
         if "batch_size" not in overrides:
             settings["batch_size"] = window

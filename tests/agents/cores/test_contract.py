@@ -92,7 +92,7 @@ def test_a_kernel_step_equals_a_torch_step(core):
     np.testing.assert_allclose(found_after, after.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn", "linear", "none"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn", "linear", "dual", "none"])
 def test_these_cores_have_kernels(kind):
     assert Tower.of([Stack(kind, 3, 4, 8)]).output_size == 4
 

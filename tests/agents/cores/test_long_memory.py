@@ -50,12 +50,14 @@ def test_a_rollout_holds_whole_horizons_for_every_minibatch(horizon, n_envs):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, ("linear", 256)),
+        ({}, ("dual", 384)),
+        ({"memory_horizon": 20}, ("dual", 256)),
+        ({"core": "linear"}, ("linear", 256)),
         ({"core": "gru"}, ("gru", 64)),
         ({"policy_kwargs": {"core": "gru"}, "memory_size": 100}, ("gru", 100)),
         ({"framework": "tensorflow"}, ("lstm", 64)),
     ],
 )
-def test_only_the_linear_core_gets_its_great_width(settings, expected):
+def test_only_the_cores_with_a_linear_part_get_a_great_width(settings, expected):
     found = plan("CartPole-v1", **settings).settings["policy_kwargs"]
     assert (found["core"], found["memory_size"]) == expected

@@ -1,0 +1,39 @@
+"""What `make` chose and why, in sentences."""
+
+from typing import Any
+
+from recall_rl.presets.horizon import Horizon
+
+_SOURCES = {
+    "stated": "as memory_horizon says",
+    "limit": "from the env's time limit",
+    "probe": "from the longest of a few random episodes",
+    "endless": "since no random episode ended",
+}
+_FEATURES = {
+    "previous_action": "the memory sees what the agent did",
+    "adaptive_credit": "the run picks the actor's discount and lambda from its data",
+    "novelty_bonus": "unfamiliar observations are rewarded until the task's reward starts to vary",
+    "barrier_ratio": "no choice of action dies out early",
+}
+
+
+def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs: int, preset: str | None) -> list[str]:
+    """`given` names the user's own settings, and `preset` the env id if it has one."""
+    flat = settings | settings["policy_kwargs"]
+
+    def listed(*names: str) -> str:
+        return ", ".join(f"{name}={flat[name]}{' (yours)' * (name in given)}" for name in names if name in flat)
+
+    windows = "windows span the horizon if they can, so that a gradient reaches what had to be remembered"
+    if horizon.is_busy:
+        windows = "episodes are long and rewards frequent, so short windows give more updates"
+    lines = [
+        f"Settings: the preset for {preset}." if preset else "Settings: the default, fitted to this env.",
+        f"Horizon: {horizon.steps:,} steps, {_SOURCES[horizon.source]}.",
+        f"Updates: n_envs={n_envs}, {listed('n_steps', 'sequence_length', 'batch_size', 'gamma')}; {windows}.",
+    ]
+    if "core" in flat:
+        why = "; a linear core stores and a GRU computes" if flat["core"] == "dual" else ""
+        lines.append(f"Memory: {listed('core', 'memory_size')}{why}.")
+    return lines + [f"{listed(name)}: {why}." for name, why in _FEATURES.items() if flat.get(name)]
