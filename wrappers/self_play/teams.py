@@ -42,7 +42,9 @@ class Side:
     def masks(self, observations: Sequence[Any], infos: Sequence[dict[str, Any]]) -> np.ndarray:
         """Bool [n, mask_size], from each observation or else its info."""
         found = [self._find_mask(observation, info) for observation, info in zip(observations, infos, strict=True)]
-        masks = self.actions.masks([self._everything if mask is None else mask for mask in found], len(found))
+        masks = None
+        if any(mask is not None for mask in found):
+            masks = self.actions.masks([self._everything if mask is None else mask for mask in found], len(found))
         return np.ones((len(found), self.actions.mask_size), np.bool_) if masks is None else masks
 
     def _find_mask(self, observation: Any, info: dict[str, Any]) -> Any:
@@ -50,7 +52,7 @@ class Side:
         if self._mask_keys and self._mask_keys != [MASK_KEY]:  # under the plural, or in a part for each branch
             parts = self.observations.flatten(observation)
             return np.concatenate([np.ravel(parts[key]) for key in self._mask_keys])
-        if isinstance(observation, Mapping) and MASK_KEY in observation:
+        if type(observation) is not np.ndarray and isinstance(observation, Mapping) and MASK_KEY in observation:
             return observation[MASK_KEY]
         return info.get(MASK_KEY, info.get(METHOD))
 
