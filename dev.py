@@ -24,9 +24,18 @@ def python(*arguments: object, cwd: Path = ROOT) -> None:
         sys.exit(status)
 
 
+def source_folders() -> dict[str, str]:
+    """By the package that each becomes."""
+    import tomllib  # here, so that an old Python gets as far as the version message
+
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+
+
 def set_up(requirement: str) -> None:
-    """Install the checkout, unless this pyproject.toml has been installed from this folder already."""
-    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {TORCH}".encode()).hexdigest()
+    """Install the checkout, unless these files have been installed with this pyproject.toml already."""
+    files = [path for folder in source_folders().values() for path in (ROOT / folder).rglob("*") if path.is_file()]
+    names = sorted(str(path) for path in files if "__pycache__" not in path.parts)
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{names} {TORCH}".encode()).hexdigest()
     wanted, stamp = f"{digest} {requirement}", VENV / "installed.txt"
     if PYTHON.exists() and stamp.exists() and stamp.read_text().startswith(wanted):
         return
@@ -34,27 +43,27 @@ def set_up(requirement: str) -> None:
     venv.create(VENV, with_pip=True)
     # Torch goes first, or pip would satisfy the range with the newest build.
     python("-m", "pip", "install", "--quiet", TORCH)
-    python("-m", "pip", "install", "--quiet", "--editable", requirement)
+    # The strict mode links each file into a tree laid out like the package, which editors and mypy can follow.
+    python("-m", "pip", "install", "--quiet", "--config-settings", "editable_mode=strict", "--editable", requirement)
     stamp.write_text(wanted)
 
 
-def check_types() -> None:
-    """Run mypy on a copy laid out like the installed package, since it cannot follow `package-dir`."""
-    import tomllib  # here, so that an old Python gets as far as the version message
-
-    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+def check_types_and_layers() -> None:
+    """On a copy laid out like the package, since mypy reports nothing about what is installed."""
     with tempfile.TemporaryDirectory() as tree:
-        for package, folder in sorted(folders.items()):
+        for package, folder in sorted(source_folders().items()):
             target = Path(tree, *package.split("."))
             shutil.copytree(ROOT / folder, target, ignore=shutil.ignore_patterns("__pycache__"))
         options = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
         python("-m", "mypy", *options, "recall_rl", cwd=Path(tree))
+        script = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+        python("-c", script, "--config", ROOT / "pyproject.toml", "--no-cache", cwd=Path(tree))
 
 
 def lint() -> None:
     python("-m", "ruff", "check", ".")
     python("-m", "ruff", "format", "--check", ".")
-    check_types()
+    check_types_and_layers()
     python("-m", "mkdocs", "build", "--strict")
 
 

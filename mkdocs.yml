@@ -65,6 +65,7 @@ nav:
       - concepts/defaults.md
       - concepts/ppo.md
       - concepts/sac.md
+      - concepts/architecture.md
   - Reference:
       - reference/api.md
       - reference/command_line.md

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
+from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
@@ -73,7 +74,7 @@ class Algorithm(Stepping):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3. In `action_masks`, True means allowed."""
-        if not is_overridden(self.policy, "predict"):
+        if not is_overridden(self.policy.predict):
             return predict(self.policy, observation, state, episode_start, deterministic, action_masks)
         masks = {} if action_masks is None else {"action_masks": action_masks}
         if masks and "action_masks" not in inspect.signature(self.policy.predict).parameters:
@@ -208,6 +209,11 @@ class Algorithm(Stepping):
 
     def _make_learner(self) -> Learner[Any]:
         raise NotImplementedError
+
+    def _bound_loss(self) -> Any:
+        """A script may keep a number or a torch criterion in `self.loss`, which is no override."""
+        own = vars(self).get("loss")
+        return own if inspect.isroutine(own) or isinstance(own, partial) else type(self).loss.__get__(self)  # type: ignore[attr-defined]
 
     def _look_again(self) -> None:
         """Forget every choice between kernels and torch, since a user may have changed anything."""

@@ -80,7 +80,7 @@ class Stepping(BaseAlgorithm):
         return results | {"self": self, "env": self.env, "action_masks": step.masks, "transition": step}
 
     def _note_episodes(self, step: Transition) -> None:
-        if step.episodes is None or is_overridden(self, "_update_info_buffer"):
+        if step.episodes is None or is_overridden(self._update_info_buffer):
             self._update_info_buffer(step.infos, step.dones)  # type: ignore[arg-type]
         elif step.episodes:  # spares a look at every env's info
             assert self.ep_info_buffer is not None and self.ep_success_buffer is not None  # noqa: PT018

@@ -6,6 +6,15 @@ import numpy as np
 
 from recall_rl.base.peers import ALONE, Peers
 
+# A value counts as constant while it varies by less than the root of the first, or than that share of its mean.
+SMALLEST_VARIANCE, ROUNDING = 1e-12, 1e-7
+
+
+def deviation_of(mean: Any, variance: Any) -> Any:
+    """What a value is divided by, for arrays or tensors. One that has never varied has no scale but its own size."""
+    is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2
+    return is_constant * abs(mean).clip(min=1) + ~is_constant * (variance + 1e-8) ** 0.5
+
 
 def merge_moments(
     mean: Any, variance: Any, count: float, rows: np.ndarray, peers: Peers = ALONE

@@ -54,7 +54,7 @@ class EpisodeStore:
         self._names: dict[str, list[str]] = {}
 
     def __len__(self) -> int:
-        """The number of steps held."""
+        """The number of rows held: steps, and any that were not `active`."""
         return len(self.steps)
 
     @property

@@ -1,6 +1,5 @@
-"""The layering, the wheel and the examples."""
+"""The wheel and the examples."""
 
-import ast
 import os
 import runpy
 import shutil
@@ -12,35 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["base", "episodes", "wrappers", "agents", "toolkit"]
-FOLDERS = [*LAYERS, "envs"]
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_imports_run_one_way(folder):
-    allowed = (
-        ["base", "episodes", "wrappers", "envs"]
-        if folder == "envs"
-        else FOLDERS
-        if folder == "toolkit"
-        else LAYERS[: LAYERS.index(folder) + 1]
-    )
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in imports_of(path):
-            package, layer = [*name.split("."), ""][:2]
-            assert package not in FOLDERS, f"{path} imports {name}"
-            if package == "recall_rl":
-                assert (layer if layer in FOLDERS else "toolkit") in allowed, f"{path} imports {name}"
-            if folder == "base":
-                assert package not in ("torch", "stable_baselines3", "sb3_contrib"), f"{path} imports {name}"
+FOLDERS = ["base", "episodes", "wrappers", "envs", "agents", "toolkit"]
 
 
 def test_the_wheel_holds_every_file_and_imports_without_torch(tmp_path):

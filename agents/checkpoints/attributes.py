@@ -57,6 +57,8 @@ def counters_of(model: BaseAlgorithm) -> dict[str, Any]:
 
 def is_behaviour(algorithm: type, name: str) -> bool:
     """Whether it names a method, a property or a table of the class, which no file may replace."""
+    if name == "loss":  # scripts keep their own figures under this name too
+        return False
     return name.startswith("__") or not isinstance(getattr(algorithm, name, None), bool | int | float | str | None)
 
 

@@ -21,7 +21,7 @@ TAG = "$"
 MAX_DEPTH = 64
 MAX_INLINE = 32  # values of an array that are written in the JSON itself
 _DTYPE_KINDS = "biufcSU"
-_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std", "strength", "schedule")  # ends of names
+_SCHEDULES = "learning_rate", "clip_range", "clip_range_vf", "ent_coef", "delta_std", "strength", "schedule"  # endings
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 

@@ -5,10 +5,9 @@ import math
 import numpy as np
 
 from recall_rl.agents.kernels.compile import kernel
+from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE
 
 NORMALIZED_LIMIT = 10.0
-# A value counts as constant while it varies by less than the root of the first, or than that share of its mean.
-SMALLEST_VARIANCE, ROUNDING = 1e-12, 1e-7
 
 
 @kernel

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, ROUNDING, SMALLEST_VARIANCE, standardize
+from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, standardize
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
-from recall_rl.base.moments import merge_moments
+from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
@@ -90,9 +90,7 @@ class Encoder(BaseFeaturesExtractor):
         self.count += int(peers.sum(np.array(count_rows(observations))))
 
     def deviation(self) -> torch.Tensor:
-        """What each value is divided by. One that has never varied has no scale but its own size."""
-        is_constant = self.variance <= SMALLEST_VARIANCE + (ROUNDING * self.mean) ** 2
-        return torch.where(is_constant, self.mean.abs().clamp(min=1), (self.variance + 1e-8).sqrt())
+        return deviation_of(self.mean, self.variance)
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)

@@ -75,7 +75,7 @@ class PPONetwork(Network):
         super().__init__(policy, policy.squash_output, policy, policy.mlp_extractor.forward_actor, policy.action_net)
         lstm, action_size = policy.lstm_actor, 0
         shape = PairShape(lstm.num_layers, lstm.hidden_size)
-        self.own_forward = next((name for name in _FORWARD_METHODS if is_overridden(policy, name)), "")
+        self.own_forward = next((name for name in _FORWARD_METHODS if is_overridden(getattr(policy, name))), "")
         self.critic_trains_shared_core = isinstance(lstm, PairShape)  # sb3-contrib keeps the value loss out of it
         self.cores: list[Core] = []  # the actor's, and the critic's if it has its own
         if isinstance(lstm, PairShape):
@@ -184,6 +184,8 @@ def inputs_of(module: nn.Module) -> Iterator[list[torch.Tensor]]:
         yield inputs
 
 
-def is_overridden(owner: object, method: str) -> bool:
-    module = getattr(getattr(owner, method), "__module__", None) or ""
-    return not module.startswith(("recall_rl.", "sb3_contrib.", "stable_baselines3."))
+def is_overridden(method: object) -> bool:
+    """Whether it is a user's, and not Recall's or SB3's."""
+    return not (getattr(method, "__module__", None) or "").startswith(
+        ("recall_rl.", "sb3_contrib.", "stable_baselines3.")
+    )

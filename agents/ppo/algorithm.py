@@ -351,12 +351,12 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                 raise Obstacle(runner.reason)
             if not isinstance(self.rollout_buffer, Rollout):
                 raise Obstacle("the rollout buffer is not Recall's")
-            if is_overridden(self, "loss"):
+            if is_overridden(self._bound_loss()):
                 raise Obstacle("loss is overridden")
             return KernelLearner(runner, self._heads(), self.peers)
         except Obstacle as obstacle:
             network, reason = network_of(self.policy), str(obstacle)
-            return TorchLearner(network, self._heads(), self.loss, self.use_kernels, reason, self.peers)
+            return TorchLearner(network, self._heads(), self._bound_loss(), self.use_kernels, reason, self.peers)
 
     def _is_foreign(self, buffer: object) -> bool:
         """A buffer of sb3-contrib's, or of a user's, is filled and learned from by sb3-contrib's own loops."""

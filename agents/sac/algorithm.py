@@ -280,11 +280,11 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         try:
             if not self.use_kernels:
                 raise Obstacle("use_kernels is False")
-            if is_overridden(self, "loss"):
+            if is_overridden(self._bound_loss()):
                 raise Obstacle("loss is overridden")
             return KernelLearner(self._parts())
         except Obstacle as obstacle:
-            return TorchLearner(self._parts(), self.loss, self.use_kernels, str(obstacle))
+            return TorchLearner(self._parts(), self._bound_loss(), self.use_kernels, str(obstacle))
 
     def _decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
         # The policy runs during the warm-up too, so that its memory is ready when that ends in mid-episode.

@@ -33,6 +33,8 @@ class SoftLearner:
         targets = nn.ModuleList([policy.critic_target, *(head.targets for head in parts.heads)])
         sources = nn.ModuleList([policy.critic, *(head.layers for head in parts.heads)])
         self._averaged: tuple[Any, Any] = list(targets.parameters()), list(sources.parameters())
+        if [tensor.shape for tensor in targets.parameters()] != [tensor.shape for tensor in sources.parameters()]:
+            raise ValueError("The critic's parameters no longer match critic_target's. Make the same change to both.")
         self._copied = list(zip(targets.buffers(), sources.buffers(), strict=True))
 
     def is_current(self, parts: Parts) -> bool:

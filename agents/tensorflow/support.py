@@ -65,7 +65,7 @@ def check_training(model: Any) -> None:
             refuse(name)
     if getattr(model.policy, "privileged_size", 0):
         refuse("privileged_size")
-    if is_overridden(model, "loss"):
+    if is_overridden(type(model).loss):
         refuse("a loss of your own")
     optimizer = model.policy.optimizer
     if type(optimizer) is not torch.optim.Adam:

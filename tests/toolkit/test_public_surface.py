@@ -27,7 +27,7 @@ def describe(name, value):
     owners = [owner for owner in getattr(value, "__mro__", ()) if owner.__module__.startswith("recall_rl")]
     for member in sorted({member for owner in owners for member in vars(owner) if not member.startswith("_")}):
         found = getattr(value, member)
-        yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+        yield f"{name}.{member}{signature(found) if callable(found) and inspect.isroutine(found) else ''}"
 
 
 def surface():

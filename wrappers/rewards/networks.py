@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.adam import adam
 
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
-from recall_rl.base.moments import merge_moments
+from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, Traits
@@ -88,7 +88,7 @@ class Standardizer(nn.Module):
             mean, variance, count = merge_moments(moments[0], moments[1], moments[2, 0], rows)
             moments = np.stack([mean * self._is_box, np.where(self._is_box, variance, 1), np.full_like(mean, count)])
             self.moments.copy_(torch.from_numpy(moments))
-        standard = (rows - moments[0].astype(np.float32)) / np.sqrt(moments[1] + 1e-8).astype(np.float32)
+        standard = (rows - moments[0].astype(np.float32)) / deviation_of(*moments[:2]).astype(np.float32)
         return torch.as_tensor(standard, device=self.moments.device).clamp_(-STANDARD_LIMIT, STANDARD_LIMIT)
 
     def _rows(self, obs: Arrays) -> np.ndarray:

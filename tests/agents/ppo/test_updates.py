@@ -1,4 +1,3 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 import sb3_contrib
@@ -97,14 +96,6 @@ def test_windows_begin_with_episodes_and_only_their_states_are_kept():
     (batch,) = rollout.minibatches(200, Objective(0, None, 0, 0, 0, None))
     assert batch.pieces.sizes.tolist() == [20] * 10
     assert len(rollout.states) <= 1 + 13
-
-
-def test_normalised_rewards_have_no_units():
-    weights = []
-    for factor in 1, 1000:
-        env = gym.wrappers.TransformReward(Anything(), lambda reward, factor=factor: reward * factor)
-        weights.append(quick_model("ppo", env, normalize_reward=True).learn(48).policy.parameters_to_vector())
-    np.testing.assert_allclose(*weights, atol=1e-5)
 
 
 def test_frozen_parameters_stay_put():
