@@ -25,6 +25,7 @@ from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.given import check_given, is_plain, name_and_arguments
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
+from recall_rl.workers import torchrun
 
 
 def train(
@@ -35,6 +36,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     force: bool = False,
+    workers: int | None = None,
     eval_env: Any = None,
     callback: MaybeCallback = None,
     verbose: int = 1,
@@ -50,6 +52,7 @@ def train(
     :param out: The run's folder. By default, runs/ and the env's name.
     :param resume: Continue the run in that folder.
     :param force: Replace the run in that folder.
+    :param workers: Train PPO in this many processes, each with envs of its own. `callback` runs in this one alone.
     :param eval_env: Where `eval_every` evaluates, if not in further copies of `env`.
     :param callback: SB3 callbacks. One that ends the training early leaves a finished run.
     :param verbose: With 0, nothing is printed.
@@ -59,10 +62,11 @@ def train(
         raise ValueError(unknown_name("algo", algo, ALGORITHMS))
     env, named = _named(env, settings.pop("env_kwargs", None) or {})
     folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
-    _check_folder(folder, resume, force)
+    if not torchrun.is_launched({"workers": workers}):  # where it may be a restart, or another worker's folder
+        _check_folder(folder, resume, force)
     if algo is None and resume and folder.config.is_file():
         algo = folder.read_config().get("algo")
-    plain, objects = _split(settings | {"steps": steps}, algo or "ppo")
+    plain, objects = _split(settings | {"steps": steps, "workers": workers}, algo or "ppo")
     plain |= named | ({"algo": algo} if algo else {}) | ({"from_python": sorted(flattened(objects))} if objects else {})
     order = Order(requested_config(plain), resume, force, {}, env, eval_env, objects, callback, keeps_envs=True)
     signals = StopSignals()

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -22,6 +21,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
+from recall_rl.base.processes import cause_of_death, kill_group
 from recall_rl.wrappers.serial import SerialVecEnv, monitored
 
 # The replies' pipe is set aside before any import can print into it.
@@ -94,7 +94,7 @@ class Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(seconds, 0))
         finally:
-            _kill_group(self.pid)
+            kill_group(self.pid)
             self._process.kill()
             self._process.wait()
 
@@ -103,10 +103,7 @@ class Worker:
             code = self._process.wait(2)
         except subprocess.TimeoutExpired:
             return WorkerError(f"{self.name} stopped answering")
-        if code >= 0:
-            return WorkerError(f"{self.name} died with exit code {code}")
-        hint = ". The system sends that signal when memory runs out." if code == -signal.SIGKILL else ""
-        return WorkerError(f"{self.name} died of signal {-code} ({signal.strsignal(-code)}){hint}")
+        return WorkerError(f"{self.name} {cause_of_death(code)}")
 
 
 def recipe(factory: Callable[[], Any]) -> bytes:
@@ -152,13 +149,19 @@ def serve(replies_descriptor: int) -> None:
             venv.close()
 
 
-def _build(instructions: bytes, rows: range) -> SerialVecEnv:
+def from_recipe(instructions: bytes) -> Any:
+    """The factory, in a process that now has the same ids and arguments as the one that wrote the recipe."""
     sys.argv, specs, pickled = pickle.loads(instructions)
     factory = pickle.loads(pickled)
     for data in specs:
         with contextlib.suppress(Exception):
             spec = pickle.loads(data)
             gym.registry[spec.id] = spec
+    return factory
+
+
+def _build(instructions: bytes, rows: range) -> SerialVecEnv:
+    factory = from_recipe(instructions)
     return SerialVecEnv([lambda: monitored(factory())] * len(rows), first_index=rows[0])
 
 
@@ -182,10 +185,4 @@ def _die_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_ORPHAN_CHECK_SECONDS)
     time.sleep(2 * _ORPHAN_CHECK_SECONDS)
-    _kill_group(os.getpid())
-
-
-def _kill_group(leader: int) -> None:
-    if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(leader, signal.SIGKILL)
+    kill_group(os.getpid())

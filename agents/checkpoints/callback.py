@@ -79,14 +79,14 @@ class CheckpointCallback(callbacks.CheckpointCallback):
     def _periods(self) -> int:
         return self.model.num_timesteps // (self.save_freq * self.model.n_envs)
 
-    def _save(self) -> None:
+    def _save(self, **trees: Any) -> None:
         model, path = self.model, self._free_path()
         self.num_timesteps, self._periods_saved = model.num_timesteps, self._periods()
         returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
         score = sum(returns) / len(returns) if returns else math.nan
         note = {"run": vars(model)[RUN_ID], "file": path.name, "mean_return": score if math.isfinite(score) else None}
         include = [REPLAY] if self.save_replay_buffer and hasattr(model, REPLAY) else []
-        save_model(model, path, include=include, note=note)
+        save_model(model, path, include=include, note=note, **trees)
         if self.verbose >= 2:
             print(f"Saved a checkpoint to {path}")
         if self.keep_checkpoints is not None:

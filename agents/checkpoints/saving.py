@@ -39,9 +39,14 @@ def save(model: BaseAlgorithm, path: Location, *, exclude: Names = None, include
 
 
 def save_model(
-    model: BaseAlgorithm, path: Location, exclude: Names = None, include: Names = None, note: object = None
+    model: BaseAlgorithm,
+    path: Location,
+    exclude: Names = None,
+    include: Names = None,
+    note: object = None,
+    **trees: object,
 ) -> None:
-    """`note` is plain JSON for the manifest."""
+    """`note` is plain JSON for the manifest. `trees` become further entries, which loading ignores."""
     modules.check_model(model)
     included, excluded = ({names} if isinstance(names, str) else set(names or ()) for names in (include, exclude))
     excluded -= {*included, "policy", "policy_class"}
@@ -56,7 +61,8 @@ def save_model(
         return {name: value for name, value in values.items() if not {name, attributes.attribute_of(name)} & excluded}
 
     with drafting(path) as draft, generators_kept():  # a schedule may draw random numbers
-        draft.add_tree("run", run_state(model), "The run's state")
+        for stem, tree in {"run": run_state(model), **trees}.items():
+            draft.add_tree(stem, tree, "The run's state")
         settings = kept(attributes.settings_of(model) | provider_settings(model))
         values = kept(attributes.counters_of(model) | attributes.other_attributes(model, included))
         objects = {name: _state_if_any(value) for name, value in values.items() if not is_storable(value, name)}

@@ -54,6 +54,8 @@ def train(
     env_workers: o.EnvWorkers = None,
     eval_every: o.EvalEvery = None,
     eval_env_args: o.EvalEnvArgs = None,
+    workers: Annotated[int | None, o.option("Train PPO in this many processes, each with its own envs.", "N")] = None,
+    cut_stragglers: Annotated[bool, o.flag("--cut-stragglers", "Do not wait for a slow worker's rollout.")] = False,
     env_option: Annotated[str | None, o.option("The same as the argument ENV.", "ENV", "--env")] = None,
 ) -> int:
     """Train an agent, with checkpoints, logs and a learning curve."""

@@ -17,6 +17,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
     :param algo: If none of them names one.
     """
     flags = {name: given.get(name) for name in ("env", "algo", "core", "seed", "init_from", "demos", "env_workers")}
+    if command == "train":  # a sweep's workers are runs
+        flags |= {"workers": given["workers"], "cut_stragglers": given["cut_stragglers"] or None}
     flags = {name: value for name, value in flags.items() if value is not None}
     for name in "steps", "checkpoint_every", "eval_every":
         if given[name] is not None:

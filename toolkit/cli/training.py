@@ -12,7 +12,8 @@ from recall_rl.runs.env_names import check_named_by_file, is_unnamed, short_name
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
-from recall_rl.runs.watchdog import Watchdog
+from recall_rl.workers import torchrun
+from recall_rl.workers.training import train
 
 if TYPE_CHECKING:
     from recall_rl.runs.training import Trained
@@ -28,12 +29,13 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
     stored = folder.read_config() if folder and resume and folder.config.is_file() else {}
     requested = requested_config(*read_layers(given, "train", stored.get("algo")))
     folder = folder or _default_folder(require_env(requested, "train"))
-    folder.check_for(resume, force)
+    if not torchrun.is_launched(requested):  # where it may be a restart, or another worker's folder
+        folder.check_for(resume, force)
     if force and "init_from" in requested and Path(requested["init_from"]) in map(Path.resolve, folder.files()):
         raise ValueError("--force would delete the checkpoint that --init-from names. Choose another --out.")
     if not resume:
         require_env(requested, "train")
-    elif "env" not in requested:
+    elif "env" not in requested and not torchrun.is_follower(requested):
         name = require_env(stored, "train")
         check_named_by_file(name, folder.config, "--env" if is_unnamed(name) else "recall train")
 
@@ -44,6 +46,8 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
         return signals.exit_status
     if trained.summary["status"] == "finished":
         return 0
+    if torchrun.is_follower(requested):
+        return signals.exit_status
     flag = "--resume in place of --force" if force else "--resume"
     say(f"Stopped at step {trained.summary['steps']:,}. To continue, run the same command with {flag}.")
     return signals.exit_status
@@ -53,12 +57,13 @@ def train_aloud(
     folder: RunFolder, order: Order, voice: Reporter, signals: StopSignals, give_up: Callable[[], None]
 ) -> "Trained":
     """Train until a signal comes, and end with the score and the findings that need no further play."""
-    from recall_rl.diagnosis.checks import closing_words
-    from recall_rl.runs.exams import tolerated
-    from recall_rl.runs.training import train  # only now, as torch takes seconds
-
     with signals.caught() as should_stop:
-        trained = train(folder, order, voice, Watchdog(should_stop, give_up))
+        trained = train(folder, order, voice, should_stop, give_up)
+    if torchrun.is_follower(order.requested):
+        return trained
+    from recall_rl.diagnosis.checks import closing_words  # only now, as torch takes seconds
+    from recall_rl.runs.exams import tolerated
+
     voice.say(f"Model: {folder.model}")
     if folder.best_model.is_file():
         voice.say(f"Best model in evaluation: {folder.best_model}")

@@ -174,6 +174,8 @@ class Run(Block):
     steps: Positive | None = None
     n_envs: Positive | None = None
     env_workers: Count | None = None
+    workers: Positive | None = None
+    cut_stragglers: bool | None = None
     core: Annotated[str, one_of("lstm", "gru", "rnn", "linear", "dual", "attention", "none")] | None = None
     memory_size: Positive | None = None
     memory_horizon: Positive | None = None

@@ -18,7 +18,7 @@ _GAME_ID = re.compile(r"pettingzoo:[\w./-]+|(?:atari|butterfly|classic|sisl)/\w+
 # Settings that change what is kept of a run and where it is computed, and not what it learns.
 BOOKKEEPING = frozenset(
     ("checkpoint_every", "keep_checkpoints", "log_every", "eval_episodes", "eval_seconds", "eval_every")
-) | {"threads", "device", "env_workers"}
+) | {"threads", "device", "env_workers", "workers", "cut_stragglers"}
 # Modules that a file may name: the env packages that Recall works with.
 KNOWN_MODULES = re.compile(
     r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid|pettingzoo):[\w./-]+"

@@ -13,7 +13,8 @@ from recall_rl.runs.folder import RunFolder
 def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
     core = getattr(model.policy, "core", None)
     network = type(model.policy).__name__ if core is None else f"core {getattr(core, '__name__', core)}"
-    settings = f"{config['algo'].upper()}, {network}, {model.n_envs} env(s), seed {config['seed']}"
+    workers = f"{model.peers.count} workers of " if model.peers.count > 1 else ""
+    settings = f"{config['algo'].upper()}, {network}, {workers}{model.n_envs} env(s), seed {config['seed']}"
     start = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "for"
     choices = [f"horizon {config['memory_horizon']:,}"] if config.get("memory_horizon") else []
     choices += [f"discount {model.gamma:.6g}", f"rollout {_rollout(model)}"]
@@ -28,7 +29,7 @@ def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
 def count_updates(model: Any, steps: int) -> int | None:
     """PPO's rollouts or SAC's gradient steps within `steps`. None if that depends on the episodes."""
     if not isinstance(model, OffPolicyAlgorithm):
-        return math.ceil(steps / (model.n_steps * model.n_envs))
+        return math.ceil(steps / (model.n_steps * model.n_envs * model.peers.count))
     frequency, unit = model.train_freq  # type: ignore[misc]
     if unit != TrainFrequencyUnit.STEP:
         return None
@@ -39,6 +40,6 @@ def count_updates(model: Any, steps: int) -> int | None:
 
 def _rollout(model: Any) -> str:
     if not isinstance(model, OffPolicyAlgorithm):
-        return f"{model.n_envs} x {model.n_steps:,} steps"
+        return f"{model.n_envs * model.peers.count} x {model.n_steps:,} steps"
     frequency, unit = model.train_freq  # type: ignore[misc]
     return f"{model.n_envs} x {frequency:,} {unit.value}{'s' * (frequency > 1)}"

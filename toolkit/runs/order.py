@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recall_rl.config.layers import Config
+from recall_rl.runs.crew import Crew
 
 
 @dataclass
@@ -18,3 +19,6 @@ class Order:
     objects: dict[str, Any] = field(default_factory=dict)  # arguments of `make` that a config cannot hold
     callback: Any = None
     keeps_envs: bool = False  # whether the model's envs stay open once it has finished
+    # `recall_rl.workers` adds these.
+    crew: Crew = field(default_factory=Crew)
+    launchers: list[str] = field(default_factory=list)  # the torchruns whose restarts are to resume it

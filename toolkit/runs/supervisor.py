@@ -6,6 +6,7 @@ from typing import Any
 
 from recall_rl.agents.checkpoints.callback import CheckpointCallback
 from recall_rl.config.layers import Config
+from recall_rl.runs.crew import Crew
 from recall_rl.runs.exams import Examiner, Stopped
 from recall_rl.runs.folder import CHECKPOINT_PREFIX, RunFolder
 from recall_rl.runs.measures import Measures
@@ -24,7 +25,14 @@ class Supervisor(CheckpointCallback):
     model: Any
 
     def __init__(
-        self, folder: RunFolder, config: Config, reporter: Reporter, watchdog: Watchdog, examiner: Examiner, start: int
+        self,
+        folder: RunFolder,
+        config: Config,
+        reporter: Reporter,
+        watchdog: Watchdog,
+        examiner: Examiner,
+        crew: Crew,
+        start: int,
     ) -> None:
         keep, has_replay = config.get("keep_checkpoints", 5) or None, config.get("save_replay_buffer", False)
         super().__init__(1, folder.checkpoints, CHECKPOINT_PREFIX, has_replay, keep_checkpoints=keep)
@@ -37,7 +45,7 @@ class Supervisor(CheckpointCallback):
         self._next_look, self._deadline = 0.0, float("inf")
         self._logged_at = self._evaluated_at = start
         self._warm_at: tuple[float, int] | None = None  # the time and step at which the first update had ended
-        self._measures, self._status = Measures(), Status(start)
+        self._crew, self._measures, self._status = crew, Measures(), Status(start)
         self._latest: tuple[int, Path] | None = None
         self.has_begun = self.is_cut_short = False
 
@@ -59,6 +67,7 @@ class Supervisor(CheckpointCallback):
         self.has_begun = True
 
     def _on_rollout_start(self) -> None:
+        self._crew.meet()
         recorded, steps = self.logger.name_to_value, self.model.num_timesteps
         if self._warm_at is None and UPDATES in recorded:
             self._warm_at = time.monotonic(), steps
@@ -71,6 +80,7 @@ class Supervisor(CheckpointCallback):
         self._look()
         if self._deadline < float("inf"):
             raise Stopped
+        self._crew.go_on()
         self._watchdog.resume()
 
     def _on_step(self) -> bool:
@@ -82,6 +92,7 @@ class Supervisor(CheckpointCallback):
         self._watchdog.pause()
 
     def _on_training_end(self) -> None:
+        self._crew.meet()
         if "eval_every" in self._config and not self.is_cut_short and self.model.num_timesteps > self._evaluated_at:
             self._evaluate()
         self._log()
@@ -100,6 +111,7 @@ class Supervisor(CheckpointCallback):
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + SECONDS_BETWEEN_LOOKS
+            self._crew.check()
             self._show()
             if self._deadline == float("inf") and self._watchdog.should_stop():
                 self._deadline = now + GRACE_SECONDS
@@ -120,14 +132,16 @@ class Supervisor(CheckpointCallback):
             row |= {LOW_RETURN: returns.low, HIGH_RETURN: returns.high}
         for name, value in row.items():
             self.logger.record(name, value)
+        for name, value in self._crew.pooled(dict(self.logger.name_to_value)).items():
+            self.logger.record(name, value)
         self._show()
         self.model.dump_logs()
 
     def _periods(self) -> int:
         return self.model.num_timesteps // self._save_every
 
-    def _save(self) -> None:
+    def _save(self, **trees: Any) -> None:
         path = self._free_path()
-        super()._save()
+        super()._save(**trees, **self._crew.states())
         self._latest = self.model.num_timesteps, path
         self._reporter.say(f"Checkpoint: {path}")

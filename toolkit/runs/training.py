@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 
 from recall_rl.config.layers import Config
+from recall_rl.runs.crew import Crew
 from recall_rl.runs.curves import draw_run
 from recall_rl.runs.env_names import EDITOR
 from recall_rl.runs.exams import Examiner, Stopped
@@ -39,7 +40,7 @@ def train(folder: RunFolder, order: Order, reporter: Reporter, watchdog: Watchdo
     with locked(folder.path), watchdog, _closing(watchdog) as cleanup, contextlib.ExitStack() as others:
         folder.check_for(order.resume, order.force)
         config = resumed_config(folder, order.requested) if order.resume else order.requested
-        others.enter_context(_threads(config.get("threads")))
+        others.enter_context(threads(config.get("threads")))
         if config["env"] == EDITOR:
             reporter.say("Waiting for the game: press Play in the Godot editor.")
         own_envs = cleanup.enter_context(contextlib.ExitStack())
@@ -47,6 +48,7 @@ def train(folder: RunFolder, order: Order, reporter: Reporter, watchdog: Watchdo
             model = load_model(folder, config, order, own_envs)
         else:
             model, config = build_model(config, order, own_envs)
+        order.crew.brief(model, config, next(iter(folder.models()), None) if order.resume else None)
         trained = _carry_on(folder, order, reporter, watchdog, model, config, cleanup)
         if order.keeps_envs and trained.summary["status"] == "finished":
             own_envs.pop_all()
@@ -69,6 +71,7 @@ def _carry_on(
         is_whole = earlier["status"] == "finished" and folder.model.exists() and folder.progress.exists()
         if is_whole and model.num_timesteps >= config["steps"]:
             reporter.say(f"{folder.path} has {model.num_timesteps:,} steps already. Raise --steps to go on.")
+            order.crew.dismiss(True)
             return Trained(earlier, model, config)
         if config["steps"] < model.num_timesteps < (budget := folder.read_config()["steps"]):
             warnings.warn(f"The run is past step {config['steps']:,}, so its total stays {budget:,}.", stacklevel=1)
@@ -86,11 +89,14 @@ def _carry_on(
         warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
     folder.write_config(config)
     folder.write_summary("running", model.num_timesteps, requested)
+    if order.launchers:
+        write_text(folder.launchers, "\n".join(order.launchers))
     for line in heading(folder, config, model):
         reporter.say(line)
 
-    session = _Session(model, folder, config, requested, reporter, watchdog, examiner)
+    session = _Session(model, folder, config, requested, reporter, watchdog, examiner, order.crew)
     is_finished = session.learn(order.callback)
+    order.crew.dismiss(is_finished and not watchdog.should_stop())
     session.draw()
     if is_finished and not watchdog.should_stop():
         watchdog.resume()
@@ -114,11 +120,12 @@ class _Session:
         reporter: Reporter,
         watchdog: Watchdog,
         examiner: Examiner,
+        crew: Crew,
     ) -> None:
         self._model, self._folder, self._config, self._requested = model, folder, config, requested
         self._reporter, self._watchdog, self._examiner = reporter, watchdog, examiner
-        self._start, self._is_kept = model.num_timesteps, False
-        self._supervisor = Supervisor(folder, config, reporter, watchdog, examiner, self._start)
+        self._start, self._is_kept, self._crew = model.num_timesteps, False, crew
+        self._supervisor = Supervisor(folder, config, reporter, watchdog, examiner, crew, self._start)
 
     def learn(self, callback: Any) -> bool:
         """False if it was stopped."""
@@ -162,6 +169,7 @@ class _Session:
             self._watchdog.resume()
             if self._reporter.is_heard and (line := self._examiner.play_at_random()):
                 self._reporter.say(line)
+            self._crew.begin(total)
             self._reporter.begin(self._start, total)
             self._model.learn(max(0, total - self._start), callback, log_interval=None, reset_num_timesteps=False)
         finally:
@@ -218,7 +226,7 @@ def _closing(watchdog: Watchdog) -> Iterator[contextlib.ExitStack]:
 
 
 @contextlib.contextmanager
-def _threads(count: int | None) -> Iterator[None]:
+def threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:

@@ -2,13 +2,13 @@
 
 import contextlib
 import multiprocessing
-import os
 import signal
 from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
 
+from recall_rl.base.processes import count_cpus
 from recall_rl.runs.watchdog import kill_all
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome, run_job
@@ -18,8 +18,7 @@ class LocalWorkers:
     """Not a ProcessPoolExecutor, which fails every run when one worker dies and leaves orphans when its owner does."""
 
     def __init__(self, count: int | None, threads: int) -> None:
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count = count or max(1, cpus // threads)
+        self._count = count or max(1, count_cpus() // threads)
         self._processes: dict[Any, Any] = {}  # by our end of each one's pipe
         self._busy: dict[Any, Job] = {}
 

@@ -10,7 +10,7 @@ from recall_rl.runs.errors import describe_error
 from recall_rl.runs.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
-from recall_rl.runs.watchdog import Watchdog
+from recall_rl.workers.training import train
 
 
 class Outcome(NamedTuple):
@@ -27,10 +27,8 @@ def run_job(
     with warnings.catch_warnings(record=True) as caught:
         error = None
         try:
-            from recall_rl.runs.training import train
-
             order = Order(config, resume=folder.config.is_file(), moved=moved or {})
-            train(folder, order, Reporter(), Watchdog(should_stop, lambda: os._exit(1)))
+            train(folder, order, Reporter(), should_stop, lambda: os._exit(1))
         except KeyboardInterrupt:
             if not should_stop():
                 raise

@@ -94,6 +94,12 @@ class Curriculum(VecEnvWrapper):
         self._learner, self._steps_seen = model, -1
         self._send()
 
+    def follow(self, lessons: Mapping[str, int]) -> None:
+        """Take another worker's lessons, and no longer move on by itself."""
+        self._learner = None
+        self._course.numbers.update(lessons)
+        self._send()
+
     def reset(self) -> Any:
         self._send()  # a checkpoint may have brought other lessons
         return self.venv.reset()

@@ -1,0 +1,173 @@
+"""`Peers` over torch.distributed's Gloo backend."""
+
+import contextlib
+import math
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import distributed
+
+from recall_rl.base.peers import Peers, Value
+
+# A worker may wait as long as another's rollout or evaluation takes. `Watch` finds the dead ones.
+PATIENCE = timedelta(days=30)
+# As in DD-PPO: once this share of the workers has ended a rollout, the rest stop, though not before a quarter of it.
+FINISHED_SHARE, SHORTEST_ROLLOUT = 0.6, 0.25
+SECONDS_BETWEEN_LOOKS = 0.005
+
+
+class Group(Peers):
+    """Not torch's default group, which is left to the user's own code.
+
+    :param host: The address to listen on. With None, Gloo's choice, which GLOO_SOCKET_IFNAME steers.
+    :param explain: Turns the error of a broken connection into the one to raise.
+    """
+
+    def __init__(
+        self,
+        store: distributed.Store,
+        rank: int,
+        count: int,
+        host: str | None,
+        explain: Callable[[RuntimeError], BaseException] = lambda error: error,
+    ) -> None:
+        self.rank, self.count, self._store, self._host, self._explain = rank, count, store, host, explain
+        self.cuts_stragglers = False
+        self.is_waiting = False
+        self.seconds = 0.0  # spent sending, receiving and waiting
+        self._rollouts, self._next_look = 0, 0.0
+        self._gloo: Any = None
+
+    def connect(self) -> None:
+        with self._waiting(), ThreadPoolExecutor(1) as thread:
+            self._gloo = thread.submit(self._make_backend).result()
+
+    def close(self) -> None:
+        self._gloo = None
+
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        total = np.array(array, order="C")
+        self._add_up(torch.from_numpy(total.reshape(-1)))
+        return total
+
+    def sum_gradients(self, parameters: Iterable[torch.Tensor], share: float) -> None:
+        """One message for all of them. A parameter keeps no gradient only if it has none on any worker."""
+        trained = [tensor for tensor in parameters if tensor.requires_grad]
+        gradients = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in trained]
+        used = gradients[0].new_tensor([tensor.grad is not None for tensor in trained])
+        self._add_scaled([*gradients, used], share)
+        for tensor, gradient, is_used in zip(trained, gradients, used.tolist(), strict=True):
+            if is_used and tensor.grad is None:
+                tensor.grad = gradient
+
+    def average(self, tensors: Iterable[torch.Tensor]) -> None:
+        numbers = [tensor for tensor in tensors if tensor.dtype != torch.bool]
+        means = [tensor.double() for tensor in numbers]  # so that what is equal everywhere stays as it is
+        self._add_scaled(means, 1 / self.count)
+        for tensor, mean in zip(numbers, means, strict=True):
+            tensor.copy_(mean if tensor.is_floating_point() else mean.round())
+
+    def gather(self, value: Value) -> list[Value]:
+        return self.share(self.collect(value))
+
+    def collect(self, value: Value) -> list[Value]:
+        """Worker 0 gets each worker's, by rank. The others get nothing."""
+        if self.rank:
+            size, content = _packed(value)
+            with self._waiting():
+                for message in size, content:
+                    self._gloo.send([message], 0, 0).wait()
+            return []
+        return [value, *(self._receive(rank) for rank in range(1, self.count))]
+
+    def share(self, value: Any = None) -> Any:
+        """Worker 0's."""
+        size, content = _packed(value if self.rank == 0 else None)
+        with self._waiting():
+            self._gloo.broadcast(size, 0).wait()
+            content = torch.empty(int(size), dtype=torch.uint8) if self.rank else content
+            self._gloo.broadcast(content, 0).wait()
+        return pickle.loads(content.numpy().data) if self.rank else value
+
+    def is_lagging(self, done: float) -> bool:
+        if not self.cuts_stragglers or done < SHORTEST_ROLLOUT or (now := time.monotonic()) < self._next_look:
+            return False
+        self._next_look = now + SECONDS_BETWEEN_LOOKS
+        with self._waiting():
+            finished = self._store.add("finished", 0) - self._rollouts * self.count
+        return finished >= min(math.ceil(FINISHED_SHARE * self.count), self.count - 1)
+
+    def end_rollout(self, steps: int, goes_on: bool) -> tuple[int, bool]:
+        if self.cuts_stragglers:
+            with self._waiting():
+                self._store.add("finished", 1)
+            self._rollouts += 1
+        total, stops = self.sum(np.array([steps, not goes_on])).tolist()
+        return total, not stops
+
+    def _make_backend(self) -> Any:
+        """In a thread of its own, whose scheduling Gloo's threads inherit.
+
+        Gloo's socket thread spins while another holds a connection's lock. If it may preempt that other, as it does
+        once every core is busy, each message costs a whole time slice.
+        """
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        gloo: Any = distributed.ProcessGroupGloo
+        store = distributed.PrefixStore("gloo", self._store)
+        if self._host is None:
+            return gloo(store, self.rank, self.count, PATIENCE)
+        options = gloo._Options()  # torch has no other way to name an address
+        options._devices, options._timeout, options._threads = [gloo.create_device(hostname=self._host)], PATIENCE, 1
+        return gloo(store, self.rank, self.count, options)
+
+    def _add_scaled(self, tensors: list[torch.Tensor], scale: float) -> None:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).mul_(scale).cpu()
+        self._add_up(flat)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+    def _add_up(self, flat: torch.Tensor) -> None:
+        with self._waiting():
+            if self.count != 2:
+                self._gloo.allreduce([flat]).wait()
+                return
+            # A swap is one round where the ring takes several, and a + b is b + a to the bit.
+            theirs, other = torch.empty_like(flat), 1 - self.rank
+            for work in self._gloo.recv([theirs], other, 0), self._gloo.send([flat], other, 0):
+                work.wait()
+        flat += theirs
+
+    def _receive(self, rank: int) -> Any:
+        size = torch.zeros(1, dtype=torch.int64)
+        with self._waiting():
+            self._gloo.recv([size], rank, 0).wait()
+            content = torch.empty(int(size), dtype=torch.uint8)
+            self._gloo.recv([content], rank, 0).wait()
+        return pickle.loads(content.numpy().data)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.is_waiting, began = True, time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            self.is_waiting = False
+            raise self._explain(error)  # noqa: B904, as it has a cause of its own
+        finally:
+            self.is_waiting = False
+            self.seconds += time.perf_counter() - began
+
+
+def _packed(value: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its size and its bytes."""
+    content = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+    return torch.tensor([len(content)]), content

@@ -1,0 +1,125 @@
+"""Train in a run folder with as many workers as were asked for."""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import psutil
+
+from recall_rl.base.processes import count_cpus
+from recall_rl.config.layers import Config
+from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, is_engine
+from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.order import Order
+from recall_rl.runs.reports import Reporter
+from recall_rl.runs.watchdog import Watchdog
+from recall_rl.workers import torchrun
+
+if TYPE_CHECKING:
+    from recall_rl.runs.training import Trained
+    from recall_rl.workers.sites import Site
+
+LEAST_BYTES_PER_WORKER = 200 * 2**20  # torch and the kernels alone take more
+_calls = itertools.count()  # a script under torchrun may train several times
+
+
+def train(
+    folder: RunFolder, order: Order, reporter: Reporter, should_stop: Callable[[], bool], give_up: Callable[[], None]
+) -> "Trained":
+    """As `runs.training.train`. Imports wait until they are needed, so that the workers load theirs side by side."""
+    is_launched = torchrun.is_launched(order.requested)
+    known = (folder.read_config() if order.resume and folder.config.is_file() else {}) | order.requested
+    count, call = torchrun.world_size() if is_launched else known.get("workers", 1), next(_calls)
+    if is_launched and order.requested.get("workers", count) != count:
+        warnings.warn(
+            f"torchrun has started {count} worker(s), so workers={known['workers']} is ignored.", stacklevel=1
+        )
+    if is_launched:  # which decides the number, also at a resume
+        order = dataclasses.replace(order, requested={k: v for k, v in order.requested.items() if k != "workers"})
+    if count == 1:
+        from recall_rl.runs import training
+
+        if is_launched:
+            order = _after_restart(folder, order, [f"{torchrun.launcher()}:{call}"])
+        return training.train(folder, order, reporter, Watchdog(should_stop, give_up))
+
+    _check(known, order, is_launched)
+    if not is_launched:
+        _check_room(count)
+    import torch
+
+    from recall_rl.workers.sites import Parent, Torchrun
+
+    threads = known.get("threads") or max(1, min(torch.get_num_threads(), count_cpus() // count))
+    site = Torchrun() if is_launched else Parent(count, threads)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(site.close)
+        cleanup.callback(site.release)
+        from recall_rl.runs import training
+
+        cleanup.enter_context(training.threads(None if is_launched else threads))
+        if site.rank:
+            from recall_rl.workers.follower import follow
+
+            model, is_finished = follow(site, order.env, should_stop, order.keeps_envs)
+            summary = {"status": "finished" if is_finished else "stopped", "steps": model.num_timesteps}
+            return training.Trained(summary, model, known)
+        return _lead(site, folder, order, reporter, should_stop, give_up, call if is_launched else None)
+
+
+def _lead(
+    site: "Site",
+    folder: RunFolder,
+    order: Order,
+    reporter: Reporter,
+    should_stop: Callable[[], bool],
+    give_up: Callable[[], None],
+    call: int | None,
+) -> "Trained":
+    from recall_rl.runs import training
+    from recall_rl.workers.leader import Leader
+    from recall_rl.workers.membership import membership
+    from recall_rl.wrappers.worker import recipe
+
+    env_recipe = recipe(order.env) if call is None else None
+    with membership(site, should_stop) as (group, watch):
+        launchers = [f"{name}:{call}" for name in group.collect(site.launcher)]
+        leader = Leader(group, watch, env_recipe)
+        order = dataclasses.replace(order if call is None else _after_restart(folder, order, launchers), crew=leader)
+        trained = training.train(folder, order, reporter, Watchdog(watch.should_stop, give_up))
+        if watch.ending is not None and watch.ending.text:  # it was saved as if it had been stopped
+            watch.check()
+        return trained
+
+
+def _after_restart(folder: RunFolder, order: Order, launchers: list[str]) -> Order:
+    """A run that one of these torchruns has begun is resumed, whatever the command says."""
+    earlier = folder.launchers.read_text(encoding="utf-8").splitlines() if folder.launchers.is_file() else []
+    is_restart = folder.config.is_file() and not set(earlier).isdisjoint(launchers)
+    order = dataclasses.replace(order, launchers=launchers)
+    return dataclasses.replace(order, resume=True, force=False) if is_restart else order
+
+
+def _check(config: Config, order: Order, is_launched: bool) -> None:
+    instead = "To use more cores, step the envs in several processes with env_workers (--env-workers N)."
+    if config.get("algo") == "sac":
+        raise ValueError(f"SAC cannot train with several workers; only PPO can. {instead}")
+    if (config | order.objects).get("framework") == "tensorflow":
+        raise ValueError(f"TensorFlow cannot train with several workers; only torch can. {instead}")
+    if not is_launched and order.env is not None and not callable(order.env):
+        raise ValueError("Each worker builds envs of its own: pass an id, a class or a function, not a ready env")
+    if config.get("env") in (EDITOR, UNITY_EDITOR):
+        raise ValueError("The editor runs one game, and each worker needs its own. Export the game.")
+    port = (config.get("unity", {}) | config.get("env_kwargs", {})).get("port")
+    if port is not None and not is_launched and is_engine(config.get("env", "")):
+        raise ValueError("The workers' games cannot share a port. Leave port out, and each takes a free one.")
+
+
+def _check_room(count: int) -> None:
+    if count > (most := psutil.virtual_memory().total // LEAST_BYTES_PER_WORKER):
+        raise ValueError(f"workers={count} is more than this machine's memory holds: at most {most}, and better fewer")
+    if count > count_cpus():
+        warnings.warn(f"{count} workers share {count_cpus()} CPU(s), so fewer would be faster.", stacklevel=1)
