@@ -18,6 +18,7 @@ from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.presets.horizon import SHORT_HORIZON, Horizon, probe, time_limit
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
+from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.privileged import privileged_size
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
@@ -92,6 +93,7 @@ def plan(
     n_envs: int | None = None,
     env_workers: int | None = None,
     env_parameters: dict[str, Any] | None = None,
+    sharing: Sharing | None = None,
     **overrides: Any,
 ) -> Plan:
     """Everything that `make` decides, from the same arguments."""
@@ -136,8 +138,12 @@ def plan(
     else:
         preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
 
+    fixed = given | ({"n_envs"} if n_envs or not factory else set())
     n_envs = (n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)) if factory else venv.num_envs
     settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
+    if sharing is not None and sharing.workers > 1:
+        settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
+        n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))
     is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
     if is_own_critic and (size := privileged_size(venv)):
         settings["policy_kwargs"].setdefault("privileged_size", size)

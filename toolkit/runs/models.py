@@ -13,6 +13,7 @@ from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.presets.settings import as_argument
+from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.env_names import is_engine, kind_of
 from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_bare_envs
 from recall_rl.runs.games import with_curriculum
@@ -90,7 +91,8 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
     if "rollout_size" in config:
         overrides |= from_totals(config, n_envs or env.num_envs)
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
-    chosen = plan(env, config["algo"], n_envs=n_envs, **merged(overrides, order.objects))
+    sharing = Sharing(config.get("workers", 1), config.get("steps"))
+    chosen = plan(env, config["algo"], n_envs=n_envs, sharing=sharing, **merged(overrides, order.objects))
     if is_built_by_plan:
         cleanup.callback(chosen.env.close)
     return chosen

@@ -13,6 +13,7 @@ from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
 from recall_rl.presets.settings import as_argument
+from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.env_names import free_settings, is_engine, is_same_env
 from recall_rl.runs.environments import is_ready, open_bare_envs
 from recall_rl.runs.folder import RunFolder
@@ -48,7 +49,17 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
                 f"Cannot resume {folder.path} with {key}={value!r:.80}: it was trained with {was}. "
                 f"To carry its weights into a new run, use --init-from {folder.path} and another --out."
             )
-    return layered(stored, requested)
+    config = layered(stored, requested)
+    return config | _shared_anew(folder, config, stored.get("workers", 1))
+
+
+def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
+    """With another number of workers, each takes another share of the envs and minibatches that the run chose."""
+    if config.get("workers", 1) == before or not config.keys() >= {"n_envs", "n_steps", "batch_size"}:
+        return {}
+    own = (folder.read_summary()["requested"] if folder.summary.exists() else None) or config
+    fixed = {*own, "n_steps", *["n_envs"] * ("env_workers" in config)}
+    return shared_out(Sharing(config["workers"], config["steps"], before), config, config["n_envs"], fixed)
 
 
 def load_model(folder: RunFolder, config: Config, order: Order, cleanup: contextlib.ExitStack) -> Any:
@@ -65,6 +76,8 @@ def load_model(folder: RunFolder, config: Config, order: Order, cleanup: context
         try:
             is_resized = (read_manifest(path) or {}).get("n_envs") != venv.num_envs
             totals: dict[str, Any] = from_totals(config, venv.num_envs) if is_resized else {}
+            if "workers" in config and "batch_size" in config:
+                totals["batch_size"] = config["batch_size"]
             if is_resized and not totals:
                 warnings.warn(
                     f"There are now {venv.num_envs} envs, so an update sees another number of steps.", stacklevel=1

@@ -2,10 +2,7 @@
 
 import contextlib
 import enum
-import os
-import sys
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +10,6 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from recall_rl.cli.output import complain
-from recall_rl.cli.signals import StopSignals
 from recall_rl.config.layers import Config
 from recall_rl.runs.environments import is_ready, open_bare_envs
 from recall_rl.runs.games import with_curriculum
@@ -34,8 +29,8 @@ from recall_rl.workers.replica import (
     seed_of,
     share_lessons,
 )
-from recall_rl.workers.sites import Child, Site
-from recall_rl.workers.watch import Watch, WorkerLost
+from recall_rl.workers.sites import Site
+from recall_rl.workers.watch import Watch
 from recall_rl.wrappers.worker import from_recipe
 
 
@@ -51,22 +46,6 @@ class Briefing(NamedTuple):
     config: Config
     replica: Replica
     recipe: bytes | None  # the registered ids and any env given in Python, unless this worker runs the script too
-
-
-def main(folder: str, rank: str, count: str, parent: str) -> None:
-    """The whole life of a process that worker 0 has started."""
-    site, signals = Child(folder, int(rank), int(count), int(parent)), StopSignals()
-    warnings.simplefilter("ignore")  # worker 0 gives the same ones
-    try:
-        with signals.caught() as should_stop:
-            follow(site, None, should_stop, keeps_envs=False)
-    except (Exception, KeyboardInterrupt, SystemExit) as error:
-        if isinstance(error, WorkerLost) and site.is_heard():
-            complain(f"{error}. --resume continues the run from its last checkpoint.")
-    finally:
-        site.close()
-    sys.stdout.flush()
-    os._exit(0)  # worker 0 is waiting, and unloading torch takes most of a second
 
 
 def follow(site: Site, env: Any, is_signalled: Callable[[], bool], keeps_envs: bool) -> tuple[Any, bool]:

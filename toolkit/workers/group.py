@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from operator import is_
 from typing import Any
 
 import cloudpickle
@@ -45,6 +46,7 @@ class Group(Peers):
         self.seconds = 0.0  # spent sending, receiving and waiting
         self._rollouts, self._next_look = 0, 0.0
         self._gloo: Any = None
+        self._gradients: list[torch.Tensor] = []
 
     def connect(self) -> None:
         with self._waiting(), ThreadPoolExecutor(1) as thread:
@@ -62,18 +64,25 @@ class Group(Peers):
         """One message for all of them. A parameter keeps no gradient only if it has none on any worker."""
         trained = [tensor for tensor in parameters if tensor.requires_grad]
         gradients = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in trained]
-        used = gradients[0].new_tensor([tensor.grad is not None for tensor in trained])
-        self._add_scaled([*gradients, used], share)
-        for tensor, gradient, is_used in zip(trained, gradients, used.tolist(), strict=True):
+        if len(gradients) != len(self._gradients) or not all(map(is_, gradients, self._gradients)):
+            self._gradients = gradients  # the kernels keep theirs for a whole update
+            self._message = torch.empty(sum(map(torch.numel, gradients)) + len(trained), dtype=gradients[0].dtype)
+            *parts, self._used = self._message.split([*map(torch.numel, gradients), len(trained)])
+            self._parts = [part.view_as(gradient) for part, gradient in zip(parts, gradients, strict=True)]
+        torch._foreach_copy_(self._parts, gradients)
+        self._used.numpy()[:] = [tensor.grad is not None for tensor in trained]
+        self._add_up(self._message.mul_(share))
+        torch._foreach_copy_(gradients, self._parts)
+        for tensor, gradient, is_used in zip(trained, gradients, self._used.tolist(), strict=True):
             if is_used and tensor.grad is None:
                 tensor.grad = gradient
 
     def average(self, tensors: Iterable[torch.Tensor]) -> None:
         numbers = [tensor for tensor in tensors if tensor.dtype != torch.bool]
-        means = [tensor.double() for tensor in numbers]  # so that what is equal everywhere stays as it is
-        self._add_scaled(means, 1 / self.count)
-        for tensor, mean in zip(numbers, means, strict=True):
-            tensor.copy_(mean if tensor.is_floating_point() else mean.round())
+        flat = torch.cat([tensor.reshape(-1).cpu().double() for tensor in numbers])  # so that equal values stay so
+        self._add_up(flat)
+        for tensor, mean in zip(numbers, (flat / self.count).split([*map(torch.numel, numbers)]), strict=True):
+            tensor.copy_((mean if tensor.is_floating_point() else mean.round()).view_as(tensor))
 
     def gather(self, value: Value) -> list[Value]:
         return self.share(self.collect(value))
@@ -128,12 +137,6 @@ class Group(Peers):
         options = gloo._Options()  # torch has no other way to name an address
         options._devices, options._timeout, options._threads = [gloo.create_device(hostname=self._host)], PATIENCE, 1
         return gloo(store, self.rank, self.count, options)
-
-    def _add_scaled(self, tensors: list[torch.Tensor], scale: float) -> None:
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).mul_(scale).cpu()
-        self._add_up(flat)
-        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(part.view_as(tensor))
 
     def _add_up(self, flat: torch.Tensor) -> None:
         with self._waiting():

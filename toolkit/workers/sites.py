@@ -27,7 +27,7 @@ JOINING_SECONDS, SECONDS_BETWEEN_CALLS = 1800, 0.02
 # Looks without a heartbeat until a worker counts as lost; fewer once a connection has broken. They are counted and not
 # timed, so that a machine which has slept does not blame the others.
 SILENT_LOOKS, SUSPECT_LOOKS = 60, 10
-_PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from recall_rl.workers.follower import main; main(*sys.argv[1:5])"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from recall_rl.cli.worker import main; main(*sys.argv[1:5])"
 
 
 class Site:

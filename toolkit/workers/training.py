@@ -37,8 +37,8 @@ def train(
         warnings.warn(
             f"torchrun has started {count} worker(s), so workers={known['workers']} is ignored.", stacklevel=1
         )
-    if is_launched:  # which decides the number, also at a resume
-        order = dataclasses.replace(order, requested={k: v for k, v in order.requested.items() if k != "workers"})
+    if is_launched and (count > 1 or "workers" in known):
+        order = dataclasses.replace(order, requested=order.requested | {"workers": count})
     if count == 1:
         from recall_rl.runs import training
 

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from recall_rl.cli.output import complain
 from recall_rl.runs.errors import describe_error
 from recall_rl.workers.group import Group
 from recall_rl.workers.sites import Site
@@ -33,6 +33,12 @@ class Ending(NamedTuple):
         error = WorkerLost(self.text)
         error.__cause__ = RuntimeError(f"In that worker:\n{self.trace}") if self.trace else None
         return error
+
+
+def report(text: str) -> None:
+    """For a process that is about to end with no caller to tell."""
+    with contextlib.suppress(OSError):
+        print(f"error: {text.rstrip('.')}. --resume continues the run.", file=sys.stderr, flush=True)
 
 
 class Watch:
@@ -124,6 +130,6 @@ class Watch:
                 since = time.monotonic()
             elif time.monotonic() - since > LINGERING_SECONDS:
                 if self.ending and self.ending.text and self._site.is_heard():
-                    complain(self.ending.text)
+                    report(self.ending.text)
                 self._site.close()
                 os._exit(1)

@@ -39,7 +39,7 @@ class Mishap(MemoryCue):
 
 
 def is_leader():
-    return int(os.environ.get("RANK", "recall_rl.workers.follower" in " ".join(sys.orig_argv))) == 0
+    return int(os.environ.get("RANK", "recall_rl.cli.worker" in " ".join(sys.orig_argv))) == 0
 
 
 gym.register("Mishap-v0", Mishap)

@@ -1,0 +1,204 @@
+"""One run on several workers.
+
+python -m benchmarks.workers wall     seconds and steps per second with 1 and 2 workers; needs two idle cores
+python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 5 --budget 500000]
+python -m benchmarks.workers costs    the compute and communication of an update, and what they project
+"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import recall_rl
+
+ROOT = Path(__file__).parent.parent
+# The env, its arguments, and the mean return of the last 40 training episodes that counts as solved.
+TASKS = {
+    "cue": ("MemoryCue-v0", {"length": 24, "distractors": 2}, 0.9),
+    "cartpole": ("benchmarks.memory_tasks:unknown-PositionOnlyCartPoleEasy-v0", {}, 0.9),
+}
+# The projection's network: bytes a second, and seconds that a message takes on its way.
+BANDWIDTH, LATENCY = 10e9 / 8, 50e-6
+
+
+class Pixels(gym.Env):
+    """Frames of 84 x 84 x 3 that cost next to nothing."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (84, 84, 3), np.uint8), gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self._frames = np.random.default_rng(0).integers(256, size=(4, 84, 84, 3), dtype=np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self._time = 0
+        return self._frames[0], {}
+
+    def step(self, action):
+        self._time += 1
+        return self._frames[self._time % 4], float(action == self._time % 2), self._time == 64, False, {}
+
+
+class Uneven(gym.Wrapper):
+    """CartPole, where one episode in 50 takes 5 ms a step, and the others 0.05 ms."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=100))
+
+    def reset(self, **options):
+        result = super().reset(**options)
+        self._pause = 5e-3 if self.np_random.random() < 0.02 else 5e-5
+        return result
+
+    def step(self, action):
+        time.sleep(self._pause)
+        return super().step(action)
+
+
+def command(*words, seconds=None):
+    """How long `recall train` takes, and its last logged steps per second. `seconds` limits the training."""
+    from recall_rl.runs.progress import read_progress
+
+    with tempfile.TemporaryDirectory() as out:
+        words = [sys.executable, "-m", "recall_rl", "train", *map(str, words), "--seed", "0", "--out", out]
+        log, start = Path(out, "progress.csv"), time.perf_counter()
+        with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+            while seconds and process.poll() is None and not (log.exists() and "time/fps" in log.read_text()):
+                time.sleep(0.1)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if process.wait(seconds):
+                    sys.exit(f"{' '.join(words)} failed")
+            elapsed, rows = time.perf_counter() - start, read_progress(log)
+            process.terminate()
+    return elapsed, rows[-1].get("time/fps", np.nan)
+
+
+def wall(options):
+    def rate(env, *words):
+        return command(f"benchmarks.workers:{env}", "--steps", 10**7, "--set=log_every=1", *words, seconds=seconds)[1]
+
+    seconds = options.seconds
+    if "cartpole" in options.parts:
+        command("CartPole-v1", "--steps", 2000, "--set=eval_episodes=0")  # the kernels may need compiling
+        (one, one_rate), (two, two_rate) = (
+            command("CartPole-v1", "--steps", options.budget, "--workers", n) for n in (1, 2)
+        )
+        print(f"CartPole, {options.budget:,} steps: {one:.1f} s with 1 worker, {two:.1f} s with 2: {one / two:.2f}x")
+        print(f"  while training: {one_rate:,.0f} and {two_rate:,.0f} steps/s: {two_rate / one_rate:.2f}x", flush=True)
+    if "pixels" in options.parts:
+        one, both, two = rate("Pixels", "--set=threads=1"), rate("Pixels"), rate("Pixels", "--workers=2")
+        print(f"Pixels: {one:,.0f} steps/s with 1 worker and 1 thread, {two:,.0f} with 2 workers: {two / one:.2f}x")
+        print(f"  1 worker with torch's own number of threads: {both:,.0f} steps/s: {two / both:.2f}x", flush=True)
+    if "uneven" in options.parts:
+        waiting, cut = (
+            rate("Uneven", "--workers=2", "--set=n_envs=4", "--set=n_steps=64", *flag)
+            for flag in ([], ["--cut-stragglers"])
+        )
+        print(
+            f"Uneven env, 2 workers: {waiting:,.0f} steps/s, and {cut:,.0f} with --cut-stragglers: {cut / waiting:.2f}x"
+        )
+
+
+def steps(options):
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class UntilSolved(BaseCallback):
+        solved_at = np.inf
+
+        def _on_rollout_start(self):
+            returns = [episode["r"] for episode in self.model.ep_info_buffer]
+            if len(returns) >= 40 and np.mean(returns[-40:]) >= threshold:
+                self.solved_at = self.model.num_timesteps
+
+        def _on_step(self):
+            return self.solved_at == np.inf and self.num_timesteps < options.most
+
+    for name in options.tasks:
+        env, arguments, threshold = TASKS[name]
+        for workers in options.workers:
+            results = []
+            for seed in range(options.seeds):
+                settings = {"env_kwargs": arguments, "seed": seed, "workers": workers, "eval_episodes": 0, "verbose": 0}
+                with tempfile.TemporaryDirectory() as out:
+                    recall_rl.train(env, steps=options.budget, out=out, callback=(until := UntilSolved()), **settings)
+                results.append(until.solved_at)
+            print(f"{name}, {workers} worker(s): mean {np.mean(results):,.0f} steps, of {results}", flush=True)
+
+
+def costs(options):
+    """In CPU time, which other programs disturb less. The two ends are threads, and each counts for half."""
+    import torch
+
+    from recall_rl.base.peers import Peers
+    from recall_rl.workers.group import Group
+
+    class Recorder(Peers):
+        count = 2
+
+        def sum(self, array):
+            calls.append(lambda group, own: group.sum(array))
+            sizes.append(np.asarray(array).nbytes)
+            return array
+
+        def sum_gradients(self, parameters, share):
+            calls.append(lambda group, own: group.sum_gradients(own, 0.5))
+            sizes.append(4 * sum(map(torch.numel, parameters)))
+
+    def replay(rank):
+        group, own = Group(store, rank, 2, "127.0.0.1"), [torch.zeros_like(one) for one in model.policy.parameters()]
+        for tensor in own:
+            tensor.requires_grad_().grad = torch.zeros_like(tensor)
+        group.connect()
+        for call in calls:
+            call(group, own)
+        return group
+
+    for name, env in ("CartPole", "CartPole-v1"), ("Pixels", Pixels):
+        calls, sizes, rounds = [], [], options.rounds
+        model = recall_rl.make(env, seed=0).learn(4096)
+        model.peers, start = Recorder(), time.process_time()
+        model.learn(rounds * model.n_envs * model.n_steps, reset_num_timesteps=False)
+        compute, store, start = (
+            (time.process_time() - start) / rounds,
+            torch.distributed.HashStore(),
+            time.process_time(),
+        )
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(replay, range(2)))
+        exchange, messages, size = (time.process_time() - start) / 2 / rounds, len(sizes) / rounds, sum(sizes) / rounds
+        print(f"{name}: {model.n_envs * model.n_steps:,} steps, {compute * 1e3:.0f} ms of compute", end=", ")
+        print(f"{messages:.0f} sums of {size / 1e6:.1f} MB in all, {exchange * 1e3:.1f} ms between two workers")
+        for n in 8, 64, 256:  # a ring passes everything on twice, in 2(n - 1) hops
+            ring = 2 * (n - 1) / n * (exchange + size / BANDWIDTH) + 2 * (n - 1) * messages * LATENCY
+            print(f"  projected for {n} workers: {compute / (compute + ring):.0%}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["wall", "steps", "costs"])
+    parser.add_argument("--parts", nargs="+", default=["cartpole", "pixels", "uneven"])
+    parser.add_argument("--seconds", type=float, default=6, help="For each rate.")
+    parser.add_argument("--budget", type=int, help="The run's --steps.")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS))
+    parser.add_argument("--workers", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--most", type=int, default=150_000, help="Steps after which a task counts as unsolved.")
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    if options.what == "wall":
+        options.budget = options.budget or 1_500_000
+    else:
+        os.environ["OMP_NUM_THREADS"] = "1"
+    globals()[options.what](options)
+
+
+if __name__ == "__main__":
+    main()
