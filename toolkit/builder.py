@@ -1,7 +1,6 @@
 """`make`: a model with tuned settings, in one line."""
 
 import contextlib
-import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
+from recall_rl.families import make_registered, register
 from recall_rl.presets.horizon import SHORT_HORIZON, Horizon, probe, time_limit
+from recall_rl.presets.images import bound_memory, choose_encoder, sees_frames
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.presets.sharing import Sharing, shared_out
@@ -28,8 +29,6 @@ ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
     "ppo": (RecurrentPPO, fit_ppo),
     "sac": (RecurrentSAC, fit_sac),
 }
-# Packages that register their envs only when imported, by the prefix of their ids.
-_REGISTRARS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
 _MEMORY = "core", "memory_size", "memory_horizon"
 
 
@@ -120,8 +119,9 @@ def plan(
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     if not factory and env_workers:
         raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
-    preset = read_preset(algo, env_id := _env_id(venv), venv.action_space)
-    preset_name = None if preset == read_preset(algo, None, venv.action_space) else env_id
+    kinds = venv.action_space, sees_frames(venv)
+    preset = read_preset(algo, env_id := _env_id(venv), *kinds)
+    preset_name = None if preset == read_preset(algo, None, *kinds) else env_id
     steps, preset_envs = preset.pop("steps"), preset.pop("n_envs", None)
 
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
@@ -130,7 +130,7 @@ def plan(
     horizon = _horizon(venv, stated, overrides.get("seed"))
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
-        policy_kwargs["memory_horizon"] = horizon.steps
+        policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
         if "features_extractor_class" in policy_kwargs:
             preset["policy_kwargs"].pop("normalize_observations", None)
     elif memory.keys() - {"memory_horizon"}:
@@ -144,6 +144,7 @@ def plan(
     if sharing is not None and sharing.workers > 1:
         settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
         n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))
+    bound_memory(settings, overrides | memory, venv, n_envs, algo)
     is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
     if is_own_critic and (size := privileged_size(venv)):
         settings["policy_kwargs"].setdefault("privileged_size", size)
@@ -162,13 +163,8 @@ def plan(
 def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
     """None for an env that is already built."""
     if isinstance(env, str):
-        for prefix, package in _REGISTRARS.items():
-            if env.startswith(prefix):
-                try:
-                    importlib.import_module(package)
-                except ModuleNotFoundError as error:
-                    raise ModuleNotFoundError(f"{env} needs a package: pip install {package}") from error
-        return lambda: gym.make(env, **env_kwargs or {})
+        register(env)
+        return lambda: make_registered(env, **env_kwargs or {})
     if callable(env):
         return lambda: env(**env_kwargs or {})
     if env_kwargs:

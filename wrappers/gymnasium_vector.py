@@ -40,6 +40,7 @@ class GymnasiumVecEnv(VectorAttributes):
             if not hasattr(env, name):
                 raise TypeError(f"The vector env {type(env.unwrapped).__name__} lacks the attribute {name}")
         self.env, self.mode, self._spec = env, _autoreset_mode(env), ObservationSpec(env.single_observation_space)
+        self._spec.warn_of_text()
         super().__init__(env.num_envs, self._spec.space, env.single_action_space)
         self.metadata = env.metadata
         self.episode_returns, self.episode_lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)

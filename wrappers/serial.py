@@ -127,6 +127,7 @@ class SerialVecEnv(RowwiseVecEnv, DummyVecEnv):
         if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
             raise ValueError("The env factory returned one env twice; each call must build a new one")
         self._spec = ObservationSpec(self.envs[0].observation_space)
+        self._spec.warn_of_text()
         super().__init__(len(self.envs), self._spec.space, self.envs[0].action_space)
         self.metadata = self.envs[0].metadata
 

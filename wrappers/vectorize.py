@@ -71,6 +71,7 @@ class FlatObservations(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, spec: ObservationSpec) -> None:
         super().__init__(venv, observation_space=spec.space)
+        spec.warn_of_text()
         self._flatten = spec.flatten
 
     def reset(self) -> Any:

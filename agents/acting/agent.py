@@ -39,6 +39,11 @@ class Agent:
         return loading.load_agent(path, custom_objects=custom_objects or {}, trusted=trusted, max_bytes=max_bytes)
 
     @property
+    def observation_space(self) -> spaces.Space:
+        """As the policy reads it: nested parts side by side, and a picture's channels first."""
+        return self._policy.observations.space
+
+    @property
     def action_space(self) -> spaces.Space:
         return self._policy.actions.space
 

@@ -118,6 +118,6 @@ def _start_statistics(model: Any, demos: Demonstrations) -> None:
                 moments.update(named(episode.obs)[key])
     normalize = normalizer_of(model) or (lambda obs: obs)
     for module in model.policy.modules():
-        if isinstance(module, Encoder) and module.normalize_observations and not module.count:
+        if isinstance(module, Encoder) and module.is_fresh():
             for episode in episodes.values():
                 module.observe(normalize(episode.obs))

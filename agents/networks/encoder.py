@@ -1,6 +1,6 @@
 """Raw observations of any space as one row of features."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, standardize
+from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
+from recall_rl.base.spaces.images import SMALLEST_IMAGE, channel_axis, has_patches, sides_of
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
 
-SMALLEST_IMAGE = 8  # a smaller grid is flattened
 SMALLEST_NATURE_IMAGE = 36
 
 
@@ -25,11 +26,14 @@ class Encoder(BaseFeaturesExtractor):
 
     :param cnn_output_dim: Features per image; with 0, images are flattened too.
     :param normalize_observations: Standardise the flat Box values by running statistics, which `observe` updates.
+    :param patches: Read images and grids with `Patches`, which runs on kernels, and not with convolutions.
+    :param codes: With `patches`, the keys of grids that hold codes below 16 though their space allows more.
     """
 
     mean: torch.Tensor
     variance: torch.Tensor
     count: torch.Tensor
+    patches = False  # in one that was pickled without it
 
     def __init__(
         self,
@@ -37,16 +41,24 @@ class Encoder(BaseFeaturesExtractor):
         cnn_output_dim: int = 128,
         normalize_images: bool = True,
         normalize_observations: bool = False,
+        patches: bool = False,
+        codes: Sequence[str] = (),
     ) -> None:
         sensors = ObservationSpec(observation_space).sensors
-        self.images = {key: sensor for key, sensor in sensors.items() if cnn_output_dim and _is_image(sensor)}
+        self.patches, is_image = patches, has_patches if patches else _is_image
+        self.images = {key: sensor for key, sensor in sensors.items() if cnn_output_dim and is_image(sensor)}
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
         width = sum(sensor.width for sensor in self.flat.values())
         super().__init__(observation_space, width + cnn_output_dim * len(self.images))
         self.normalize_images = normalize_images
         self.normalize_observations = normalize_observations and width > 0
         self._has_boxes = any(isinstance(sensor.space, spaces.Box) for sensor in self.flat.values())
-        self.cnns = nn.ModuleList(_convolutions(sensor.shape, cnn_output_dim) for sensor in self.images.values())
+        self.cnns = nn.ModuleList(
+            Patches(sensor, cnn_output_dim, key in codes, normalize_images)
+            if patches
+            else _convolutions(sensor.shape, cnn_output_dim)
+            for key, sensor in self.images.items()
+        )
         if self.normalize_observations:
             self.register_buffer("mean", torch.zeros(width))
             self.register_buffer("variance", torch.ones(width))
@@ -59,8 +71,12 @@ class Encoder(BaseFeaturesExtractor):
             standard = (torch.cat(parts, dim=1) - self.mean) / self.deviation()
             parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
-            image = self._values(sensor, observations[key]).unflatten(1, sensor.shape)
-            parts.append(cnn(image.movedim(1 + _channel_axis(sensor.shape), 1)))
+            image = observations[key]
+            if not self.patches:
+                image = (
+                    self._values(sensor, image).unflatten(1, sensor.shape).movedim(1 + channel_axis(sensor.shape), 1)
+                )
+            parts.append(cnn(image))
         return torch.cat(parts, dim=1)
 
     def flat_features(self, observations: Arrays) -> np.ndarray:
@@ -77,6 +93,9 @@ class Encoder(BaseFeaturesExtractor):
 
     def observe(self, observations: Arrays, peers: Peers = ALONE) -> None:
         """Add a batch to the running statistics, which cover the Box sensors alone."""
+        for cnn, key in zip(self.cnns, self.images, strict=True):
+            if isinstance(cnn, Patches):
+                cnn.observe(named(observations)[key], peers)
         if not self.normalize_observations:
             return
         arrays, first, count = named(observations), 0, int(self.count)
@@ -88,6 +107,10 @@ class Encoder(BaseFeaturesExtractor):
                 mean, variance, _ = merge_moments(mean, variance, count, rows, peers)
                 self.mean[columns], self.variance[columns] = torch.from_numpy(mean), torch.from_numpy(variance)
         self.count += int(peers.sum(np.array(count_rows(observations))))
+
+    def is_fresh(self) -> bool:
+        """Whether it keeps statistics, and they have seen nothing."""
+        return any(not count for name, count in self.named_buffers() if name.endswith("count"))
 
     def deviation(self) -> torch.Tensor:
         return deviation_of(self.mean, self.variance)
@@ -142,23 +165,12 @@ def _sb3_can_flatten(sensor: Sensor) -> bool:
     return len(sensor.shape) <= 1 and not sensor.low.any()
 
 
-def _channel_axis(shape: tuple[int, ...]) -> int:
-    """The odd one out if two sides are equal, and otherwise the smaller end."""
-    if shape[1] in (shape[0], shape[2]):
-        return 0 if shape[1] == shape[2] else 2
-    return 0 if shape[0] <= shape[2] else 2
-
-
-def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[:2] if _channel_axis(shape) else shape[1:]
-
-
 def _is_image(sensor: Sensor) -> bool:
-    return sensor.counts is None and len(sensor.shape) == 3 and min(_sides(sensor.shape)) >= SMALLEST_IMAGE
+    return sensor.counts is None and len(sensor.shape) == 3 and min(sides_of(sensor.shape)) >= SMALLEST_IMAGE
 
 
 def _convolutions(shape: tuple[int, ...], output_size: int) -> nn.Module:
-    channels, sides = shape[_channel_axis(shape)], _sides(shape)
+    channels, sides = shape[channel_axis(shape)], sides_of(shape)
     if min(sides) >= SMALLEST_NATURE_IMAGE:
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # (channels, kernel, stride), as in SB3's NatureCNN
     else:

@@ -80,7 +80,9 @@ class Gradients:
             *(torch.from_numpy(d) for _, d in others),
         ]
         self.size = sum(map(torch.numel, self._tensors))
-        for tensor in self.parameters:  # again, since a hook may have been added while the same kernels were acting
+        encoders = [tensor for trunk in trunks if trunk.encoder for tensor in trunk.encoder.parameters]
+        # Again, since a hook may have been added while the same kernels were acting.
+        for tensor in *self.parameters, *encoders:
             check_tensor(tensor)
         check_untied([*self.parameters, *{one for trunk in trunks for one in trunk.trunk.extractor.parameters()}])
 

@@ -1,7 +1,7 @@
-"""`Trunk` on kernels. Torch still runs a features extractor that has weights."""
+"""`Trunk` on kernels. Torch still runs convolutions, and a features extractor of a user's own."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +13,19 @@ from recall_rl.agents.kernels.autograd import as_array
 from recall_rl.agents.kernels.obstacles import is_altered
 from recall_rl.agents.kernels.tower import Tower
 from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.kernel_encoder import KernelEncoder
 from recall_rl.agents.networks.trunk import Trunk, as_tensors
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.spaces.observations import ObservationSpec
 
-FeatureGradients = list[tuple[torch.Tensor, torch.Tensor]]  # features that torch made, each with its gradient
+Origin = torch.Tensor | KernelEncoder  # what takes the gradient of features: their tensor, or what made them
+FeatureGradients = list[tuple[Origin, np.ndarray]]
 
 
 class Features(NamedTuple):
     array: np.ndarray  # [rows, width]
-    tensor: torch.Tensor | None = None  # the same, if torch made it and wants its gradient
+    origin: Origin | None = None  # if their gradient is wanted
 
 
 class KernelTrunk:
@@ -31,6 +33,9 @@ class KernelTrunk:
 
     def __init__(self, trunk: Trunk, column: int = 0) -> None:
         self.trunk, self.flatten = trunk, _flattener(trunk)
+        extractor = trunk.extractor
+        has_kernels = type(extractor) is Encoder and extractor.patches and extractor.images
+        self.encoder = KernelEncoder(extractor) if has_kernels else None  # type: ignore[arg-type]
         self.tower = None if trunk.core is None else Tower.of([trunk.core], column)
         self.parameters = [] if self.tower is None else self.tower.parameters
         self.previous = slice(column + trunk.core_size, column + trunk.state_size)  # the action's columns
@@ -38,6 +43,9 @@ class KernelTrunk:
     def encode(self, obs: Arrays, trains: bool = False) -> Features:
         if self.flatten:
             return Features(self.flatten(obs))
+        if self.encoder:
+            trains = trains and any(tensor.requires_grad for tensor in self.encoder.parameters)
+            return Features(self.encoder(obs, trains), self.encoder if trains else None)
         with torch.set_grad_enabled(trains):
             tensor = self.trunk.encode(as_tensors(obs))
         return Features(as_array(tensor), tensor if tensor.requires_grad else None)
@@ -66,18 +74,18 @@ class KernelTrunk:
 
     def backward(self, d_seen: np.ndarray) -> FeatureGradients:
         """After `forward`, whose `rows` must not repeat. Returns what `finish_backward` takes."""
-        (count, width), tensor = self._features.array.shape, self._features.tensor
+        (count, width), origin = self._features.array.shape, self._features.origin
         d_memory = d_seen if self.tower is None else d_seen[:, : self.tower.output_size]
         d_features = None
         if self.tower is not None:
-            d_inputs = self.tower.backward(self._to_all_rows(d_memory, count), tensor is not None)
+            d_inputs = self.tower.backward(self._to_all_rows(d_memory, count), origin is not None)
             d_features = None if d_inputs is None else d_inputs[:, :width]
-        if tensor is None:
+        if origin is None:
             return []
         if self.tower is None or self.trunk.shows_features:
             direct = self._to_all_rows(d_seen[:, d_seen.shape[1] - width :], count)
             d_features = direct if d_features is None else d_features + direct
-        return [(tensor, torch.from_numpy(np.array(d_features)))]
+        return [(origin, np.array(d_features))]
 
     def gradients(self) -> list[torch.Tensor]:
         return [] if self.tower is None else self.tower.gradients()
@@ -92,10 +100,12 @@ class KernelTrunk:
 
 def finish_backward(features: FeatureGradients, trunks: Iterable[KernelTrunk]) -> None:
     """Pass the features' gradients on to the trunks' extractors, in one call, as one loss would."""
-    if features:
-        for trunk in trunks:
-            trunk.trunk.extractor.zero_grad()
-        torch.autograd.backward(*map(list, zip(*features, strict=True)))  # type: ignore[arg-type]
+    for extractor in {trunk.trunk.extractor for trunk in trunks} if features else ():
+        extractor.zero_grad()
+    if pairs := [(origin, torch.from_numpy(d)) for origin, d in features if isinstance(origin, torch.Tensor)]:
+        torch.autograd.backward(*map(list, zip(*pairs, strict=True)))  # type: ignore[arg-type]
+    for encoder in dict.fromkeys(origin for origin, _ in features if isinstance(origin, KernelEncoder)):
+        encoder.backward(reduce(np.add, (d for origin, d in features if origin is encoder)))
 
 
 def _flattener(trunk: Trunk) -> Callable[[Arrays], np.ndarray] | None:

@@ -40,6 +40,7 @@ from recall_rl.agents.ppo.stock_names import StockNames
 from recall_rl.agents.ppo.torch_learner import TorchLearner
 from recall_rl.agents.stepping import is_idle
 from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.footprint import check_rollout, step_bytes
 from recall_rl.base.protocols import Decision, Explorer, Learner
 from recall_rl.wrappers.privileged import PrivilegedReader
 from recall_rl.wrappers.rewards.provider import RewardProvider
@@ -300,6 +301,9 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
 
     def _setup_model(self) -> None:
         check_settings(self)
+        if self.env is not None:
+            step = step_bytes(self.observation_space, self.policy_kwargs)
+            check_rollout(step, self.n_steps * self.n_envs, self.batch_size, self.sequence_length)
         policy_class: Any = FOR_STOCK_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentActorCriticPolicy)):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")

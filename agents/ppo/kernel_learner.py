@@ -1,4 +1,4 @@
-"""`RecurrentPPO.loss` and its gradients on kernels. Torch runs only a features extractor that has weights."""
+"""`RecurrentPPO.loss` and its gradients on kernels."""
 
 from collections.abc import Sequence
 

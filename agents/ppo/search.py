@@ -51,7 +51,7 @@ class Search(nn.Module):
             return 0.0
         rows = np.zeros((0, len(self._waves)), np.float32)
         if rollout.active.any():
-            rows = self._observations.features(rollout.real(rollout.observations), True)[:, :: self._stride]
+            rows = self._observations.every_nth_feature(rollout.real(rollout.observations), self._stride)
         if not self.scales.any():
             deviations = np.sqrt(moments_of(rows, peers)[1])
             self.scales.copy_(torch.from_numpy(np.where(deviations > 1e-6, deviations, 1)))

@@ -37,6 +37,7 @@ from recall_rl.agents.sac.signals import ReplaySignals
 from recall_rl.agents.sac.temperature import Temperature, target_entropies
 from recall_rl.agents.sac.torch_learner import Estimates, TorchLearner
 from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.footprint import check_replay, step_bytes
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.protocols import Decision
 from recall_rl.episodes.sequences import generator
@@ -247,6 +248,8 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
                 k: v for k, v in self.replay_buffer_kwargs.items() if k not in ("n_steps", "gamma")
             }
         check_settings(self)
+        if self.env is not None:
+            check_replay(step_bytes(self.observation_space, self.policy_kwargs), self.buffer_size, self.batch_size)
         policy_class: Any = _FOR_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, MlpPolicy)):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""`RecurrentSAC.loss` and its gradients on kernels. Torch runs only a features extractor that has weights."""
+"""`RecurrentSAC.loss` and its gradients on kernels."""
 
 from collections.abc import Sequence
 

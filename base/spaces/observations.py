@@ -1,6 +1,7 @@
 """Any observation space as one array or a flat dict of arrays."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -96,6 +97,8 @@ class ObservationSpec:
 
     def __init__(self, space: spaces.Space) -> None:
         leaves = list(leaf_spaces(space))
+        self.texts = [key for key, leaf in leaves if key != SINGLE and _is_text(leaf)]  # they are left out
+        leaves = [(key, leaf) for key, leaf in leaves if key not in self.texts]
         self.sensors = {key: Sensor(key, leaf) for key, leaf in leaves}
         if len(self.sensors) < len(leaves):
             raise ValueError(f"Two parts of the observation space get one name when joined with {SEPARATOR!r}: {space}")
@@ -106,6 +109,10 @@ class ObservationSpec:
             raise ValueError("The keys of a Dict observation space must not be empty")
         is_flat = not self.is_dict or (isinstance(space, spaces.Dict) and list(space.spaces) == list(self.sensors))
         self.space = space if is_flat else spaces.Dict(leaves)
+
+    def warn_of_text(self) -> None:
+        for key in self.texts:
+            warnings.warn(f"The observation's part {key!r} is text, so the agent does not see it.", stacklevel=1)
 
     def flatten(self, observation: Any) -> dict[str, Any]:
         """The parts of a nested or already flat observation by sensor key, unconverted."""
@@ -150,6 +157,18 @@ class ObservationSpec:
             return self.sensors[SINGLE].features(batch, scale_pixels)
         return np.concatenate([sensor.features(batch[key], scale_pixels) for key, sensor in self.sensors.items()], 1)
 
+    def every_nth_feature(self, batch: Arrays, stride: int) -> np.ndarray:
+        """`features(batch)[:, ::stride]`, without turning whole frames into floats."""
+        parts, first = [], 0
+        for key, sensor in self.sensors.items():
+            rows, columns = named(batch)[key], slice(-first % stride, None, stride)
+            if sensor.one_hot is None:
+                parts.append(sensor.features(rows.reshape(len(rows), -1)[:, columns], True))
+            else:
+                parts.append(sensor.features(rows, True)[:, columns])
+            first += sensor.width
+        return np.concatenate(parts, axis=1)
+
     def zeros(self, *leading: int) -> Arrays:
         return unnamed({key: np.zeros((*leading, *sensor.shape), sensor.dtype) for key, sensor in self.sensors.items()})
 
@@ -159,6 +178,11 @@ class ObservationSpec:
         elif isinstance(value, Mapping | tuple | list):
             for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from self._leaf_values(part, _join(path, key))
+
+
+def _is_text(space: spaces.Space) -> bool:
+    """Gymnasium's Text, or a space of strings such as MiniGrid's mission."""
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
 def _join(path: str, key: object) -> str:

@@ -62,7 +62,7 @@ def test_memory_policy_under_stock_recurrent_ppo(name, core):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (Anything(spaces.Dict(mission=spaces.Text(5))), r"observation\['mission'\].*not supported"),
+        (Anything(spaces.Dict(path=spaces.Sequence(spaces.Discrete(2)))), r"observation\['path'\].*not supported"),
         (Anything(action_space=spaces.Box(-np.inf, 1, (1,))), "finite lower and upper bound"),
         (Anything(action_space=spaces.Text(3)), "The action space must be"),
     ],

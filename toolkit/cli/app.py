@@ -44,6 +44,7 @@ def train(
     init_from: o.InitFrom = None,
     checkpoint_every: o.CheckpointEvery = None,
     env_args: o.EnvArgs = None,
+    wrappers: o.Wrappers = None,
     settings: o.Settings = None,
     curiosity: o.Curiosity = None,
     rnd: o.RND = None,
@@ -70,6 +71,7 @@ def evaluate(
     model: o.Model,
     env: o.PlayEnv = None,
     env_args: o.EnvArgs = None,
+    wrappers: o.Wrappers = None,
     episodes: Annotated[int | None, typer.Option(min=1, metavar="N", help="100, or 5 with a window or GIF.")] = None,
     seed: o.PlaySeed = 0,
     sample: o.Sample = False,
@@ -84,7 +86,7 @@ def evaluate(
     """Score an agent on fresh episodes, or watch it."""
     from recall_rl.cli.playing import Play, run_evaluation
 
-    play = Play(model, env, env_args, episodes or (5 if window or gif else 100), seed, sample, max_steps)
+    play = Play(model, env, env_args, episodes or (5 if window or gif else 100), seed, sample, max_steps, wrappers)
     run_evaluation(play, forget_every, as_json, window, gif)
 
 
@@ -101,6 +103,7 @@ def diagnose(
     run: Annotated[Path, o.argument("A run folder, or a checkpoint.", "RUN")],
     env: o.PlayEnv = None,
     env_args: o.EnvArgs = None,
+    wrappers: o.Wrappers = None,
     seed: o.PlaySeed = 0,
     seconds: Annotated[float, typer.Option(min=1, metavar="N", help="About the most time to spend playing.")] = 40,
     as_json: o.Json = False,
@@ -111,7 +114,7 @@ def diagnose(
     """Say why an agent is not learning, and whether it uses its memory."""
     from recall_rl.cli.diagnosing import run_diagnosis
 
-    run_diagnosis(run, env, env_args, seed, seconds, as_json, html)
+    run_diagnosis(run, env, env_args, seed, seconds, as_json, html, wrappers)
 
 
 @app.command()
@@ -120,6 +123,7 @@ def record(
     out: Annotated[Path, o.option("The folder for the episodes.", "DIR")],
     env: o.PlayEnv = None,
     env_args: o.EnvArgs = None,
+    wrappers: o.Wrappers = None,
     episodes: o.Episodes = 100,
     seed: o.PlaySeed = 0,
     sample: o.Sample = False,
@@ -129,7 +133,7 @@ def record(
     """Record an agent's episodes as demonstrations."""
     from recall_rl.cli.playing import Play, run_recording
 
-    run_recording(Play(model, env, env_args, episodes, seed, sample, max_steps), out, force)
+    run_recording(Play(model, env, env_args, episodes, seed, sample, max_steps, wrappers), out, force)
 
 
 @app.command()
@@ -162,11 +166,12 @@ def plot(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf file.")] = Path("curves.png"),
     metric: Annotated[str, typer.Option(metavar="NAME", help="A column of progress.csv.")] = "rollout/ep_rew_mean",
     env: Annotated[str | None, o.option("Also draw a random policy's score in this env.", "ENV", "--env")] = None,
+    wrappers: o.Wrappers = None,
 ) -> None:
     """Draw learning curves, with intervals across seeds."""
     from recall_rl.cli.reading import run_plot
 
-    run_plot(runs, out, metric, env)
+    run_plot(runs, out, metric, env, wrappers)
 
 
 @app.command("config")
@@ -197,6 +202,7 @@ def sweep(
     init_from: o.InitFrom = None,
     checkpoint_every: o.CheckpointEvery = None,
     env_args: o.EnvArgs = None,
+    wrappers: o.Wrappers = None,
     settings: o.Settings = None,
     curiosity: o.Curiosity = None,
     rnd: o.RND = None,

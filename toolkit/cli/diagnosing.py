@@ -13,17 +13,24 @@ from recall_rl.runs.stages import stage_for
 
 
 def run_diagnosis(
-    run: Path, env: str | None, env_args: list[str] | None, seed: int, seconds: float, as_json: bool, html: str | None
+    run: Path,
+    env: str | None,
+    env_args: list[str] | None,
+    seed: int,
+    seconds: float,
+    as_json: bool,
+    html: str | None,
+    wrappers: list[str] | None,
 ) -> None:
     """With an empty `html`, the page goes into the run's folder, or beside the checkpoint."""
     env_kwargs = assignments(env_args or (), "--env-arg")
-    stage_for(find_model(run), env, env_kwargs)  # a mistake shows before torch has loaded
+    stage_for(find_model(run), env, env_kwargs, wrappers=wrappers)  # a mistake shows before torch has loaded
     from recall_rl.diagnosis.examination import diagnose
     from recall_rl.diagnosis.report import report_lines
 
     # What an env prints must not get into the report.
     with stoppable(), contextlib.redirect_stdout(sys.stderr):
-        diagnosis = diagnose(run, env, env_kwargs=env_kwargs, seed=seed, seconds=seconds)
+        diagnosis = diagnose(run, env, env_kwargs=env_kwargs, wrappers=wrappers, seed=seed, seconds=seconds)
     if as_json:
         write(json.dumps(diagnosis.to_dict()) + "\n", sys.stdout)
     else:

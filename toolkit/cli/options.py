@@ -38,6 +38,10 @@ Steps = Annotated[str | None, option("The total to reach, as 500000 or 5e5; by d
 InitFrom = Annotated[str | None, option("Start from the weights of a checkpoint or run folder.", "PATH")]
 CheckpointEvery = Annotated[str | None, option("Steps between checkpoints; by default a tenth of the run.", "N")]
 EnvArgs = Annotated[list[str] | None, option("An argument of the env. Repeatable.", "KEY=VALUE", "--env-arg")]
+Wrappers = Annotated[
+    list[str] | None,
+    option("Wrap each env, as module:Class or 'module:Class(key=value)'. Repeatable.", "WRAPPER", "--wrapper"),
+]
 EnvWorkers = Annotated[int | None, option("Step the envs in this many processes.", "N")]
 EvalEvery = Annotated[str | None, option("Steps between evaluations, which keep best_model.zip.", "N")]
 EvalEnvArgs = Annotated[

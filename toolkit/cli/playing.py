@@ -25,11 +25,12 @@ class Play:
     seed: int
     sample: bool
     max_steps: int | None
+    wrappers: list[str] | None
 
     def find(self, is_watched: bool = False) -> tuple[Path, Config]:
         """The model's file, and the config of the env to play in."""
         path = find_model(self.model)
-        return path, stage_for(path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched)
+        return path, stage_for(path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched, self.wrappers)
 
 
 def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: bool, gif: Path | None) -> None:

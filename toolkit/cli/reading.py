@@ -27,18 +27,19 @@ def run_inspection(path: Path, as_json: bool) -> None:
         _say_tree(facts, "")
 
 
-def run_plot(paths: list[Path], out: Path, metric: str, env: str | None) -> None:
+def run_plot(paths: list[Path], out: Path, metric: str, env: str | None, wrappers: list[str] | None) -> None:
     from recall_rl.runs.curves import draw_groups
     from recall_rl.runs.groups import find_runs, group_runs
 
     runs = find_runs(paths)
     title, groups = group_runs(runs)
-    for text in draw_groups(groups, title, out, metric, None if env is None else _random_score(runs[0].model, env)):
+    random_score = None if env is None else _random_score(runs[0].model, env, wrappers)
+    for text in draw_groups(groups, title, out, metric, random_score):
         notice(text)
     say(f"Found {len(runs)} run(s) in {len(groups)} group(s). Plot: {out}")
 
 
-def _random_score(model: Path, env: str) -> float:
+def _random_score(model: Path, env: str, wrappers: list[str] | None) -> float:
     from recall_rl.cli.signals import stoppable
     from recall_rl.runs.environments import Cut, open_envs
     from recall_rl.runs.playing import Budget, RandomPlayer, play
@@ -46,7 +47,7 @@ def _random_score(model: Path, env: str) -> float:
     from recall_rl.runs.stages import stage_for, usual_length
 
     cut = Cut(cut_for(usual_length(model)))
-    with stoppable(), contextlib.closing(open_envs(stage_for(model, env, {}), 1, cut)) as venv:
+    with stoppable(), contextlib.closing(open_envs(stage_for(model, env, {}, wrappers=wrappers), 1, cut)) as venv:
         return play(RandomPlayer(venv.action_space, 0), venv, Budget(100, seconds=5, patience=15), 0).level
 
 

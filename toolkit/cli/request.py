@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from recall_rl.cli.output import notice
-from recall_rl.config.layers import Config, assignments, layered, paths_of, read_config, read_value
+from recall_rl.config.layers import Config, assignments, checked, layered, paths_of, read_config, read_value
 from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
+from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.runs.env_names import check_is_env, check_named_by_file, kind_of
 from recall_rl.runs.folder import find_model
 
@@ -31,6 +32,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
         flags["env_kwargs"] = assignments(given["env_args"], "--env-arg")
     if given["eval_env_args"]:
         flags["eval_env_kwargs"] = assignments(given["eval_env_args"], "--eval-env-arg")
+    if given["wrappers"]:
+        flags |= checked({"wrappers": list(given["wrappers"])})
     overrides = assignments(given["settings"] or (), "--set")
 
     file: Config = {}
@@ -39,7 +42,9 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
         for text in notices:
             notice(text)
         if "env" in file and not (flags | overrides).get("env"):
-            check_named_by_file(file["env"], given["config"], f"recall {command}")
+            check_named_by_file(file, given["config"], f"recall {command}")
+        if "wrappers" in file and "wrappers" not in overrides:
+            flags["wrappers"] = chosen_wrappers(file["wrappers"], flags.get("wrappers"), given["config"])
     elif given["behavior"] is not None and kind_of(flags.get("env") or "") == "unity":
         flags["unity"] = {"behavior": given["behavior"]}
     elif given["behavior"] is not None:

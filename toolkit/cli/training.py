@@ -37,7 +37,7 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
         require_env(requested, "train")
     elif "env" not in requested and not torchrun.is_follower(requested):
         name = require_env(stored, "train")
-        check_named_by_file(name, folder.config, "--env" if is_unnamed(name) else "recall train")
+        check_named_by_file(stored, folder.config, "--env" if is_unnamed(name) else "recall train")
 
     signals = StopSignals()
     try:

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathText, Positive, Share, one_of
+from recall_rl.config.wrappers import read_wrappers
 from recall_rl.wrappers.curriculum.lessons import read_parameters
 
 VERSION = 1
@@ -170,6 +171,8 @@ class Run(Block):
     version: Positive | None = None
     env: Annotated[str, Field(min_length=1)] | None = None
     env_kwargs: dict[str, Any] | None = None
+    preprocessing: Annotated[str, one_of("none", "minigrid", "atari", "minatar", "vizdoom")] | None = None
+    wrappers: Annotated[Any, PlainValidator(read_wrappers)] = None
     algo: Annotated[str, one_of("ppo", "sac")] | None = None
     steps: Positive | None = None
     n_envs: Positive | None = None

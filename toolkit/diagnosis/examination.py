@@ -44,6 +44,7 @@ def diagnose(
     env: Any = None,
     *,
     env_kwargs: dict[str, Any] | None = None,
+    wrappers: list[str] | None = None,
     seed: int = 0,
     seconds: float = 40,
 ) -> Diagnosis:
@@ -52,6 +53,7 @@ def diagnose(
     :param run: A run folder, a checkpoint or a model. The findings that come from the log need a run folder.
     :param env: As for `train`. By default the run's own, if that has an id.
     :param env_kwargs: Changes to the run's arguments of the env.
+    :param wrappers: As "module:Class". By default the run's, of which any that are your own must be named here.
     :param seconds: About the most time to spend playing.
     """
     check_integer("seed", seed, 0)
@@ -61,13 +63,15 @@ def diagnose(
             raise ValueError("A model needs an env to be diagnosed in, other than the one that it trains in: pass env=")
         with tempfile.TemporaryDirectory() as scratch:
             save(run, path := Path(scratch, "model.zip"))
-            return _examine(type(run).__name__, path, env, env_kwargs or {}, seed, seconds)
+            return _examine(type(run).__name__, path, env, env_kwargs or {}, wrappers, seed, seconds)
     if not isinstance(run, str | os.PathLike):
         raise ValueError(f"Expected a run folder, a checkpoint or a model to diagnose, not {run!r:.80}")
-    return _examine(os.fspath(run), find_model(Path(run).expanduser()), env, env_kwargs or {}, seed, seconds)
+    return _examine(os.fspath(run), find_model(Path(run).expanduser()), env, env_kwargs or {}, wrappers, seed, seconds)
 
 
-def _examine(title: str, path: Path, env: Any, env_kwargs: dict[str, Any], seed: int, seconds: float) -> Diagnosis:
+def _examine(
+    title: str, path: Path, env: Any, env_kwargs: dict[str, Any], wrappers: Any, seed: int, seconds: float
+) -> Diagnosis:
     manifest = None if path.suffix.lower() == ".onnx" else read_manifest(path)
     if manifest is None or manifest["format"] != MODEL_FORMAT:
         raise ValueError(
@@ -79,7 +83,8 @@ def _examine(title: str, path: Path, env: Any, env_kwargs: dict[str, Any], seed:
         if is_ready(given) and env_kwargs:
             raise ValueError("env_kwargs cannot reach an env that is already built")
         env = name_and_arguments(given)[0]
-    run, config, steps = RunFolder.around(path), stage_for(path, env, env_kwargs), manifest["num_timesteps"]
+    run, steps = RunFolder.around(path), manifest["num_timesteps"]
+    config = stage_for(path, env, env_kwargs, wrappers=wrappers)
     workers = (run.read_config().get("env_workers") or 1) if run and not is_ready(given) else 1
     config |= {"seed": seed} | ({"env_workers": workers} if workers > 1 else {})
     rows = [row for row in run.read_rows() if row[STEPS] <= steps] if run else []

@@ -1,8 +1,8 @@
 """Read the preset files, and fit their settings to a task's horizon.
 
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
-may hold `discrete` and `continuous` tables, for that kind of action. Keys are constructor arguments, except for
-`n_envs`, `memory_horizon` and `steps`, the budget that `recall train` uses.
+may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
+Keys are constructor arguments, except for `n_envs`, `memory_horizon` and `steps`, the budget that `recall train` uses.
 """
 
 import tomllib
@@ -32,7 +32,7 @@ _KERNEL_CORES = "dual", "linear", "lstm", "gru", "rnn", "none"
 _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
-def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> dict[str, Any]:
+def read_preset(algo: str, env_id: str | None, action_space: spaces.Space, sees_frames: bool = False) -> dict[str, Any]:
     tables = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
     matches = [
         table
@@ -41,10 +41,11 @@ def read_preset(algo: str, env_id: str | None, action_space: spaces.Space) -> di
     ]
     preset: dict[str, Any] = {}
     for table in tables["default"], *matches:
-        kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous")}
+        kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous", "frames")}
         preset = merged(
             merged(preset, table), kinds["continuous" if ActionSpec(action_space).continuous else "discrete"]
         )
+        preset = merged(preset, kinds["frames"]) if sees_frames else preset
     return preset
 
 
@@ -108,7 +109,10 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
         settings["policy"] in ("MemoryPolicy", MemoryPolicy)
         and options.get("core") in _KERNEL_CORES
         and "features_extractor_class" not in options
-        and not any(len(sensor.shape) == 3 for sensor in ObservationSpec(observation_space).sensors.values())
+        and (
+            (options.get("features_extractor_kwargs") or {}).get("patches")
+            or not any(len(sensor.shape) == 3 for sensor in ObservationSpec(observation_space).sensors.values())
+        )
         and settings.get("use_kernels", True)
         and not settings.get("use_sde")
         and settings.get("framework", "torch") == "torch"

@@ -5,13 +5,16 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import gymnasium as gym
+
+from recall_rl.families import family_of
 
 EDITOR, UNITY_EDITOR = "godot-editor", "unity-editor"
 UNITY = "unity:"  # before a program, it says that this is a Unity game
 _GAME_SUFFIXES = (".x86_64", ".x86_32", ".arm64", ".arm32", ".rv64", ".exe", ".app", ".godot")
+_PLAIN_DOOM_ARGUMENTS = {"frame_skip", "max_buttons_pressed", "max_episode_steps", "screen_resolution"}
 _ID = re.compile(r"(?:[\w.]+:)?(?:[\w-]+/)?[\w.-]+?-v\d+")
 # In PettingZoo's registry: one of its own games, or one that a module registers, spelt with _v.
 _GAME_ID = re.compile(r"pettingzoo:[\w./-]+|(?:atari|butterfly|classic|sisl)/\w+(?:-v\d+)?|[\w.]{2,}:[\w./-]+_v\d+")
@@ -21,7 +24,7 @@ BOOKKEEPING = frozenset(
 ) | {"threads", "device", "env_workers", "workers", "cut_stragglers"}
 # Modules that a file may name: the env packages that Recall works with.
 KNOWN_MODULES = re.compile(
-    r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid|pettingzoo):[\w./-]+"
+    r"pettingzoo\.(?:classic|butterfly|sisl|atari)\.\w+_v\d+|(?:recall_rl|popgym|minigrid|ale_py|pettingzoo):[\w./-]+"
 )
 
 
@@ -89,15 +92,18 @@ def needs_naming(env: str) -> bool:
     return not is_harmless or bool(re.search(r"GymV\d+Environment", env))
 
 
-def check_named_by_file(env: str, file: Path, how: str) -> None:
-    if not needs_naming(env):
+def check_named_by_file(config: dict[str, Any], file: Path, how: str) -> None:
+    env = config["env"]
+    # Some of ViZDoom's arguments choose the program that it starts.
+    starts_program = family_of(env) == "vizdoom" and bool(config.get("env_kwargs", {}).keys() - _PLAIN_DOOM_ARGUMENTS)
+    if not needs_naming(env) and not starts_program:
         return
     if is_unnamed(env):
         raise ValueError(
             f"The env of {file.parent} was given in Python, as {env[1:-1]:.200}, and has no id. "
             f"Name it with {how} module:Id, or {how} module:Name for a class or function."
         )
-    effect = "start a program" if is_engine(env) else "import a module"
+    effect = "start a program" if starts_program or is_engine(env) else "import a module"
     raise ValueError(
         f"{file} names the env {env!r:.200}, which would {effect}, and a config never runs code. "
         f"If you trust it, name it yourself: {how} {shlex.quote(env)}"

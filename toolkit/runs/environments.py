@@ -18,7 +18,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from recall_rl.base.arguments import unknown_name
 from recall_rl.builder import env_factory
 from recall_rl.config.layers import Config
+from recall_rl.config.wrappers import KNOWN_WRAPPERS, split_wrapper
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.families import PREPROCESSING, make_registered, register
 from recall_rl.runs.env_names import KNOWN_MODULES, game_command, game_id, is_engine, kind_of
 from recall_rl.runs.games import open_pettingzoo, open_unity
 from recall_rl.wrappers.curriculum.lessons import last_lessons
@@ -64,8 +66,9 @@ def open_bare_envs(config: Config, n_envs: int | None, cut: Cut | None = None, g
         return _copies(gym_factory(config, given), n_envs or 1, config.get("env_workers"), cut)
     if config.get("env_workers"):
         raise ValueError("env_workers works only with Gymnasium envs. An engine's game takes --env-arg n_parallel=N.")
-    if config.get("previous_reward"):
-        raise ValueError("previous_reward works only with Gymnasium envs")
+    for setting in "previous_reward", "wrappers":
+        if config.get(setting):
+            raise ValueError(f"{setting} works only with Gymnasium envs")
     if kind == "godot":
         return VecMonitor(_godot(name, kwargs, config.get("seed")))
     return open_unity(config) if kind == "unity" else open_pettingzoo(config, _game_factory(name, kwargs), n_envs)
@@ -78,6 +81,8 @@ def is_ready(env: Any) -> bool:
 
 def ready_env(config: Config, env: Any) -> Any:
     """As the config wants it, and reporting its episodes."""
+    for wrapper in config.get("wrappers", ()):
+        env = _wrapped(env, *split_wrapper(wrapper))
     if config.get("previous_reward"):
         return PreviousReward(env)
     if isinstance(env, VecEnv) and not is_vecenv_wrapped(env, VecMonitor):
@@ -88,6 +93,7 @@ def ready_env(config: Config, env: Any) -> Any:
 
 def loaded_kind(name: str) -> str:
     """Only once a module has been imported is it known which registry it fills."""
+    register(name)
     if not is_engine(name) and ":" in name:
         _import(name)
     return kind_of(name)
@@ -98,6 +104,8 @@ def gym_factory(config: Config, given: Callable[..., Any] | None = None) -> Call
     maker = given or _attribute(name)
     factory = env_factory(maker or name, kwargs)
     assert factory is not None
+    if given is None and (preprocess := PREPROCESSING.get(config.get("preprocessing", "none"))):
+        factory = functools.partial(preprocess, maker or functools.partial(make_registered, name), **kwargs)
 
     def build() -> Any:
         with _arguments_blamed(name, kwargs, lambda: maker or _constructor(name)):
@@ -105,6 +113,24 @@ def gym_factory(config: Config, given: Callable[..., Any] | None = None) -> Call
         return ready_env(config, env)
 
     return build
+
+
+def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
+    is_known = KNOWN_WRAPPERS.fullmatch(name)
+    module, attribute = _import(name, may_be_local=not is_known), name.partition(":")[2]
+    wrapper: Any = getattr(module, attribute, None)
+    if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) if is_known else callable(wrapper)):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type) and key != attribute]
+        raise ValueError(unknown_name(f"wrapper in {module.__name__}", attribute, classes))
+    # A config has only lists, and some wrappers insist on tuples.
+    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+    try:
+        inspect.signature(wrapper).bind(env, **arguments)
+    except TypeError as error:
+        raise ValueError(f"The wrapper {name} does not fit its arguments: {error}") from None
+    if not isinstance(wrapped := wrapper(env, **arguments), (gym.Env, *_VECTORS)):
+        raise ValueError(f"The wrapper {name} must return an env, not {wrapped!r:.60}")
+    return wrapped
 
 
 def _copies(factory: Callable[[], Any], n_envs: int, workers: int | None, cut: Cut | None) -> VecEnv:

@@ -12,6 +12,8 @@ from recall_rl.builder import Plan, plan
 from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import flattened, merged, nested
+from recall_rl.config.wrappers import names_of
+from recall_rl.families import usual_preprocessing
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.env_names import is_engine, kind_of
@@ -39,11 +41,14 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
             "Call recall_rl.train again, or go without by --set from_python=null."
         )
     config = _with_teachers({"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested)
+    if order.env is None and not config.keys() >= _ONLY_IN_RESOLVED:  # a run's own config says whether it had any
+        usual = usual_preprocessing(config["env"], config.get("env_kwargs", {}), names_of(config.get("wrappers", [])))
+        config = ({"preprocessing": usual} if usual else {}) | config
     local = config
     for key, path in paths_of(config).items():
         local = merged(local, nested(key, order.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
-    chosen = _plan(config, order, cleanup)
+    chosen = _plan(config, order, cleanup, local.get("init_from"))
     chosen.env, config = with_curriculum(chosen.env, config)
     if config.keys() >= _ONLY_IN_RESOLVED:
         chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
@@ -62,7 +67,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     return model, checked(_without_objects(resolved, order.objects))
 
 
-def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
+def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: str | None) -> Plan:
     kind, n_envs = "gymnasium" if order.env is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
@@ -92,7 +97,10 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack) -> Plan:
         overrides |= from_totals(config, n_envs or env.num_envs)
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
     sharing = Sharing(config.get("workers", 1), config.get("steps"))
-    chosen = plan(env, config["algo"], n_envs=n_envs, sharing=sharing, **merged(overrides, order.objects))
+    chosen = plan(
+        env, config["algo"], n_envs=n_envs, sharing=sharing, init_path=start, **merged(overrides, order.objects)
+    )
+    del chosen.settings["init_path"]  # a config has it as init_from
     if is_built_by_plan:
         cleanup.callback(chosen.env.close)
     return chosen
@@ -104,9 +112,10 @@ def _without_preset(settings: dict[str, Any], config: Config) -> dict[str, Any]:
     """
     policy = settings["policy_kwargs"].keys() & {*config.get("policy_kwargs", {}), *MEMORY_SETTINGS}
     kept = {name: value for name, value in settings.items() if name in config or name in _DERIVED}
-    return kept | {
-        "policy_kwargs": {name: value for name, value in settings["policy_kwargs"].items() if name in policy}
-    }
+    options = {name: value for name, value in settings["policy_kwargs"].items() if name in policy}
+    if (encoder := config.get("policy_kwargs", {}).get("features_extractor_kwargs")) is not None:
+        options["features_extractor_kwargs"] = encoder
+    return kept | {"policy_kwargs": options}
 
 
 def _without_objects(config: Config, objects: dict[str, Any]) -> Config:

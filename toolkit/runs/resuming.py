@@ -12,6 +12,7 @@ from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
+from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.env_names import free_settings, is_engine, is_same_env
@@ -30,6 +31,10 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
             raise ValueError(f"Cannot resume: {folder.config} has lost its {name}")
     if "unity" in requested and "unity" not in stored:  # a trainer file, whose parts for Unity have had no effect
         requested = {key: value for key, value in requested.items() if key not in ("unity", "env_parameters")}
+    if "wrappers" in stored:
+        requested = requested | {
+            "wrappers": chosen_wrappers(stored["wrappers"], requested.get("wrappers"), folder.config)
+        }
     free = free_settings(stored["env"])
     if is_same_env(stored["env"], requested.get("env", "")):
         free |= {"env"}

@@ -1,0 +1,73 @@
+"""A small image encoder in which each layer is one matrix product. `kernel_encoder` has it on kernels."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import nn
+
+from recall_rl.base.moments import merge_moments
+from recall_rl.base.peers import Peers
+from recall_rl.base.spaces.images import Tiling
+from recall_rl.base.spaces.observations import Sensor
+
+PATCH_FEATURES, GROUP_FEATURES = 16, 32
+LARGEST_INPUT = 16  # what a rare bright pixel on a still background may be scaled up to
+_FRAMES_OBSERVED = 64  # of each batch, since its frames are much alike
+
+
+class Patches(nn.Module):
+    """A layer on each patch, one on each group of neighbouring patches, and one on all of the groups.
+
+    With `standardizes`, it reads how a frame differs from the mean frame, over one spread for all of its values.
+    """
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+    count: torch.Tensor
+    span: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, sensor: Sensor, output_size: int, holds_codes: bool, standardizes: bool) -> None:
+        super().__init__()
+        self.tiling, self.standardizes = Tiling(sensor, holds_codes), standardizes
+        tiling, width = self.tiling, GROUP_FEATURES if self.tiling.group_size > 1 else PATCH_FEATURES
+        self.patch = nn.Linear(tiling.patch_size, PATCH_FEATURES)
+        self.group = nn.Linear(tiling.group_size * PATCH_FEATURES, width)
+        self.whole = nn.Linear(tiling.groups * width, output_size)
+        are_bytes = standardizes and tiling.codes is None and sensor.dtype == np.uint8 and sensor.high.max() == 255
+        self.register_buffer("mean", torch.zeros(len(tiling.table)))
+        self.register_buffer("variance", torch.zeros(len(tiling.table)))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("span", torch.zeros(()))
+        self.register_buffer("scale", torch.tensor(1 / 255 if are_bytes else 1.0))
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        table, codes = self.tiling.table, self.tiling.codes
+        x = frames.flatten(1).float().index_select(1, torch.as_tensor(table, device=frames.device))
+        if codes is not None:
+            x = (x.long() == torch.as_tensor(codes, device=frames.device)).float()
+        x = (x - self.mean) * self.scale
+        for layer in self.patch, self.group, self.whole:
+            x = layer(x.reshape(-1, layer.in_features)).relu()
+        return x
+
+    def observe(self, frames: np.ndarray, peers: Peers) -> None:
+        table, codes = self.tiling.table, self.tiling.codes
+        frames = frames[:: len(frames) // _FRAMES_OBSERVED | 1]  # an odd step does not keep to a few of the envs
+        rows = frames.reshape(len(frames), self.tiling.frame_size).take(table, axis=1)
+        if codes is not None and rows.max(initial=0) > codes.max():
+            warnings.warn(
+                f"A grid holds codes above {codes.max()}, which the encoder cannot tell apart. Give its space the true "
+                'bounds, or set features_extractor_kwargs={"codes": []} if its values are quantities.',
+                stacklevel=1,
+            )
+        if not self.standardizes:
+            return
+        rows = (rows if codes is None else rows == codes).astype(np.float32)
+        moments = self.mean.cpu().numpy(), self.variance.cpu().numpy()
+        mean, variance, count = merge_moments(*moments, int(self.count), rows, peers)
+        self.mean[:], self.variance[:] = torch.from_numpy(mean), torch.from_numpy(variance)
+        self.count.fill_(count)
+        if span := float(self.span.clamp_(min=max(peers.gather(float(np.ptp(rows)) if len(rows) else 0.0)))):
+            self.scale.fill_(1 / max(variance.mean() ** 0.5, span / LARGEST_INPUT))

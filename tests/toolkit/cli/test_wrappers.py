@@ -1,0 +1,117 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+import yaml
+
+import recall_rl
+from recall_rl.config.wrappers import read_wrappers
+from tests.toolkit.cli.commands import TINY, error_of, succeed
+
+OWN = "tests.toolkit.cli.test_wrappers:Paid"
+LIMIT = "gymnasium.wrappers:TimeLimit"
+
+
+class Paid(gym.RewardWrapper):
+    def __init__(self, env, wage=1):
+        super().__init__(env)
+        self._wage = wage
+
+    def reward(self, reward):
+        return self._wage
+
+
+def config_of(run):
+    return yaml.safe_load(Path(run, "config.yaml").read_text(encoding="utf-8"))
+
+
+def mean_return(*words):
+    return json.loads(succeed("eval", *words, "--episodes", 1, "--json").out)["mean_return"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.b:C(size=(4, 4), mode='near', on=True)",
+        " a.b.C( size=[4,4], mode=near, on=true ) ",
+        "a.b:C,size=[4,4],mode=near,on=True",
+        {"a.b.C": {"size": [4, 4], "mode": "near", "on": True}},
+    ],
+)
+def test_ways_to_write_a_wrapper(text):
+    assert read_wrappers([text]) == [{"a.b:C": {"size": [4, 4], "mode": "near", "on": True}}]
+
+
+@pytest.mark.parametrize("text", ["C", "a:C(4)", "a:C(x=f(1))", "a:C(x=1)(y=2)", "a:C(**x)", 3, {"a:C": [1]}])
+def test_what_is_no_wrapper(text):
+    with pytest.raises(ValueError, match="should"):
+        read_wrappers([text])
+
+
+def test_wrappers_are_stored_and_repeated():
+    wrappers = "--wrapper", f"{LIMIT}(max_episode_steps=3)", "--wrapper", f"{OWN}(wage=5)"
+    succeed("train", "CartPole-v1", *TINY, *wrappers, "--steps", 64, "--out", "run")
+    assert config_of("run")["wrappers"] == [{LIMIT: {"max_episode_steps": 3}}, {OWN: {"wage": 5}}]
+    for command in ("eval", "run"), ("train", "--out", "run", "--resume"), ("train", "--config", "run/config.yaml"):
+        assert f"name it yourself: --wrapper {OWN}" in error_of(*command)
+    assert mean_return("run", "--wrapper", OWN) == 15
+    assert mean_return("run", "--wrapper", f"{LIMIT}(max_episode_steps=2)") == 2
+    succeed("train", "--out", "run", "--resume", "--steps", 128, "--wrapper", OWN)
+    assert json.loads(Path("run/run.json").read_text(encoding="utf-8"))["score"]["mean_return"] == 15
+    assert "it was trained with" in error_of("train", "--out", "run", "--resume", "--wrapper", f"{OWN}(wage=6)")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        ("gymnasium.wrappers:TimeLimt", "Did you mean 'TimeLimit'"),
+        (f"{OWN}(wages=3)", "unexpected keyword argument 'wages'"),
+        ("nowhere:Wrapper", "Cannot import nowhere"),
+    ],
+)
+def test_a_bad_wrapper_is_named(wrapper, message):
+    assert message in error_of("train", "CartPole-v1", "--wrapper", wrapper)
+
+
+def test_a_file_cannot_choose_the_program_that_vizdoom_starts():
+    Path("doom.yaml").write_text("env: VizdoomBasic-v1\nenv_kwargs: {vizdoom_path: ./other}", encoding="utf-8")
+    assert "would start a program" in error_of("train", "--config", "doom.yaml")
+
+
+@pytest.mark.parametrize(
+    ("env", "package", "preprocessing", "shape"),
+    [
+        ("MiniGrid-MemoryS7-v0", "minigrid", "minigrid", (7, 7, 3)),
+        ("ALE/Pong-v5", "ale_py", "atari", (1, 84, 84)),
+        ("MinAtar/Breakout-v1", "minatar", "minatar", (10, 10, 4)),
+        ("VizdoomBasic-v1", "vizdoom", "vizdoom", (3, 60, 80)),
+    ],
+)
+def test_a_family_needs_no_script(env, package, preprocessing, shape):
+    pytest.importorskip(package)
+    succeed("train", env, *TINY, "--set", "n_envs=1", "--set", "eval_episodes=0", "--steps", 32, "--out", "run")
+    assert config_of("run")["preprocessing"] == preprocessing
+    (sensor,) = recall_rl.load("run/model.zip").policy.features_extractor.images.values()
+    assert sensor.shape == shape
+    succeed("eval", "run", "--episodes", 1, "--max-steps", 3, "--gif", "play.gif")
+    succeed("eval", shutil.copy("run/model.zip", "."), "--env", env, "--episodes", 1, "--max-steps", 3)
+    succeed("train", "--out", "run", "--resume", "--steps", 64)
+
+
+def test_a_stored_config_without_preprocessing_has_none():
+    pytest.importorskip("minigrid")
+    succeed("train", "MiniGrid-Empty-5x5-v0", *TINY, "--steps", 64, "--out", "run")
+    config = config_of("run")
+    del config["preprocessing"], config["policy_kwargs"]["features_extractor_kwargs"]
+    Path("old.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
+    succeed("train", "--config", "old.yaml", "--out", "again")
+    assert "preprocessing" not in config_of("again")
+    assert not recall_rl.load("again/model.zip").policy.features_extractor.patches
+
+
+def test_a_missing_package_gets_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    assert "pip install ale-py opencv-python-headless" in error_of("train", "ALE/Missing-v5")
