@@ -79,7 +79,7 @@ nav:
   - Results:
       - results/speed.md
       - results/long_memory.md
-      - results/popgym.md
+      - results/default.md
       - results/learning.md
       - results/signals.md
       - results/storage.md

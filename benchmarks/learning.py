@@ -92,11 +92,12 @@ def run_row(label, seeds, task, budget, threshold, every, stop, algo="ppo", env_
     runs = []
     for seed in seeds:
         setup = plan(task, algo, seed=seed, env_kwargs=env_kwargs, **settings)
-        assert setup.probe_steps == 0, "probe steps would have to be counted"
         model = setup.build()
         rollout = model.n_envs * (model.n_steps if algo == "ppo" else model.train_freq.frequency)
         runs.append(Checks(task, env_kwargs, threshold, every, stop))
-        model.learn(budget // rollout * rollout, runs[-1])  # never beyond the budget
+        model.learn((budget - setup.probe_steps) // rollout * rollout, runs[-1])  # never beyond the budget
+        if runs[-1].solved_at is not None:
+            runs[-1].solved_at += setup.probe_steps
     report(label, runs)
 
 

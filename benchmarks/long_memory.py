@@ -32,7 +32,7 @@ PEERS = [
     ("sb3-contrib", 200, 0, 150_000),
     ("frame stack", 200, 4, 500_000),
 ]
-SHARED_SETTINGS = "gamma", "gae_lambda", "ent_coef", "n_epochs", "n_steps", "normalize_advantage"
+PEER_SETTINGS = {"gae_lambda": 0.85, "ent_coef": 0.001, "n_epochs": 4, "normalize_advantage": False}
 LONGEST = [10_000, 50_000, 250_000]
 HALF_AN_HOUR = 1800
 
@@ -40,6 +40,7 @@ HALF_AN_HOUR = 1800
 def sweep_row(options, task, core, length, distractors, steps, seeds):
     """Steps include the probe episodes that find the horizon. Returns the runs' folders."""
     flags = "--steps", steps, "--env-arg", f"length={length}", "--env-arg", f"distractors={distractors}"
+    flags += "--set", "policy_kwargs.previous_action=false"  # repeating it would need no memory
     name = task.rpartition(":")[2]
     runs = sweep(options, f"memory/{name}-{core}-{length}-{distractors}", seeds, "core", [core], task, *flags)[core]
     # Every episode has the same length, so every seed's probe takes as many steps.
@@ -55,14 +56,14 @@ def sweep_row(options, task, core, length, distractors, steps, seeds):
 
 def lengths(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
-    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "linear", *row) for row in LENGTHS}
+    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "dual", *row) for row in LENGTHS}
     draw_groups(groups, "MemoryCue: returns while training", IMAGES / "long_memory.png")
 
 
 def controls(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
     sweep_row(options, TASK, "none", 200, 0, 144_000, 3)
-    sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 144_000, 3)
+    sweep_row(options, "memory_tasks:LateCue-v0", "dual", 200, 0, 144_000, 3)
 
 
 def train_until_solved(model, make_test_env, is_spent):
@@ -82,18 +83,17 @@ def train_until_solved(model, make_test_env, is_spent):
 
 
 def peer_row(peer, length, distractors, budget):
-    """Peers get normalised inputs and rewards, whole episodes, and PPO's settings as `make` chooses them."""
+    """Peers get normalised inputs and rewards, whole episodes, and a discount that spans them."""
     env_kwargs = {"length": length, "distractors": distractors}
 
     def envs(count, seed):
         venv = make_vec_env(TASK, count, seed=seed, env_kwargs=env_kwargs)
         return VecFrameStack(venv, length) if peer == "frame stack" else venv
 
-    ours = plan(TASK, env_kwargs=env_kwargs).settings
-    settings = {name: ours[name] for name in SHARED_SETTINGS}
-    settings |= {"env": VecNormalize(envs(16, 0), gamma=ours["gamma"]), "batch_size": 4 * length, "seed": 0}
+    settings = PEER_SETTINGS | {"gamma": 1 - 1 / length, "n_steps": length}
+    settings |= {"env": VecNormalize(envs(16, 0), gamma=settings["gamma"]), "batch_size": 4 * length, "seed": 0}
     if peer == "frame stack":
-        model = stable_baselines3.PPO("MlpPolicy", learning_rate=ours["learning_rate"], **settings)
+        model = stable_baselines3.PPO("MlpPolicy", learning_rate=7e-4, **settings)
     else:
         network = {"lstm_hidden_size": 64, "net_arch": [64]}
         model = sb3_contrib.RecurrentPPO("MlpLstmPolicy", learning_rate=2e-3, policy_kwargs=network, **settings)

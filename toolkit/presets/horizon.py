@@ -25,6 +25,7 @@ class Horizon(NamedTuple):
     source: str  # "stated", "limit", "probe" or "endless"
     is_busy: bool = False  # long, and with frequent rewards, so that short windows have something to learn from
     probe_steps: int = 0
+    ends_early: bool = False  # a random episode was shorter
 
 
 def time_limit(venv: VecEnv) -> int | None:
@@ -64,5 +65,5 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None) -> Horizon:
     longest = limit or max([*lengths, *running.tolist()])
     source = "limit" if limit else "probe" if lengths else "endless"
     if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:
-        return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps)
+        return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps, min(lengths, default=longest) < longest)
     return Horizon(ENDLESS_HORIZON if source == "endless" else longest, source, False, steps)

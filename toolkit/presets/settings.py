@@ -78,9 +78,8 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
     window = WINDOW if horizon.is_busy else horizon.steps
     # Whole episodes, if they all have the horizon's length, and eight or more windows however few the envs.
-    n_steps = span * max(
-        round(ROLLOUT / (n_envs * span)), -(-8 * window // (n_envs * span)), -(-SHORTEST_ROLLOUT // span)
-    )
+    fewest = max(SHORTEST_ROLLOUT, -(-8 * window // n_envs))
+    n_steps = span * max(round(ROLLOUT / (n_envs * span)), -(-fewest // span))
     largest = max(LARGEST_ROLLOUT, 16 * window)
     if "n_steps" not in settings and n_steps * n_envs > largest:
         least = settings.get("sequence_length") or (window if horizon.source == "stated" else 1)
@@ -88,7 +87,8 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
         window = min(window, n_steps)
     rollout = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1) * n_envs
     settings.setdefault("batch_size", max(1, min(rollout // 8, 256 if rollout <= 2 * ROLLOUT else 1024)))
-    settings.setdefault("gamma", min(max(0.99, 1 - 1 / horizon.steps), 0.995 if horizon.is_busy else 1))
+    reach = span if span == horizon.steps else 100 if horizon.steps <= LONGEST_BUSY_SPAN else 200
+    settings.setdefault("gamma", max(0.99, 1 - 1 / reach))
     return _fit_window(settings, overrides, window)
 
 
@@ -120,8 +120,8 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
 
 
 def _span(horizon: Horizon) -> int:
-    """The steps that a rollout keeps together."""
-    return WINDOW if horizon.is_busy and horizon.steps > LONGEST_BUSY_SPAN else horizon.steps
+    """The steps that a rollout keeps together. Episodes of differing lengths do not line up with it anyway."""
+    return WINDOW if horizon.is_busy and (horizon.ends_early or horizon.steps > LONGEST_BUSY_SPAN) else horizon.steps
 
 
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""`make`'s default on tasks whose id it is not told. Each run adds a row to results/default.csv as it ends, and a run
+that is there already is skipped, so stop it at any time.
+
+python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 0 1 2]
+python benchmarks/default.py report    # the tables and the plot in docs/results/default.md
+
+All of it takes about ten hours of one core, and needs: pip install popgym mazelib box2d "gymnasium[mujoco]"
+"""
+
+import argparse
+import csv
+import os
+import time
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import numpy as np
+import stable_baselines3
+from default_report import FIELDS, RUNS, read_runs, write_report
+from default_tasks import ABLATED, CONTROL, FOR_SAC, LEARNERS, OWN, PUBLISHED, STACKED_SAC, build
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecFrameStack
+
+import recall_rl
+from recall_rl.builder import plan
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
+
+EPISODES = 100
+# Tasks, learners and steps.
+PARTS = {
+    "suite": (OWN, ["default"], 500_000),
+    "popgym": (list(PUBLISHED), ["default"], 2_000_000),
+    "control": (list(CONTROL), ["default"], 1_000_000),
+    "sac": (FOR_SAC, ["SAC", STACKED_SAC], 100_000),
+    "ablation": (ABLATED, [name for name in LEARNERS if name != "SAC"], 80_000),
+}
+
+
+def envs(task, count, seed, frames=1):
+    venv = SerialVecEnv([lambda: monitored(build(task))] * count)
+    venv.seed(seed)
+    return venv if frames == 1 else VecFrameStack(venv, frames)
+
+
+def measure(task, learner, steps, seed):
+    """The final model's mean return on fresh episodes, that of the last training episodes, and training's CPU time."""
+    start, frames = time.process_time(), 4 if learner == STACKED_SAC else 1
+    if learner == STACKED_SAC:
+        model = stable_baselines3.SAC("MlpPolicy", envs(task, 1, seed, frames), seed=seed).learn(steps)
+    else:
+        # "Repeat the last action" needs no memory.
+        options = {"policy_kwargs": {"previous_action": False}} if task == "MemoryCue" else {}
+        chosen = plan(lambda: build(task), seed=seed, **options | LEARNERS[learner])
+        model = chosen.build()
+        rollout = model.n_envs * (model.n_steps if learner != "SAC" else model.train_freq.frequency)
+        model.learn((steps - chosen.probe_steps) // rollout * rollout)  # never beyond the budget
+    seconds, sampled = time.process_time() - start, np.mean([one["r"] for one in model.ep_info_buffer] or np.nan)
+    score = recall_rl.evaluate(model, envs(task, EPISODES // 2, 1_000_000, frames), EPISODES)[0]
+    return f"{score:.3f}", f"{sampled:.3f}", f"{seconds:.0f}"
+
+
+def run(part, tasks=None, steps=None, seeds=(0,), learners=None):
+    for seed in seeds:
+        for task in tasks or PARTS[part][0]:
+            for learner in learners or PARTS[part][1]:
+                key = [part, task, learner, str(steps or PARTS[part][2]), str(seed)]
+                if key in [[row[name] for name in FIELDS[:5]] for row in read_runs()]:
+                    continue
+                if learner == STACKED_SAC and not isinstance(build(task).action_space, spaces.Box):
+                    continue
+                row = [*key, *measure(task, learner, int(key[3]), seed)]
+                with RUNS.open("a", encoding="utf-8", newline="") as file:
+                    csv.writer(file, lineterminator="\n").writerow(row)
+                print(*row, flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=[*PARTS, "report"])
+    parser.add_argument("--tasks", nargs="+")
+    parser.add_argument("--learners", nargs="+", choices=[*LEARNERS, STACKED_SAC])
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    options = vars(parser.parse_args())
+    for name in options.pop("parts"):
+        write_report() if name == "report" else run(name, **options)
