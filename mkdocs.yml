@@ -54,6 +54,8 @@ nav:
       - how-to/rewards.md
       - how-to/imitation.md
       - how-to/self_play.md
+      - how-to/teams.md
+      - how-to/curricula.md
       - how-to/episodes.md
       - how-to/godot.md
       - how-to/unity.md
