@@ -1,6 +1,5 @@
-"""Many envs: the rate on a NumPy vector env, the gain from env workers, and CartPole with 8, 32 and 256 envs.
+"""Many envs: the gain from env workers, and CartPole with 8, 32 and 256 envs.
 
-python benchmarks/vector_envs.py rate --release PYTHON    # a Python that imports release 0.1.0
 python benchmarks/vector_envs.py workers
 python benchmarks/vector_envs.py solve [--seeds 0 1 2] [--envs numpy id envpool] [--counts 8 32 256]
 """
@@ -9,8 +8,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
-import sys
 import time
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,8 +18,7 @@ from learning import Checks, report
 import recall_rl
 
 TASK, THRESHOLD, BUDGET, CHECK_EVERY = "CartPole-v1", 475, 400_000, 16_000
-NETWORK = {"core": "linear", "memory_size": 256, "n_epochs": 4, "policy_kwargs": {"net_arch": [64, 64]}}
-RATE_STEPS, BURN_SECONDS, BURN_ENVS, BURN_STEPS = 48_000, 1e-3, 16, 4096
+BURN_SECONDS, BURN_ENVS, BURN_STEPS = 1e-3, 16, 4096
 
 
 def build(kind, count, seed, **settings):
@@ -41,26 +37,6 @@ def steps_per_second(model, steps):
     before, start = model.learn(1).num_timesteps, time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)
     return (model.num_timesteps - before) / (time.perf_counter() - start)
-
-
-def one_rate(options):
-    model = build(options.envs[0], options.counts[0], options.seeds[0], **NETWORK)
-    weights = sum(weight.numel() for weight in model.policy.parameters())
-    print(json.dumps([steps_per_second(model, RATE_STEPS), weights]))
-
-
-def rate(options):
-    sides = [(options.release, "id", 8), (sys.executable, "id", 8), (sys.executable, "numpy", 256)]
-    rounds = []
-    for seed in options.seeds:
-        arguments = [f"one-rate --envs {kind} --counts {count} --seeds {seed}".split() for _, kind, count in sides]
-        commands = [[python, __file__, *rest] for (python, _, _), rest in zip(sides, arguments, strict=True)]
-        rates, weights = zip(*(json.loads(subprocess.check_output(command)) for command in commands), strict=True)
-        if len(set(weights)) > 1:
-            sys.exit(f"The networks differ: they have {weights} weights")
-        rounds.append(rates)
-    labels = "Release, 8 Python envs", "8 Python envs", "256 NumPy envs"
-    print_rates(dict(zip(labels, zip(*rounds, strict=True), strict=True)))
 
 
 class Burning(gym.Wrapper):
@@ -105,17 +81,14 @@ def solve(options):
 
 
 def main():
-    tables = {"rate": rate, "workers": workers, "solve": solve, "one-rate": one_rate}
+    tables = {"workers": workers, "solve": solve}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table", choices=tables)
-    parser.add_argument("--release", metavar="PYTHON")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a round for each")
     parser.add_argument("--envs", nargs="+", choices=["numpy", "id", "envpool"], default=["numpy"])
     parser.add_argument("--counts", type=int, nargs="+", default=[8, 32, 256])
     parser.add_argument("--settings", type=json.loads, default={}, help="arguments of make, as JSON, for solve")
     options = parser.parse_args()
-    if options.table == "rate" and not options.release:
-        parser.error("rate needs --release")
     tables[options.table](options)
 
 
