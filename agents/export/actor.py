@@ -1,22 +1,25 @@
 """One step of a model's actor, from raw observations, in a form that can be traced."""
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
 from recall_rl.agents.acting.predict import requires_masks
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.acting.snapshot import frozen_copy
 from recall_rl.agents.checkpoints.carried import channels_last, normalizer_of
+from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.network import Network
 from recall_rl.agents.networks.timelines import OneStep
 from recall_rl.base.arrays import SINGLE, unnamed
-from recall_rl.base.spaces.actions import MASK_KEY
+from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 
 
 class Step(NamedTuple):
@@ -32,7 +35,7 @@ class Step(NamedTuple):
 class Actor(nn.Module):
     """Holds a copy of the policy on the CPU, so that an export leaves the model as it was."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: BaseAlgorithm) -> None:
         super().__init__()
         self.policy = frozen_copy(model.policy).cpu()
         vars(self.policy)["use_kernels"] = False
@@ -65,14 +68,11 @@ class Actor(nn.Module):
         if spec.continuous:
             mean, std = distribution.mean, distribution.log_std.exp() + 0 * distribution.mean  # a row for each
         if spec.branches:
-            logits, choices = distribution.logits, self.likeliest(distribution.logits)
+            logits, choices = distribution.logits, likeliest_choices(spec, distribution.logits)
         if trunk.action_size:
             values = distribution.squash(distribution.mean) if spec.continuous else seen
             after = trunk.remember(after, encode_actions(spec, values, seen if choices is None else choices))
         return Step(mean, std, logits, choices, after)
-
-    def likeliest(self, logits: torch.Tensor) -> torch.Tensor:
-        return likeliest_choices(self.actions, logits)
 
     def scaled(self, values: torch.Tensor) -> torch.Tensor:
         """A Gaussian's values as the env's, still float32."""
@@ -84,8 +84,8 @@ class Actor(nn.Module):
         return values.maximum(constant(spec.low)).minimum(constant(spec.high))
 
     @property
-    def parts(self) -> dict[str, Any]:
-        """The `ActionSpec` of each array that the env takes."""
+    def parts(self) -> dict[str, ActionSpec]:
+        """One for each array that the env takes."""
         return self.actions.parts or {SINGLE: self.actions}
 
     @property
@@ -93,12 +93,18 @@ class Actor(nn.Module):
         """The policy's encoders that keep running statistics."""
         return [part for part in self.policy.modules() if isinstance(part, Encoder) and part.normalize_observations]
 
-    @property
-    def normalized_keys(self) -> list[str]:
-        keys = {*(self.normalizer.means if self.normalizer else ())}
-        for encoder in self.standardizers:
-            keys |= {key for key, sensor in encoder.flat.items() if isinstance(sensor.space, spaces.Box)}
-        return sorted(keys)
+    def describe(self, **more: object) -> str:
+        """The JSON that goes with every export."""
+        boxes = [key for one in self.standardizers for key in one.flat if isinstance(one.flat[key].space, spaces.Box)]
+        fields = {
+            "observation_space": describe_space(self.network.observations.space),
+            "normalized": sorted({*boxes, *(self.normalizer.means if self.normalizer else ())}),
+            "action_space": describe_space(self.actions.space),
+            "mask_branches": self.actions.branches,
+            "requires_masks": bool(self.requires_masks),
+            "state_size": self.layout.size,
+        }
+        return json.dumps({"format_version": FORMAT_VERSION} | more | fields, allow_nan=False)
 
     def part_of(self, key: str, values: Any, choices: Any) -> Any:
         """The columns that belong to one of `parts`."""
@@ -119,5 +125,5 @@ class Actor(nn.Module):
         return (centred / constant(self.normalizer.deviations[key])).clamp(-limit, limit)
 
 
-def constant(values: Any) -> torch.Tensor:
+def constant(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.array(values, np.float32))

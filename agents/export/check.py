@@ -3,6 +3,7 @@
 The observations are made up, since stepping the user's env would disturb it and a loaded model has none.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,8 +12,7 @@ import torch
 
 from recall_rl.agents.acting.runners import runner_of
 from recall_rl.agents.export.actor import Actor
-from recall_rl.agents.export.interface import Interface, Situation
-from recall_rl.agents.export.runtime import open_session
+from recall_rl.agents.export.interface import Feed, Interface, Situation
 from recall_rl.base.arrays import unnamed
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 
@@ -58,32 +58,29 @@ def roll_out(interface: Interface) -> list[Expected]:
     return rollout
 
 
-def check(interface: Interface, content: bytes, rollout: list[Expected]) -> None:
-    session, spec = open_session(content), interface.actor.actions
-    names = [output.name for output in session.get_outputs()]
+def check(interface: Interface, run: Callable[[Feed], Feed], rollout: list[Expected]) -> None:
+    """`run` is the exported step."""
+    spec = interface.actor.actions
     for index, (situation, results, is_tied) in enumerate(rollout):
         rows = ROWS if index % 8 else 1  # neither is the size that was traced
         feed = {name: array[:rows] for name, array in interface.feed(situation).items()}
-        for kind, found in interface.read(dict(zip(names, session.run(names, feed), strict=True))).items():
+        for kind, found in interface.read(run(feed)).items():
             wanted = results[kind][:rows]
             if found.shape != wanted.shape:
                 raise ValueError(f"its {kind} came out with the shape {found.shape}, not {wanted.shape}")
             # A squashed policy's own output lies within ±1, and scaling it scales its rounding too.
             unit = np.maximum(spec.radius, 1) if kind == "values" and spec.squashed else 1
             wrong = ~(np.abs(found - wanted) <= ATOL * unit + RTOL * np.abs(wanted))
-            if kind in is_tied:
-                wrong &= ~is_tied[kind][:rows]
-            if wrong.any():
-                raise ValueError(
-                    f"at step {index} its {kind} had {found[wrong][0]:.7g} where torch has {wanted[wrong][0]:.7g}"
-                )
+            if (wrong := wrong & ~is_tied[kind][:rows]).any():
+                had, due = found[wrong][0], wanted[wrong][0]
+                raise ValueError(f"at step {index} its {kind} had {had:.7g} where torch has {due:.7g}")
 
 
 def _ties(actor: Actor, results: dict[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
     spec = actor.actions
     values = actions[:, : spec.continuous]
     values = values * spec.radius + spec.centre if spec.squashed else values
-    ties = {kind: np.zeros(results[kind].shape, np.bool_) for kind in ("choices", "state")}
+    ties = {kind: np.zeros(results[kind].shape, np.bool_) for kind in results}
     ties["values"] = actor.is_whole & np.isclose(values, np.floor(values) + 0.5, RTOL, ATOL)
     for index, (low, high) in enumerate(pairwise(spec.edges)):
         branch = results["logits"][:, low:high]

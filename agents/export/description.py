@@ -30,10 +30,6 @@ def require(package: str, purpose: str) -> Any:
         raise ImportError(f"{purpose} needs {package}: {INSTALL}") from error
 
 
-def write_description(fields: dict[str, Any]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **fields}, allow_nan=False)
-
-
 def read_description(metadata: dict[str, str]) -> dict[str, Any]:
     if METADATA_KEY not in metadata:
         raise ValueError("it was not written by Recall's export, or a tool has dropped its metadata")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from recall_rl.agents.export.actor import Actor
-from recall_rl.agents.export.interface import Interface, Situation, Tensors
+from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
 from recall_rl.base.atomic import atomic_write
 
 SCRIPT = "recall_sync.gd"
@@ -25,8 +25,6 @@ _RESERVED = MEMORY, MASKS, CHOICES, "state_ins", "state_outs", "output"
 
 
 class Godot(Interface):
-    target = "godot"
-
     def __init__(self, actor: Actor) -> None:
         super().__init__(actor)
         self.refuse_offsets()
@@ -66,7 +64,7 @@ class Godot(Interface):
             slots.append(step.state if actor.layout.size else inputs[MEMORY])
         return {"output": torch.cat(slots, dim=1), "state_outs": inputs["state_ins"]}
 
-    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+    def feed(self, situation: Situation) -> Feed:
         count, feed = len(situation.starts), {}
         for key, name in self.names.items():
             rows = self.to_raw(key, situation.obs[key])
@@ -80,7 +78,7 @@ class Godot(Interface):
                 feed[CHOICES] = situation.fresh_state[:, -self.actor.actions.mask_size :]
         return {name: rows.astype(np.float32) for name, rows in (feed | {"state_ins": np.ones(count)}).items()}
 
-    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def read(self, outputs: Feed) -> Feed:
         kinds: dict[str, list[np.ndarray]] = {"values": [], "logits": []}
         rest = outputs["output"]
         for part in self.actor.parts.values():

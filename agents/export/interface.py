@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from recall_rl.agents.export.actor import Actor
-from recall_rl.base.spaces.observations import Sensor
 
 Tensors = dict[str, torch.Tensor]
+Feed = dict[str, np.ndarray]
 
 
 class Situation(NamedTuple):
@@ -28,22 +28,20 @@ class Situation(NamedTuple):
 class Interface(nn.Module):
     """`forward` is the file. `feed` and `read` play the part of the program that runs it, for the check."""
 
-    target: str
     obeys_masks = True
-    # Outputs that depend on no input.
-    constants: dict[str, Any]
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.actor, self.constants = actor, {}
+        self.actor = actor
+        self.constants: dict[str, Any] = {}  # outputs that depend on no input
 
     def forward(self, inputs: Tensors) -> Tensors:
         raise NotImplementedError
 
-    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+    def feed(self, situation: Situation) -> Feed:
         raise NotImplementedError
 
-    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def read(self, outputs: Feed) -> Feed:
         """Whichever the file gives of "values" (in the env's units) and the fields of `Step`, each [B, columns]."""
         raise NotImplementedError
 
@@ -60,8 +58,7 @@ class Interface(nn.Module):
 
     def is_camera(self, key: str) -> bool:
         """Whether the env gives bytes of an image. VecNormalize replaces their space with one of its own limits."""
-        sensor: Sensor = self.actor.sensors[key]
-        normalizer = self.actor.normalizer
+        sensor, normalizer = self.actor.sensors[key], self.actor.normalizer
         if normalizer is None or key not in normalizer.means:
             return sensor.is_pixels
         return len(sensor.shape) == 3 and bool((sensor.low == np.float32(-normalizer.limit)).all())
@@ -70,6 +67,5 @@ class Interface(nn.Module):
         """For engines, whose choices count from zero."""
         for part in self.actor.parts.values():
             if np.any(getattr(part.space, "start", 0)):
-                raise ValueError(
-                    f"{self.target.title()}'s discrete actions count from 0, and this model's do not: {part.space}"
-                )
+                engine = type(self).__name__
+                raise ValueError(f"{engine}'s discrete actions count from 0, and this model's do not: {part.space}")

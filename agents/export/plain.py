@@ -4,13 +4,11 @@ import numpy as np
 import torch
 
 from recall_rl.agents.export import description as names
-from recall_rl.agents.export.interface import Interface, Situation, Tensors
+from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
 from recall_rl.base.spaces.actions import ActionSpec
 
 
 class Plain(Interface):
-    target = "onnx"
-
     def forward(self, inputs: Tensors) -> Tensors:
         actor, state = self.actor, inputs[names.STATE_IN]
         obs = {key: self.from_raw(key, inputs[names.observation_name(key)]) for key in actor.sensors}
@@ -25,12 +23,12 @@ class Plain(Interface):
         others = {names.STATE_OUT: step.state, names.MEAN: step.mean, names.STD: step.std, names.LOGITS: step.logits}
         return outputs | {name: tensor for name, tensor in others.items() if tensor is not None}
 
-    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+    def feed(self, situation: Situation) -> Feed:
         feed = {names.observation_name(key): self.to_raw(key, rows) for key, rows in situation.obs.items()}
         feed |= {names.STATE_IN: situation.state, names.EPISODE_START: situation.starts}
         return feed | ({names.MASKS: situation.masks} if self.actor.actions.branches else {})
 
-    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def read(self, outputs: Feed) -> Feed:
         found = {name: outputs[name] for name in (names.MEAN, names.STD, names.LOGITS) if name in outputs}
         kinds: dict[str, list[np.ndarray]] = {"values": [], "choices": []}
         for key, part in self.actor.parts.items():

@@ -47,7 +47,7 @@ class OnnxPolicy:
     """The `Policy` protocol. The file scales its actions itself, so `actions` is never squashed."""
 
     def __init__(self, session: Any, fields: dict[str, Any]) -> None:
-        self._session, self._channels_last = session, fields["channels_last"]
+        self._session, self._channels_last, self._all_outputs = session, fields["channels_last"], fields["outputs"]
         self.observations = ObservationSpec(names.build_space(fields["observation_space"]))
         self.actions = spec = ActionSpec(names.build_space(fields["action_space"]))
         self.state_size: int = fields["state_size"]
@@ -92,12 +92,7 @@ class OnnxPolicy:
 
     def _sample(self, feed: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         spec, rng = self._unscaled, self._rng
-        wanted = [
-            names.STATE_OUT,
-            *[names.MEAN, names.STD] * bool(spec.continuous),
-            *[names.LOGITS] * bool(spec.branches),
-        ]
-        outputs = dict(zip(wanted, self._session.run(wanted, feed), strict=True))
+        outputs = dict(zip(self._all_outputs, self._session.run(self._all_outputs, feed), strict=True))
         columns = []
         if spec.continuous:
             values = rng.normal(outputs[names.MEAN], outputs[names.STD])

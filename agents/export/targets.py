@@ -3,7 +3,8 @@
 import os
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.export import description
 from recall_rl.agents.export.actor import Actor
@@ -11,6 +12,7 @@ from recall_rl.agents.export.check import check, roll_out
 from recall_rl.agents.export.godot import Godot, write_script
 from recall_rl.agents.export.interface import Interface
 from recall_rl.agents.export.plain import Plain
+from recall_rl.agents.export.runtime import open_session
 from recall_rl.agents.export.unity import Unity, warn_of_unknown_operators
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.atomic import atomic_write
@@ -21,7 +23,7 @@ TARGETS = (*INTERFACES, "tensorflow")
 _TRACED_ROWS = 3
 
 
-def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> None:
+def export(model: BaseAlgorithm, path: str | os.PathLike[str], target: str = "onnx") -> None:
     if target not in TARGETS:
         raise ValueError(unknown_name("export target", target, TARGETS))
     if target == "tensorflow":
@@ -33,7 +35,7 @@ def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> No
     description.require("onnxruntime", "Export")
     from recall_rl.agents.export.tracing import trace  # it imports onnx
 
-    interface = INTERFACES[target](Actor(model))
+    interface = INTERFACES[target](actor := Actor(model))
     rollout = roll_out(interface)
     example = {name: array[:_TRACED_ROWS] for name, array in interface.feed(rollout[1].situation).items()}
     try:
@@ -41,10 +43,14 @@ def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> No
     except Exception as error:
         raise RuntimeError(f"The policy cannot be turned into ONNX, so {path} was not written: {error}") from error
     graph.producer_name, graph.producer_version = "recall-rl", version("recall-rl")
-    onnx.helper.set_model_props(graph, {description.METADATA_KEY: _describe(interface, graph)})
+    inputs, outputs = ([value.name for value in values] for values in (graph.graph.input, graph.graph.output))
+    fields = {"target": target, "inputs": inputs, "outputs": outputs, "channels_last": actor.channels_last}
+    fields |= {"squashed": bool(actor.actions.squashed), "previous_action_size": actor.layout.action_size}
+    onnx.helper.set_model_props(graph, {description.METADATA_KEY: actor.describe(**fields)})
     content = graph.SerializeToString()
     try:
-        check(interface, content, rollout)
+        session = open_session(content)
+        check(interface, lambda feed: dict(zip(outputs, session.run(outputs, feed), strict=True)), rollout)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise RuntimeError(
             f"The export does not match torch, so {path} was not written: {error}. In a core or extractor of yours, "
@@ -52,27 +58,8 @@ def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> No
             "rounding in very large activations, which normalised observations avoid."
         ) from error
     if target == "unity":
-        warn_of_unknown_operators(graph)
+        warn_of_unknown_operators({node.op_type for node in graph.graph.node})
     with atomic_write(path) as file:
         file.write(content)
     if target == "godot":
         write_script(path)
-
-
-def _describe(interface: Interface, graph: Any) -> str:
-    actor = interface.actor
-    fields = {
-        "target": interface.target,
-        "inputs": [value.name for value in graph.graph.input],
-        "outputs": [value.name for value in graph.graph.output],
-        "observation_space": description.describe_space(actor.network.observations.space),
-        "channels_last": actor.channels_last,
-        "normalized": actor.normalized_keys,
-        "action_space": description.describe_space(actor.actions.space),
-        "squashed": bool(actor.actions.squashed),
-        "mask_branches": actor.actions.branches,
-        "requires_masks": bool(actor.requires_masks),
-        "state_size": actor.layout.size,
-        "previous_action_size": actor.layout.action_size,
-    }
-    return description.write_description(fields)

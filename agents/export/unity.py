@@ -1,14 +1,14 @@
 """`target="unity"`: the tensors that ML-Agents looks for in a model of its version 3."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
 from recall_rl.agents.export.actor import Actor
-from recall_rl.agents.export.interface import Interface, Situation, Tensors
+from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
+from recall_rl.agents.networks.distribution import likeliest_choices
 from recall_rl.base.spaces.actions import MASK_KEY
 
 MODEL_VERSION = 3
@@ -32,8 +32,6 @@ OPERATORS = frozenset(_OPERATOR_NAMES.split())
 
 
 class Unity(Interface):
-    target = "unity"
-
     def __init__(self, actor: Actor) -> None:
         super().__init__(actor)
         self.refuse_offsets()
@@ -72,11 +70,11 @@ class Unity(Interface):
             outputs["deterministic_continuous_actions"] = actor.scaled(step.mean)
         if step.logits is not None:
             gumbel = -(-torch.rand_like(step.logits).clamp(1e-20, 1 - 1e-7).log()).log() if samples else 0
-            outputs["discrete_actions"] = actor.likeliest(step.logits + gumbel)
+            outputs["discrete_actions"] = likeliest_choices(actor.actions, step.logits + gumbel)
             outputs["deterministic_discrete_actions"] = step.choices
         return outputs
 
-    def feed(self, situation: Situation) -> dict[str, np.ndarray]:
+    def feed(self, situation: Situation) -> Feed:
         feed = {}
         for key, name in self.names.items():
             rows = situation.obs[key] / (255 if self.is_camera(key) else 1)
@@ -89,15 +87,10 @@ class Unity(Interface):
             feed["recurrent_in"] = np.where(is_empty, EMPTY, situation.state)[:, None]
         return {name: rows.astype(np.float32) for name, rows in feed.items()}
 
-    def read(self, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        sources = {
-            "values": "deterministic_continuous_actions",
-            "choices": "deterministic_discrete_actions",
-            "state": "recurrent_out",
-        }
-        return {
-            kind: outputs[name].reshape(len(outputs[name]), -1) for kind, name in sources.items() if name in outputs
-        }
+    def read(self, outputs: Feed) -> Feed:
+        names = {"values": "deterministic_continuous_actions", "choices": "deterministic_discrete_actions"}
+        found = {kind: outputs[name] for kind, name in names.items() if name in outputs}
+        return found | ({"state": outputs["recurrent_out"][:, 0]} if self.actor.layout.size else {})
 
     def _sensed(self, key: str, rows: torch.Tensor) -> torch.Tensor:
         """Unity's sensors have one to three axes, with an image's channels first and its values from 0 to 1."""
@@ -119,6 +112,6 @@ def _largest(rows: torch.Tensor) -> torch.Tensor:
     return rows.flatten(1).abs().amax(1, keepdim=True)
 
 
-def warn_of_unknown_operators(model: Any) -> None:
-    if unknown := sorted({node.op_type for node in model.graph.node} - OPERATORS):
+def warn_of_unknown_operators(operators: set[str]) -> None:
+    if unknown := sorted(operators - OPERATORS):
         warnings.warn(f"This model uses the ONNX operators {unknown}, which Unity may not import", stacklevel=4)

@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from recall_rl.agents.export import description as names
 from recall_rl.agents.export.actor import Actor
-from recall_rl.agents.export.check import ATOL, RTOL, Expected, roll_out
+from recall_rl.agents.export.check import Expected, check, roll_out
+from recall_rl.agents.export.interface import Feed
 from recall_rl.agents.export.plain import Plain
 from recall_rl.agents.tensorflow.support import supported_network
 from recall_rl.agents.tensorflow.twin import Twin
-from recall_rl.base.arrays import SINGLE, map_arrays
+from recall_rl.base.arrays import SINGLE
 from recall_rl.base.atomic import replace, sync_folder
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
@@ -41,7 +42,8 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
             tf.saved_model.save(module, str(partial), signatures=_step_function(twin, actor))
             _check(tf.saved_model.load(str(partial)), interface, rollout)
         (partial / METADATA).parent.mkdir()
-        (partial / METADATA).write_text(_describe(actor))
+        inputs = {name: key for key, name in _input_names(actor).items()}
+        (partial / METADATA).write_text(actor.describe(target="tensorflow", observation_inputs=inputs))
         _replace(target, partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -99,33 +101,17 @@ def _to_env(spec: ActionSpec, actions: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(values, spec.space.dtype), [-1, *spec.shape])
 
 
-def _check(loaded: Any, interface: Plain, rollout: list[Expected]) -> None:
-    """Each step starts from the state that torch had."""
+def _check(saved: Any, interface: Plain, rollout: list[Expected]) -> None:
     renamed = {names.observation_name(key): name for key, name in _input_names(interface.actor).items()}
-    for index, (situation, results, is_tied) in enumerate(rollout):
-        feed = {renamed.get(name, name): tf.constant(rows) for name, rows in interface.feed(situation).items()}
-        outputs = map_arrays(np.array, loaded.signatures["serving_default"](**feed))
-        for kind, found in interface.read(outputs).items():
-            wrong = ~(np.isclose(found, results[kind], RTOL, ATOL) | is_tied.get(kind, False))
-            if wrong.any():
-                raise RuntimeError(
-                    f"The SavedModel does not match torch, so it was not written: at step {index} its {kind} had "
-                    f"{found[wrong][0]:.7g} where torch has {results[kind][wrong][0]:.7g}"
-                )
 
+    def run(feed: Feed) -> Feed:
+        inputs = {renamed.get(name, name): tf.constant(rows) for name, rows in feed.items()}
+        return {name: tensor.numpy() for name, tensor in saved.signatures["serving_default"](**inputs).items()}
 
-def _describe(actor: Actor) -> str:
-    fields = {
-        "target": "tensorflow",
-        "observation_inputs": {name: key for key, name in _input_names(actor).items()},
-        "observation_space": names.describe_space(actor.network.observations.space),
-        "normalized": actor.normalized_keys,
-        "action_space": names.describe_space(actor.actions.space),
-        "mask_branches": actor.actions.branches,
-        "requires_masks": bool(actor.requires_masks),
-        "state_size": actor.layout.size,
-    }
-    return names.write_description(fields)
+    try:
+        check(interface, run, rollout)
+    except ValueError as error:
+        raise RuntimeError(f"The SavedModel does not match torch, so it was not written: {error}") from None
 
 
 def _check_replaceable(target: Path) -> None:
