@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Variable:
         self.tensor.data.copy_(state["value"].detach())
 
 
-def has_state(value: object) -> TypeGuard[Stateful]:
+def has_state(value: object) -> bool:
     """By its class, since a VecEnv wrapper passes on the attributes of those inside it."""
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 

@@ -93,7 +93,7 @@ def save_model(
         warnings.warn(f"{path} is saved without the attributes {lost}, which cannot be pickled", stacklevel=3)
 
 
-def _state_if_any(value: object) -> object:
+def _state_if_any(value: Any) -> object:
     with contextlib.suppress(Exception):
         if modules.has_state(value) and is_storable(state := modules.state_of(value)):
             return state

@@ -45,8 +45,9 @@ class _UnflattenAsReshape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (torch.unflatten, torch.Tensor.unflatten):
             return func(*args, **kwargs or {})
-        rows, dim, sizes = [*args, *[kwargs[name] for name in ("input", "dim", "sizes")[len(args) :]]]
-        return rows.reshape(*rows.shape[: dim % rows.ndim], *sizes, *rows.shape[dim % rows.ndim + 1 :])
+        given = dict(zip(("input", "dim", "sizes"), args, strict=False)) | (kwargs or {})
+        rows, dim = given["input"], given["dim"] % given["input"].ndim
+        return rows.reshape(*rows.shape[:dim], *given["sizes"], *rows.shape[dim + 1 :])
 
 
 def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelProto:
