@@ -148,8 +148,8 @@ def plan(
     is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
     if is_own_critic and (size := privileged_size(venv)):
         settings["policy_kwargs"].setdefault("privileged_size", size)
-    if runs_in_kernels(settings, venv.observation_space):
-        settings.setdefault("device", "cpu")
+    if settings.get("device", "auto") == "auto" and runs_in_kernels(settings, venv.observation_space):
+        settings["device"] = "cpu"
     if factory and env_workers:
         first.close()
         venv = WorkerVecEnv(factory, n_envs, env_workers)

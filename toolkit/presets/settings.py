@@ -106,8 +106,8 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
     """Whether the CPU kernels cover the network. Such a network is too small to gain from a GPU."""
     options = settings["policy_kwargs"]
     return (
-        settings["policy"] in ("MemoryPolicy", MemoryPolicy)
-        and options.get("core") in _KERNEL_CORES
+        settings["policy"] in ("MemoryPolicy", MemoryPolicy, "MlpLstmPolicy", "MlpPolicy")
+        and options.get("core", "lstm") in _KERNEL_CORES
         and "features_extractor_class" not in options
         and (
             (options.get("features_extractor_kwargs") or {}).get("patches")
