@@ -102,6 +102,7 @@ def test_a_run_says_what_was_chosen_and_never_passes_its_total(capsys):
     for part in "core gru", "horizon 8", "discount 0.9", "2 x 32 steps", "2 updates", "random policy scores 2.000":
         assert part in printed
     assert "It computes in kernels" in printed
+    assert "gamma=0.9 (yours)" in printed
     assert max(map(int, re.findall(r"(\d+)/100 steps", printed))) == 100
     assert "[reward_never_varied]" in printed
     assert "success 1.000" in printed

@@ -49,6 +49,7 @@ def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
         is_endless=not has_ended,
         longest_unended=max(max(one.lengths) for one in plays.values()),
         env_workers=config.get("env_workers") or 1,
+        workers=config.get("workers") or 1,
         threshold=threshold_of(config),
         plays=plays,
         best_checkpoint=best_checkpoint(folder),

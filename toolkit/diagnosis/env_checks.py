@@ -151,9 +151,9 @@ def observations_outside_space(evidence: Evidence) -> Finding | None:
 
 def env_bound(evidence: Evidence) -> Finding | None:
     speeds, seconds = columns(evidence.rows, SPEED)[1], evidence.env_seconds
-    if seconds is None or not len(speeds) or seconds < SLOW_STEP_SECONDS:
+    if seconds is None or not len(speeds) or seconds * evidence.cpu_share < SLOW_STEP_SECONDS:
         return None
-    if (share := min(1.0, seconds * float(speeds[-1]))) < BOUND_SHARE:
+    if (share := min(1.0, seconds * float(speeds[-1]) / evidence.workers)) < BOUND_SHARE:
         return None
     message = (
         f"The env sets the pace: at {1000 * seconds:.2g} ms a step, it took about {share:.0%} of the training's time."

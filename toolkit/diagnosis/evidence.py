@@ -72,6 +72,7 @@ class Evidence:
     longest_unended: int = 0  # steps, if it is endless
     is_normalized: bool = False  # by VecNormalize
     env_workers: int = 1
+    workers: int = 1  # each with `n_envs` of its own
     threshold: float | None = None  # the score at which the env calls itself solved
     plays: dict[str, Played] = field(default_factory=dict)  # "random", "deterministic" and "sampled"
     in_training: Sample | None = None  # the last episodes, which stand in for sampled play
@@ -133,6 +134,12 @@ class Evidence:
     def curve(self) -> np.ndarray:
         """[2, rows]: the steps, and the score in training."""
         return columns([] if self.is_self_play else self.rows, STEP_REWARD if self.is_endless else MEAN_RETURN)
+
+    @property
+    def cpu_share(self) -> float:
+        """How much of a core the play got."""
+        wall = sum(one.player_seconds for one in self.plays.values())
+        return min(1.0, sum(one.player_cpu_seconds for one in self.plays.values()) / wall) if wall else 1.0
 
     @property
     def unit(self) -> str:

@@ -104,6 +104,7 @@ def _examine(
             longest_unended=unended,
             is_normalized=manifest["vec_normalize"],
             env_workers=workers,
+            workers=(run.read_config().get("workers") or 1) if run else 1,
             threshold=None if given is not None else threshold_of(config),
             best_checkpoint=best_checkpoint(run) if run else None,
         )

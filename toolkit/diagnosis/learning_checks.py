@@ -38,7 +38,7 @@ def no_better_than_random(evidence: Evidence) -> Finding | None:
 
 def too_few_updates(evidence: Evidence) -> Finding | None:
     if "n_epochs" in evidence.settings:
-        rollout = evidence.settings["n_steps"] * evidence.n_envs
+        rollout = evidence.settings["n_steps"] * evidence.n_envs * evidence.workers
         count, limits = evidence.steps // rollout, FEW_ROLLOUTS
         cause = f", one for each rollout of {rollout:,} steps"
         advice = f"Train for at least {100 * rollout:,} steps, or shorten the rollout with a lower n_steps or n_envs."

@@ -56,7 +56,7 @@ def run_figure(rows: Rows, title: str, random: float | None = None, further: tup
     metric = MEAN_RETURN if MEAN_RETURN in known else STEP_REWARD
     panel.set_ylabel(_LABELS[metric])
     if metric in known:
-        _line(panel, *columns(rows, metric), label="mean")
+        _line(panel, columns(rows, metric), label="mean")
         if len((extremes := columns(rows, LOW_RETURN, HIGH_RETURN))[0]):
             panel.fill_between(*extremes, color="C0", alpha=0.15, linewidth=0, label="minimum to maximum")
         if len((tests := columns(rows, EVAL_RETURN if metric == MEAN_RETURN else "eval/reward_per_step"))[0]):
@@ -68,7 +68,7 @@ def run_figure(rows: Rows, title: str, random: float | None = None, further: tup
     else:
         panel.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=panel.transAxes)
     for other, name in zip(others, shown, strict=True):
-        _line(other, *columns(rows, name), color="C1")
+        _line(other, columns(rows, name), color="C1")
         other.set_title(_plain(name), loc="left", fontsize="medium")
     return figure
 
@@ -125,7 +125,8 @@ def draw_groups(
     return notices
 
 
-def _line(panel: Axes, steps: np.ndarray, values: np.ndarray, color: str = "C0", label: str | None = None) -> None:
+def _line(panel: Axes, curve: np.ndarray, color: str = "C0", label: str | None = None) -> None:
+    steps, values = curve
     panel.plot(steps, values, color=color, label=label, marker="o" if len(steps) <= _FEW_POINTS else "", markersize=4)
 
 

@@ -42,4 +42,4 @@ def _rollout(model: Any) -> str:
     if not isinstance(model, OffPolicyAlgorithm):
         return f"{model.n_envs * model.peers.count} x {model.n_steps:,} steps"
     frequency, unit = model.train_freq  # type: ignore[misc]
-    return f"{model.n_envs} x {frequency:,} {unit.value}{'s' * (frequency > 1)}"
+    return f"{model.n_envs} x {frequency:,} {TrainFrequencyUnit(unit).value}{'s' * (frequency > 1)}"

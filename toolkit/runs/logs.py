@@ -64,7 +64,7 @@ class RunLog(KVWriter):
 
     def _rewrite(self) -> None:
         self._is_behind = True
-        table = [self._columns, *([row.get(name) for name in self._columns] for row in self._rows)]
+        table: list[list[Any]] = [self._columns, *([row.get(name) for name in self._columns] for row in self._rows)]
         with contextlib.suppress(PermissionError):  # the stand-in is open too, and the rows wait here
             self._is_behind = write_table(self._path, table) != self._path
 

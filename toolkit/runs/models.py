@@ -33,8 +33,8 @@ _NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
 _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
-def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) -> tuple[Any, Config]:
-    """A new model, and every setting that made it. `cleanup` closes the envs that were built for it."""
+def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) -> tuple[Any, Config, list[str]]:
+    """A new model, every setting that made it, and the reasons for them. `cleanup` closes the envs that were built for it."""
     if lost := [name for name in requested.get("from_python", ()) if name not in flattened(order.objects)]:
         raise ValueError(
             f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
@@ -51,6 +51,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     chosen = _plan(config, order, cleanup, local.get("init_from"))
     chosen.env, config = with_curriculum(chosen.env, config)
     if config.keys() >= _ONLY_IN_RESOLVED:
+        chosen.reasons = []  # nothing is left to choose
         chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
     resolved = _resolved(config, chosen)
     settings = chosen.settings | from_totals(config, chosen.env.num_envs)
@@ -64,7 +65,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     }
     defaults["activation_fn"] = model.policy.activation_fn.__name__
     resolved |= {"policy_kwargs": defaults | resolved["policy_kwargs"]}
-    return model, checked(_without_objects(resolved, order.objects))
+    return model, checked(_without_objects(resolved, order.objects)), chosen.reasons
 
 
 def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: str | None) -> Plan:

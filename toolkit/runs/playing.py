@@ -50,6 +50,8 @@ class Played:
     is_rushed: bool = False  # whether the clock has cut some of them
     steps: int = 0
     env_seconds: float = 0.0
+    player_seconds: float = 0.0
+    player_cpu_seconds: float = 0.0  # fewer, on a machine that is busy with other work
     rewards: tuple[float, float] = (math.inf, -math.inf)  # the lowest and the highest of any step
 
     @property
@@ -172,11 +174,13 @@ class _Match:
         if self._watch is not None:
             self._watch(len(played.endings))
         self._ages[np.asarray(episode_start, np.bool_)] = 0
-        player, pending = self._player, pending_rows(self._venv)
+        player, pending, cpu_time = self._player, pending_rows(self._venv), time.thread_time()
         with memory_held(player.agent, self._venv) if isinstance(player, AgentPlayer) else contextlib.nullcontext():
             actions = player.act(obs, action_masks, self._ages)
         self._ages += 1 if pending is None else ~pending
         self._acted_at = time.monotonic()
+        played.player_seconds += self._acted_at - now
+        played.player_cpu_seconds += time.thread_time() - cpu_time
         if not played.steps:  # only now, as the first action may wait for the compiler
             self._began, self._round_began = self._acted_at, (self._acted_at, 0)
         played.steps += len(self._ages)

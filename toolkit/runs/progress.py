@@ -23,19 +23,34 @@ Rows = list[dict[str, float]]
 
 
 def read_progress(path: Path) -> Rows:
-    """Rows without their empty cells. A last line that a killed run left unfinished is skipped."""
+    """Rows without their empty cells, also after a spreadsheet has saved the file.
+
+    A last line that a killed run left short of cells is skipped.
+    """
     text = path.read_bytes().decode("utf-8-sig", errors="replace").rstrip("\0")
+    lines = io.StringIO(text, newline="").readlines()
+    first = next((index for index, line in enumerate(lines) if STEPS in line.lower()), None)
+    if first is None:
+        raise ValueError(f"Cannot read {path}: no line names the column {STEPS}")
+    separator = max(",;\t", key=lines[first].count)
     try:
-        header, *lines = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
+        header, *table = csv.reader(lines[first:], delimiter=separator)
     except csv.Error as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
-    header = [name.strip() for name in header]
+    header = [name.strip() if STEPS in lines[first] else name.strip().lower() for name in header]
     if STEPS not in header:
-        raise ValueError(f"Cannot read {path}: its first line should name the column {STEPS}, between commas")
+        raise ValueError(f"Cannot read {path}: line {first + 1} should have commas between its names")
+    if table and not text.endswith(("\n", "\r")) and len(table[-1]) < len(header):
+        table.pop()
+    # Where the comma is the decimal mark, a point may group thousands, and is refused.
+    has_commas = separator != "," and any("," in cell for line in table for cell in line)
+    marks = str.maketrans(",.", ".,") if has_commas else {}
     rows = []
-    for number, line in enumerate(lines if text.endswith(("\n", "\r")) else lines[:-1], 2):
+    for number, line in enumerate(table, first + 2):
         try:
-            row = {name: float(cell) for name, cell in zip(header, line, strict=False) if cell.strip()}
+            row = {name: float(cell.translate(marks)) for name, cell in zip(header, line, strict=False) if cell.strip()}
+            if row.get(STEPS, 0) % 1:
+                raise ValueError(f"{row[STEPS]} is no whole number of steps")
         except ValueError as error:
             raise ValueError(f"Cannot read {path}: line {number}: {error}") from None
         rows += [row] if STEPS in row else []

@@ -44,12 +44,13 @@ def train(folder: RunFolder, order: Order, reporter: Reporter, watchdog: Watchdo
         if config["env"] == EDITOR:
             reporter.say("Waiting for the game: press Play in the Godot editor.")
         own_envs = cleanup.enter_context(contextlib.ExitStack())
+        reasons: list[str] = []
         if order.resume and folder.models():
             model = load_model(folder, config, order, own_envs)
         else:
-            model, config = build_model(config, order, own_envs)
+            model, config, reasons = build_model(config, order, own_envs)
         order.crew.brief(model, config, next(iter(folder.models()), None) if order.resume else None)
-        trained = _carry_on(folder, order, reporter, watchdog, model, config, cleanup)
+        trained = _carry_on(folder, order, reporter, watchdog, model, config, reasons, cleanup)
         if order.keeps_envs and trained.summary["status"] == "finished":
             own_envs.pop_all()
         return trained
@@ -62,6 +63,7 @@ def _carry_on(
     watchdog: Watchdog,
     model: Any,
     config: Config,
+    reasons: list[str],
     cleanup: contextlib.ExitStack,
 ) -> Trained:
     requested = order.requested
@@ -91,7 +93,7 @@ def _carry_on(
     folder.write_summary("running", model.num_timesteps, requested)
     if order.launchers:
         write_text(folder.launchers, "\n".join(order.launchers))
-    for line in heading(folder, config, model):
+    for line in [*heading(folder, config, model), *(f"  {reason}" for reason in reasons)]:
         reporter.say(line)
 
     session = _Session(model, folder, config, requested, reporter, watchdog, examiner, order.crew)

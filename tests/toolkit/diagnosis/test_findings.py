@@ -15,7 +15,8 @@ from tests.toolkit.diagnosis.planted import Bait, Dice, Pedals, Sign, Weather
 
 SETTINGS = {"steps": 4096, "seed": 0, "n_envs": 8, "n_steps": 16, "batch_size": 64, "n_epochs": 2, "gamma": 0.5}
 SETTINGS |= {"core": "gru", "memory_size": 16, "memory_horizon": 8, "learning_rate": 5e-3, "ent_coef": 0.0}
-SETTINGS |= {"policy_kwargs": {"net_arch": [16], "previous_action": False}, "eval_episodes": 0, "verbose": 0}
+SETTINGS |= {"adaptive_credit": False, "novelty_bonus": 0.0, "barrier_ratio": 0.0, "eval_episodes": 0, "verbose": 0}
+SETTINGS |= {"policy_kwargs": {"net_arch": [16], "previous_action": False, "shared_lstm": False}}
 RAW = {"policy_kwargs": SETTINGS["policy_kwargs"] | {"normalize_observations": False}}
 NAME = f"{Sign.__module__}:Sign"
 

@@ -60,3 +60,25 @@ def test_a_newer_or_damaged_summary_is_refused(old, change, message):
 )
 def test_env_names(env, kind, name):
     assert (kind_of(env), short_name(env)) == (kind, name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time/total_timesteps,a,b\n64,0.5,\n1024,1.5,2",
+        "time/total_timesteps,a,b\n64,0.5,\n1024,1.5,2\n2048,0.",
+        "sep=;\r\nMy run\r\n\r\ntime/total_timesteps;a;b\r\n64;0,5;\r\n;;\r\n1024;1,5;2\r\n",
+        "TIME/TOTAL_TIMESTEPS\tA\tB\n64\t0.5\t\n1024\t1.5\t2\n",
+    ],
+    ids=["no_last_newline", "cut_off", "decimal_commas", "tabs"],
+)
+def test_a_log_is_read_as_a_spreadsheet_or_a_crash_leaves_it(tmp_path, text):
+    (tmp_path / "log.csv").write_bytes(text.encode())
+    assert read_progress(tmp_path / "log.csv") == [{STEPS: 64, "a": 0.5}, {STEPS: 1024, "a": 1.5, "b": 2}]
+
+
+@pytest.mark.parametrize("row", ["1.024;0,5", "1.024;5", "1,024;5"])
+def test_grouped_thousands_are_not_guessed_at(tmp_path, row):
+    (tmp_path / "log.csv").write_text(f"{STEPS};a\n{row}\n")
+    with pytest.raises(ValueError, match="line 2"):
+        read_progress(tmp_path / "log.csv")
