@@ -1,7 +1,5 @@
 """Small envs with a fault that an argument turns on."""
 
-import time
-
 import gymnasium as gym
 import numpy as np
 
@@ -10,6 +8,7 @@ class Sign(gym.Env):
     """Each step shows ±1, and pays for naming the one that it showed `delay` steps ago. Beside it is noise."""
 
     action_space = gym.spaces.Discrete(2)
+    waited = 0.0  # the `seconds` of all steps so far, which the tests add to the clock
 
     def __init__(self, delay=0, length=8, pay=1.0, scale=1.0, bound=np.inf, shows="sign", seconds=0.0):
         self.observation_space = gym.spaces.Box(-bound, bound, (2,))
@@ -28,8 +27,7 @@ class Sign(gym.Env):
         return self.scale * np.float32(values)
 
     def step(self, action):
-        if self.seconds:
-            time.sleep(self.seconds)
+        Sign.waited += self.seconds
         age = len(self.signs)
         reward = self.pay * (2 * action - 1) * self.signs[-1 - self.delay] if age > self.delay else 0.0
         return self.observe(), float(reward), age == self.length, False, {}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -35,20 +36,22 @@ FAULTS = [
     ("observations_unscaled", Sign, {"scale": 1e-5}, RAW | {"steps": 512}),
     ("observations_outside_space", Sign, {"scale": 3.0, "bound": 1.0}, {"steps": 512}),
     ("episodes_never_end", Sign, {"length": None}, {}),
-    ("env_bound", Sign, {"seconds": 0.01, "length": 2}, {"steps": 128, "n_envs": 1, "batch_size": 16}),
+    ("env_bound", Sign, {"seconds": 5.0, "length": 2}, {"steps": 128, "n_envs": 1, "batch_size": 16}),
 ]
 
 
 @pytest.fixture(autouse=True)
 def _short_play(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Sign, "waited", 0.0)
+    monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + Sign.waited)
     monkeypatch.setattr(examination, "EPISODES", 96)
     monkeypatch.setattr(examination, "cut_for", lambda length: 200)
 
 
-def diagnosed(env, env_kwargs, settings, seconds=600):
+def diagnosed(env, env_kwargs, settings):
     recall_rl.train(env, out="run", **SETTINGS | settings | {"env_kwargs": env_kwargs})
-    return recall_rl.diagnose("run", env, seconds=seconds)
+    return recall_rl.diagnose("run", env, seconds=600)
 
 
 def codes(diagnosis):
@@ -58,7 +61,7 @@ def codes(diagnosis):
 @pytest.mark.filterwarnings("ignore:.*outside")
 @pytest.mark.parametrize(("code", "env", "env_kwargs", "settings"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_a_planted_fault_is_found(code, env, env_kwargs, settings):
-    diagnosis = diagnosed(env, env_kwargs, settings, 2 if code == "env_bound" else 600)
+    diagnosis = diagnosed(env, env_kwargs, settings)
     assert code in codes(diagnosis), diagnosis
     assert all(finding.evidence and finding.advice for finding in diagnosis.findings)
     json.dumps(diagnosis.to_dict(), allow_nan=False)
