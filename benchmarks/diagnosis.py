@@ -12,16 +12,16 @@ from recall_rl.runs.reports import number
 
 # The task, its steps, further arguments, and how many steps back lies what it needs.
 RUNS = [
-    ("CartPole-v1", 60_000, {}, "0"),
-    ("Acrobot-v1", 80_000, {}, "0"),
-    ("Pendulum-v1", 200_000, {}, "0"),
-    ("FrozenLake-v1", 100_000, {}, "0"),
-    ("Blackjack-v1", 40_000, {}, "0"),
-    ("Simple1D-v0", 1_000, {"algo": "sac", "env_kwargs": {"discrete": False}}, "0"),
-    ("popgym-PositionOnlyCartPoleEasy-v0", 40_000, {}, "1"),
+    ("Memory1D-v0", 3_000, {}, "1 or 2"),
+    ("Simple1D-v0", 1_500, {"env_kwargs": {"discrete": False}}, "0"),
+    ("Blackjack-v1", 30_000, {}, "0"),
+    ("FrozenLake-v1", 60_000, {}, "0"),
+    ("MemoryCue-v0", 50_000, {"env_kwargs": {"length": 20, "distractors": 2}}, "19"),
+    ("recall/Bandit-v0", 50_000, {}, "1 or more"),
     ("popgym-RepeatPreviousEasy-v0", 60_000, {}, "3"),
-    ("recall/Bandit-v0", 60_000, {}, "1 or more"),
-    ("MemoryCue-v0", 60_000, {"env_kwargs": {"length": 30, "distractors": 2}}, "29"),
+    ("popgym-RepeatFirstEasy-v0", 60_000, {}, "up to 50"),
+    ("popgym-PositionOnlyCartPoleEasy-v0", 60_000, {}, "1"),
+    ("CartPole-v1", 60_000, {}, "0"),
 ]
 
 
