@@ -34,7 +34,7 @@ _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  
 
 
 def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) -> tuple[Any, Config, list[str]]:
-    """A new model, every setting that made it, and the reasons for them. `cleanup` closes the envs that were built for it."""
+    """A new model, every setting that made it, and why. `cleanup` closes the envs that were built for it."""
     if lost := [name for name in requested.get("from_python", ()) if name not in flattened(order.objects)]:
         raise ValueError(
             f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
