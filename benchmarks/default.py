@@ -25,7 +25,7 @@ import recall_rl
 from recall_rl.builder import plan
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
-EPISODES = 100
+EPISODES = {"KeyDoor": 2000}  # its returns are noisy; the rest have 100
 # Tasks, learners and steps.
 PARTS = {
     "suite": (OWN, ["default"], 500_000),
@@ -55,7 +55,7 @@ def measure(task, learner, steps, seed):
         rollout = model.n_envs * (model.n_steps if learner != "SAC" else model.train_freq.frequency)
         model.learn((steps - chosen.probe_steps) // rollout * rollout)  # never beyond the budget
     seconds, sampled = time.process_time() - start, np.mean([one["r"] for one in model.ep_info_buffer] or np.nan)
-    score = recall_rl.evaluate(model, envs(task, EPISODES // 2, 1_000_000, frames), EPISODES)[0]
+    score = recall_rl.evaluate(model, envs(task, 50, 1_000_000, frames), EPISODES.get(task, 100))[0]
     return f"{score:.3f}", f"{sampled:.3f}", f"{seconds:.0f}"
 
 

@@ -127,7 +127,7 @@ def plan(
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
     given = {*overrides, *policy_kwargs}
     stated = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
-    horizon = _horizon(venv, stated, overrides.get("seed"))
+    horizon = _horizon(venv, stated, overrides.get("seed"), reads_rewards=algo == "ppo")
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
         policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
@@ -179,15 +179,15 @@ def _env_id(venv: VecEnv) -> str | None:
         return None
 
 
-def _horizon(venv: VecEnv, stated: int | None, seed: int | None) -> Horizon:
+def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: bool) -> Horizon:
     if stated is not None:
         return Horizon(check_integer("memory_horizon", stated, 1), "stated")
     limit = time_limit(venv)
-    if limit is not None and limit <= SHORT_HORIZON:
+    if limit is not None and (limit <= SHORT_HORIZON or not reads_rewards):
         return Horizon(limit, "limit")
     normalizer = unwrap_vec_normalize(venv)
     inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics
     with contextlib.suppress(NotImplementedError, AttributeError):
         if seed is not None:
             inner.seed(int(seed))
-    return probe(inner, seed, limit)
+    return probe(inner, seed, limit, reads_rewards)

@@ -41,7 +41,7 @@ def time_limit(venv: VecEnv) -> int | None:
     return None
 
 
-def probe(venv: VecEnv, seed: int | None, limit: int | None = None) -> Horizon:
+def probe(venv: VecEnv, seed: int | None, limit: int | None, reads_rewards: bool) -> Horizon:
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
     feed, rng = Feed(venv), np.random.default_rng(seed)
     sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0
@@ -59,7 +59,8 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None) -> Horizon:
         steps, running = steps + int(acting.sum()), running + acting
         actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
         outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
-        sight, dones, paid = outcome.following, outcome.dones, paid + int(np.count_nonzero(outcome.rewards))
+        sight, dones = outcome.following, outcome.dones
+        paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
         lengths += running[dones].tolist()
         running[dones] = 0
     longest = limit or max([*lengths, *running.tolist()])

@@ -94,12 +94,11 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
 
 def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
     settings = merged(preset, overrides)
-    window = WINDOW if horizon.is_busy else horizon.steps
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
-    batch_size = settings.setdefault("batch_size", max(256, min(4 * window, 2048)))
+    batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon.steps, 2048)))
     settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
-    settings.setdefault("gamma", min(max(0.95, 1 - 1 / horizon.steps), 0.99 if horizon.is_busy else 1))
-    return _fit_window(settings, overrides, window)
+    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon.steps))
+    return _fit_window(settings, overrides, horizon.steps)
 
 
 def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -> bool:
@@ -128,8 +127,9 @@ def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizo
     """The preset, less what would contradict the overrides or cannot run with them."""
     own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
     is_torch = overrides.get("framework", "torch") == "torch"
+    is_known = is_torch and (isinstance(overrides["policy"], str) or overrides["policy"] is MemoryPolicy)
     unwanted = {
-        "adaptive_credit": not is_torch or "gae_lambda" in overrides or horizon.steps > LONGEST_ADAPTIVE_HORIZON,
+        "adaptive_credit": not is_known or "gae_lambda" in overrides or horizon.steps > LONGEST_ADAPTIVE_HORIZON,
         "barrier_ratio": not is_torch or "ent_coef" in overrides,
         "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
     }

@@ -8,6 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
 from recall_rl.builder import plan
+from tests.tasks import Gates
 
 SMALL = {"memory_size": 32, "seed": 0}
 
@@ -51,7 +52,7 @@ def test_the_bonus_is_gone_at_once_where_rewards_vary():
     np.testing.assert_array_equal(first.rollout_buffer.advantages, second.rollout_buffer.advantages)
 
 
-@pytest.mark.parametrize("task", ["recall/Lock-v0", "recall/Homing-v0"])
+@pytest.mark.parametrize("task", ["recall/Lock-v0", "recall/Homing-v0", Gates])
 def test_kernels_and_torch_learn_the_same(task):
     options = {"n_envs": 4, "n_steps": 42, "learning_rate": 1e-3, "n_epochs": 1, **SMALL}
     fast, plain = (recall_rl.make(task, use_kernels=flag, **options).learn(600) for flag in (True, False))
@@ -59,6 +60,16 @@ def test_kernels_and_torch_learn_the_same(task):
     for name in "Policy", "Module:Credit", "Module:Search":
         states = (model.get_modules()[name].state_dict() for model in (fast, plain))
         torch.testing.assert_close(*states, rtol=1e-2, atol=2e-4)
+
+
+def test_the_barrier_lifts_a_rare_choice_that_the_entropy_leaves():
+    def lift(ratio):
+        options = {"n_envs": 4, "ent_coef": 0.1, "barrier_ratio": ratio, "extrinsic_strength": 0, "n_steps": 20}
+        model = recall_rl.make("recall/Bandit-v0", learning_rate=3e-3, **options, **SMALL)
+        model.policy.action_net.bias.data[0] = -30
+        return model.learn(1).policy.action_net.bias[0].item() + 30
+
+    assert lift(0.0) < 1e-3 < 0.03 < lift(1.0)
 
 
 def test_a_resumed_run_is_the_same_run(tmp_path):
