@@ -56,7 +56,12 @@ def sweep_row(options, task, core, length, distractors, steps, seeds):
 
 def lengths(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
-    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "dual", *row) for row in LENGTHS}
+    groups = {
+        f"length {row[0]:,}, {row[1]} distractors": sweep_row(
+            options, TASK, "linear" if row[0] > 1024 else "dual", *row
+        )
+        for row in LENGTHS
+    }
     draw_groups(groups, "MemoryCue: returns while training", IMAGES / "long_memory.png")
 
 

@@ -27,6 +27,11 @@ class Horizon(NamedTuple):
     probe_steps: int = 0
     ends_early: bool = False  # a random episode was shorter
 
+    @property
+    def is_vast(self) -> bool:
+        """A time limit alone does not show that episodes last that long."""
+        return self.steps > LONGEST_BUSY_HORIZON and self.source != "limit"
+
 
 def time_limit(venv: VecEnv) -> int | None:
     """Gymnasium's, POPGym's `max_episode_length`, or a vector env's `max_episode_steps`."""
@@ -41,7 +46,7 @@ def time_limit(venv: VecEnv) -> int | None:
     return None
 
 
-def probe(venv: VecEnv, seed: int | None, limit: int | None, reads_rewards: bool) -> Horizon:
+def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_rewards: bool = False) -> Horizon:
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
     feed, rng = Feed(venv), np.random.default_rng(seed)
     sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0

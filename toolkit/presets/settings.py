@@ -2,7 +2,8 @@
 
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
-Keys are constructor arguments, except for `n_envs`, `memory_horizon` and `steps`, the budget that `recall train` uses.
+Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `vast`, which is what changes for such a
+horizon, and `steps`, the budget that `recall train` uses.
 """
 
 import tomllib
@@ -25,7 +26,6 @@ SHORTEST_ROLLOUT = 32
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
 ROLLOUT, LARGEST_ROLLOUT = 2048, 8192
 WINDOW, LONGEST_BUSY_SPAN = 64, 256  # for long episodes with frequent rewards
-LONGEST_ADAPTIVE_HORIZON = 2048  # beyond it a rollout holds too few episodes to compare, and takes much memory
 WIDEST_OTHER_CORE = 64
 EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
 _KERNEL_CORES = "dual", "linear", "lstm", "gru", "rnn", "none"
@@ -125,11 +125,14 @@ def _span(horizon: Horizon) -> int:
 
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
     """The preset, less what would contradict the overrides or cannot run with them."""
+    vast, preset = preset["vast"], {name: value for name, value in preset.items() if name != "vast"}
+    if horizon.is_vast:
+        preset = merged(preset, vast if preset["policy_kwargs"] else vast | {"policy_kwargs": {}})
     own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
     is_torch = overrides.get("framework", "torch") == "torch"
     is_known = is_torch and (isinstance(overrides["policy"], str) or overrides["policy"] is MemoryPolicy)
     unwanted = {
-        "adaptive_credit": not is_known or "gae_lambda" in overrides or horizon.steps > LONGEST_ADAPTIVE_HORIZON,
+        "adaptive_credit": not is_known or "gae_lambda" in overrides,
         "barrier_ratio": not is_torch or "ent_coef" in overrides,
         "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
     }

@@ -52,6 +52,7 @@ def test_a_rollout_holds_whole_horizons_for_every_minibatch(horizon, n_envs):
     [
         ({}, ("dual", 384)),
         ({"memory_horizon": 20}, ("dual", 256)),
+        ({"memory_horizon": 5000}, ("linear", 256)),
         ({"core": "linear"}, ("linear", 256)),
         ({"core": "gru"}, ("gru", 64)),
         ({"policy_kwargs": {"core": "gru"}, "memory_size": 100}, ("gru", 100)),
