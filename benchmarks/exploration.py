@@ -66,13 +66,21 @@ class Cells(BaseFeaturesExtractor):
 
 
 # For each task: the env, the budget, the steps between tests, and the arguments of `make` and of each bonus.
-PPO = {"core": "gru", "n_epochs": 4, "ent_coef": 0.01, "normalize_advantage": True}
+PPO = {
+    "core": "gru",
+    "n_epochs": 4,
+    "ent_coef": 0.01,
+    "normalize_advantage": True,
+    "vf_coef": 0.5,
+    "novelty_bonus": 0.0,
+}
+POLICY = {"activation_fn": torch.nn.Tanh, "shared_lstm": False, "previous_action": False}
 TASKS = {
     "lock": (
         Lock, 30_000, 1_024,
         PPO | {"n_envs": 8, "n_steps": 32, "batch_size": 64, "learning_rate": 2e-3, "gamma": 0.95, "gae_lambda": 0.9,
                "normalize_reward": True, "memory_size": 32, "memory_horizon": 16,
-               "policy_kwargs": {"net_arch": [32], "activation_fn": torch.nn.Tanh}},
+               "policy_kwargs": POLICY | {"net_arch": [32]}},
         {"learning_rate": 3e-3, "hidden_size": 64},
     ),
     "doorkey": (
@@ -80,8 +88,8 @@ TASKS = {
         PPO | {"n_envs": 16, "n_steps": 256, "batch_size": 256, "learning_rate": 1e-3, "gamma": 0.99,
                "gae_lambda": 0.95, "normalize_reward": False, "memory_size": 64, "memory_horizon": 2,
                "sequence_length": 16, "ent_coef": 0.02,
-               "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh, "features_extractor_class": Cells,
-                                 "normalize_images": False}},
+               "policy_kwargs": POLICY | {"net_arch": [64], "features_extractor_class": Cells,
+                                          "normalize_images": False}},
         {"strength": 0.05, "gamma": 0.95, "hidden_size": 64},
     ),
 }  # fmt: skip

@@ -25,8 +25,8 @@ LINE_GAIL = {"learning_rate": 3e-3, "gamma": 0.9, "hidden_size": 32}
 PENDULUM_GAIL = {"learning_rate": 1e-3, "gamma": 0.95, "hidden_size": 64}
 PENDULUM_PPO = {
     "core": "lstm", "memory_size": 32, "memory_horizon": 8, "n_envs": 8, "n_steps": 128, "batch_size": 128,
-    "n_epochs": 8, "gamma": 0.95, "gae_lambda": 0.9, "learning_rate": 1e-3,
-    "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh},
+    "n_epochs": 8, "gamma": 0.95, "gae_lambda": 0.9, "learning_rate": 1e-3, "vf_coef": 0.5,
+    "policy_kwargs": {"net_arch": [64], "activation_fn": torch.nn.Tanh, "shared_lstm": False, "previous_action": False},
 }  # fmt: skip
 SETTINGS = {
     ("Simple1D-v0", "ppo"): (20_000, 512, {}, LINE_GAIL),
