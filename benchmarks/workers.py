@@ -30,23 +30,6 @@ TASKS = {
 BANDWIDTH, LATENCY = 10e9 / 8, 50e-6
 
 
-class Pixels(gym.Env):
-    """Frames of 84 x 84 x 3 that cost next to nothing."""
-
-    observation_space, action_space = gym.spaces.Box(0, 255, (84, 84, 3), np.uint8), gym.spaces.Discrete(2)
-
-    def __init__(self):
-        self._frames = np.random.default_rng(0).integers(256, size=(4, 84, 84, 3), dtype=np.uint8)
-
-    def reset(self, *, seed=None, options=None):
-        self._time = 0
-        return self._frames[0], {}
-
-    def step(self, action):
-        self._time += 1
-        return self._frames[self._time % 4], float(action == self._time % 2), self._time == 64, False, {}
-
-
 class Uneven(gym.Wrapper):
     """CartPole, where one episode in 50 takes 5 ms a step, and the others 0.05 ms."""
 
@@ -83,7 +66,7 @@ def command(*words, seconds=None):
 
 def wall(options):
     def rate(env, *words):
-        return command(f"benchmarks.workers:{env}", "--steps", 10**7, "--set=log_every=1", *words, seconds=seconds)[1]
+        return command(f"benchmarks.{env}", "--steps", 10**7, "--set=log_every=1", *words, seconds=seconds)[1]
 
     seconds = options.seconds
     if "cartpole" in options.parts:
@@ -94,12 +77,16 @@ def wall(options):
         print(f"CartPole, {options.budget:,} steps: {one:.1f} s with 1 worker, {two:.1f} s with 2: {one / two:.2f}x")
         print(f"  while training: {one_rate:,.0f} and {two_rate:,.0f} steps/s: {two_rate / one_rate:.2f}x", flush=True)
     if "pixels" in options.parts:
-        one, both, two = rate("Pixels", "--set=threads=1"), rate("Pixels"), rate("Pixels", "--workers=2")
+        one, both, two = (
+            rate("pixels:Still", "--set=threads=1"),
+            rate("pixels:Still"),
+            rate("pixels:Still", "--workers=2"),
+        )
         print(f"Pixels: {one:,.0f} steps/s with 1 worker and 1 thread, {two:,.0f} with 2 workers: {two / one:.2f}x")
         print(f"  1 worker with torch's own number of threads: {both:,.0f} steps/s: {two / both:.2f}x", flush=True)
     if "uneven" in options.parts:
         waiting, cut = (
-            rate("Uneven", "--workers=2", "--set=n_envs=4", "--set=n_steps=64", *flag)
+            rate("workers:Uneven", "--workers=2", "--set=n_envs=4", "--set=n_steps=64", *flag)
             for flag in ([], ["--cut-stragglers"])
         )
         print(
@@ -137,6 +124,7 @@ def costs(options):
     """In CPU time, which other programs disturb less. The two ends are threads, and each counts for half."""
     import torch
 
+    from benchmarks.pixels import Still
     from recall_rl.base.peers import Peers
     from recall_rl.workers.group import Group
 
@@ -161,7 +149,7 @@ def costs(options):
             call(group, own)
         return group
 
-    for name, env in ("CartPole", "CartPole-v1"), ("Pixels", Pixels):
+    for name, env in ("CartPole", "CartPole-v1"), ("Pixels", Still):
         calls, sizes, rounds = [], [], options.rounds
         model = recall_rl.make(env, seed=0).learn(4096)
         model.peers, start = Recorder(), time.process_time()

@@ -92,9 +92,11 @@ def share_lessons(model: Any, group: Group) -> None:
     """Worker 0's episodes decide when a curriculum moves on."""
     for layer in layers_of(model.env):
         if isinstance(layer, Curriculum):
-            lessons = group.share(layer.lessons)
+            (course,) = layer.get_modules().values()
+            state = group.share(course.state_dict())
             if group.rank:
-                layer.follow(lessons)
+                course.load_state_dict(state)
+                layer.attach(None)
 
 
 def fingerprints(model: Any) -> tuple[int, int]:

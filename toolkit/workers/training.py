@@ -86,10 +86,17 @@ def _lead(
 
     env_recipe = recipe(order.env) if call is None else None
     with membership(site, should_stop) as (group, watch):
+
+        def end_all() -> None:
+            """A worker may be too stuck to end itself."""
+            watch.announce(KeyboardInterrupt())
+            site.release()
+            give_up()
+
         launchers = [f"{name}:{call}" for name in group.collect(site.launcher)]
         leader = Leader(group, watch, env_recipe)
         order = dataclasses.replace(order if call is None else _after_restart(folder, order, launchers), crew=leader)
-        trained = training.train(folder, order, reporter, Watchdog(watch.should_stop, give_up))
+        trained = training.train(folder, order, reporter, Watchdog(watch.should_stop, end_all))
         if watch.ending is not None and watch.ending.text:  # it was saved as if it had been stopped
             watch.check()
         return trained

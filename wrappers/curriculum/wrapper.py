@@ -90,14 +90,9 @@ class Curriculum(VecEnvWrapper):
     def get_modules(self) -> dict[str, Any]:
         return {"Module:Curriculum": self._course}
 
-    def attach(self, model: BaseAlgorithm) -> None:
+    def attach(self, model: BaseAlgorithm | None) -> None:
+        """With None, it no longer moves on by itself."""
         self._learner, self._steps_seen = model, -1
-        self._send()
-
-    def follow(self, lessons: Mapping[str, int]) -> None:
-        """Take another worker's lessons, and no longer move on by itself."""
-        self._learner = None
-        self._course.numbers.update(lessons)
         self._send()
 
     def reset(self) -> Any:

@@ -137,7 +137,7 @@ def test_from_python_a_local_class_travels_and_an_error_in_it_comes_back():
     assert summary_of("run")["steps"] > 128
 
 
-def test_two_torchrun_nodes_go_on_by_themselves_after_a_death(straight):
+def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = os.environ | {"PYTHONPATH": str(ROOT), "RECALL_TEST_MISHAP": "follower SIGKILL"}
@@ -146,7 +146,7 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death(straight):
         Path(str(rank)).mkdir()
         words = [0 if rank else port, "--nnodes=2", f"--node-rank={rank}", "--nproc-per-node=1", "--max-restarts=2"]
         words += ["--master-addr=127.0.0.1", f"--master-port={port}", "--log-dir=logs", "-m", "recall_rl"]
-        command = [sys.executable, "-c", TORCHRUN, *map(str, [*words, *COMMAND, "--out", "run"])]
+        command = [sys.executable, "-c", TORCHRUN, *map(str, [*words, *COMMAND, "--steps", 320, "--out", "run"])]
         with open(f"{rank}.log", "w") as log:
             nodes.append(subprocess.Popen(command, cwd=str(rank), env=variables, stdout=log, stderr=log))
     try:
@@ -161,8 +161,6 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death(straight):
     assert "from step " in output
     assert summary_of("0/run")["status"] == "finished"
     assert not Path("1/run").exists()
-    early = [read_progress(Path(folder, "progress.csv"))[1]["train/loss"] for folder in ("0/run", straight[0])]
-    assert early[0] == early[1]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import recall_rl
 from recall_rl.agents.checkpoints.trees import leaves
 from recall_rl.workers.group import Group
-from recall_rl.workers.replica import Replica, SharedNormalizer, load_modules, module_states
+from recall_rl.workers.replica import Replica, SharedNormalizer, load_modules, module_states, share_lessons
 
 POLICY = {"core": "gru", "memory_size": 8, "net_arch": [8], "normalize_observations": True}
 
@@ -186,3 +186,12 @@ def test_vec_normalize_gets_the_statistics_of_all_workers_values():
 
     for result in together(3, work):
         np.testing.assert_allclose(result, (moments.mean, moments.var), rtol=1e-7)
+
+
+def test_a_curriculum_is_at_worker_0_s_lesson_on_all():
+    lessons = {"length": {"lessons": [{"value": 3, "progress": 0.5}, {"value": 7}]}}
+    models = [model_on(recall_rl.Curriculum(gym.make("MemoryCue-v0"), lessons)) for _ in range(2)]
+    models[0].learn(16)
+    together(2, lambda group: share_lessons(models[group.rank], group))
+    models[1].env.reset()
+    assert models[1].env.get_attr("unwrapped")[0].length == 7
