@@ -49,6 +49,7 @@ nav:
       - how-to/play.md
       - how-to/checkpoints.md
       - how-to/export.md
+      - how-to/workers.md
       - how-to/sweeps.md
       - how-to/tools.md
       - how-to/rewards.md
@@ -80,6 +81,7 @@ nav:
       - reference/formats.md
   - Results:
       - results/speed.md
+      - results/workers.md
       - results/long_memory.md
       - results/default.md
       - results/learning.md

@@ -7,6 +7,7 @@ python -m benchmarks.workers costs    the compute and communication of an update
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -77,13 +78,9 @@ def wall(options):
         print(f"CartPole, {options.budget:,} steps: {one:.1f} s with 1 worker, {two:.1f} s with 2: {one / two:.2f}x")
         print(f"  while training: {one_rate:,.0f} and {two_rate:,.0f} steps/s: {two_rate / one_rate:.2f}x", flush=True)
     if "pixels" in options.parts:
-        one, both, two = (
-            rate("pixels:Still", "--set=threads=1"),
-            rate("pixels:Still"),
-            rate("pixels:Still", "--workers=2"),
-        )
+        one, both, two = (rate("pixels:Still", flag) for flag in ("--set=threads=1", "--set=threads=2", "--workers=2"))
         print(f"Pixels: {one:,.0f} steps/s with 1 worker and 1 thread, {two:,.0f} with 2 workers: {two / one:.2f}x")
-        print(f"  1 worker with torch's own number of threads: {both:,.0f} steps/s: {two / both:.2f}x", flush=True)
+        print(f"  1 worker with 2 threads: {both:,.0f} steps/s: {two / both:.2f}x", flush=True)
     if "uneven" in options.parts:
         waiting, cut = (
             rate("workers:Uneven", "--workers=2", "--set=n_envs=4", "--set=n_steps=64", *flag)
@@ -95,29 +92,54 @@ def wall(options):
 
 
 def steps(options):
-    from stable_baselines3.common.callbacks import BaseCallback
-
-    class UntilSolved(BaseCallback):
-        solved_at = np.inf
-
-        def _on_rollout_start(self):
-            returns = [episode["r"] for episode in self.model.ep_info_buffer]
-            if len(returns) >= 40 and np.mean(returns[-40:]) >= threshold:
-                self.solved_at = self.model.num_timesteps
-
-        def _on_step(self):
-            return self.solved_at == np.inf and self.num_timesteps < options.most
-
+    """The workers are forks of this process, which spares each run their imports."""
     for name in options.tasks:
-        env, arguments, threshold = TASKS[name]
+        recall_rl.make(TASKS[name][0], env_kwargs=TASKS[name][1], n_envs=2, n_steps=64).learn(256)
         for workers in options.workers:
-            results = []
-            for seed in range(options.seeds):
-                settings = {"env_kwargs": arguments, "seed": seed, "workers": workers, "eval_episodes": 0, "verbose": 0}
-                with tempfile.TemporaryDirectory() as out:
-                    recall_rl.train(env, steps=options.budget, out=out, callback=(until := UntilSolved()), **settings)
-                results.append(until.solved_at)
+            results = [steps_to_solve(name, workers, seed, options) for seed in range(options.seeds)]
             print(f"{name}, {workers} worker(s): mean {np.mean(results):,.0f} steps, of {results}", flush=True)
+
+
+def steps_to_solve(name, workers, seed, options):
+    import torch
+
+    from recall_rl.builder import plan
+    from recall_rl.presets.sharing import Sharing
+    from recall_rl.runs.environments import open_bare_envs
+    from recall_rl.workers.group import Group
+    from recall_rl.workers.replica import Replica, seed_of
+
+    env, arguments, threshold = TASKS[name]
+    chosen = plan(env, env_kwargs=arguments, seed=seed, sharing=Sharing(workers, options.budget))
+    first = chosen.build()
+
+    def work(rank):
+        model = first
+        if rank:
+            venv = open_bare_envs({"env": env, "env_kwargs": arguments}, first.n_envs)
+            model = Replica.of(first, []).build(venv, rank, seed_of(seed, rank))
+        if workers > 1:
+            model.peers = Group(torch.distributed.FileStore(f"{folder}/store", -1), rank, workers, "127.0.0.1")
+            model.peers.connect()
+        model.schedule_end = options.budget or chosen.steps
+        while model.num_timesteps < options.most:
+            model.learn(1, reset_num_timesteps=False)
+            returns = [episode["r"] for episode in model.ep_info_buffer][-40 // workers :]
+            total, count = model.peers.sum(np.array([sum(returns), len(returns)], float))
+            if count >= 40 and total / count >= threshold:
+                return model.num_timesteps
+        return np.inf
+
+    with tempfile.TemporaryDirectory() as folder:
+        others = [multiprocessing.get_context("fork").Process(target=work, args=[rank]) for rank in range(1, workers)]
+        for process in others:
+            process.start()
+        result = work(0)
+        for process in others:
+            process.join()
+        if workers > 1:
+            first.peers.close()  # no later fork should find its threads
+    return result
 
 
 def costs(options):
