@@ -1,7 +1,7 @@
 """One run on several workers.
 
 python -m benchmarks.workers wall     seconds and steps per second with 1 and 2 workers; needs two idle cores
-python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 5 --budget 500000]
+python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 0 1 2 --budget 500000]
 python -m benchmarks.workers costs    the compute and communication of an update, and what they project
 """
 
@@ -96,7 +96,7 @@ def steps(options):
     for name in options.tasks:
         recall_rl.make(TASKS[name][0], env_kwargs=TASKS[name][1], n_envs=2, n_steps=64).learn(256)
         for workers in options.workers:
-            results = [steps_to_solve(name, workers, seed, options) for seed in range(options.seeds)]
+            results = [steps_to_solve(name, workers, seed, options) for seed in options.seeds]
             print(f"{name}, {workers} worker(s): mean {np.mean(results):,.0f} steps, of {results}", flush=True)
 
 
@@ -199,7 +199,7 @@ def main():
     parser.add_argument("--budget", type=int, help="The run's --steps.")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS))
     parser.add_argument("--workers", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--most", type=int, default=150_000, help="Steps after which a task counts as unsolved.")
     parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
