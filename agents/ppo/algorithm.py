@@ -198,7 +198,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     def train(self) -> None:
         if self._is_foreign(rollout := self.rollout_buffer):
             return super().train()
-        if not self.peers.sum(rollout.active.sum()):
+        pace = np.array([self.n_epochs, self.batch_size or 0, self.target_kl is None])
+        *paces, rows = self.peers.sum(np.append(pace, rollout.active.sum()))
+        if np.any(paces != self.peers.count * pace):  # they would wait for one another for ever
+            raise ValueError("With several workers, a callback cannot change n_epochs, batch_size or target_kl")
+        if not rows:
             return
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.optimizer, *(head.optimizer for head in self._heads())])

@@ -48,12 +48,13 @@ class Leader(Crew):
         model = self._model
         self._normalizer.pool()
         share_lessons(model, self._group)
-        reports, own = self._group.collect(None)[1:], fingerprints(model)
-        for episodes, successes, _ in reports:  # type: ignore[misc]
+        reports: list[Any] = self._group.collect(None)[1:]
+        own = fingerprints(model)
+        for episodes, successes, _ in reports:
             model.ep_info_buffer.extend(episodes)
             model.ep_success_buffer.extend(successes)
         self._is_meeting = True
-        if differing := {report[2] for report in reports} - {own}:  # type: ignore[index]
+        if differing := {report[2] for report in reports} - {own}:
             # Buffers differ where a user's network keeps statistics of its own, as batch normalisation does.
             if any(weights != own[0] for weights, _ in differing):
                 warnings.warn(

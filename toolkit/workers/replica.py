@@ -34,6 +34,7 @@ class Replica(NamedTuple):
     modules: dict[str, Any]
     counters: dict[str, Any]
     statistics: dict[str, Any] | None
+    env_modules: dict[str, Any]  # such as a league, for a worker that has none stored
     states: list[dict[str, Any]]  # from the checkpoint that is being resumed
 
     @classmethod
@@ -42,7 +43,7 @@ class Replica(NamedTuple):
         from_env = () if wrapper is None else wrapper.providers  # the other env brings its own
         settings["reward_providers"] = [one for one in model.reward_providers if one not in from_env]
         counters = attributes.counters_of(model) | {"ep_info_buffer": None, "ep_success_buffer": None}
-        shared = module_states(model), counters, carried.current_statistics(model)
+        shared = module_states(model), counters, carried.current_statistics(model), _env_module_states(model)
         return cls(type(model), settings | {"device": str(model.device)}, model.n_envs, *shared, states)
 
     def build(self, venv: VecEnv, rank: int, seed: int) -> Any:
@@ -54,7 +55,7 @@ class Replica(NamedTuple):
         model = self.algorithm(env=venv, **self.settings | {"seed": seed})
         load_modules(model, self.modules)
         vars(model).update(self.counters)
-        state = self.states[rank - 1] if rank <= len(self.states) else {"env_modules": {}, "run": None}
+        state = self.states[rank - 1] if rank <= len(self.states) else {"env_modules": self.env_modules, "run": None}
         waiting = carried.Carried(self.statistics, state["env_modules"], state["run"], is_seed_due=True)
         vars(model)[carried.ATTRIBUTE] = waiting
         carried.hand_over(waiting, model.env)
@@ -78,9 +79,12 @@ def load_modules(model: Any, states: dict[str, Any]) -> None:
 
 def own_state(model: Any) -> dict[str, Any]:
     """What only this worker has: its envs, their memories and its random generators."""
+    return {"run": run_state(model), "env_modules": _env_module_states(model)}
+
+
+def _env_module_states(model: Any) -> dict[str, Any]:
     shared = set(map(id, own_modules(model).values()))
-    modules = {name: state_of(one) for name, one in env_modules(model.env).items() if id(one) not in shared}
-    return {"run": run_state(model), "env_modules": modules}
+    return {name: state_of(one) for name, one in env_modules(model.env).items() if id(one) not in shared}
 
 
 def stored_states(checkpoint: Path) -> list[dict[str, Any]]:
@@ -107,7 +111,7 @@ def fingerprints(model: Any) -> tuple[int, int]:
 def _checksum(tensors: Iterable[torch.Tensor]) -> int:
     checksum = 0
     for tensor in tensors:
-        checksum = zlib.crc32(np.ascontiguousarray(tensor.numpy(force=True)), checksum)
+        checksum = zlib.crc32(tensor.numpy(force=True).tobytes(), checksum)
     return checksum
 
 

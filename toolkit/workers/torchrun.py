@@ -20,6 +20,10 @@ def world_size() -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
+def has_restarted() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
 def launcher() -> str:
     """Names the torchrun on this machine, across its restarts, by the folder that it has made for its logs.
 

@@ -106,6 +106,12 @@ def _after_restart(folder: RunFolder, order: Order, launchers: list[str]) -> Ord
     """A run that one of these torchruns has begun is resumed, whatever the command says."""
     earlier = folder.launchers.read_text(encoding="utf-8").splitlines() if folder.launchers.is_file() else []
     is_restart = folder.config.is_file() and not set(earlier).isdisjoint(launchers)
+    if not is_restart and not order.resume and torchrun.has_restarted():
+        warnings.warn(
+            f"torchrun has restarted, but no earlier attempt's run is in {folder.path}. If rank 0 has moved to "
+            "another machine, the run is there: use a folder that the machines share.",
+            stacklevel=1,
+        )
     order = dataclasses.replace(order, launchers=launchers)
     return dataclasses.replace(order, resume=True, force=False) if is_restart else order
 

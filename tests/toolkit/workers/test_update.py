@@ -192,6 +192,19 @@ def test_a_curriculum_is_at_worker_0_s_lesson_on_all():
     lessons = {"length": {"lessons": [{"value": 3, "progress": 0.5}, {"value": 7}]}}
     models = [model_on(recall_rl.Curriculum(gym.make("MemoryCue-v0"), lessons)) for _ in range(2)]
     models[0].learn(16)
+    assert Replica.of(models[0], []).build(models[1].env, 1, 0).env.lessons == {"length": 1}
+    models[1] = model_on(recall_rl.Curriculum(gym.make("MemoryCue-v0"), lessons))
     together(2, lambda group: share_lessons(models[group.rank], group))
     models[1].env.reset()
     assert models[1].env.get_attr("unwrapped")[0].length == 7
+
+
+def test_workers_that_would_take_different_numbers_of_steps_say_so():
+    models = [model_on(cartpoles(1, 0), n_epochs=count) for count in (1, 2)]
+
+    def work(group):
+        models[group.rank].peers = group
+        with pytest.raises(ValueError, match="cannot change n_epochs"):
+            models[group.rank].train()
+
+    together(2, work)
