@@ -67,6 +67,13 @@ def test_a_class_from_the_training_script_can_be_passed():
     assert type(model.policy.features_extractor) is Other
 
 
+def test_the_linear_schedule_of_sb3s_docs_as_this_python_compiles_it(path):
+    rate = 0.01
+    for schedule in (lambda progress: progress * rate), (lambda progress: rate * progress):
+        stock(learning_rate=schedule).save(path)
+        assert load(path).lr_schedule(0.25) == pytest.approx(0.0025)
+
+
 def test_a_function_that_only_resembles_a_known_one_is_refused(path):
     rate = 0.01
     for schedule in (lambda progress: progress + rate), (lambda progress: progress * progress * rate):
