@@ -15,7 +15,7 @@ with (RESULTS / "popgym_published.csv").open(encoding="utf-8") as file:
 OWN = ["MemoryCue", *(name for names in SUITE.values() for name in names)]
 CONTROL = {"Acrobot": -85, "LunarLander": 200, "PendulumNoVelocity": -250, "MountainCar": -199, "Hopper": 2000}
 FOR_SAC = ["LunarLanderContinuous", "HopperPositions", "RepeatPreviousEasy", "Bandit"]
-ABLATED = ["MemoryCue", "Parity", "Bandit", "RuleSwitch", "KeyDoor", "Lock"]
+ABLATED = ["Parity", "Bandit", "RuleSwitch", "KeyDoor", "Lock"]
 
 # Arguments of `make`.
 LEARNERS = {

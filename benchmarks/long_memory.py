@@ -40,7 +40,6 @@ HALF_AN_HOUR = 1800
 def sweep_row(options, task, core, length, distractors, steps, seeds):
     """Steps include the probe episodes that find the horizon. Returns the runs' folders."""
     flags = "--steps", steps, "--env-arg", f"length={length}", "--env-arg", f"distractors={distractors}"
-    flags += "--set", "policy_kwargs.previous_action=false"  # repeating it would need no memory
     name = task.rpartition(":")[2]
     runs = sweep(options, f"memory/{name}-{core}-{length}-{distractors}", seeds, "core", [core], task, *flags)[core]
     # Every episode has the same length, so every seed's probe takes as many steps.
@@ -56,19 +55,14 @@ def sweep_row(options, task, core, length, distractors, steps, seeds):
 
 def lengths(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
-    groups = {
-        f"length {row[0]:,}, {row[1]} distractors": sweep_row(
-            options, TASK, "linear" if row[0] > 1024 else "dual", *row
-        )
-        for row in LENGTHS
-    }
+    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "linear", *row) for row in LENGTHS}
     draw_groups(groups, "MemoryCue: returns while training", IMAGES / "long_memory.png")
 
 
 def controls(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
     sweep_row(options, TASK, "none", 200, 0, 144_000, 3)
-    sweep_row(options, "memory_tasks:LateCue-v0", "dual", 200, 0, 144_000, 3)
+    sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 144_000, 3)
 
 
 def train_until_solved(model, make_test_env, is_spent):

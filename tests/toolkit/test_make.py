@@ -120,7 +120,7 @@ def test_more_envs_shorten_the_rollout_but_not_below_a_stated_horizon(n_envs, op
         (None, {"device": "auto"}, "cpu"),
         (None, {"policy": "MlpLstmPolicy"}, "cpu"),
         (None, {"use_kernels": False}, None),
-        (gym.spaces.Box(0, 255, (36, 36, 3), "uint8"), {}, None),
+        (gym.spaces.Box(0, 255, (36, 36, 3), "uint8"), {}, "cpu"),
     ],
 )
 def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, device):

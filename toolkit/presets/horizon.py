@@ -26,11 +26,13 @@ class Horizon(NamedTuple):
     is_busy: bool = False  # long, and with frequent rewards, so that short windows have something to learn from
     probe_steps: int = 0
     ends_early: bool = False  # a random episode was shorter
+    has_paid: bool = False
 
     @property
-    def is_vast(self) -> bool:
-        """A time limit alone does not show that episodes last that long."""
-        return self.steps > LONGEST_BUSY_HORIZON and self.source != "limit"
+    def is_sparse(self) -> bool:
+        """Long episodes with few rewards, which need no searching for. A time limit alone does not show that."""
+        longest = SHORT_HORIZON if self.has_paid else LONGEST_BUSY_HORIZON
+        return self.steps > longest and self.source != "limit" and not self.is_busy
 
 
 def time_limit(venv: VecEnv) -> int | None:
@@ -72,4 +74,4 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_reward
     source = "limit" if limit else "probe" if lengths else "endless"
     if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:
         return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps, min(lengths, default=longest) < longest)
-    return Horizon(ENDLESS_HORIZON if source == "endless" else longest, source, False, steps)
+    return Horizon(ENDLESS_HORIZON if source == "endless" else longest, source, False, steps, has_paid=paid > 0)

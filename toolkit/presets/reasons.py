@@ -28,7 +28,7 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
     windows = "windows span the horizon if they can, so that a gradient reaches what had to be remembered"
     if horizon.is_busy:
         windows = "episodes are long and rewards frequent, so short windows give more updates"
-    if horizon.is_vast and "n_epochs" in settings:
+    if horizon.is_sparse and "n_epochs" in settings:
         windows += "; a rollout holds few episodes, so nothing is added to plain PPO"
     lines = [
         f"Settings: the preset for {preset}." if preset else "Settings: the default, fitted to this env.",

@@ -2,7 +2,7 @@
 
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
-Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `vast`, which is what changes for such a
+Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `sparse`, which is what changes for such a
 horizon, and `steps`, the budget that `recall train` uses.
 """
 
@@ -67,7 +67,7 @@ def as_argument(name: str, value: Any) -> Any:
 def ppo_envs(horizon: Horizon) -> int:
     """As many as fill a rollout, since each step of all the envs has a fixed cost."""
     span = _span(horizon)
-    return 32 if span <= 96 else 16 if span <= LONGEST_BUSY_SPAN else 8
+    return 8 if horizon.is_sparse or span > LONGEST_BUSY_SPAN else 32 if span <= 96 else 16
 
 
 def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
@@ -125,9 +125,9 @@ def _span(horizon: Horizon) -> int:
 
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
     """The preset, less what would contradict the overrides or cannot run with them."""
-    vast, preset = preset["vast"], {name: value for name, value in preset.items() if name != "vast"}
-    if horizon.is_vast:
-        preset = merged(preset, vast if preset["policy_kwargs"] else vast | {"policy_kwargs": {}})
+    sparse, preset = preset["sparse"], {name: value for name, value in preset.items() if name != "sparse"}
+    if horizon.is_sparse:
+        preset = merged(preset, sparse if preset["policy_kwargs"] else sparse | {"policy_kwargs": {}})
     own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
     is_torch = overrides.get("framework", "torch") == "torch"
     is_known = is_torch and (isinstance(overrides["policy"], str) or overrides["policy"] is MemoryPolicy)

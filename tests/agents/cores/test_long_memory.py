@@ -27,6 +27,12 @@ def test_the_defaults_hold_a_cue_for_200_steps_and_no_memory_does_not():
     assert cue_score(200, 19_200, core="none") < 0.5
 
 
+def test_only_long_episodes_that_pay_seldom_get_plain_ppo():
+    short, long = (plan("MemoryCue-v0", env_kwargs={"length": length}).settings for length in (100, 200))
+    busy = plan("recall/KeyDoor-v0", env_kwargs={"length": 200}).settings
+    assert [one["adaptive_credit"] for one in (short, long, busy)] == [True, False, True]
+
+
 def test_ppo_learns_with_attention():
     assert cue_score(10, 18_000, core="attention") > 0.95
 
