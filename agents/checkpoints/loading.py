@@ -189,7 +189,8 @@ def _restore_modules(source: Source, model: BaseAlgorithm, request: Request) -> 
     for name in [name for name in modules if name in manifest["modules"]]:
         module, state = modules[name], read_tree(source, manifest["modules"][name])
         if isinstance(module, torch.optim.Optimizer):
-            _restore_optimizer(name, module, state, keeps_options="policy_kwargs" in given)
+            kind = manifest.get("optimizers", {}).get(name, type(module).__name__)  # the first release noted none
+            _restore_optimizer(name, module, kind, state, keeps_options="policy_kwargs" in given)
         else:
             restore(name, module, state)
         restored.add(id(module))
@@ -203,11 +204,11 @@ def _restore_modules(source: Source, model: BaseAlgorithm, request: Request) -> 
         vars(model)["weights"] = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
-def _restore_optimizer(name: str, optimizer: torch.optim.Optimizer, state: Any, keeps_options: bool) -> None:
+def _restore_optimizer(name: str, optimizer: torch.optim.Optimizer, kind: str, state: Any, keeps_options: bool) -> None:
     """A user may have replaced the optimiser by one that the settings do not build. That must not cost the weights."""
     saved, fresh = (one.get("param_groups", ()) for one in (state, optimizer.state_dict()))
-    layouts = [[(len(group["params"]), "betas" in group) for group in groups] for groups in (saved, fresh)]
-    if layouts[0] != layouts[1]:
+    layouts = [[(len(one["params"]), "betas" in one, "amsgrad" in one) for one in groups] for groups in (saved, fresh)]
+    if kind != type(optimizer).__name__ or layouts[0] != layouts[1]:
         warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=5)
     else:  # the options may be new, such as a weight decay in `optimizer_kwargs`
         restore(name, optimizer, {**state, "param_groups": fresh} if keeps_options else state)

@@ -11,6 +11,7 @@ from typing import Any
 import stable_baselines3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
+from torch.optim import Optimizer
 
 from recall_rl.agents.checkpoints import attributes, modules
 from recall_rl.agents.checkpoints.archive import Draft, drafting
@@ -122,6 +123,7 @@ def _add_modules(draft: Draft, model: BaseAlgorithm) -> dict[str, dict[str, str]
         "modules": {name: add(name, module) for name, module in own.items()},
         "env_modules": {name: add(name, module) for name, module in outer.items() if id(module) not in owned},
         "sb3_modules": {path: add(path, module) for path, module in parts.items()},
+        "optimizers": {name: type(one).__name__ for name, one in own.items() if isinstance(one, Optimizer)},
     }
     for index, (name, state) in enumerate(carried_by(model).modules.items()):
         if name not in outer:

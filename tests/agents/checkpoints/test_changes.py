@@ -39,9 +39,10 @@ def test_new_optimizer_options_take_effect(tmp_path):
     assert loaded.policy.optimizer.state
 
 
-def test_a_replaced_optimizer_does_not_cost_the_weights(tmp_path):
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adamax, torch.optim.AdamW])
+def test_a_replaced_optimizer_does_not_cost_the_weights(kind, tmp_path):
     model = quick_model("ppo", Anything())
-    model.policy.optimizer = torch.optim.SGD(model.policy.parameters(), momentum=0.9)
+    model.policy.optimizer = kind(model.policy.parameters())
     model.learn(16).save(tmp_path / "model")
     with pytest.warns(UserWarning, match="starts fresh"):
         loaded = load(tmp_path / "model", Anything())
