@@ -44,6 +44,7 @@ nav:
   - tutorial.md
   - How to:
       - how-to/own_env.md
+      - how-to/pixels.md
       - how-to/train.md
       - how-to/diagnose.md
       - how-to/play.md
@@ -84,6 +85,8 @@ nav:
       - results/workers.md
       - results/long_memory.md
       - results/default.md
+      - results/popgym.md
+      - results/pixels.md
       - results/learning.md
       - results/signals.md
       - results/storage.md

@@ -125,6 +125,7 @@ def encoders(options):
         recall_rl.make(Catch, policy_kwargs=ENCODERS[name], n_steps=8, batch_size=32).learn(1)
         for seed in range(options.seeds):
             model, start, mean = recall_rl.make(Catch, seed=seed, policy_kwargs=ENCODERS[name]), time.process_time(), -1
+            model.schedule_end = 100_000
             while mean < 0.8 and time.process_time() - start < options.seconds:
                 model.learn(1, reset_num_timesteps=False)
                 mean = np.mean([episode["r"] for episode in model.ep_info_buffer])
