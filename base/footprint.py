@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import psutil
 from gymnasium import spaces
 
-from recall_rl.base.spaces.images import has_patches
+from recall_rl.base.spaces.images import has_convolutions, has_patches
 from recall_rl.base.spaces.observations import ObservationSpec
 
 # What an update holds for each value of an observation, in bytes, beside the observation itself.
@@ -29,9 +29,8 @@ def step_bytes(space: spaces.Space, policy_kwargs: dict[str, Any]) -> StepBytes:
     stored = held = 0
     for sensor in ObservationSpec(space).sensors.values():
         stored += math.prod(sensor.shape) * sensor.dtype.itemsize
-        held += sensor.width * (
-            _FOR_FLAT if not has_patches(sensor) else _FOR_PATCHES if patches else _FOR_CONVOLUTIONS
-        )
+        is_image = has_patches(sensor) if patches else has_convolutions(sensor)
+        held += sensor.width * (_FOR_FLAT if not is_image else _FOR_PATCHES if patches else _FOR_CONVOLUTIONS)
     return StepBytes(stored, stored + held)
 
 

@@ -135,7 +135,9 @@ def main():
             if "score" not in log.record:
                 log.write(score=(train_recall if options.peer == "recall" else train_peer)(task, seed, log))
             steps, minutes, _ = log.record["curve"][-1] if log.record["curve"] else (0, options.minutes, None)
-            print(f"{name}, {options.peer}, seed {seed}: {log.record['score']:.3f} ({steps:,} steps, {minutes:.1f} min)")
+            print(
+                f"{name}, {options.peer}, seed {seed}: {log.record['score']:.3f} ({steps:,} steps, {minutes:.1f} min)"
+            )
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def speed(options):
             model = recall_rl.make(Still, seed=0)
             recall_rl.make(Still, seed=0, n_steps=8, batch_size=32).learn(1)  # loads the kernels
         else:
-            model = sb3_contrib.RecurrentPPO("CnnLstmPolicy", make_vec_env(Still, 2), seed=0, device="cpu")
+            model = sb3_contrib.RecurrentPPO("CnnLstmPolicy", make_vec_env(Still, 8), seed=0, device="cpu")
         start = time.process_time()
         while time.process_time() - start < options.seconds:
             model.learn(1, reset_num_timesteps=False)

@@ -14,7 +14,7 @@ from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
-from recall_rl.base.spaces.images import SMALLEST_IMAGE, channel_axis, has_patches, sides_of
+from recall_rl.base.spaces.images import channel_axis, has_convolutions, has_patches, sides_of
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -45,7 +45,7 @@ class Encoder(BaseFeaturesExtractor):
         codes: Sequence[str] = (),
     ) -> None:
         sensors = ObservationSpec(observation_space).sensors
-        self.patches, is_image = patches, has_patches if patches else _is_image
+        self.patches, is_image = patches, has_patches if patches else has_convolutions
         self.images = {key: sensor for key, sensor in sensors.items() if cnn_output_dim and is_image(sensor)}
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
         width = sum(sensor.width for sensor in self.flat.values())
@@ -163,10 +163,6 @@ def _sb3_can_flatten(sensor: Sensor) -> bool:
     if sensor.counts is None:
         return bool(sensor.shape)
     return len(sensor.shape) <= 1 and not sensor.low.any()
-
-
-def _is_image(sensor: Sensor) -> bool:
-    return sensor.counts is None and len(sensor.shape) == 3 and min(sides_of(sensor.shape)) >= SMALLEST_IMAGE
 
 
 def _convolutions(shape: tuple[int, ...], output_size: int) -> nn.Module:

@@ -13,7 +13,7 @@ from recall_rl.base.spaces.observations import Sensor
 
 PATCH_FEATURES, GROUP_FEATURES = 16, 32
 LARGEST_INPUT = 16  # what a rare bright pixel on a still background may be scaled up to
-_FRAMES_OBSERVED = 64  # of each batch, since its frames are much alike
+_FRAMES_OBSERVED = 32  # of each batch, since its frames are much alike
 
 
 class Patches(nn.Module):

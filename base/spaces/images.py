@@ -1,4 +1,7 @@
-"""Which sensors are images or grids, and how they are cut into patches."""
+"""Which sensors are images or grids, and how they are cut into patches.
+
+Stored weights were learned on these patches, so another way to cut them needs a new setting of the encoder.
+"""
 
 import math
 
@@ -12,7 +15,7 @@ SMALLEST_GRID = 3  # the same for codes and bytes
 SMALLEST_FRAME = 36  # from here on it is a camera's picture, in which no single pixel matters
 MOST_CODES = 32  # more values than this are a quantity
 UNDECLARED_CODES = 16  # where the space allows more than the grid holds
-_PATCHES_A_SIDE, _GROUPS_A_SIDE = 21, 7
+_PATCHES_A_SIDE, _GROUPS_A_SIDE = 12, 7
 
 
 def channel_axis(shape: tuple[int, ...]) -> int:
@@ -25,6 +28,10 @@ def channel_axis(shape: tuple[int, ...]) -> int:
 def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Height and width. Two axes are one channel, and four are a stack of frames."""
     return shape[-2:] if len(shape) == 2 or not channel_axis(shape[-3:]) else shape[-3:-1]
+
+
+def has_convolutions(sensor: Sensor) -> bool:
+    return sensor.counts is None and len(sensor.shape) == 3 and min(sides_of(sensor.shape)) >= SMALLEST_IMAGE
 
 
 def has_patches(sensor: Sensor) -> bool:

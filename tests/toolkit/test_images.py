@@ -44,12 +44,12 @@ def score(model, env):
 
 @pytest.mark.parametrize(("shape", "values"), [((40, 40, 3), (200, 20)), ((7, 7, 3), (5, 6)), ((7, 7, 20), (1, 0))])
 def test_a_cue_in_a_frame_is_remembered(shape, values):
-    model = recall_rl.make(lambda: Shown(shape, values), seed=0, n_steps=32, memory_size=32).learn(2500)
+    model = recall_rl.make(lambda: Shown(shape, values), seed=0, n_envs=8, n_steps=32, memory_size=32).learn(2500)
     assert score(model, Shown(shape, values)) == 1
 
 
 def test_but_not_without_a_memory():
-    model = recall_rl.make(lambda: Shown((7, 7, 3), (5, 6)), seed=0, n_steps=32, core="none").learn(2500)
+    model = recall_rl.make(lambda: Shown((7, 7, 3), (5, 6)), seed=0, n_envs=8, n_steps=32, core="none").learn(2500)
     assert score(model, Shown((7, 7, 3), (5, 6))) < 0.7
 
 

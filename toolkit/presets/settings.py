@@ -19,6 +19,7 @@ from recall_rl.agents.cores.dual import SMALLEST_DUAL
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.images import has_convolutions
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.presets.horizon import Horizon
 
@@ -110,7 +111,7 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
         and "features_extractor_class" not in options
         and (
             (options.get("features_extractor_kwargs") or {}).get("patches")
-            or not any(len(sensor.shape) == 3 for sensor in ObservationSpec(observation_space).sensors.values())
+            or not any(map(has_convolutions, ObservationSpec(observation_space).sensors.values()))
         )
         and settings.get("use_kernels", True)
         and not settings.get("use_sde")

@@ -54,10 +54,10 @@ def test_kernels_agree_with_torch(space):
 
 
 def test_the_layers_are_convolutions_whose_stride_is_their_size():
-    encoder, frames = Encoder(pixels(3, 84, 84), patches=True), torch.from_numpy(samples(pixels(3, 84, 84), 2))
+    encoder, frames = Encoder(pixels(3, 48, 48), patches=True), torch.from_numpy(samples(pixels(3, 48, 48), 2))
     patch, group, whole = encoder.cnns[0].children()
     x = nn.functional.conv2d(frames / 255, patch.weight.view(16, 3, 4, 4), patch.bias, stride=4).relu()
-    x = nn.functional.conv2d(x, group.weight.view(32, 3, 3, 16).permute(0, 3, 1, 2), group.bias, stride=3).relu()
+    x = nn.functional.conv2d(x, group.weight.view(32, 2, 2, 16).permute(0, 3, 1, 2), group.bias, stride=2).relu()
     torch.testing.assert_close(encoder(frames), whole(x.permute(0, 2, 3, 1).flatten(1)).relu())
 
 
@@ -104,7 +104,10 @@ class Noise(gym.Env):
 
 
 SGD = {"optimizer_class": torch.optim.SGD}  # whose step, unlike Adam's, shows a gradient's size
-SMALL = {"ppo": {"n_steps": 12, "batch_size": 12, "n_epochs": 1}, "sac": {"learning_starts": 9, "batch_size": 8}}
+SMALL = {
+    "ppo": {"n_steps": 12, "batch_size": 12, "n_epochs": 1, "adaptive_credit": False},
+    "sac": {"learning_starts": 9, "batch_size": 8},
+}
 
 
 def small(algo="ppo", policy=(), **settings):
