@@ -87,7 +87,10 @@ class PrivilegedReader:
 
     def _checked(self, values: np.ndarray) -> np.ndarray:
         if values.shape[1:] != (self.size,):
-            raise ValueError(f"The env's state() gave {values.shape[1]} privileged values, and not {self.size}")
+            raise ValueError(
+                f"The env's state() gave {values.shape[1]} privileged values, and not {self.size}. If its size must "
+                "change, train with policy_kwargs={'privileged_size': 0}."
+            )
         if not np.isfinite(values).all():
             raise ValueError("The env's state() holds a NaN or infinite value. It has not reached the model.")
         return values

@@ -151,7 +151,7 @@ class Team(MemberVecEnv):
             if row in self._dead:
                 self._credit(row, rewards.get(seat) or mean)
             elif seat in living:
-                self._pay(row, rewards.get(seat, 0.0), 0.0 if seat in rewards else mean)
+                self._pay(row, rewards.get(seat, 0.0), mean if self._credits_the_dead and seat not in rewards else 0.0)
 
     def _ask_seats(self, index: int, seats: list[Any], observations: Any, infos: Any) -> None:
         self._asked[index], rows = seats, self._rows[index]

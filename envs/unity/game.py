@@ -97,6 +97,8 @@ def survey(game: Game, wanted: str | None, timeout: float) -> dict[str, Census]:
 
 
 def choose_behaviour(found: dict[str, Census], wanted: str | None) -> str:
+    if not found:
+        raise ValueError("No agent of the game asked for a decision. Does each have a Decision Requester?")
     if wanted is None and len(found) == 1:
         return next(iter(found))
     if wanted is None:

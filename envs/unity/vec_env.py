@@ -296,7 +296,7 @@ class UnityVecEnv(MemberVecEnv):
                 self._rivals.league.rate(opponent, (float(np.sign(individual + last.group_reward)) + 1) / 2)
 
     def _seat(self, number: int, agent: Any) -> int | None:
-        """The agent's row. A newcomer gets a free one, or else that of a dead member, at best of its own group."""
+        """The agent's row. A newcomer gets a free one, or else a dead mate's; another group's rows come last."""
         group = (number, agent.group) if agent.group else None
         if (row := self._seats.get((number, agent.id))) is None:
             rows = range(number * self._rows_per_game, (number + 1) * self._rows_per_game)
@@ -310,7 +310,7 @@ class UnityVecEnv(MemberVecEnv):
                         stacklevel=1,
                     )
                 return None
-            row = min(free, key=lambda row: (self._groups[row] != group, row in self._dead))
+            row = min(free, key=lambda row: (self._groups[row] not in (group, None), row in self._dead))
             if row in self._dead and self._groups[row] != group:
                 self._disband([row], None)
             self._seats[number, agent.id] = row

@@ -90,3 +90,8 @@ def test_a_curriculum_solves_what_the_same_steps_without_one_do_not_and_survives
 def test_mistakes_are_named(parameters, message):
     with pytest.raises(ValueError, match=message):
         Curriculum(Tightrope(), parameters)
+
+
+def test_a_second_curriculum_is_refused():
+    with pytest.raises(ValueError, match="has a Curriculum already"):
+        Curriculum(Curriculum(Tightrope(), {"length": 2}), {"length": 3})

@@ -40,7 +40,7 @@ def open_pettingzoo(config: Config, make_game: Callable[[], Any], n_envs: int | 
     if (is_team := config.get("team")) is None and "self_play" not in config:
         game = make_game()
         is_team = hasattr(game, "possible_agents") and is_one_team(list(game.possible_agents))
-        if is_team:
+        if hasattr(game, "close"):
             game.close()
     if is_team:
         return Team(make_game, **count, credit_after_death=config.get("credit_after_death", True))

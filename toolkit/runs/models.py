@@ -72,6 +72,8 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: st
     kind, n_envs = "gymnasium" if order.env is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
+    if config.get("team") and kind not in ("pettingzoo", "unity") and not is_ready(order.env):
+        warnings.warn(f"team has no effect: {config['env']} is not a PettingZoo id or module.", stacklevel=1)
     if kind == "unity" and config.get("unity", {}).keys() & {"n_parallel", "num_areas"}:
         n_envs = None  # a trainer file's count of games and areas, which is not that of their agents
     elif kind != "unity" and (idle := sorted(config.get("unity", {}).keys() - _NOT_ONLY_FOR_UNITY)):

@@ -38,12 +38,13 @@ class Attributes:
         while isinstance(layer, gym.Wrapper) and not hasattr(layer, name):
             layer = layer.env
         owner = inner if hasattr(inner, name) else layer
-        if name.startswith("_") or not hasattr(owner, name) or callable(getattr(owner, name)):
+        is_fixed = isinstance(found := getattr(type(owner), name, None), property) and found.fset is None
+        if is_fixed or name.startswith("_") or not hasattr(owner, name) or callable(getattr(owner, name)):
             known = [
                 key for key, value in vars(inner).items() if key[0] != "_" and isinstance(value, int | float | str)
             ]
             error = UnknownParameter(
-                f"An env parameter is a public attribute of {type(inner).__name__}, which is set before each reset. "
+                f"An env parameter is a writable, public attribute of {type(inner).__name__}, set before each reset. "
                 + unknown_name("attribute", name, known)
             )
             error.names = (name,)

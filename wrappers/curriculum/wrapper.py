@@ -16,7 +16,7 @@ from recall_rl.wrappers.curriculum.lessons import Lesson, Sampler, read_paramete
 from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.members import MemberVecEnv
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 from recall_rl.wrappers.workers import WorkerVecEnv
 
 SMOOTHING = 0.25  # the weight of the earlier measure, as in ML-Agents
@@ -77,6 +77,8 @@ class Curriculum(VecEnvWrapper):
     def __init__(self, env: Any, env_parameters: Mapping[str, Any]) -> None:
         self._course = Course(read_parameters(env_parameters))
         super().__init__(vectorize(env))
+        if any(isinstance(layer, Curriculum) for layer in layers_of(self.venv)):
+            raise ValueError("This env has a Curriculum already. Give all of its env_parameters to one.")
         self._learner: BaseAlgorithm | None = None
         self._sent: dict[str, Sampler] = {}
         self._steps_seen = -1

@@ -123,10 +123,10 @@ def score_in_the_game(path):
 
 
 def test_a_memory_task_is_learned_live_and_its_export_plays_it(start, tmp_path):
-    model = recall_rl.make(start("hallway", {"count": 32}, seed=0), seed=0)
+    model = recall_rl.make(start("hallway", {"count": 32}, seed=0), seed=0, n_steps=15, batch_size=120)
     model.export(tmp_path / "untrained.onnx", target="unity")
     assert score_in_the_game(tmp_path / "untrained.onnx") < 0.5
-    model.learn(30_000)
+    model.learn(25_000)
     model.export(tmp_path / "Hallway.onnx", target="unity")
     assert score_in_the_game(tmp_path / "Hallway.onnx") > 0.95
 
