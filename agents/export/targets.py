@@ -44,7 +44,12 @@ def export(model: BaseAlgorithm, path: str | os.PathLike[str], target: str = "on
         raise RuntimeError(f"The policy cannot be turned into ONNX, so {path} was not written: {error}") from error
     graph.producer_name, graph.producer_version = "recall-rl", version("recall-rl")
     inputs, outputs = ([value.name for value in values] for values in (graph.graph.input, graph.graph.output))
-    fields = {"target": target, "inputs": inputs, "outputs": outputs, "channels_last": actor.channels_last}
+    fields: dict[str, object] = {
+        "target": target,
+        "inputs": inputs,
+        "outputs": outputs,
+        "channels_last": actor.channels_last,
+    }
     fields |= {"squashed": bool(actor.actions.squashed), "previous_action_size": actor.layout.action_size}
     onnx.helper.set_model_props(graph, {description.METADATA_KEY: actor.describe(**fields)})
     content = graph.SerializeToString()
