@@ -7,7 +7,6 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
-import recall_rl
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.layers import Config
 from recall_rl.runs.env_names import game_command
@@ -20,18 +19,20 @@ from recall_rl.wrappers.team import Team
 
 def open_unity(config: Config) -> VecEnv:
     """`env_kwargs` win over the `unity` block, which is what a trainer file of ML-Agents says."""
+    from recall_rl.envs.unity.vec_env import UnityVecEnv  # it needs an optional extra
+
     kwargs, command = config.get("unity", {}) | config.get("env_kwargs", {}), game_command(config["env"])
     team_change = {"team_change": kwargs.pop("team_change")} if "team_change" in kwargs else {}
     if ("self_play" in config or team_change) and "self_play" not in config.get("env_kwargs", {}):
         kwargs["self_play"] = config.get("self_play", {}) | team_change
-    known = inspect.signature(recall_rl.UnityVecEnv).parameters.keys() - {"env_path", "seed"}
+    known = inspect.signature(UnityVecEnv).parameters.keys() - {"env_path", "seed"}
     for key in kwargs.keys() - known:
         raise ValueError(unknown_name("env argument", key, known))
     if command is None:  # as with mlagents-learn, whose base_port is for builds
         kwargs["port"] = config.get("env_kwargs", {}).get("port")
         if kwargs.pop("n_parallel", 1) != 1:
             warnings.warn("n_parallel has no effect: the editor runs one game.", stacklevel=1)
-    return recall_rl.UnityVecEnv(command, seed=config.get("seed"), **kwargs)
+    return UnityVecEnv(command, seed=config.get("seed"), **kwargs)
 
 
 def open_pettingzoo(config: Config, make_game: Callable[[], Any], n_envs: int | None) -> VecEnv:
