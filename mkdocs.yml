@@ -85,7 +85,6 @@ nav:
       - results/workers.md
       - results/long_memory.md
       - results/default.md
-      - results/popgym.md
       - results/pixels.md
       - results/learning.md
       - results/signals.md

@@ -14,6 +14,7 @@ from recall_rl.base.spaces.observations import Sensor
 PATCH_FEATURES, GROUP_FEATURES = 16, 32
 LARGEST_INPUT = 16  # what a rare bright pixel on a still background may be scaled up to
 _FRAMES_OBSERVED = 32  # of each batch, since its frames are much alike
+_ENOUGH_FRAMES = 1000  # later ones count only if their contrast is new, since SAC would pay for them at every step
 
 
 class Patches(nn.Module):
@@ -62,12 +63,13 @@ class Patches(nn.Module):
                 'bounds, or set features_extractor_kwargs={"codes": []} if its values are quantities.',
                 stacklevel=1,
             )
-        if not self.standardizes:
+        rows = rows if codes is None else rows == codes
+        span = max(peers.gather(float(rows.max()) - float(rows.min()) if len(rows) else 0.0))
+        if not self.standardizes or (self.count >= _ENOUGH_FRAMES and span <= self.span):
             return
-        rows = (rows if codes is None else rows == codes).astype(np.float32)
         moments = self.mean.cpu().numpy(), self.variance.cpu().numpy()
-        mean, variance, count = merge_moments(*moments, int(self.count), rows, peers)
+        mean, variance, count = merge_moments(*moments, int(self.count), rows.astype(np.float32), peers)
         self.mean[:], self.variance[:] = torch.from_numpy(mean), torch.from_numpy(variance)
         self.count.fill_(count)
-        if span := float(self.span.clamp_(min=max(peers.gather(float(np.ptp(rows)) if len(rows) else 0.0)))):
+        if span := float(self.span.clamp_(min=span)):
             self.scale.fill_(1 / max(variance.mean() ** 0.5, span / LARGEST_INPUT))
