@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-import recall_rl
+from recall_rl.agents.acting.agent import Agent
 from recall_rl.base.spaces.images import sides_of
 from recall_rl.base.spaces.observations import leaf_spaces
 from recall_rl.config.layers import Config, checked
@@ -48,7 +48,7 @@ def stage_for(
 
 def _sees_frames_of(model: Path, sides: tuple[int, int]) -> bool:
     """Outside a run, only its observations tell whether a model was trained on preprocessed frames."""
-    shapes = [space.shape or () for _, space in leaf_spaces(recall_rl.Agent.load(model).observation_space)]
+    shapes = [space.shape or () for _, space in leaf_spaces(Agent.load(model).observation_space)]
     return any(len(shape) > 2 and sides_of(shape) == sides for shape in shapes)
 
 
