@@ -67,7 +67,8 @@ class _KernelPatches:
     def __call__(self, frames: np.ndarray, trains: bool) -> np.ndarray:
         (patch, group, _), (patches, groups), count = self.layers, self._rows, len(frames)
         is_float = frames.dtype not in (np.uint8, np.bool_)
-        frames = np.require(frames, np.float32 if is_float else None, "CW").reshape(count, self._frame_size)
+        kind: Any = np.float32 if is_float else frames.dtype
+        frames = np.require(frames, kind, ["C", "W"]).reshape(count, self._frame_size)
         by_words = is_float or self._word_table is not None
         table = self._word_table if by_words and not is_float else self._table
         source = frames.view(np.uint8), table, by_words, is_float, self._scratch("values", len(self._table))
