@@ -87,6 +87,7 @@ nav:
       - results/default.md
       - results/pixels.md
       - results/learning.md
+      - results/diagnosis.md
       - results/signals.md
       - results/storage.md
   - development.md
