@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.base.arguments import unknown_name
@@ -60,6 +61,7 @@ def train(
     """
     if algo is not None and algo not in ALGORITHMS:
         raise ValueError(unknown_name("algo", algo, ALGORITHMS))
+    _check_arguments(callback, settings)
     env, named = _named(env, settings.pop("env_kwargs", None) or {})
     folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
     if not torchrun.is_launched({"workers": workers}):  # where it may be a restart, or another worker's folder
@@ -85,7 +87,21 @@ def train(
     return trained.model
 
 
+def _check_arguments(callback: Any, settings: dict[str, Any]) -> None:
+    """Those that no config checks. Now, before an earlier run is replaced."""
+    for one in callback if isinstance(callback, list) else [] if callback is None else [callback]:
+        if not isinstance(one, BaseCallback) and (isinstance(one, type) or not callable(one)):
+            raise ValueError(f"callback must be an SB3 callback, a function or a list of them, not {one!r:.80}")
+    for name in "env_kwargs", "policy_kwargs":
+        if not isinstance(settings.get(name) or {}, dict):
+            raise ValueError(f"{name} must be a dict, not {settings[name]!r:.80}")
+    if "total_timesteps" in settings:
+        raise ValueError("train takes steps=, not total_timesteps=")
+
+
 def _check_folder(folder: RunFolder, resume: bool, force: bool) -> None:
+    if resume and force:
+        raise ValueError("resume=True continues a run and force=True replaces it, so give only one of them")
     if not resume and not force and folder.summary.exists():
         raise FileExistsError(
             f"{folder.path} holds a run already. Continue it with resume=True, replace it with force=True, "

@@ -1,5 +1,6 @@
 """`recall_rl.train`, and what a run measures and says."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -94,6 +95,17 @@ def test_what_is_no_env_gets_a_message(thing):
     with pytest.raises(ValueError, match="is not an env"):
         recall_rl.train(thing)
     assert not list(Path().iterdir())
+
+
+def test_a_mistake_leaves_the_earlier_run_as_it_was():
+    recall_rl.train(functools.partial(Coins, length=3), steps=32, n_envs=1, eval_episodes=0, verbose=0, **TINY)
+    model = FOLDER.model.read_bytes()
+    for name in "callback", "policy_kwargs", "total_timesteps", "resume":
+        with pytest.raises(ValueError, match=name):
+            recall_rl.train(Coins, out="a", force=True, **{name: 3})
+    with pytest.raises(ValueError, match="trained with env_kwargs.length=3"):
+        recall_rl.train(functools.partial(Coins, length=9), out="a", resume=True)
+    assert FOLDER.model.read_bytes() == model
 
 
 def test_a_run_says_what_was_chosen_and_never_passes_its_total(capsys):

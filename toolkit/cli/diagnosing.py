@@ -8,6 +8,7 @@ from pathlib import Path
 from recall_rl.cli.output import notice, say, write
 from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import assignments
+from recall_rl.diagnosis.report import check_page_name, report_lines
 from recall_rl.runs.folder import find_model
 from recall_rl.runs.stages import stage_for
 
@@ -23,10 +24,11 @@ def run_diagnosis(
     wrappers: list[str] | None,
 ) -> None:
     """With an empty `html`, the page goes into the run's folder, or beside the checkpoint."""
+    if html:
+        check_page_name(Path(html))
     env_kwargs = assignments(env_args or (), "--env-arg")
     stage_for(find_model(run), env, env_kwargs, wrappers=wrappers)  # a mistake shows before torch has loaded
     from recall_rl.diagnosis.examination import diagnose
-    from recall_rl.diagnosis.report import report_lines
 
     # What an env prints must not get into the report.
     with stoppable(), contextlib.redirect_stdout(sys.stderr):

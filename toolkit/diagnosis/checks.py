@@ -59,7 +59,8 @@ def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
     recent = [episode["r"] for episode in model.ep_info_buffer] if has_ended else columns(rows, STEP_REWARD)[1, -10:]
     if len(recent) >= FEWEST_EPISODES and not evidence.is_self_play:
         evidence.in_training = Sample(np.array(recent, np.float64))
-    if not (findings := findings_in(evidence)):
-        return []
+    lines = finding_lines(findings_in(evidence))
+    if not evidence.is_compared:
+        lines.append("Too few episodes were played to tell whether the agent is better than random.")
     command = f"recall diagnose {folder.path}" + " --env ENV" * needs_naming(config["env"])
-    return [*finding_lines(findings), f"To look deeper: {command}"]
+    return [*lines, f"To look deeper: {command}"] if lines else []

@@ -104,13 +104,18 @@ class Evidence:
         return max(self.own, key=lambda sample: sample.mean, default=None)
 
     @property
+    def is_compared(self) -> bool:
+        """Whether both the agent and a random policy have played enough to be judged."""
+        return self.random is not None and bool(self.own)
+
+    @property
     def has_failed(self) -> bool:
         """Whether it is known to be no better than random."""
         return self.random is not None and bool(self.own) and not any(one.beats(self.random) for one in self.own)
 
     @property
     def has_learned(self) -> bool:
-        return self.random is not None and bool(self.own) and not self.has_failed
+        return self.is_compared and not self.has_failed
 
     @property
     def is_self_play(self) -> bool:

@@ -117,7 +117,9 @@ def _examine(
         evidence.notes.append(f"There was too little time to score {' and '.join(missing)} play. Raise --seconds.")
     scores = {name: sample.mean for name, sample in evidence.samples.items()}
     measure = evidence.unit.replace(" ", "_")
-    return Diagnosis(title, config["env"], steps, findings, memory, evidence.notes, measure, scores, rows)
+    return Diagnosis(
+        title, config["env"], steps, findings, memory, evidence.notes, measure, scores, evidence.is_compared, rows
+    )
 
 
 class _Arena:

@@ -39,7 +39,9 @@ def no_better_than_random(evidence: Evidence) -> Finding | None:
 def too_few_updates(evidence: Evidence) -> Finding | None:
     if "n_epochs" in evidence.settings:
         rollout = evidence.settings["n_steps"] * evidence.n_envs * evidence.workers
-        count, limits = evidence.steps // rollout, FEW_ROLLOUTS
+        # A rollout has fewer steps where some rows are idle, and an update fewer epochs where it stops early.
+        epochs = int(columns(evidence.rows, UPDATES)[1].max(initial=0))
+        count, limits = max(evidence.steps // rollout, epochs // evidence.settings["n_epochs"]), FEW_ROLLOUTS
         cause = f", one for each rollout of {rollout:,} steps"
         advice = f"Train for at least {100 * rollout:,} steps, or shorten the rollout with a lower n_steps or n_envs."
     elif evidence.rows:

@@ -5,7 +5,7 @@ import io
 from html import escape
 from pathlib import Path
 
-from recall_rl.diagnosis.report import Diagnosis, scores_line
+from recall_rl.diagnosis.report import Diagnosis, check_page_name, scores_line, verdict_lines
 from recall_rl.runs.curves import run_figure
 from recall_rl.runs.folder import write_text
 from recall_rl.runs.progress import MEAN_LENGTH, Rows
@@ -25,11 +25,10 @@ img { width: 100% }
 
 
 def write_page(diagnosis: Diagnosis, rows: Rows, path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The page's name must end in .html, not {path}")
+    check_page_name(path)
     parts = [_HEAD, _tag("title", f"Diagnosis of {diagnosis.run}"), _tag("h1", diagnosis.run)]
     parts += [_tag("p", f"{diagnosis.steps:,} steps on {diagnosis.env}. {scores_line(diagnosis)}.")]
-    parts += [_tag("h2", "Findings")] + [_tag("p", "None.")] * (not diagnosis.findings)
+    parts += [_tag("h2", "Findings")] + [_tag("p", line) for line in verdict_lines(diagnosis)]
     for finding in diagnosis.findings:
         texts = _tag("h3", finding.code), _tag("p", finding.message), _tag("p", f"Try: {finding.advice}")
         parts += ["<section>", *texts, "</section>"]

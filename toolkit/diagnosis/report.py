@@ -23,7 +23,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """`uses_memory` is None where it could not be told. `steps_back` is a rough figure, right to a factor of two."""
+    """`uses_memory` is None where it could not be told. `steps_back` is a rough figure."""
 
     uses_memory: bool | None
     message: str
@@ -39,6 +39,7 @@ class Diagnosis:
     :param notes: What may be worth knowing but is no fault, and what could not be checked.
     :param scores: The mean of `measure` for "random", "deterministic" and "sampled" play.
     :param measure: "mean_return", or "reward_per_step" where episodes never end.
+    :param is_conclusive: False if too few episodes were played to compare the agent with a random policy.
     """
 
     run: str
@@ -49,6 +50,7 @@ class Diagnosis:
     notes: list[str]
     measure: str
     scores: dict[str, float]
+    is_conclusive: bool
     _rows: Rows = field(default_factory=list, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,7 +69,18 @@ class Diagnosis:
 def report_lines(diagnosis: Diagnosis) -> list[str]:
     lines = [f"{diagnosis.run}: {diagnosis.steps:,} steps on {diagnosis.env}", scores_line(diagnosis)]
     lines += [f"Memory: {diagnosis.memory.message}", *(f"Note: {note}" for note in diagnosis.notes), ""]
-    return lines + (finding_lines(diagnosis.findings) or ["No findings."])
+    return lines + finding_lines(diagnosis.findings) + verdict_lines(diagnosis)
+
+
+def verdict_lines(diagnosis: Diagnosis) -> list[str]:
+    if not diagnosis.is_conclusive:
+        return ["Inconclusive: too few episodes were played to tell whether the agent is better than random."]
+    return [] if diagnosis.findings else ["No findings."]
+
+
+def check_page_name(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The page's name must end in .html, not {path}")
 
 
 def scores_line(diagnosis: Diagnosis) -> str:

@@ -31,6 +31,7 @@ MOST_ENVS = 16
 # Scoring may take as long as the training did, and at least this long; one round of episodes, at least this long.
 SCORING_SECONDS, ROUND_SECONDS = 5.0, 15.0
 RANDOM_SECONDS, RANDOM_ROUND_SECONDS = 2.0, 5.0
+FEWEST_RANDOM_EPISODES = 32  # if there is time
 _SEED_OFFSET = 1_000_003  # far from the seeds of the training envs
 
 
@@ -82,7 +83,14 @@ class Examiner:
         if not episodes or not (self._can_build or (self._model.num_timesteps == 0 and not self._is_in_league())):
             return None
         cut = self._cut()
-        budget = Budget(episodes, RANDOM_SECONDS, self._config["steps"] / 10, RANDOM_ROUND_SECONDS, cut.steps + 1)
+        budget = Budget(
+            episodes,
+            RANDOM_SECONDS,
+            self._config["steps"] / 10,
+            RANDOM_ROUND_SECONDS,
+            cut.steps + 1,
+            FEWEST_RANDOM_EPISODES,
+        )
         with tolerated("A random policy has no score"), self._envs(episodes, cut) as venv:
             player = RandomPlayer(venv.action_space, self._seed)
             self.random = play(player, venv, budget, self._seed if self._can_build else None, watch=self._look)
@@ -93,7 +101,8 @@ class Examiner:
         if played.is_endless:
             return f"A random policy earns {level} a step. No episode ended in {max(played.lengths):,} steps."
         cut_off = f", of which {played.cut_short} were cut off" if played.cut_short else ""
-        return f"A random policy scores {level}, the mean of {len(played.endings)} episodes{cut_off}."
+        doubt = " That is too few to go by." * (len(played.endings) < FEWEST_EPISODES)
+        return f"A random policy scores {level}, the mean of {len(played.endings)} episodes{cut_off}.{doubt}"
 
     def evaluate(self) -> tuple[dict[str, float], str]:
         """Columns for the log, and a line. The best model so far is kept."""

@@ -31,15 +31,17 @@ def name_and_arguments(env: Any) -> tuple[str, dict[str, Any]]:
         is_bare = env is env.unwrapped if is_vector else spec.additional_wrappers == registered.additional_wrappers
         if is_bare and is_plain(arguments) and not arguments.get("wrappers"):
             return spec.id, arguments
+    keywords = env.keywords if isinstance(env, functools.partial) else {}
+    arguments = {key: value for key, value in keywords.items() if is_plain(value)}
     while isinstance(env, functools.partial):
         if env.func is gym.make and env.args:
-            return f"<{env.args[0]}>", {}
+            return f"<{env.args[0]}>", arguments
         env = env.func
     owner = env if hasattr(env, "__qualname__") else type(getattr(env, "unwrapped", env))
     module = owner.__module__
     if module == "__main__":
         module = Path(getattr(sys.modules["__main__"], "__file__", None) or module).stem
-    return f"<{module}:{owner.__name__.strip('<>')}>", {}
+    return f"<{module}:{owner.__name__.strip('<>')}>", arguments
 
 
 def is_plain(value: Any) -> bool:

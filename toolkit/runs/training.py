@@ -14,7 +14,7 @@ from recall_rl.config.layers import Config
 from recall_rl.runs.crew import Crew
 from recall_rl.runs.curves import draw_run
 from recall_rl.runs.env_names import EDITOR
-from recall_rl.runs.exams import Examiner, Stopped
+from recall_rl.runs.exams import FEWEST_EPISODES, Examiner, Stopped
 from recall_rl.runs.folder import RunFolder, locked, write_text
 from recall_rl.runs.heading import heading
 from recall_rl.runs.logs import RunLog
@@ -160,7 +160,8 @@ class _Session:
     def draw(self) -> None:
         try:
             random = self._examiner.random
-            is_alike = random and (not random.cut_short if self._model.ep_info_buffer else random.is_endless)
+            is_sound = random and not random.cut_short and len(random.endings) >= FEWEST_EPISODES
+            is_alike = random and (is_sound if self._model.ep_info_buffer else random.is_endless)
             draw_run(self._folder, self._config, random.level if random and is_alike else None)
         except PermissionError:
             warnings.warn(f"{self._folder.curve} is open in another program, so it is not redrawn.", stacklevel=1)

@@ -21,7 +21,7 @@ FAULTY = "tests.toolkit.cli.faulty:Faulty-v0"
 TINY = [
     *("--core", "gru", "--set", "memory_size=8", "--set", "memory_horizon=8", "--set", "n_envs=2"),
     *("--set", "n_steps=32", "--set", "batch_size=32", "--set", "n_epochs=1", "--set", "eval_episodes=2"),
-    *("--set", "policy_kwargs.net_arch=[8]"),
+    *("--set", "policy_kwargs.net_arch=[8]", "--set", "learning_rate=1e-3", "--set", "ent_coef=0.001"),
 ]
 AFRESH = "time/fps", "time/time_elapsed", "rollout/ep_Curiosity_mean"
 

@@ -111,3 +111,10 @@ def test_a_model_with_no_run_is_diagnosed_by_its_play():
     assert "no log" in diagnosis.notes[0]
     with pytest.raises(ValueError, match="is not an env"):
         recall_rl.diagnose(recall_rl.make(Dice), 42)
+
+
+def test_too_little_play_is_not_taken_for_health():
+    model = recall_rl.make(Sign, core="gru", memory_horizon=8, n_envs=1)
+    diagnosis = recall_rl.diagnose(model, Sign, env_kwargs={"seconds": 1.0}, seconds=40)
+    assert diagnosis.to_dict()["is_conclusive"] is False
+    assert str(diagnosis).splitlines()[-1].startswith("Inconclusive")
