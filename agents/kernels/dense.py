@@ -34,45 +34,42 @@ class Affine:
         self.parameters = weight, bias
         self.weight, self.bias = weight.detach().numpy().reshape(len(bias), -1), bias.detach().numpy()
         self.output_size, self.input_size = self.weight.shape
-        self._transposed_size = panels_size(self.input_size, self.output_size)
-        self._scratch = Scratch()
+        scratch = self._scratch = Scratch()  # its memory costs nothing until it is written
+        self.d_weight, self.d_bias = scratch("d_weight", *self.weight.shape), scratch("d_bias", self.output_size)
+        self.forward_panels = scratch("transposed", panels_size(self.input_size, self.output_size))
+        self._backward_panels, self._panel_rows = _NO_BIAS, -1
 
     def forward(self, x: np.ndarray, bias: np.ndarray | None = None, activation: int = IDENTITY) -> np.ndarray:
         self._x, self._activation, self._y = x, activation, self._scratch("y", len(x), self.output_size)
-        _forward(activation, x, self.weight, self.bias if bias is None else bias, self.forward_panels(), self._y)
+        _forward(activation, x, self.weight, self.bias if bias is None else bias, self.forward_panels, self._y)
         return self._y
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
         d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NO_MATRIX
         d_sums = d_y if self._activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
-        d_weight, d_bias = self._gradient_arrays() if to_weights else (_NO_MATRIX, _NO_BIAS)
+        d_weight, d_bias = (self.d_weight, self.d_bias) if to_weights else (_NO_MATRIX, _NO_BIAS)
         saved = self._activation, self._x, self.weight, self._y
         _backward(*saved, self.backward_panels(len(d_y)), d_y, d_sums, d_x, d_weight, d_bias)
         return d_x if to_input else None
 
     def weight_gradients(self, x: np.ndarray, d_y: np.ndarray, d_bias: np.ndarray | None = None) -> None:
         """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
-        d_weight, own = self._gradient_arrays()
+        d_weight, own = self.d_weight, self.d_bias
         _weight_gradients(x, self.backward_panels(len(x)), d_y, d_weight, own if d_bias is None else _NO_BIAS)
         if d_bias is not None:
             own[:] = d_bias
 
     def gradients(self) -> list[torch.Tensor]:
         """Views of `d_weight` and `d_bias`, which stay where they are."""
-        return [torch.from_numpy(d).view_as(p) for d, p in zip(self._gradient_arrays(), self.parameters, strict=True)]
-
-    def forward_panels(self) -> np.ndarray:
-        """Room to pack the transposed weight."""
-        return self._scratch("transposed", self._transposed_size)
+        arrays = self.d_weight, self.d_bias
+        return [torch.from_numpy(d).view_as(p) for d, p in zip(arrays, self.parameters, strict=True)]
 
     def backward_panels(self, rows: int = 0) -> np.ndarray:
         """Room to pack the weight, or as many rows of input."""
-        return self._scratch("packed", panels_size(max(rows, self.output_size), self.input_size))
-
-    def _gradient_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        self.d_weight = self._scratch("d_weight", *self.weight.shape)
-        self.d_bias = self._scratch("d_bias", self.output_size)
-        return self.d_weight, self.d_bias
+        if rows > self._panel_rows:
+            size = panels_size(max(rows, self.output_size), self.input_size)
+            self._backward_panels, self._panel_rows = self._scratch("packed", size), rows
+        return self._backward_panels
 
 
 class Dense:

@@ -53,7 +53,7 @@ class Recurrent:
         h_before, h = scratch("h_before", rows, size), scratch("h", rows, size)
         c = scratch("c", rows if self.kind == LSTM else 0, size)
         self._saved = sizes, state, self.column, gates, recurrent, h_before, c
-        _forward(self.kind, self.hidden.weight, self.hidden.forward_panels(), self.hidden.bias, h, *self._saved)
+        _forward(self.kind, self.hidden.weight, self.hidden.forward_panels, self.hidden.bias, h, *self._saved)
         return h
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:

@@ -76,7 +76,7 @@ class _KernelPatches:
         hidden = self._scratch("hidden", count if trains else 1, patches, patch.output_size)
         y = self._scratch("y", count, groups, group.output_size)
         self._saved = (*source, *self._reading), x, hidden, y
-        _forward(*self._saved, *((one.weight, one.bias, one.forward_panels()) for one in (patch, group)))
+        _forward(*self._saved, *((one.weight, one.bias, one.forward_panels) for one in (patch, group)))
         return (self.whole.forward if trains else self.whole.step)(y.reshape(count, -1))
 
     def backward(self, d_output: np.ndarray) -> None:
