@@ -48,7 +48,7 @@ class Plan:
 
 def make(
     env: str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | gym.vector.VectorEnv | VecEnv,
-    algo: str = "ppo",
+    algo: str | type = "ppo",
     *,
     seed: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
@@ -63,6 +63,7 @@ def make(
     """A model with the task's preset, or with sound defaults for its spaces.
 
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
+    :param algo: "ppo" or "sac", or your own subclass of RecurrentPPO or RecurrentSAC.
     :param env_kwargs: For the id or the function.
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
     :param memory_horizon: How far back the agent may need to remember. Rollouts and windows then span it. If unset,
@@ -86,7 +87,7 @@ def make(
 
 def plan(
     env: Any,
-    algo: str = "ppo",
+    algo: str | type = "ppo",
     *,
     env_kwargs: Any = None,
     n_envs: int | None = None,
@@ -96,6 +97,8 @@ def plan(
     **overrides: Any,
 ) -> Plan:
     """Everything that `make` decides, from the same arguments."""
+    subclass = algo if isinstance(algo, type) else None
+    algo = next((name for name, (own, _) in ALGORITHMS.items() if subclass and issubclass(subclass, own)), str(algo))
     if algo not in ALGORITHMS:
         raise ValueError(unknown_name("algo", algo, ALGORITHMS))
     algorithm, fit = ALGORITHMS[algo]
@@ -157,7 +160,7 @@ def plan(
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
     venv = Curriculum(venv, env_parameters) if env_parameters else venv
     reasons = explain(settings, given, horizon, n_envs, preset_name)
-    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons)
+    return Plan(subclass or algorithm, venv, settings, steps, horizon.probe_steps, reasons)
 
 
 def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arrays import unnamed
@@ -50,6 +50,12 @@ class GymnasiumVecEnv(VectorAttributes):
         self._reset_sources = np.full(env.num_envs, {}, object)  # the batched infos of each row's latest reset
         # Gymnasium's RecordEpisodeStatistics restarts every row's count when some rows are reset.
         is_counted = any(isinstance(layer, RecordEpisodeStatistics) for layer in vector_layers(env))
+        if any(isinstance(layer, NormalizeObservation) for layer in vector_layers(env)):
+            warnings.warn(
+                "NormalizeObservation's statistics stay in the env: checkpoints, agents and exports will lack them. "
+                "Leave it out, since MemoryPolicy has normalize_observations for this.",
+                stacklevel=2,
+            )
         self._is_miscounted = is_counted and self.mode is AutoresetMode.DISABLED
 
     def reset(self) -> Any:

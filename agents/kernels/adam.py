@@ -113,7 +113,7 @@ def check_gradient_norm(norm: float) -> float:
     if not math.isfinite(norm):
         raise FloatingPointError(
             "The gradient is NaN or infinite, so the update was not applied. "
-            "Rewards or observations may be too large: scale or normalise them."
+            "Rewards or observations may be too large: scale or normalise them. Check any loss of your own too."
         )
     return norm
 

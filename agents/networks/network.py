@@ -185,7 +185,12 @@ def inputs_of(module: nn.Module) -> Iterator[list[torch.Tensor]]:
 
 
 def is_overridden(method: object) -> bool:
-    """Whether it is a user's, and not Recall's or SB3's."""
-    return not (getattr(method, "__module__", None) or "").startswith(
-        ("recall_rl.", "sb3_contrib.", "stable_baselines3.")
-    )
+    """Whether it is a user's, by the module that holds its code: `functools.wraps` would copy `__module__`."""
+    module = getattr(method, "__globals__", {}).get("__name__", "")
+    return not module.startswith(("recall_rl.", "sb3_contrib.", "stable_baselines3."))
+
+
+def checked_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise TypeError(f"loss must return a tensor of one number, not {loss!r:.80}")
+    return loss

@@ -6,7 +6,7 @@ import torch
 
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.networks.distribution import ActionDistribution
-from recall_rl.agents.networks.network import PPONetwork, inputs_of
+from recall_rl.agents.networks.network import PPONetwork, checked_loss, inputs_of
 from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, padded
@@ -38,7 +38,7 @@ class TorchLearner:
         log_ratio = outputs.log_probs.detach() - tensors.old_log_probs
         approx_kl = batch.whole_kl((log_ratio.exp() - 1 - log_ratio).mean().item(), self._peers)
         self.statistics = {"approx_kl": approx_kl}  # `log_terms` adds to them
-        loss = self._loss(tensors, outputs)
+        loss = checked_loss(self._loss(tensors, outputs))
         if not batch.objective.has_diverged(self.statistics["approx_kl"]):
             for step in self._steps:
                 step.clear_gradients()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from recall_rl.agents.networks.distribution import encode_actions
+from recall_rl.agents.networks.network import checked_loss
 from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.networks.trunk import Trunk, as_tensors
 from recall_rl.agents.sac.learner import Parts, SoftLearner
@@ -91,7 +92,7 @@ class TorchLearner(SoftLearner):
         estimates = Estimates(self.parts, batch, self._use_kernels)
         self.statistics = {"ent_coef": estimates.ent_coefs.mean().item()}  # `log_terms` adds to them
         for part, steps in self.steps.items():
-            loss = self._loss(part, batch, estimates)
+            loss = checked_loss(self._loss(part, batch, estimates))
             for step in steps:
                 step.clear_gradients()
             trained = [tensor for step in steps for tensor in step.parameters if tensor.requires_grad]

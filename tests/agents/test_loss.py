@@ -1,5 +1,7 @@
 """`loss` is what the kernels compute, and overriding it takes effect."""
 
+import functools
+
 import pytest
 import torch
 
@@ -72,3 +74,13 @@ def test_a_number_kept_as_loss_is_no_override(use_kernels, tmp_path):
     model.learn(16).save(tmp_path / "model")
     assert model.compute_path().name == ("kernels" if use_kernels else "torch")
     assert recall_rl.load(tmp_path / "model").loss == 0.25
+
+
+def test_make_takes_a_subclass_whose_loss_is_wrapped():
+    class Broken(recall_rl.RecurrentPPO):
+        @functools.wraps(recall_rl.RecurrentPPO.loss)
+        def loss(self, batch, outputs):
+            return outputs.values
+
+    with pytest.raises(TypeError, match="loss must return a tensor of one number"):
+        recall_rl.make(Anything(), Broken, n_steps=16, batch_size=16, memory_size=8).learn(1)

@@ -129,3 +129,22 @@ def test_a_rollout_with_no_real_step_is_passed_over():
     model = quick_model("ppo", sync(lambda: Clock(1), 2, AutoresetMode.NEXT_STEP), n_steps=1)
     assert np.isfinite(model.learn(8, ConvertCallback(lambda *_: True)).policy.parameters_to_vector()).all()
     assert model.num_timesteps == 8
+
+
+@pytest.mark.parametrize("lengths", [np.arange(256)[::-1] // 4 + 30, np.full(256, 120)])
+def test_many_envs_shorten_neither_the_horizon_nor_the_window(lengths):
+    env = Clocks(256, AutoresetMode.SAME_STEP)
+    env.length = lengths
+    model = recall_rl.make(env, memory_size=8)
+    assert model.policy.memory_horizon == model.sequence_length == lengths.max()
+
+
+def test_sac_updates_as_often_for_each_step_with_many_envs():
+    models = [recall_rl.make(Clocks(count, AutoresetMode.SAME_STEP), "sac", memory_horizon=4) for count in (1, 32)]
+    one, many = (model.gradient_steps / (model.train_freq.frequency * model.n_envs) for model in models)
+    assert one == many
+
+
+def test_statistics_that_would_be_lost_are_warned_of():
+    with pytest.warns(UserWarning, match="statistics stay in the env"):
+        quick_model("ppo", gym.wrappers.vector.NormalizeObservation(sync(Clock, 2, AutoresetMode.NEXT_STEP)))

@@ -12,7 +12,7 @@ from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
 # A longer time limit is a safety net that says little about the episodes.
 LONGEST_TRUSTED_LIMIT = 2048
 PROBE_EPISODES = 5
-PROBE_STEPS = 1000  # once one episode has ended
+PROBE_STEPS = 1000  # of each env, once one episode has ended
 MOST_PROBE_STEPS = 20_000
 ENDLESS_HORIZON = 128
 SHORT_HORIZON = 128  # up to here, episodes are learned from whole however often they pay
@@ -53,13 +53,15 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_reward
     feed, rng = Feed(venv), np.random.default_rng(seed)
     sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0
     lengths: list[int] = []
+    # The first episodes to end among many envs are the shortest, so a few rows are picked beforehand and waited for.
+    awaited, rounds = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0
 
     def is_enough() -> bool:
         if limit:
             return steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
         if lengths:
-            return len(lengths) >= PROBE_EPISODES or steps >= PROBE_STEPS
-        return steps >= MOST_PROBE_STEPS or (running.max() >= LONGEST_BUSY_HORIZON and paid > BUSY_SHARE * steps)
+            return (len(lengths) >= PROBE_EPISODES and not awaited.any()) or rounds >= PROBE_STEPS
+        return rounds >= LONGEST_BUSY_HORIZON and (steps >= MOST_PROBE_STEPS or paid > BUSY_SHARE * steps)
 
     while not is_enough():
         acting = sight.active if (pending := pending_rows(venv)) is None else sight.active & ~pending
@@ -69,7 +71,7 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_reward
         sight, dones = outcome.following, outcome.dones
         paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
         lengths += running[dones].tolist()
-        running[dones] = 0
+        running[dones], awaited[dones], rounds = 0, False, rounds + 1
     longest = limit or max([*lengths, *running.tolist()])
     source = "limit" if limit else "probe" if lengths else "endless"
     if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:

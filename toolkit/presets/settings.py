@@ -21,7 +21,7 @@ from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.images import has_convolutions
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.presets.horizon import Horizon
+from recall_rl.presets.horizon import SHORT_HORIZON, Horizon
 
 SHORTEST_ROLLOUT = 32
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
@@ -74,7 +74,7 @@ def ppo_envs(horizon: Horizon) -> int:
 def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
     """What neither names follows from the horizon, and the preset gives way to the overrides.
 
-    A horizon that is stated, rather than read off the episodes' length, always fits in the rollout.
+    A horizon that is stated always fits in the rollout, and so do short episodes, however many the envs.
     """
     settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
     window = WINDOW if horizon.is_busy else horizon.steps
@@ -83,7 +83,8 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     n_steps = span * max(round(ROLLOUT / (n_envs * span)), -(-fewest // span))
     largest = max(LARGEST_ROLLOUT, 16 * window)
     if "n_steps" not in settings and n_steps * n_envs > largest:
-        least = settings.get("sequence_length") or (window if horizon.source == "stated" else 1)
+        is_needed = horizon.source == "stated" or (window <= SHORT_HORIZON and not horizon.is_busy)
+        least = settings.get("sequence_length") or (window if is_needed else 1)
         n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", least, 1))
         window = min(window, n_steps)
     rollout = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1) * n_envs
@@ -97,7 +98,9 @@ def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     settings = merged(preset, overrides)
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
     batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon.steps, 2048)))
-    settings.setdefault("train_freq", max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs)))
+    if "train_freq" not in settings:
+        settings["train_freq"] = max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs))
+        settings.setdefault("gradient_steps", max(1, 128 * n_envs // batch_size))
     settings.setdefault("gamma", max(0.95, 1 - 1 / horizon.steps))
     return _fit_window(settings, overrides, horizon.steps)
 
