@@ -4,7 +4,7 @@ that is there already is skipped, so stop it at any time.
 python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 0 1 2]
 python benchmarks/default.py report    # the tables and the plot in docs/results/default.md
 
-All of it takes about ten hours of one core, and needs: pip install popgym mazelib box2d "gymnasium[mujoco]"
+All of it takes many hours of one core, and needs: pip install ".[benchmarks]"
 """
 
 import argparse

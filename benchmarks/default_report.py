@@ -36,6 +36,8 @@ def number(value):
 
 
 def table(heading, rows):
+    if not rows:
+        return ""
     return "\n".join("|" + "|".join(map(str, row)) + "|" for row in (heading, ["---"] * len(heading), *rows))
 
 

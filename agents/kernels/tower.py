@@ -30,7 +30,8 @@ class Branches:
             raise Obstacle("the dual core's parts have been replaced")
         self._stores, self._sees, self._computes = parts
         self.affines: list[Affine] = [affine for part in parts for affine in part.affines]
-        self.input_size, self.output_size = core.input_size, sum(part.output_size for part in parts)
+        self.input_size: int = core.input_size
+        self.output_size: int = sum(part.output_size for part in parts)
         self.state_end: int = self._computes.state_end
 
     def step(self, x: np.ndarray, *states: np.ndarray) -> np.ndarray:

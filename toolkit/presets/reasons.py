@@ -26,7 +26,7 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
         return ", ".join(f"{name}={flat[name]}{' (yours)' * (name in given)}" for name in names if name in flat)
 
     windows = "windows span the horizon if they can, so that a gradient reaches what had to be remembered"
-    if horizon.is_busy:
+    if horizon.is_busy and flat["sequence_length"] != horizon.steps:
         windows = "episodes are long and rewards frequent, so short windows give more updates"
     if horizon.is_sparse and "n_epochs" in settings:
         windows += "; a rollout holds few episodes, so nothing is added to plain PPO"

@@ -77,7 +77,8 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     A horizon that is stated always fits in the rollout, and so do short episodes, however many the envs.
     """
     settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
-    window = WINDOW if horizon.is_busy else horizon.steps
+    # Cutting a short episode gains little, and loses what lies a whole window back.
+    window = WINDOW if horizon.is_busy and (span == WINDOW or span > 3 * WINDOW) else horizon.steps
     # Whole episodes, if they all have the horizon's length, and eight or more windows however few the envs.
     fewest = max(SHORTEST_ROLLOUT, -(-8 * window // n_envs))
     n_steps = span * max(round(ROLLOUT / (n_envs * span)), -(-fewest // span))

@@ -31,6 +31,8 @@ def test_only_long_episodes_that_pay_seldom_get_plain_ppo():
     short, long = (plan("MemoryCue-v0", env_kwargs={"length": length}).settings for length in (100, 200))
     busy = plan("recall/KeyDoor-v0", env_kwargs={"length": 200}).settings
     assert [one["adaptive_credit"] for one in (short, long, busy)] == [True, False, True]
+    assert busy["sequence_length"] == 64
+    assert plan("recall/KeyDoor-v0", env_kwargs={"length": 150}).settings["sequence_length"] == 150
 
 
 def test_ppo_learns_with_attention():
