@@ -34,7 +34,8 @@ class KernelActor:
         self.log_std: Any = network.owner.log_std if spec.continuous else torch.zeros(0)
         self.has_log_std_layer = isinstance(self.log_std, nn.Module)
         self.trunk, self.distribution = KernelTrunk(network.trunk), KernelDistribution(spec)
-        self.heads = Heads([body], [network.head, *[self.log_std] * self.has_log_std_layer])
+        tips: list[Any] = [network.head, self.log_std]
+        self.heads = Heads([body], tips[: 1 + self.has_log_std_layer])
         if not self.has_log_std_layer:
             check_tensor(self.log_std, (spec.continuous,))
             self._log_std = self.log_std.detach().numpy()[None]

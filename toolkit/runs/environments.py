@@ -152,7 +152,7 @@ class _CutOff(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._most, self._taken = steps, 0
 
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         self._taken = 0
         return self.env.reset(**options)
 

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import gymnasium as gym
 
-import recall_rl
-
 MOST_CHARACTERS = 1500
 # Those that Recall raises on purpose, with a message that stands by itself.
 _DELIBERATE = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError
@@ -19,7 +17,7 @@ def describe_error(error: BaseException) -> str:
         text = f"{error.strerror}: {error.filename}"
     elif not isinstance(error, gym.error.Error) and error.__traceback__:
         frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-        is_ours = frame.f_globals.get("__name__", "").startswith(f"{recall_rl.__name__}.")
+        is_ours = frame.f_globals.get("__name__", "").startswith("recall_rl.")
         if not (is_ours and isinstance(error, _DELIBERATE)):
             place = f"{Path(frame.f_code.co_filename).name}, line {line}"
             text = f"{type(error).__name__} in {place}" + (f": {text}" if text else "")

@@ -28,7 +28,7 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "", levels: int = MOST_LEV
             continue
         if isinstance(value, np.ndarray) and value.size == 1:
             value = value.item()
-        if isinstance(value, _NUMBERS) and abs(value) < 1e38:  # TensorBoard holds float32
+        if isinstance(value, _NUMBERS) and -1e38 < value < 1e38:  # TensorBoard holds float32
             yield f"{prefix}{key}", float(value)
         elif isinstance(value, dict) and levels > 1:
             yield from numbers_in(value, f"{prefix}{key}/", levels - 1)

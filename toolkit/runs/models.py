@@ -7,7 +7,7 @@ import warnings
 from fractions import Fraction
 from typing import Any
 
-import recall_rl
+from recall_rl.agents.imitation import cloning as imitation
 from recall_rl.builder import Plan, plan
 from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
@@ -22,9 +22,15 @@ from recall_rl.runs.games import with_curriculum
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.wrappers.attaching import attach
+from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
 from recall_rl.wrappers.team import Team
 
-PROVIDERS = {"curiosity": "Curiosity", "rnd": "RND", "novelty": "EpisodicNovelty", "gail": "GAIL"}
+PROVIDERS: dict[str, type] = {
+    "curiosity": curiosity.Curiosity,
+    "rnd": rnd.RND,
+    "novelty": novelty.EpisodicNovelty,
+    "gail": gail.GAIL,
+}
 MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 # Together they mark a config that a run has written: nobody sets all of these by hand.
@@ -176,12 +182,12 @@ def _argument(name: str, value: Any) -> Any:
 def _with_teachers(config: Config) -> Config:
     """`demos` serves GAIL and cloning where they name none, and is cloned if nothing else asks for it."""
     providers = {
-        name: _defaults(getattr(recall_rl, PROVIDERS[name]), GAIL) | part
+        name: _defaults(PROVIDERS[name], GAIL) | part
         for name, part in config.get("reward_providers", {}).items()
         if part is not False
     }
     cloning = config.get("cloning", {} if "demos" in config and "gail" not in providers else False)
-    cloning = cloning if cloning is False else _defaults(recall_rl.Cloning, Cloning) | cloning
+    cloning = cloning if cloning is False else _defaults(imitation.Cloning, Cloning) | cloning
     users = {
         name: part for name, part in (("gail", providers.get("gail", False)), ("cloning", cloning)) if part is not False
     }
@@ -198,9 +204,9 @@ def _teachers(config: Config) -> dict[str, Any]:
     """The constructor's `reward_providers` and `cloning`."""
     demos = {"demos": config.get("demos")}
     providers = [
-        getattr(recall_rl, PROVIDERS[name])(**(demos | part if name == "gail" else part))
+        PROVIDERS[name](**(demos | part if name == "gail" else part))
         for name, part in config.get("reward_providers", {}).items()
     ]
     cloning = config.get("cloning", False)
     arguments: dict[str, Any] = {"reward_providers": providers} if providers else {}
-    return arguments | ({} if cloning is False else {"cloning": recall_rl.Cloning(**demos | cloning)})
+    return arguments | ({} if cloning is False else {"cloning": imitation.Cloning(**demos | cloning)})

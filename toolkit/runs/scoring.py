@@ -60,9 +60,8 @@ def score_of(played: Played, deterministic: bool = True, forget_every: int | Non
     }
     if results := Counter(info["game_result"] for info in infos if "game_result" in info):
         score |= {"wins": results["win"], "draws": results["draw"], "losses": results["loss"]}
-    if numbers := mean_numbers(infos):
-        score["info"] = numbers
-    return score | {"returns": returns.tolist(), "lengths": lengths}
+    numbers = mean_numbers(infos)
+    return score | ({"info": numbers} if numbers else {}) | {"returns": returns.tolist(), "lengths": lengths}
 
 
 def check_fit(agent: Agent, venv: VecEnv, name: str) -> None:

@@ -56,7 +56,7 @@ class Replica(NamedTuple):
         load_modules(model, self.modules)
         vars(model).update(self.counters)
         state = self.states[rank - 1] if rank <= len(self.states) else {"env_modules": self.env_modules, "run": None}
-        waiting = carried.Carried(self.statistics, state["env_modules"], state["run"], is_seed_due=True)
+        waiting = carried.Carried(self.statistics, state["env_modules"] or {}, state["run"], is_seed_due=True)
         vars(model)[carried.ATTRIBUTE] = waiting
         carried.hand_over(waiting, model.env)
         return model
