@@ -67,7 +67,9 @@ def test_any_env_gives_a_run_that_the_commands_read(build):
     assert model.learn(1, reset_num_timesteps=False).num_timesteps > steps  # its envs are still open
     assert "--env" in error_of("eval", "a")
     assert json.loads(succeed("eval", "a", "--env", NAME, "--episodes", 2, "--json").out)["mean_return"] == 2
-    assert f"from step {steps} " in succeed("train", "--resume", "--out", "a", "--env", NAME, "--steps", steps + 1).out
+    assert (
+        f"from step {steps:,} " in succeed("train", "--resume", "--out", "a", "--env", NAME, "--steps", steps + 1).out
+    )
 
 
 def test_it_trains_as_make_does_and_resumes():

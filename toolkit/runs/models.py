@@ -147,6 +147,7 @@ def from_totals(config: Config, n_envs: int) -> dict[str, int]:
 def _resolved(config: Config, chosen: Plan) -> Config:
     """The defaults too, so that a later release's presets cannot change the run."""
     resolved = _defaults(chosen.algorithm, BLOCKS[config["algo"]]) | config | chosen.settings
+    resolved["device"] = config.get("device", resolved["device"])  # "auto" is chosen anew on each machine
     for total in config.keys() & ALTERNATIVES:
         resolved = {name: value for name, value in resolved.items() if name not in ALTERNATIVES[total]}
     resolved.setdefault("steps", chosen.steps)
