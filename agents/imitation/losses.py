@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from recall_rl.agents.networks.distribution import ActionDistribution
-from recall_rl.agents.networks.network import Network, SACNetwork
+from recall_rl.agents.networks.network import Network
 from recall_rl.agents.networks.timelines import Packed
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.arrays import Arrays, map_arrays
@@ -37,7 +37,7 @@ def cloning_loss(network: Network, lesson: Lesson, use_kernels: bool) -> torch.T
         pair = network.layout.to_states(state, device).pi
         given, _ = network.policy.get_distribution(obs, pair, actions.new_zeros(len(actions)))
     else:
-        if isinstance(network, SACNetwork) and network.owner.use_sde:
+        if network.owner.use_sde and spec.squashed:  # whose noise is sampled below
             network.owner.reset_noise()
         seen, _ = trunk.recall(trunk.encode(obs), state, Packed(pieces, use_kernels), network.encode(actions))
         given = network.distribution(seen, masks)
