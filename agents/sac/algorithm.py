@@ -329,6 +329,7 @@ class RecurrentSAC(GuidedAlgorithm, stable_baselines3.SAC):
         assert isinstance(self.train_freq, TrainFreq)
         if self.n_envs > 1 and self.train_freq.unit == TrainFrequencyUnit.EPISODE:
             raise ValueError("train_freq can count episodes only with one env")
+        self.policy.set_training_mode(False)  # a module that was added since may be in another mode than the rest
         return super()._setup_learn(*args, **kwargs)
 
     def _start_episodes(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -176,6 +176,7 @@ edits = st.lists(st.tuples(st.sampled_from(list(EDITS)), st.sampled_from(["actor
 
 
 @settings(max_examples=40)
+@example("sac", [], [("dropout", "actor")], [], "gru")
 @given(st.sampled_from(["ppo", "sac"]), edits, edits, edits, st.sampled_from(["gru", "lstm", "linear"]))
 def test_any_edits_at_any_time(algo, before, between, during, core):
     results = []

@@ -93,14 +93,14 @@ def test_sac_scores_old_steps_with_the_provider_as_it_is_now():
     model = quick_model("sac", Stairs(), reward_providers=[spy]).learn(20)
     spy.value = lambda batch: batch["obs"][:, :-1, 0]
     batch = model._sample(16)
-    np.testing.assert_array_equal(batch.signals[0], batch.observations[batch.used[batch.now]])
+    np.testing.assert_array_equal(batch.returns[1], batch.observations[batch.used[batch.now], 0])
     assert (batch.rewards == 1).all()
 
 
 @both
 def test_a_provider_remembers_the_episode_across_rollouts_and_windows(algo):
     provider = EpisodicNovelty(learning_rate=0)
-    provider.update, provider._is_centred = lambda batch: {}, False
+    provider.update, provider._traits = lambda batch: {}, provider._traits._replace(is_centred=False)
     options = {"n_steps": 3, "gae_lambda": 0} if algo == "ppo" else {"sequence_length": 2}
     provider.gamma = 0
     model = quick_model(algo, Stairs(), reward_providers=[provider], **options).learn(24)
@@ -109,7 +109,7 @@ def test_a_provider_remembers_the_episode_across_rollouts_and_windows(algo):
         heights, rewards = model.rollout_buffer.observations, model.rollout_buffer.signals[0, 1]
     else:
         batch = model._sample(32)
-        heights, rewards = batch.observations[batch.used[batch.now]], batch.signals[0, :, 0]
+        heights, rewards = batch.observations[batch.used[batch.now]], batch.returns[1]
     np.testing.assert_allclose(rewards, whole[heights.flatten().astype(int)], rtol=1e-3)
 
 
