@@ -123,6 +123,7 @@ def test_a_bad_gradient_changes_nothing(value, use_kernels):
     assert (weights == 1).all()
 
 
+@pytest.mark.long
 def test_the_narrowest_vectors_with_nowhere_to_cache(tmp_path):
     """Four lanes, as on ARM. Numba is left one place for its cache, under a file, where none can be."""
     (tmp_path / "file").touch()

@@ -63,6 +63,7 @@ def check_in_this_process(folder):
         assert {"Policy", "Module:Curiosity", "Module:GAIL"} <= {key.split("/")[0] for key in changed}, kind
 
 
+@pytest.mark.long
 def test_a_new_process_finds_everything_identical_and_trains_on(tmp_path):
     demos().save(tmp_path / "expert")
     for kind in KINDS:

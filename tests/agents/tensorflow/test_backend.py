@@ -34,6 +34,7 @@ def score(model, deterministic):
 
 
 @pytest.mark.parametrize(("core", "should_solve"), [("lstm", True), ("none", False)])
+@pytest.mark.long
 def test_memory1d_is_learnt_with_memory_only(core, should_solve):
     model = recall_rl.make("Memory1D-v0", framework="tensorflow", core=core, seed=0)
     assert not model.policy.previous_action

@@ -41,6 +41,7 @@ def test_sigterm_saves_and_exits_while_the_env_hangs(fault, monkeypatch):
 
 
 @posix
+@pytest.mark.long
 def test_so_it_does_if_the_env_swallows_the_interruption(fault):
     fault.write_text("hang-deaf")
     script = (

@@ -44,6 +44,7 @@ def test_a_config_of_the_users_own_is_never_overwritten():
     assert Path("a/config.yaml").read_text().endswith("mine")
 
 
+@pytest.mark.long
 def test_a_forced_sweep_keeps_a_run_until_its_successor_has_finished():
     succeed("train", "Memory1D-v0", *TINY, "--steps", 64, "--out", "s/seed-0")
     before = Path("s/seed-0/model.zip").read_bytes()

@@ -40,6 +40,7 @@ def node(head=None, **variables):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray supports clusters only on Linux")
+@pytest.mark.long
 def test_a_two_node_cluster_loses_a_node_and_gives_the_local_results(tmp_path):
     pytest.importorskip("ray")
     succeed("train", FAULTY, *TINY, "--steps", 64, "--seed", 0, "--out", tmp_path / "teacher")

@@ -60,6 +60,7 @@ def test_a_sweep_survives_a_death_and_a_failure_and_skips_what_is_finished(trigg
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM")
+@pytest.mark.long
 def test_a_stopped_sweep_leaves_checkpoints(trigger):
     trigger.write_text("wait")
     with started("sweep", *OPTIONS, "--seeds", 2, "--workers", 1, "--steps", "1e9", "--out", "s") as process:

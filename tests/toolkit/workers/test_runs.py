@@ -88,6 +88,7 @@ def test_a_killed_worker_is_named_and_leaves_nothing_behind(monkeypatch):
     assert recall_rl.load("run/model.zip").num_timesteps >= 2 * 64
 
 
+@pytest.mark.long
 def test_the_others_end_when_worker_0_is_killed(tmp_path):
     variables = {"RECALL_TEST_MISHAP": "leader SIGKILL", "TMPDIR": str(tmp_path)}
     with started(*COMMAND, "--workers", 2, "--out", "run", variables=variables) as process:
@@ -130,6 +131,7 @@ def test_from_python_a_local_class_travels_and_an_error_in_it_comes_back():
     assert summary_of("run")["steps"] > 128
 
 
+@pytest.mark.long
 def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from recall_rl import GAIL, RND, Curiosity, EpisodeBuffer, EpisodicNovelty, RewardProvider
 from recall_rl.wrappers.rewards import novelty
+from recall_rl.wrappers.rewards.provider import empty_states
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything
 from tests.wrappers.rewards.samples import batch_of, differences, every_provider, random_demos, tensors
 
@@ -78,7 +79,7 @@ def test_a_memory_carries_an_episode_from_one_stretch_to_the_next(index):
     env = Anything(limit=12, end_chance=0)
     demos = random_demos(env, 2)
     provider = ready(every_provider(demos)[index], env.observation_space, env.action_space)
-    batch, state = demos.sample_sequences(None, 2, rng=0), np.zeros((2, provider._state_size), np.float32)
+    batch, state = demos.sample_sequences(None, 2, rng=0), empty_states(provider, 2)
 
     def cut(low, high):
         return {field: array[:, low : high + (field == "obs")] for field, array in batch.items()}

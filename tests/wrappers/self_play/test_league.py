@@ -226,7 +226,7 @@ def test_a_game_that_a_callback_sets_gets_its_opponents_from_the_model(build):
 
 
 def test_a_bare_game_is_told_to_use_self_play():
-    with pytest.raises(TypeError, match="Pass SelfPlay"):
+    with pytest.raises(TypeError, match="or SelfPlay"):
         recall_rl.make(InTurn)
 
 
