@@ -4,8 +4,8 @@ python benchmarks/envpool_race.py [--pufferlib PYTHON] [--seeds 0 1 2]
 
 PYTHON imports pufferlib 3.0.0 and envpool. Each run is a process on one thread, timed in CPU seconds, env included. It
 ends when the last 100 training episodes average 475. All three have an LSTM of 64 and a tanh layer of 64 for each of
-actor and critic, Adam, and SB3's coefficients. What still differs in PufferLib: it draws minibatches at random, empties
-the memory at each rollout and not at an episode's end, and takes a time limit for a true ending.
+actor and critic, Adam, and the same coefficients. What still differs in PufferLib: it draws minibatches at random,
+empties the memory at each rollout and not at an episode's end, and takes a time limit for a true ending.
 """
 
 import argparse
@@ -26,8 +26,9 @@ import numpy as np
 import torch
 from torch import nn
 
-ENVS, N_STEPS, BATCH, EPOCHS, WIDTH, RATE = 32, 32, 256, 4, 64, 1e-3
-THRESHOLD, BUDGET = 475, 400_000
+ENVS, N_STEPS, BATCH, EPOCHS, WIDTH, RATE = 32, 32, 256, 10, 64, 1e-3
+DISCOUNTS = {"gamma": 0.98, "gae_lambda": 0.8}  # RL Zoo's for CartPole
+THRESHOLD, BUDGET = 475, 200_000
 
 
 def make_pool(seed):
@@ -52,7 +53,9 @@ class RestartingPool:
 
 def sb3_model(algorithm, env, seed):
     options = {"lstm_hidden_size": WIDTH, "net_arch": [WIDTH]}
-    return algorithm("MlpLstmPolicy", env, RATE, N_STEPS, BATCH, EPOCHS, policy_kwargs=options, seed=seed, device="cpu")
+    return algorithm(
+        "MlpLstmPolicy", env, RATE, N_STEPS, BATCH, EPOCHS, **DISCOUNTS, policy_kwargs=options, seed=seed, device="cpu"
+    )
 
 
 def recall_rounds(seed):
@@ -151,7 +154,7 @@ def pufferlib_rounds(seed):
     config |= {"total_timesteps": 2 * BUDGET, "checkpoint_interval": BUDGET, "data_dir": ".", "update_epochs": EPOCHS}
     config |= {"batch_size": "auto", "bptt_horizon": N_STEPS, "minibatch_size": BATCH, "max_minibatch_size": BATCH}
     config |= {"optimizer": "adam", "learning_rate": RATE, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-5}
-    config |= {"gamma": 0.99, "gae_lambda": 0.95, "clip_coef": 0.2, "ent_coef": 0, "max_grad_norm": 0.5}
+    config |= DISCOUNTS | {"clip_coef": 0.2, "ent_coef": 0, "max_grad_norm": 0.5}
     config |= {"vf_coef": 1, "vf_clip_coef": 1e9}  # it halves the squared error
     config |= {"vtrace_rho_clip": 1, "vtrace_c_clip": 1, "prio_alpha": 0, "prio_beta0": 0}
     torch.manual_seed(seed)

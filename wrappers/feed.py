@@ -50,7 +50,7 @@ class Feed:
         self._raw_spec = self._normalizer and ObservationSpec(self._normalizer.venv.observation_space)
         self._reader: MaskReader | None = None
         self._everyone = np.ones(venv.num_envs, np.bool_)
-        self._may_idle = isinstance(venv.unwrapped, BatchedVecEnv)
+        self.may_idle = isinstance(venv.unwrapped, BatchedVecEnv)
         self._has_warned, self._largest_reward, self._rewards_seen = False, 0.0, 0
 
     def reset(self, step: int) -> Sight:
@@ -63,7 +63,7 @@ class Feed:
         """`step` is the count that this step will reach. The observations are those that were acted on."""
         statistics, episodes, tap = self._statistics(), None, None
         infos: Sequence[Info]
-        if isinstance(self.venv, BatchedVecEnv):
+        if self.may_idle and isinstance(self.venv, BatchedVecEnv):
             next_obs, rewards, terminated, truncated, final, infos, episodes = self.venv.step_batch(actions)
             dones = terminated | truncated
         else:
@@ -120,7 +120,7 @@ class Feed:
             self._reader = self._reader or MaskReader(self.venv)
             masks = self._reader.read(obs, dones, infos)
         raw_obs = obs if self._normalizer is None else self.unnormalized(obs, self._normalizer.get_original_obs())
-        active = active_rows(self.venv) if self._may_idle else None
+        active = active_rows(self.venv) if self.may_idle else None
         return Sight(obs, raw_obs, masks, self._everyone if active is None else active)
 
     def _find_fault(self, obs: Arrays, rewards: np.ndarray | None, final: Arrays | None) -> tuple[int, str] | None:

@@ -1,5 +1,6 @@
 """Turn whatever a user passes as `env` into a VecEnv with flat observations."""
 
+from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
@@ -33,7 +34,7 @@ def vectorize(env: Any, monitor: bool = True) -> VecEnv:
         return SerialVecEnv([lambda: monitored(env) if monitor else as_env(env)])
     *wrappers, base = layers_of(env)
     if type(base) is DummyVecEnv:
-        base.buf_infos = _Infos(base.buf_infos)
+        base.buf_infos, base.buf_obs = _Infos(base.buf_infos), _Observations(base.buf_obs)
     if isinstance(base, GymnasiumVecEnv) and base.mode is AutoresetMode.NEXT_STEP:
         for kind, advice in _NEED_REAL_STEPS.items():
             if any(isinstance(wrapper, kind) for wrapper in wrappers):
@@ -64,6 +65,13 @@ class _Infos(list[Info]):
 
     def __deepcopy__(self, memo: Any) -> list[Info]:
         return [copy_info(info) if type(info) is _Info else deepcopy(info) for info in self]
+
+
+class _Observations(OrderedDict[Any, np.ndarray]):
+    """And so it does its observations, where a copy of each array is enough."""
+
+    def __deepcopy__(self, memo: Any) -> OrderedDict[Any, np.ndarray]:
+        return OrderedDict((key, deepcopy(rows) if rows.dtype.hasobject else rows.copy()) for key, rows in self.items())
 
 
 class FlatObservations(VecEnvWrapper):

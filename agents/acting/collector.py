@@ -90,7 +90,7 @@ class Collector:
             self.abandon()
             raise
         active, self._held = self.active, None
-        if (waiting := pending_rows(self.feed.venv)) is not None:
+        if self.feed.may_idle and (waiting := pending_rows(self.feed.venv)) is not None:
             active, self._held = active & ~waiting, (waiting, decision)
             size = int(np.count_nonzero(active))
         before = obs, self.raw_obs, self.starts, state, self.masks, active, size, decision, env_actions
