@@ -40,7 +40,8 @@ def set_up(requirement: str) -> None:
     if PYTHON.exists() and stamp.exists() and stamp.read_text().startswith(wanted):
         return
     print(f"Installing into {VENV}", flush=True)
-    venv.create(VENV, with_pip=True)
+    if not PYTHON.exists():
+        venv.create(VENV, with_pip=True)
     # Torch goes first, or pip would satisfy the range with the newest build.
     python("-m", "pip", "install", "--quiet", TORCH)
     # The strict mode links each file into a tree laid out like the package, which editors and mypy can follow.
