@@ -37,14 +37,13 @@ def cloning_loss(network: Network, lesson: Lesson, use_kernels: bool) -> torch.T
         pair = network.layout.to_states(state, device).pi
         given, _ = network.policy.get_distribution(obs, pair, actions.new_zeros(len(actions)))
     else:
-        if network.owner.use_sde and spec.squashed:  # whose noise is sampled below
-            network.owner.reset_noise()
         seen, _ = trunk.recall(trunk.encode(obs), state, Packed(pieces, use_kernels), network.encode(actions))
         given = network.distribution(seen, masks)
     distribution, values = ActionDistribution.of(spec, given), actions[:, : spec.continuous]
     errors = sum(-one / len(spec.branches) for one in distribution.choice_log_probs(actions))
     if spec.continuous and spec.squashed:
-        errors = errors + (distribution.sample_values()[0] - values).square().mean(dim=1)
+        noise = torch.randn_like(distribution.mean) * distribution.log_std.exp()  # fresh for each row, even with gSDE
+        errors = errors + (distribution.squash(distribution.mean + noise) - values).square().mean(dim=1)
     elif spec.continuous:
         squares = (distribution.mean - values).square() + (2 * distribution.log_std).exp()
         errors = errors + (squares / values.new_tensor(spec.radius**2)).mean(dim=1)
