@@ -52,6 +52,23 @@ class Anything(gym.Env):
         return self.observation_space.sample(), self.np_random.normal(), ends, self.steps >= self.limit, {}
 
 
+class Counter(gym.Env):
+    """Counts to `last` in one array, which it hands out every time."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, last=3):
+        self.last, self.obs = last, np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[:] = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs += 1
+        return self.obs, 1.0, False, bool(self.obs[0] == self.last), {}
+
+
 class Gates(gym.Env):
     """The mask changes at every step, and a forbidden action raises. The allowed one nearest the cue pays.
 

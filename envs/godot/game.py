@@ -13,8 +13,6 @@ from recall_rl.envs.process import GameProcess
 Result = TypeVar("Result")
 
 LOOPBACK = "127.0.0.1"
-# Seconds that a game gets to save and quit after it has been asked to.
-QUIT_GRACE = 5.0
 
 _HANDSHAKE = {"type": "handshake", "major_version": "0", "minor_version": "7"}
 _REPLY_TYPES = {"env_info": "env_info", "reset": "reset", "action": "step", "call": "call"}
@@ -159,16 +157,3 @@ class Game:
             self.stop()
             output = process.last_output() if process else ""
             raise GodotError(f"{self.name} {cause}." + f" Its last output:\n{output}" * bool(output)) from None
-
-
-def close_games(games: list[Game]) -> None:
-    """Stop all the games and empty the list. They share one period of grace, and Ctrl-C only cuts it short."""
-    deadline = time.monotonic() + QUIT_GRACE
-    try:
-        for game in games:
-            game.ask_to_quit()
-        for game in games:
-            game.stop(max(deadline - time.monotonic(), 0))
-    finally:
-        while games:
-            games.pop().stop()

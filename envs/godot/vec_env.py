@@ -16,10 +16,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
 from recall_rl.envs.godot.actions import actions_per_agent
-from recall_rl.envs.godot.game import LOOPBACK, Game, GodotError, close_games
+from recall_rl.envs.godot.game import LOOPBACK, Game, GodotError
 from recall_rl.envs.godot.layout import Layout, read_layout
 from recall_rl.envs.godot.replies import Observations, read_reset, read_step
-from recall_rl.envs.process import GamePath, find_command
+from recall_rl.envs.process import GamePath, close_games, find_command
 
 # Where the plugin connects when nobody gives it a port.
 EDITOR_PORT = 11008

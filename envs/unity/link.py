@@ -23,7 +23,6 @@ from recall_rl.envs.unity.messages import METHOD, OK, QUIT, SERVICE, VERSION, Me
 
 LOOPBACK = "127.0.0.1"
 WAIT_SLICE = 0.1  # seconds between looks at whether the other end is still there
-QUIT_GRACE = 5.0  # seconds that a game gets to quit after it has been asked to
 LARGEST_MESSAGE = 2**30
 # Older games refuse a trainer whose package version they do not know, so this is that of mlagents 1.1.0.
 _PACKAGE = "1.1.0"
@@ -150,16 +149,3 @@ class _DaemonThreads(Executor):
         future: Future[Any] = Future()
         threading.Thread(target=lambda: future.set_result(function(*arguments, **options)), daemon=True).start()
         return future
-
-
-def close_links(links: list[Link]) -> None:
-    """Stop all the games and empty the list. They share one period of grace, and Ctrl-C only cuts it short."""
-    deadline = time.monotonic() + QUIT_GRACE
-    try:
-        for link in links:
-            link.ask_to_quit()
-        for link in links:
-            link.stop(max(deadline - time.monotonic(), 0))
-    finally:
-        while links:
-            links.pop().stop()

@@ -15,11 +15,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
-from recall_rl.envs.process import GamePath, find_command
+from recall_rl.envs.process import GamePath, close_games, find_command
 from recall_rl.envs.unity import side_channels
 from recall_rl.envs.unity.behaviour import BadAgent, Behaviour
 from recall_rl.envs.unity.game import Census, Game, choose_behaviour, survey
-from recall_rl.envs.unity.link import LOOPBACK, Link, UnityError, close_links
+from recall_rl.envs.unity.link import LOOPBACK, Link, UnityError
 from recall_rl.envs.unity.rivals import Rivals
 from recall_rl.wrappers.members import MemberVecEnv
 
@@ -92,7 +92,7 @@ class UnityVecEnv(MemberVecEnv):
 
         self._links: list[Link] = []
         self._games: list[Game] = []
-        self._close_links = weakref.finalize(self, close_links, self._links)  # also when collected, or Python exits
+        self._close_links = weakref.finalize(self, close_games, self._links)  # also when collected, or Python exits
         self._samplers: dict[str, Any] = {}
         self._seed = secrets.randbits(31) if seed is None else check_integer("seed", seed, 0)
         self._has_played = self._is_stale = self._has_overflowed = False
@@ -201,7 +201,7 @@ class UnityVecEnv(MemberVecEnv):
             if not self._games:
                 raise RuntimeError("This UnityVecEnv is closed, and its games have stopped. Make a new one.")
             if self._is_stale:
-                close_links(self._links)
+                close_games(self._links)
                 self._launch(self.behavior)
             self._is_stale, self._has_played = False, True
             return super().reset()

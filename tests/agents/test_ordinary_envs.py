@@ -13,25 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.rewards.networks import Standardizer
-from tests.tasks import Anything, quick_model
-
-
-class Counter(gym.Env):
-    """Counts to 3 in one array, which it hands out every time."""
-
-    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
-
-    def __init__(self):
-        self.obs = np.zeros(1, np.float32)
-
-    def reset(self, *, seed=None, options=None):
-        self.obs[:] = 0
-        return self.obs, {}
-
-    def step(self, action):
-        self.obs += 1
-        return self.obs, 1.0, False, bool(self.obs[0] == 3), {}
-
+from tests.tasks import Anything, Counter, quick_model
 
 COUNTERS = {
     "env": Counter,

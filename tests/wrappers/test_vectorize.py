@@ -1,10 +1,9 @@
-import gymnasium as gym
-import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from recall_rl.envs.cue import MemoryCue
 from recall_rl.wrappers.vectorize import SerialVecEnv, vectorize
+from tests.tasks import Counter
 from tests.wrappers.vector_envs import each_mode, sync
 
 
@@ -29,24 +28,9 @@ def test_later_steps_leave_earlier_infos_alone(kind):
     assert infos == [{"actions": [action], "count": 1, "TimeLimit.truncated": False} for action in (0, 1)]
 
 
-class ReusesItsArray(gym.Env):
-    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
-
-    def __init__(self):
-        self.obs = np.zeros(1, np.float32)
-
-    def reset(self, *, seed=None, options=None):
-        self.obs[:] = 0
-        return self.obs, {}
-
-    def step(self, action):
-        self.obs += 1
-        return self.obs, 1.0, False, self.obs[0] == 2, {}
-
-
 @pytest.mark.parametrize("kind", [DummyVecEnv, SerialVecEnv])
 def test_a_reset_leaves_the_final_observation_alone(kind):
-    venv = vectorize(kind([ReusesItsArray]))
+    venv = vectorize(kind([lambda: Counter(2)]))
     first, second, (third, _, _, [info]) = venv.reset(), venv.step([0])[0], venv.step([0])
     assert [first.item(), second.item(), info["terminal_observation"].item(), third.item()] == [0, 1, 2, 0]
     assert type(info) is dict
@@ -63,7 +47,7 @@ def test_what_is_no_env_is_named(thing, message):
 
 @each_mode
 def test_a_vector_envs_reset_leaves_the_final_observation_alone(mode):
-    venv = vectorize(env := sync(ReusesItsArray, 1, mode))
+    venv = vectorize(env := sync(lambda: Counter(2), 1, mode))
     venv.reset()
     assert [venv.step_batch([0]).final_obs.item() for _ in range(2)] == [1, 2]
-    assert type(env.envs[0]) is ReusesItsArray
+    assert type(env.envs[0]) is Counter

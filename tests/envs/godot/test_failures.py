@@ -95,7 +95,7 @@ def test_the_timeout_argument_is_used(start):
 
 
 def test_a_game_that_will_not_quit_is_killed(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(game, "QUIT_GRACE", 0.2)
+    monkeypatch.setattr("recall_rl.envs.process.QUIT_GRACE", 0.2)
     env = start({"fault": "ignore_close", "child": 1})
     env.close()
     assert_all_ended(tmp_path, 2)
