@@ -30,7 +30,7 @@ def test_every_argument_of_the_algorithms_can_be_set(algo):
 def test_every_argument_of_the_other_parts_can_be_set():
     for name, provider in PROVIDERS.items():
         block = schema.GAIL if name == "gail" else schema.Provider
-        assert parameters_of(getattr(recall_rl, provider)) == block.model_fields.keys()
+        assert parameters_of(provider) == block.model_fields.keys()
     assert parameters_of(recall_rl.Cloning) == schema.Cloning.model_fields.keys()
     assert parameters_of(recall_rl.SelfPlay) - {"make_game", "n_envs"} == schema.SelfPlay.model_fields.keys()
     assert [checked({"core": core})["core"] for core in CORES] == list(CORES)
