@@ -1,12 +1,13 @@
 """Any VecEnv's steps as arrays, checked: nothing that would poison a network gets past."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
@@ -16,6 +17,7 @@ from recall_rl.wrappers.masks import MaskReader
 
 # Rewards that all stay below this size for this many steps are lost in a critic's noise, unless they are normalised.
 TINY_REWARD, STEPS_BEFORE_DOUBT = 1e-5, 1000
+_NO_TAP = contextlib.nullcontext()
 
 
 class Sight(NamedTuple):
@@ -51,6 +53,7 @@ class Feed:
         self._reader: MaskReader | None = None
         self._everyone = np.ones(venv.num_envs, np.bool_)
         self.may_idle = isinstance(venv.unwrapped, BatchedVecEnv)
+        self._batched = venv if isinstance(venv, BatchedVecEnv) else None
         self._has_warned, self._largest_reward, self._rewards_seen = False, 0.0, 0
 
     def reset(self, step: int) -> Sight:
@@ -63,14 +66,15 @@ class Feed:
         """`step` is the count that this step will reach. The observations are those that were acted on."""
         statistics, episodes, tap = self._statistics(), None, None
         infos: Sequence[Info]
-        if self.may_idle and isinstance(self.venv, BatchedVecEnv):
-            next_obs, rewards, terminated, truncated, final, infos, episodes = self.venv.step_batch(actions)
+        if self._batched is not None:
+            next_obs, rewards, terminated, truncated, final, infos, episodes = self._batched.step_batch(actions)
             dones = terminated | truncated
         else:
-            with _Tap(self._normalizer, raw_obs) as tap:
+            with _NO_TAP if self._normalizer is None else _Tap(self._normalizer, raw_obs) as tap:
                 next_obs, rewards, dones, infos = self.venv.step(actions)  # type: ignore[assignment]
-            next_obs, rewards, dones = map_arrays(np.array, next_obs), np.asarray(rewards), np.array(dones, np.bool_)
-            rewards = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float32)
+            if type(self.venv) is not DummyVecEnv:  # which returns copies, of the right types
+                next_obs, dones = map_arrays(np.array, next_obs), np.array(dones, np.bool_)
+                rewards = rewards if (rewards := np.asarray(rewards)).dtype.kind == "f" else rewards.astype(np.float32)
             final, truncated = _endings(obs, next_obs, dones, infos)
         if fault := self._find_fault(next_obs, rewards, None if final is next_obs else final):
             self._raise_on(fault, statistics, f"at step {step}")
@@ -154,17 +158,15 @@ class _Tap:
 
     final_obs: Arrays
 
-    def __init__(self, normalizer: VecEnvWrapper | None, raw_obs: Arrays) -> None:
+    def __init__(self, normalizer: VecEnvWrapper, raw_obs: Arrays) -> None:
         self._normalizer, self._before = normalizer, raw_obs
 
     def __enter__(self) -> "_Tap":
-        if self._normalizer is not None:
-            self._venv, self._normalizer.venv = self._normalizer.venv, self  # type: ignore[assignment]
+        self._venv, self._normalizer.venv = self._normalizer.venv, self  # type: ignore[assignment]
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._normalizer is not None:
-            self._normalizer.venv = self._venv
+        self._normalizer.venv = self._venv
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._venv, name)

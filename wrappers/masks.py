@@ -26,7 +26,7 @@ class MaskReader:
     def __init__(self, venv: VecEnv) -> None:
         self.spec, self._rows, self._base = ActionSpec(venv.action_space), venv.num_envs, venv.unwrapped
         self._batched = venv if isinstance(venv, BatchedVecEnv) else None  # a wrapper may add masks to the infos
-        space = venv.observation_space
+        space, self._may_idle = venv.observation_space, isinstance(self._base, BatchedVecEnv)
         self._in_observation = isinstance(space, spaces.Dict) and bool(mask_keys(space.spaces))
         self._ask = find_mask_method(venv) if self.spec.branches and not self._in_observation else None
         # Whether the env has been seen to offer masks, even if only such as allow everything.
@@ -44,15 +44,18 @@ class MaskReader:
             return None
         if self._in_observation or self._ask is not None:
             value = mask_in(obs) if self._ask is None else self._ask()
-            return self.spec.masks(value, self._rows, active_rows(self._base))
+            return self.spec.masks(value, self._rows, self._active())
         found = self._in_infos(dones, infos) if self._batched is None else self._batched.info_masks()
         if found is None:
             return None
         self.is_offered = True
         rows, value = found
-        masks, active = np.ones((self._rows, self.spec.mask_size), np.bool_), active_rows(self._base)
+        masks, active = np.ones((self._rows, self.spec.mask_size), np.bool_), self._active()
         masks[rows] = self.spec.mask_rows(value, len(rows))
         return self.spec.masks(masks, self._rows, active)
+
+    def _active(self) -> np.ndarray | None:
+        return active_rows(self._base) if self._may_idle else None
 
     def _in_infos(self, dones: np.ndarray | None, infos: Sequence[Info]) -> tuple[np.ndarray, list[Any]] | None:
         reset_infos = getattr(self._base, "reset_infos", None) or [{}] * self._rows

@@ -6,21 +6,23 @@ import torch
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import (
-    FEW_COLUMNS,
-    add_products,
+    DEPTH_BLOCK,
+    add_outer_products,
+    add_rows,
     multiply,
-    multiply_narrow,
+    multiply_at,
+    multiply_unpacked,
     pack_transposed,
     packed,
     panels_size,
-    sum_rows,
 )
 from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
 
 IDENTITY, TANH, RELU = range(3)
-MANY_ROWS = 32  # from here on, packing the weights pays even for one step
+MANY_ROWS = 16  # from here on, packing the weights pays even for one step
+FEW_INPUTS = 48  # fewer fill vectors badly, so their weights' gradient is worked out transposed
 _NO_BIAS, _NO_MATRIX = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
@@ -37,7 +39,9 @@ class Affine:
         scratch = self._scratch = Scratch()  # its memory costs nothing until it is written
         self.d_weight, self.d_bias = scratch("d_weight", *self.weight.shape), scratch("d_bias", self.output_size)
         self.forward_panels = scratch("transposed", panels_size(self.input_size, self.output_size))
-        self._backward_panels, self._panel_rows = _NO_BIAS, -1
+        # Room to pack the weight or a block of inputs, and for a block of outputs beside the transposed gradient.
+        room = panels_size(max(DEPTH_BLOCK, self.output_size), self.input_size)
+        self.backward_panels = scratch("packed", room + panels_size(DEPTH_BLOCK + FEW_INPUTS, self.output_size))
 
     def forward(self, x: np.ndarray, bias: np.ndarray | None = None, activation: int = IDENTITY) -> np.ndarray:
         self._x, self._activation, self._y = x, activation, self._scratch("y", len(x), self.output_size)
@@ -46,16 +50,16 @@ class Affine:
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
         d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NO_MATRIX
-        d_sums = d_y if self._activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
+        self.d_sums = d_y if self._activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
         d_weight, d_bias = (self.d_weight, self.d_bias) if to_weights else (_NO_MATRIX, _NO_BIAS)
         saved = self._activation, self._x, self.weight, self._y
-        _backward(*saved, self.backward_panels(len(d_y)), d_y, d_sums, d_x, d_weight, d_bias)
+        _backward(*saved, self.backward_panels, d_y, self.d_sums, d_x, d_weight, d_bias)
         return d_x if to_input else None
 
     def weight_gradients(self, x: np.ndarray, d_y: np.ndarray, d_bias: np.ndarray | None = None) -> None:
         """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
         d_weight, own = self.d_weight, self.d_bias
-        _weight_gradients(x, self.backward_panels(len(x)), d_y, d_weight, own if d_bias is None else _NO_BIAS)
+        _weight_gradients(x, self.backward_panels, d_y, d_weight, own if d_bias is None else _NO_BIAS)
         if d_bias is not None:
             own[:] = d_bias
 
@@ -63,13 +67,6 @@ class Affine:
         """Views of `d_weight` and `d_bias`, which stay where they are."""
         arrays = self.d_weight, self.d_bias
         return [torch.from_numpy(d).view_as(p) for d, p in zip(arrays, self.parameters, strict=True)]
-
-    def backward_panels(self, rows: int = 0) -> np.ndarray:
-        """Room to pack the weight, or as many rows of input."""
-        if rows > self._panel_rows:
-            size = panels_size(max(rows, self.output_size), self.input_size)
-            self._backward_panels, self._panel_rows = self._scratch("packed", size), rows
-        return self._backward_panels
 
 
 class Dense:
@@ -82,14 +79,6 @@ class Dense:
         self.affines = [self.affine]
         self.input_size, self.output_size = self.affine.input_size, self.affine.output_size
         self.activation = IDENTITY
-        self._scratch = Scratch()
-
-    def step(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
-        if len(x) >= MANY_ROWS:
-            return self.affine.forward(x, None, self.activation)
-        y = self._scratch("step", len(x), self.output_size)
-        _step(self.activation, x, self.affine.weight, self.affine.bias, y)
-        return y
 
     def forward(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
         return self.affine.forward(x, None, self.activation)
@@ -99,17 +88,20 @@ class Dense:
 
 
 @routine
-def _activate_at(activation: int, y: int, size: int) -> None:
-    for j in range(0, size, LANES):
+def apply_layer(
+    rows: int, columns: int, depth: int, x: int, x_row: int, weight: int, bias: int, panels: int, activation: int,
+    y: int,
+) -> None:  # fmt: skip
+    """y[rows, columns] from x[rows, depth], by addresses."""
+    if rows < MANY_ROWS:
+        multiply_unpacked(rows, columns, depth, x, x_row, weight, bias, y)
+    else:
+        pack_transposed(weight, columns, depth, panels)
+        multiply_at(rows, columns, depth, x, x_row, np.int64(1), panels, bias, np.int64(0), y, np.bool_(False))
+    size = rows * columns
+    for j in range(0, size if activation != IDENTITY else 0, LANES):
         value = load(y + j, size - j)
         store(y + j, tanh(value) if activation == TANH else relu(value), size - j)
-
-
-@kernel
-def _step(activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
-    add_products(address(x), x.shape[1], len(x), weight, bias, address(y), np.bool_(False))
-    if activation != IDENTITY:
-        _activate_at(activation, address(y), y.size)
 
 
 # One kernel a pass: each call hands the GIL back and forth, which stalls the other thread.
@@ -117,10 +109,9 @@ def _step(activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, 
 def _forward(
     activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, panels: np.ndarray, y: np.ndarray
 ) -> None:
-    pack_transposed(weight, address(panels))
-    multiply(x, np.bool_(False), address(panels), address(bias), y)
-    if activation != IDENTITY:
-        _activate_at(activation, address(y), y.size)
+    (rows, columns), depth = y.shape, x.shape[1]
+    layer = address(weight), address(bias), address(panels), activation
+    apply_layer(rows, columns, depth, address(x), depth, *layer, address(y))
 
 
 @kernel
@@ -136,16 +127,25 @@ def _backward(
     if d_weight.size:
         _weight_gradients(x, panels, d_sums, d_weight, d_bias)
     if d_x.size:
-        multiply(d_sums, np.bool_(False), packed(weight, address(panels)), np.int64(0), d_x)
+        multiply(d_sums, packed(weight, address(panels)), np.int64(0), d_x)
 
 
 @kernel
 def _weight_gradients(
     x: np.ndarray, panels: np.ndarray, d_y: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray
 ) -> None:
-    if x.shape[1] <= FEW_COLUMNS:
-        multiply_narrow(d_y, x, address(panels), d_weight)
-    else:
-        multiply(d_y, np.bool_(True), packed(x, address(panels)), np.int64(0), d_weight)
-    if d_bias.size:
-        sum_rows(d_y, d_bias)
+    """Block by block, so that rows are fetched from memory once, and in order."""
+    outputs, inputs = d_weight.shape
+    is_transposed = inputs < FEW_INPUTS and inputs < outputs
+    end = len(panels) - d_weight.size  # where the transpose lies
+    for top in range(0, len(x), DEPTH_BLOCK):
+        x_block, d_block = x[top : top + DEPTH_BLOCK], d_y[top : top + DEPTH_BLOCK]
+        if d_bias.size:
+            add_rows(d_block, address(d_bias), top == 0)
+        if is_transposed:
+            add_outer_products(x_block, d_block, address(panels), address(panels) + end, top == 0)
+        else:
+            add_outer_products(d_block, x_block, address(panels), address(d_weight), top == 0)
+    for i in range(outputs if is_transposed else 0):
+        for j in range(inputs):
+            d_weight[i, j] = panels[end + j * outputs + i]

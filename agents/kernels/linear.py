@@ -4,9 +4,8 @@ import numpy as np
 
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import MANY_ROWS, Affine
+from recall_rl.agents.kernels.dense import Affine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_products
 from recall_rl.agents.kernels.obstacles import Obstacle, check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, flush, load, sigmoid, store, tanh
@@ -26,18 +25,6 @@ class Averages:
         self.constants = core.constants.numpy()
         self.column, self.state_end = column, column + 2 * pairs + 1
         self._scratch = Scratch()
-
-    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
-        if len(x) >= MANY_ROWS:
-            y = self.forward(x, state, np.array([len(x)]))
-            next_state[:, self.column : self.state_end - 1], next_state[:, self.state_end - 1] = self._saved[2], 1
-            return y
-        marked = self._scratch("step_marked", len(x), self.input_size + 1)
-        projections = self._scratch("projections", len(x), self.affine.output_size)
-        y = self._scratch("step", len(x), self.output_size)
-        weights = self.affine.weight, self.affine.bias, self.constants
-        _step(x, *weights, state, next_state, self.column, marked, projections, y)
-        return y
 
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         marked = self._scratch("marked", len(x), self.input_size + 1)
@@ -63,7 +50,7 @@ class Averages:
 
 
 @routine
-def _advance(size: int, constants: int, projections: int, before: int, after: int, y: int) -> None:
+def advance(size: int, constants: int, projections: int, before: int, after: int, y: int) -> None:
     """One row. It replaces the projections with what backward needs: each unit's way to its target, and the gate."""
     pairs = (size + 1) // 2
     for j in range(0, pairs, LANES):
@@ -84,24 +71,6 @@ def _advance(size: int, constants: int, projections: int, before: int, after: in
 
 
 @kernel
-def _step(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, constants: np.ndarray, state: np.ndarray,
-    next_state: np.ndarray, column: int, marked: np.ndarray, projections: np.ndarray, y: np.ndarray,
-) -> None:  # fmt: skip
-    (rows, size), inputs, pairs = y.shape, x.shape[1], constants.shape[1]
-    for i in range(rows):
-        for j in range(0, inputs, LANES):
-            store(address(marked) + i * (inputs + 1) + j, load(address(x) + i * inputs + j, inputs - j), inputs - j)
-        marked[i, inputs] = 1 - state[i, column + 2 * pairs]
-        next_state[i, column + 2 * pairs] = 1
-    add_products(address(marked), inputs + 1, rows, weight, bias, address(projections), np.bool_(False))
-    for i in range(rows):
-        at = i * state.shape[1] + column
-        row, output = address(projections) + i * 3 * pairs, address(y) + i * size
-        _advance(size, address(constants), row, address(state) + at, address(next_state) + at, output)
-
-
-@kernel
 def _forward(
     constants: np.ndarray, sizes: np.ndarray, carried: np.ndarray, projections: np.ndarray, y: np.ndarray
 ) -> None:
@@ -109,7 +78,7 @@ def _forward(
     for t in range(len(sizes)):
         for i in range(sizes[t]):
             units = address(carried) + i * 2 * pairs
-            _advance(
+            advance(
                 size, address(constants), address(projections) + row * 3 * pairs, units, units, address(y) + row * size
             )
             row += 1

@@ -5,9 +5,9 @@ from torch import nn
 
 from recall_rl.agents.kernels.cells import GRU, LSTM, RNN, cell_backward, cell_forward
 from recall_rl.agents.kernels.compile import kernel
-from recall_rl.agents.kernels.dense import MANY_ROWS, Affine
+from recall_rl.agents.kernels.dense import Affine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_products, multiply_at, pack_transposed, packed
+from recall_rl.agents.kernels.matmul import multiply_at, pack_transposed, packed
 from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, store
@@ -33,19 +33,6 @@ class Recurrent:
         self.state_end = column + self.output_size * (2 if self.kind == LSTM else 1)
         self._scratch = Scratch()
 
-    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
-        if len(x) >= MANY_ROWS:
-            h, middle = self.forward(x, state, np.array([len(x)])), self.column + self.output_size
-            next_state[:, self.column : middle] = h
-            if self.kind == LSTM:
-                next_state[:, middle : self.state_end] = self._saved[-1]
-            return h
-        projections = self._scratch("projections", 2, len(x), self.input.output_size)
-        y = self._scratch("step", len(x), self.output_size)
-        weights = self.input.weight, self.input.bias, self.hidden.weight, self.hidden.bias
-        _step(self.kind, x, *weights, state, next_state, self.column, projections, y)
-        return y
-
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         scratch, rows, size = self._scratch, len(x), self.output_size
         gates = self.input.forward(x, None if self.kind == GRU else self.input.bias + self.hidden.bias)
@@ -58,9 +45,9 @@ class Recurrent:
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
         _, state, _, d_gates, d_recurrent, h_before, _ = self._saved
-        carried = self._scratch("carried", 2, len(state), self.output_size)
+        carried = self._scratch("carried", 2 * len(state), self.output_size)
         carried.fill(0)
-        _backward(self.kind, self.hidden.weight, self.hidden.backward_panels(), d_y, carried, *self._saved)
+        _backward(self.kind, self.hidden.weight, self.hidden.backward_panels, d_y, carried, *self._saved)
         d_x = self.input.backward(d_gates, to_input, to_weights)
         if to_weights:
             self.hidden.weight_gradients(h_before, d_recurrent, None if self.kind == GRU else self.input.d_bias)
@@ -68,29 +55,12 @@ class Recurrent:
 
 
 @kernel
-def _step(
-    kind: int, x: np.ndarray, w_input: np.ndarray, b_input: np.ndarray, w_hidden: np.ndarray, b_hidden: np.ndarray,
-    state: np.ndarray, next_state: np.ndarray, column: int, projections: np.ndarray, y: np.ndarray,
-) -> None:  # fmt: skip
-    (rows, size), width, stride = y.shape, w_input.shape[0], state.shape[1]
-    gates = address(projections)
-    recurrent = gates + rows * width if kind == GRU else gates
-    add_products(address(x), x.shape[1], rows, w_input, b_input, gates, np.bool_(False))
-    add_products(address(state) + column, stride, rows, w_hidden, b_hidden, recurrent, kind != GRU)
-    for i in range(rows):
-        before, after = address(state) + i * stride + column, address(next_state) + i * stride + column
-        cell_forward(kind, size, gates + i * width, recurrent + i * width, before, before + size, after, after + size)
-        for j in range(0, size, LANES):
-            store(address(y) + i * size + j, load(after + j, size - j), size - j)
-
-
-@kernel
 def _forward(
     kind: int, weight: np.ndarray, panels: np.ndarray, bias: np.ndarray, h: np.ndarray, sizes: np.ndarray,
     state: np.ndarray, column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
 ) -> None:  # fmt: skip
-    pack_transposed(weight, address(panels))
     size, width = h.shape[1], gates.shape[1]
+    pack_transposed(address(weight), width, size, address(panels))
     last_h, last_c, stride = address(state) + column, address(state) + column + size, state.shape[1]
     row = np.int64(0)
     for t in range(len(sizes)):

@@ -8,21 +8,19 @@ CACHE_LINE = 16  # float32 values
 
 
 class Scratch:
-    """Named float32 arrays, aligned and uninitialised. Asking for a name again reuses its memory.
+    """Named float32 arrays, aligned, and zero at first. A name with rows of the same shape reuses its memory.
 
-    Fresh arrays of a few megabytes would cost more in page faults than the arithmetic done in them.
+    Fresh arrays of a few megabytes would cost more in page faults than the arithmetic done in them. What pads a panel
+    is multiplied too, and stray subnormal numbers there would make that many times slower.
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[str, np.ndarray] = {}
-        self._latest: dict[str, np.ndarray] = {}
+        self._blocks: dict[tuple[object, ...], np.ndarray] = {}
 
-    def __call__(self, name: str, *shape: int) -> np.ndarray:
-        array = self._latest.get(name)
-        if array is None or array.shape != shape:
-            size = math.prod(shape)
-            if name not in self._blocks or len(self._blocks[name]) < size:
-                block = np.empty(size + CACHE_LINE, np.float32)
-                self._blocks[name] = block[-block.ctypes.data // 4 % CACHE_LINE :]
-            array = self._latest[name] = self._blocks[name][:size].reshape(shape)
-        return array
+    def __call__(self, name: str, rows: int, *shape: int) -> np.ndarray:
+        block = self._blocks.get(key := (name, shape))
+        if block is None or len(block) < rows:
+            size = rows * math.prod(shape)
+            flat = np.zeros(size + CACHE_LINE, np.float32)
+            block = self._blocks[key] = flat[-flat.ctypes.data // 4 % CACHE_LINE :][:size].reshape(rows, *shape)
+        return block[:rows]

@@ -28,25 +28,21 @@ class Branches:
         parts = [*stores, *layers_for([core.sees, core.computes], column + core.stores.state_size)]
         if [type(part) for part in parts] != [Averages, Dense, Recurrent]:
             raise Obstacle("the dual core's parts have been replaced")
-        self._stores, self._sees, self._computes = parts
+        self.stores, self.sees, self.computes = parts
         self.affines: list[Affine] = [affine for part in parts for affine in part.affines]
         self.input_size: int = core.input_size
         self.output_size: int = sum(part.output_size for part in parts)
-        self.state_end: int = self._computes.state_end
-
-    def step(self, x: np.ndarray, *states: np.ndarray) -> np.ndarray:
-        seen = self._sees.step(x, *states)
-        return np.concatenate([self._stores.step(x, *states), self._computes.step(seen, *states), seen], axis=1)
+        self.state_end: int = self.computes.state_end
 
     def forward(self, x: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
-        seen = self._sees.forward(x, *pieces)
-        return np.concatenate([self._stores.forward(x, *pieces), self._computes.forward(seen, *pieces), seen], axis=1)
+        seen = self.sees.forward(x, *pieces)
+        return np.concatenate([self.stores.forward(x, *pieces), self.computes.forward(seen, *pieces), seen], axis=1)
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
-        first, last = self._stores.output_size, self.output_size - self._sees.output_size
-        d_seen = d_y[:, last:] + self._computes.backward(d_y[:, first:last].copy(), True, to_weights)
-        d_x = self._sees.backward(d_seen, to_input, to_weights)
-        d_stored = self._stores.backward(d_y[:, :first].copy(), to_input, to_weights)
+        first, last = self.stores.output_size, self.output_size - self.sees.output_size
+        d_seen = d_y[:, last:] + self.computes.backward(d_y[:, first:last].copy(), True, to_weights)
+        d_x = self.sees.backward(d_seen, to_input, to_weights)
+        d_stored = self.stores.backward(d_y[:, :first].copy(), to_input, to_weights)
         return None if d_x is None or d_stored is None else d_x + d_stored
 
 
@@ -70,18 +66,14 @@ class Tower:
         """Raises `Obstacle` unless kernels do just what the modules do. Their state lies from `column` on."""
         return cls(layers_for(modules, column))
 
-    def step(self, x: np.ndarray, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
-        """One step for [n, input_size]. Writes this tower's columns of `next_state`."""
-        self._check(x, len(state), state)
-        if next_state.shape != state.shape:
-            raise ValueError(f"The next state has the shape {next_state.shape}, and the state {state.shape}")
-        for layer in self.layers:
-            x = layer.step(x, state, next_state)
-        return x
-
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """All steps of packed pieces, [sum(sizes), input_size], from each piece's first state."""
-        self._check(x, int(sizes.sum()), state)
+        shape = int(sizes.sum()), self.input_size
+        if x.shape != shape or state.shape[1] < self.state_end:
+            raise ValueError(
+                f"Expected inputs of shape {shape} and at least {self.state_end} state values, "
+                f"not {x.shape} and {state.shape[1]}"
+            )
         if sizes[0] != len(state):
             raise ValueError(f"Got {len(state)} states for {sizes[0]} pieces")
         self._output_shape = len(x), self.output_size
@@ -100,38 +92,39 @@ class Tower:
     def gradients(self) -> list[torch.Tensor]:
         return gradients_of(self.layers)
 
-    def _check(self, x: np.ndarray, rows: int, state: np.ndarray) -> None:
-        if x.shape != (rows, self.input_size) or state.shape[1] < self.state_end:
-            raise ValueError(
-                f"Expected inputs of shape {(rows, self.input_size)} and at least {self.state_end} state values, "
-                f"not {x.shape} and {state.shape[1]}"
-            )
-
 
 class Heads:
     """A body of dense layers, and tips that each read its output. Arrays are as for a `Tower`."""
 
     def __init__(self, body: Sequence[nn.Module], tips: Sequence[nn.Module | Dense]) -> None:
-        self._body = _dense_layers(body)
-        self._tips = [[tip] if isinstance(tip, Dense) else _dense_layers([tip]) for tip in tips]
-        towers = [Tower([*self._body, *tip]) for tip in self._tips]
+        self.body = _dense_layers(body)
+        self.tips = [[tip] if isinstance(tip, Dense) else _dense_layers([tip]) for tip in tips]
+        towers = [Tower([*self.body, *tip]) for tip in self.tips]
         self.input_size, self.output_sizes = towers[0].input_size, [tower.output_size for tower in towers]
-        if any(tower.input_size != self.input_size for tower in towers) or not all(self._tips):
+        if any(tower.input_size != self.input_size for tower in towers) or not all(self.tips):
             raise Obstacle("the heads' sizes do not fit together")
-        self.layers = [layer for part in (self._body, *self._tips) for layer in part]
+        self.layers = [layer for part in (self.body, *self.tips) for layer in part]
         self.parameters = [tensor for layer in self.layers for tensor in layer.affine.parameters]
 
-    def __call__(self, x: np.ndarray, trains: bool = False) -> list[np.ndarray]:
-        """Each tip's output. `latent` is the body's. Only a call that `trains` can be followed by `backward`."""
+    def __call__(self, x: np.ndarray) -> list[np.ndarray]:
+        """Each tip's output."""
         if x.shape[1] != self.input_size:
             raise ValueError(f"Expected {self.input_size} inputs, not {x.shape[1]}")
-        self.latent = _through(self._body, x, trains)
-        return [_through(tip, self.latent, trains) for tip in self._tips]
+        latent = _through(self.body, x)
+        return [_through(tip, latent) for tip in self.tips]
 
     def backward(self, d_outputs: Iterable[np.ndarray], to_weights: bool = True) -> np.ndarray:
         """The input's gradient, from a contiguous one for each output."""
-        parts = [_back(tip, d_y, to_weights) for tip, d_y in zip(self._tips, d_outputs, strict=True)]
-        return _back(self._body, sum(parts[1:], parts[0]), to_weights)
+        parts = [_back(tip, d_y, to_weights) for tip, d_y in zip(self.tips, d_outputs, strict=True)]
+        return _back(self.body, sum(parts[1:], parts[0]), to_weights)
+
+    def slopes(self, d_outputs: Iterable[np.ndarray], count: int) -> np.ndarray:
+        """As `backward`, but only for the last `count` inputs, and not for the weights."""
+        if not self.body:
+            return self.backward(d_outputs, False)[:, -count:]
+        first, parts = self.body[0].affine, [_back(tip, d, False) for tip, d in zip(self.tips, d_outputs, strict=True)]
+        first.backward(_back(self.body[1:], sum(parts[1:], parts[0]), False), False, False)
+        return first.d_sums @ first.weight[:, -count:]
 
     def gradients(self) -> list[torch.Tensor]:
         return gradients_of(self.layers)
@@ -174,9 +167,9 @@ def _dense_layers(modules: Sequence[nn.Module]) -> list[Dense]:
     return dense
 
 
-def _through(layers: list[Dense], x: np.ndarray, trains: bool) -> np.ndarray:
+def _through(layers: list[Dense], x: np.ndarray) -> np.ndarray:
     for layer in layers:
-        x = layer.forward(x) if trains else layer.step(x)
+        x = layer.forward(x)
     return x
 
 

@@ -8,12 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from recall_rl.agents.kernels.instructions import INDEX, INTEGER, LANES, VECTOR, Instructions, constant
+from recall_rl.agents.kernels.instructions import INDEX, LANES, VECTOR, Instructions, constant
 
 
 class Vector(types.Type):
@@ -140,9 +139,3 @@ def flush(emit: Instructions, x: Any) -> Any:
     """Zero what has decayed almost to the subnormal numbers, which some CPUs multiply a hundred times more slowly."""
     size = emit.call(f"llvm.fabs.v{LANES}f32", VECTOR, x)
     return emit.builder.select(emit.builder.fcmp_ordered("<", size, constant(1e-30)), constant(0), x)
-
-
-@instruction(types.void, types.int64)
-def prefetch(emit: Instructions, at: Any) -> None:
-    """Ask for a cache line of data, to be read from the second level. Any address is harmless."""
-    emit.call("llvm.prefetch.p0", ir.VoidType(), emit.pointer(at), INTEGER(0), INTEGER(2), INTEGER(1))

@@ -8,7 +8,7 @@ from torch import nn
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.dense import RELU, Affine, Dense
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import multiply, multiply_at, pack_transposed, packed, panels_size
+from recall_rl.agents.kernels.matmul import add_outer_products, multiply, pack_transposed, packed, panels_size
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor, check_untied
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
@@ -77,13 +77,13 @@ class _KernelPatches:
         y = self._scratch("y", count, groups, group.output_size)
         self._saved = (*source, *self._reading), x, hidden, y
         _forward(*self._saved, *((one.weight, one.bias, one.forward_panels) for one in (patch, group)))
-        return (self.whole.forward if trains else self.whole.step)(y.reshape(count, -1))
+        return self.whole.forward(y.reshape(count, -1))
 
     def backward(self, d_output: np.ndarray) -> None:
         (patch, group, _), (_, x, hidden, y) = self.layers, self._saved
         d_y = np.reshape(self.whole.backward(d_output, True, True), y.shape)  # type: ignore[arg-type]
         room = self._scratch("room", max(panels_size(*x.shape), panels_size(y.shape[1], group.input_size)))
-        work = self._scratch("d_hidden", *hidden.shape[1:]), room, group.weight, group.backward_panels()
+        work = self._scratch("d_hidden", *hidden.shape[1:]), room, group.weight, group.backward_panels
         _backward(*self._saved, d_y, *work, (patch.d_weight, patch.d_bias), (group.d_weight, group.d_bias))
 
 
@@ -118,7 +118,7 @@ def _standardize(values: np.ndarray, codes: np.ndarray, mean: np.ndarray, scale:
 
 @routine
 def _through(x: np.ndarray, layer: tuple[np.ndarray, ...], y: np.ndarray) -> None:
-    multiply(x, np.bool_(False), address(layer[2]), address(layer[1]), y)
+    multiply(x, address(layer[2]), address(layer[1]), y)
     for j in range(0, y.size, LANES):
         store(address(y) + j, relu(load(address(y) + j, y.size - j)), y.size - j)
 
@@ -126,7 +126,7 @@ def _through(x: np.ndarray, layer: tuple[np.ndarray, ...], y: np.ndarray) -> Non
 @routine
 def _add_gradients(x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sums: tuple[np.ndarray, ...]) -> None:
     """Leaves in `d_y` the gradient before the ReLU."""
-    (rows, width), columns, d_weight, d_bias = y.shape, x.shape[1], address(sums[0]), address(sums[1])
+    width, d_bias = y.shape[1], address(sums[1])
     for j in range(0, width, LANES):
         total, n = zeros(), width - j
         for at in range(j, y.size, width):
@@ -134,8 +134,7 @@ def _add_gradients(x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sum
             store(address(d_y) + at, d, n)
             total = total + d
         store(d_bias + j, total + load(d_bias + j, n), n)
-    one, forwards = np.int64(1), np.bool_(False)
-    multiply_at(width, columns, rows, address(d_y), one, width, packed(x, room), d_weight, columns, d_weight, forwards)
+    add_outer_products(d_y, x, room, address(sums[0]), np.bool_(False))
 
 
 @kernel
@@ -144,8 +143,8 @@ def _forward(
     group: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip
     """A layer is its weight, its bias and room for panels. `hidden` keeps every frame's, or only the last one's."""
-    pack_transposed(patch[0], address(patch[2]))
-    pack_transposed(group[0], address(group[2]))
+    for weight, _, panels in patch, group:
+        pack_transposed(address(weight), weight.shape[0], weight.shape[1], address(panels))
     for index in range(len(y)):
         own = hidden[index % len(hidden)]
         _read(source, index, x)
@@ -160,12 +159,11 @@ def _backward(
     d_group: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip
     """Patches are read again from the frames, which is quicker than fetching four times the bytes from memory."""
-    # What pads a panel is multiplied too, and subnormal numbers left there would make that many times slower.
-    for array in room, panels, d_patch[1], d_group[1], d_patch[0].reshape(-1), d_group[0].reshape(-1):
+    for array in d_patch[1], d_group[1], d_patch[0].reshape(-1), d_group[0].reshape(-1):
         array.fill(0)
     group_weight, groups = packed(weight, address(panels)), y.shape[1]
     for index in range(len(y)):
         _add_gradients(hidden[index].reshape(groups, -1), y[index], d_y[index], address(room), d_group)
-        multiply(d_y[index], np.bool_(False), group_weight, np.int64(0), d_hidden.reshape(groups, -1))
+        multiply(d_y[index], group_weight, np.int64(0), d_hidden.reshape(groups, -1))
         _read(source, index, x)
         _add_gradients(x, hidden[index], d_hidden, address(room), d_patch)

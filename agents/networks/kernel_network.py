@@ -43,10 +43,9 @@ class KernelActor:
         if self.heads.output_sizes != [width or spec.encoded_size, spec.continuous][: 1 + self.has_log_std_layer]:
             raise Obstacle("the actor's last layer does not fit the action space")
 
-    def outputs(self, seen: np.ndarray, trains: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """With the `log_std`, as the distribution takes them."""
-        outputs, *log_std = self.heads(seen, trains)
-        return outputs, log_std[0].clip(*LOG_STD_RANGE) if log_std else self._log_std
+    def parameters(self, outputs: np.ndarray, log_std: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """What the distribution takes, from what the heads give."""
+        return outputs, self._log_std if log_std is None else log_std.clip(*LOG_STD_RANGE)
 
 
 class KernelCritic:
@@ -62,10 +61,10 @@ class KernelCritic:
         if self.heads.output_sizes[0] != 1:
             raise Obstacle("value_net gives more than one value")
 
-    def outputs(self, seen: np.ndarray, privileged: np.ndarray | None, trains: bool = False) -> list[np.ndarray]:
+    def outputs(self, seen: np.ndarray, privileged: np.ndarray | None) -> list[np.ndarray]:
         if privileged is not None:
             seen = np.concatenate([seen, self.network.privileged_encoder.flat_features(privileged)], axis=1)
-        return self.heads(seen, trains)
+        return self.heads(seen)
 
 
 class Gradients:

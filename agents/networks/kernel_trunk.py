@@ -11,6 +11,7 @@ from torch import nn
 
 from recall_rl.agents.kernels.autograd import as_array
 from recall_rl.agents.kernels.obstacles import is_altered
+from recall_rl.agents.kernels.route import Route
 from recall_rl.agents.kernels.tower import Tower
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
@@ -50,13 +51,12 @@ class KernelTrunk:
             tensor = self.trunk.encode(as_tensors(obs))
         return Features(as_array(tensor), tensor if tensor.requires_grad else None)
 
-    def step(self, features: np.ndarray, state: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """What heads read, for one step. Writes the core's columns of `after`."""
+    def lay_out(self, route: Route, features: np.ndarray) -> np.ndarray:
+        """What heads read, for one step. It writes the core's columns of the route's next state."""
         if self.tower is None:
             return features
-        inputs = np.concatenate([features, state[:, self.previous]], axis=1) if self.trunk.action_size else features
-        memory = self.tower.step(inputs, state, after)
-        return np.concatenate([memory, features], axis=1) if self.trunk.shows_features else memory
+        memory = route.through(self.tower.layers, route.joined(features, route.state[:, self.previous]))
+        return route.joined(memory, features) if self.trunk.shows_features else memory
 
     def forward(
         self, features: Features, state: np.ndarray, pieces: Pieces, taken: np.ndarray, rows: np.ndarray | None = None

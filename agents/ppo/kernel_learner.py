@@ -48,7 +48,8 @@ class KernelLearner:
         def actor_half() -> FeatureGradients:
             seen = actor.trunk.forward(features, batch.state, batch.pieces, taken)
             d_outputs, figures = actor.distribution.clipped_loss(
-                *actor.outputs(seen, trains=True), batch.masks, (batch.actions, batch.old_log_probs, batch.advantages),
+                *actor.parameters(*actor.heads(seen)), batch.masks,
+                (batch.actions, batch.old_log_probs, batch.advantages),
                 (objective.clip_range, objective.ent_coef, objective.barrier_coef), self._d_log_std,
             )  # fmt: skip
             statistics.update(zip(_POLICY_FIGURES, figures, strict=True))
@@ -90,7 +91,7 @@ class KernelLearner:
     def _value_loss(self, seen: np.ndarray, batch: Minibatch) -> tuple[np.ndarray, float]:
         """The gradient of what the critic's heads read, and the loss, summed over the task and the reward providers."""
         targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
-        outputs = zip(self._critic.outputs(seen, batch.privileged, trains=True), targets, strict=True)
+        outputs = zip(self._critic.outputs(seen, batch.privileged), targets, strict=True)
         results = [_squared_error(values[:, 0], old, returns, batch.objective) for values, (old, returns) in outputs]
         d_seen = self._critic.heads.backward(d[:, None] for d, _ in results)[:, : seen.shape[1]]
         return d_seen, sum(loss for _, loss in results)

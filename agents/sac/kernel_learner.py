@@ -1,6 +1,6 @@
 """`RecurrentSAC.loss` and its gradients on kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import nn
@@ -40,13 +40,20 @@ class KernelCritics:
         count, branches = self._spec.continuous, len(self._spec.branches)
         self._shares = encoded[:, count:] / np.float32(branches) if branches else np.float32(1)
         inputs = [np.concatenate([one, encoded[:, :count]], axis=1) for one in seen] if count else seen
-        self.outputs = np.array([heads(x, trains=True) for heads, x in zip(self.heads, inputs, strict=True)])
+        self.outputs = np.array([heads(x) for heads, x in zip(self.heads, inputs, strict=True)])
         return (self.outputs * self._shares).sum(axis=3) if branches else self.outputs[..., 0]
 
-    def backward(self, d_values: np.ndarray, to_weights: bool) -> list[np.ndarray]:
-        """For each critic, the gradient of what it saw, followed by that of the continuous values."""
-        d_outputs = np.ascontiguousarray(d_values[..., None] * self._shares, np.float32)
-        return [heads.backward(d, to_weights) for heads, d in zip(self.heads, d_outputs, strict=True)]
+    def backward(self, d_values: np.ndarray) -> list[np.ndarray]:
+        """For each critic, the gradient of what it saw."""
+        d_inputs = [heads.backward(d) for heads, d in self._spread(d_values)]
+        return [d[:, : d.shape[1] - self._spec.continuous] for d in d_inputs]
+
+    def slopes(self, d_values: np.ndarray) -> np.ndarray:
+        """The gradient of the continuous values alone."""
+        return np.add.reduce([heads.slopes(d, self._spec.continuous) for heads, d in self._spread(d_values)])
+
+    def _spread(self, d_values: np.ndarray) -> Iterator[tuple[Heads, np.ndarray]]:
+        return zip(self.heads, np.ascontiguousarray(d_values[..., None] * self._shares, np.float32), strict=True)
 
 
 class KernelLearner(SoftLearner):
@@ -73,7 +80,7 @@ class KernelLearner(SoftLearner):
         actor, critics, count = self._actor, self._critics, self._spec.continuous
         now, ahead, share = batch.now, batch.ahead, np.float32(1 / len(batch.now))
         taken = self._spec.encode(batch.actions)
-        outputs, log_std = actor.outputs(_see([actor.trunk], batch, taken, batch.used, True)[0], trains=True)
+        outputs, log_std = actor.parameters(*actor.heads(_see([actor.trunk], batch, taken, batch.used, True)[0]))
         sampled, entropies = actor.distribution.relax(outputs, log_std, batch.masks)
 
         log_ent_coefs = self.parts.log_ent_coef.detach().numpy()
@@ -92,8 +99,7 @@ class KernelLearner(SoftLearner):
         seen = _see(critics.trunks, batch, taken, rows, trains_extractor)
         errors = critics.values(seen, taken[rows]) - (batch.returns + batch.discounts * soft_values)
         statistics["critic_loss"] = float(0.5 * share * np.vdot(errors, errors))
-        d_seen = [d[:, : d.shape[1] - count] for d in critics.backward(errors * share, to_weights=True)]
-        self._show_and_descend("critic", critics.trunks, d_seen)
+        self._show_and_descend("critic", critics.trunks, critics.backward(errors * share))
 
         totals = critics.values(seen, sampled[now]).sum(axis=1)
         lowest, d_sampled = totals.argmin(axis=0), np.empty((len(now), sampled.shape[1]), np.float32)
@@ -101,7 +107,7 @@ class KernelLearner(SoftLearner):
         if count:
             d_values = np.zeros_like(errors)
             d_values[lowest, :, steps] = -share
-            d_sampled[:, :count] = sum(d[:, -count:] for d in critics.backward(d_values, to_weights=False))
+            d_sampled[:, :count] = critics.slopes(d_values)
         if branches := len(self._spec.branches):
             d_sampled[:, count:] = critics.outputs[lowest, :, steps].sum(axis=1) * (-share / branches)
         d_outputs, d_log_std = actor.distribution.relax_backward(now, d_sampled, -share * ent_coefs)

@@ -129,8 +129,12 @@ class ActionSpec:
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
         """[n, width] as network input [n, encoded_size]: values clipped and scaled to ±1, then one-hot choices."""
+        if not self.continuous:
+            return self.one_hot(actions).astype(np.float32, copy=False)
         values = actions[:, : self.continuous]
-        values = np.clip(values if self.squashed else (values - self.centre) / self.radius, -1, 1)
+        values = np.minimum(np.maximum(values if self.squashed else (values - self.centre) / self.radius, -1), 1)
+        if not self.branches:
+            return values.astype(np.float32, copy=False)
         return np.concatenate([values, self.one_hot(actions[:, self.continuous :])], axis=1, dtype=np.float32)
 
     def random(self, n: int, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:

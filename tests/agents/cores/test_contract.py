@@ -11,6 +11,7 @@ from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.tower import Tower
 from recall_rl.agents.networks.timelines import Packed
 from recall_rl.base.pieces import Pieces
+from tests.agents.kernels.stepping import one_step
 from tests.tasks import Trace
 
 STEPS, ROWS, INPUTS, WIDTH = 12, 3, 5, 20
@@ -87,8 +88,8 @@ def test_a_kernel_step_equals_a_torch_step(core):
         pytest.skip("this core runs in torch")
     inputs, state = torch.randn(ROWS, INPUTS), lived_in_state(core).contiguous()
     outputs, after = core(inputs[None], state, torch.zeros(1, ROWS).bool())
-    found_after = np.empty_like(state.numpy())
-    np.testing.assert_allclose(tower.step(inputs.numpy(), state.numpy(), found_after), outputs[0].detach(), atol=1e-5)
+    found, found_after = one_step(tower, inputs, state)
+    np.testing.assert_allclose(found, outputs[0].detach(), atol=1e-5)
     np.testing.assert_allclose(found_after, after.detach(), atol=1e-5)
 
 

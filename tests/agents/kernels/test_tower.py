@@ -11,12 +11,14 @@ from torch import nn
 
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.autograd import run_tower
+from recall_rl.agents.kernels.dense import MANY_ROWS
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.tower import Tower
 from recall_rl.base.pieces import Pieces
+from tests.agents.kernels.stepping import one_step
 
 # Either side of every vector, panel and block size.
-SIZES = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 130])
+SIZES = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 48, 63, 64, 65, 130])
 
 
 def run_dense(layers, inputs):
@@ -31,15 +33,13 @@ def assert_same_with_gradients(found, expected, sources):
 
 
 @given(st.sampled_from([1, 5, 6, 7, 13, 129, 250]), SIZES, SIZES, SIZES, st.sampled_from([nn.Tanh, nn.ReLU]))
-@example(2100, 7, 130, 3, nn.Tanh)  # large enough to be fetched ahead
+@example(2100, 7, 130, 3, nn.Tanh)  # many blocks of rows
 def test_dense_layers(rows, inputs, hidden, outputs, activation):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(inputs, hidden), activation(), nn.Linear(hidden, outputs))
     x, no_state = torch.randn(rows, inputs, requires_grad=True), np.empty((rows, 0), np.float32)
     assert_same_with_gradients(run_dense(layers, x), layers(x), [x, *layers.parameters()])
-    np.testing.assert_allclose(
-        Tower.of([layers]).step(x.detach().numpy(), no_state, no_state), layers(x).detach(), atol=1e-5
-    )
+    np.testing.assert_allclose(one_step(Tower.of([layers]), x.detach(), no_state)[0], layers(x).detach(), atol=1e-5)
 
 
 @given(st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]), SIZES, SIZES, st.lists(st.integers(1, 9), min_size=1, max_size=16))
@@ -54,15 +54,14 @@ def test_recurrent_layers(kind, inputs, width, lengths):
     assert_same_with_gradients(found, expected, [x, *module.parameters()])
 
 
-@pytest.mark.parametrize("rows", [31, 32])
+@pytest.mark.parametrize("rows", [MANY_ROWS - 1, MANY_ROWS])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_one_recurrent_step_of_few_and_of_many_rows(kind, rows):
     torch.manual_seed(0)
     module, x, hidden = kind(5, 19), torch.randn(1, rows, 5), torch.randn(1 + (kind is nn.LSTM), 1, rows, 19)
     outputs, last = module(x, tuple(hidden) if kind is nn.LSTM else hidden[0])
     state = torch.cat([torch.zeros(rows, 3), *hidden[:, 0]], dim=1).numpy()
-    after = np.zeros_like(state)
-    found = Tower.of([module], column=3).step(x[0].numpy(), state, after)
+    found, after = one_step(Tower.of([module], column=3), x[0], state)
     np.testing.assert_allclose(found, outputs[0].detach(), atol=1e-5)
     expected = torch.cat([torch.zeros(rows, 3), *(part.reshape(rows, 19) for part in last)], dim=1)
     np.testing.assert_allclose(after, expected.detach(), atol=1e-5)
