@@ -15,11 +15,14 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH = "torch==2.13.0"
+# Compiling all that is installed would take minutes, and little of it is ever imported.
+INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
 
 
 def python(*arguments: object, cwd: Path = ROOT) -> None:
     """Run the virtual environment's Python, and exit with its status if it fails."""
-    status = subprocess.run([str(PYTHON), *map(str, arguments)], cwd=cwd, check=False).returncode
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # or each of the tests' processes would compile torch anew
+    status = subprocess.run([str(PYTHON), *map(str, arguments)], cwd=cwd, env=env, check=False).returncode
     if status:
         sys.exit(status)
 
@@ -43,9 +46,9 @@ def set_up(requirement: str) -> None:
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
     # Torch goes first, or pip would satisfy the range with the newest build.
-    python("-m", "pip", "install", "--quiet", TORCH)
+    python(*INSTALL, TORCH)
     # The strict mode links each file into a tree laid out like the package, which editors and mypy can follow.
-    python("-m", "pip", "install", "--quiet", "--config-settings", "editable_mode=strict", "--editable", requirement)
+    python(*INSTALL, "--config-settings", "editable_mode=strict", "--editable", requirement)
     stamp.write_text(wanted)
 
 

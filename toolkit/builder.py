@@ -15,7 +15,7 @@ from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.families import make_registered, register
-from recall_rl.presets.horizon import SHORT_HORIZON, Horizon, probe, time_limit
+from recall_rl.presets.horizon import Horizon, probe, time_limit
 from recall_rl.presets.images import bound_memory, choose_encoder, sees_frames
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
@@ -186,7 +186,7 @@ def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: 
     if stated is not None:
         return Horizon(check_integer("memory_horizon", stated, 1), "stated")
     limit = time_limit(venv)
-    if limit is not None and (limit <= SHORT_HORIZON or not reads_rewards):
+    if limit is not None and not reads_rewards:
         return Horizon(limit, "limit")
     normalizer = unwrap_vec_normalize(venv)
     inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics

@@ -28,8 +28,10 @@ from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, Objective
+from recall_rl.agents.ppo.centering import center_values
 from recall_rl.agents.ppo.credit import Credit
 from recall_rl.agents.ppo.epoch import epoch_of
+from recall_rl.agents.ppo.growth import growth_at
 from recall_rl.agents.ppo.kernel_learner import KernelLearner
 from recall_rl.agents.ppo.reward_scale import RewardScale
 from recall_rl.agents.ppo.rollout import Rollout
@@ -56,9 +58,12 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     :param normalize_reward: Divide rewards by the running spread of the discounted return.
     :param adaptive_credit: The actor moves from `gamma` and `gae_lambda` to a lower discount while its data show that
         nothing is lost by that, and to a higher lambda while they show that something is gained.
-    :param novelty_bonus: The size of a reward for unfamiliar observations. It fades as the task's own starts to vary.
+    :param novelty_bonus: The size of a reward for unfamiliar observations, while episodes pass with no sign of
+        the task's own.
     :param barrier_ratio: The weight, as a multiple of `ent_coef`, of a log barrier on discrete choices. Unlike the
         entropy, it still pushes when a choice has become rare.
+    :param rollout_growth: The most that `n_steps` and `batch_size` are multiplied by. They double every 100 rollouts.
+    :param center_values: After each rollout, shift the critic so that the mean advantage is 0.
     :param reward_providers: Sources of reward beside the task's, each with its own strength, discount and value head.
     :param extrinsic_strength: The weight of the task's reward. With 0, it is not learned from.
     :param cloning: Behavioural cloning beside the updates.
@@ -113,6 +118,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         adaptive_credit: bool = False,
         novelty_bonus: float = 0.0,
         barrier_ratio: float = 0.0,
+        rollout_growth: int = 1,
+        center_values: bool = False,
         reward_providers: Sequence[RewardProvider] | None = None,
         extrinsic_strength: float = 1.0,
         cloning: Cloning | None = None,
@@ -132,6 +139,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self.sequence_length = sequence_length
         self.normalize_reward = normalize_reward
         self.adaptive_credit, self.novelty_bonus, self.barrier_ratio = adaptive_credit, novelty_bonus, barrier_ratio
+        self.rollout_growth, self.center_values = rollout_growth, center_values
         self.framework = framework
         self.use_masking = use_masking
         self.use_kernels = use_kernels
@@ -172,9 +180,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         if self._is_foreign(rollout_buffer):
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        if (n_rollout_steps, self.sequence_length) != (rollout_buffer.buffer_size, rollout_buffer.sequence_length):
+        if (n_rollout_steps, self.sequence_length) != (rollout_buffer.first_size, rollout_buffer.sequence_length):
             raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
         self.policy.set_training_mode(False)
+        size = n_rollout_steps * self.n_envs * self.peers.count
+        rollout_buffer.grow(growth_at(self.num_timesteps, self._total_timesteps, size, self.rollout_growth))
         rollout_buffer.reset()
         rollout_buffer.peers = self.peers
         callback.on_rollout_start()
@@ -207,10 +217,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.optimizer, *(head.optimizer for head in self._heads())])
         objective, self._learner = self._objective(), self._make_learner()
+        batch_size = self.batch_size and self.batch_size * rollout.growth
         history: dict[str, list[float]] = defaultdict(list)
         for epoch in range(self.n_epochs):
             history["approx_kl"] = []
-            for batch in epoch_of(rollout, self.batch_size, objective, self.normalize_advantage):
+            for batch in epoch_of(rollout, batch_size, objective, self.normalize_advantage):
                 statistics = self._learner.update(batch)
                 for name, value in statistics.items():
                     history[name].append(value)
@@ -222,7 +233,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
                     print(f"Stopped in epoch {epoch}: the KL divergence reached {statistics['approx_kl']:.2f}")
                 break
         self._learner = None  # it may hold a thread
-        self._clone(len(history["loss"]), self.batch_size or self.n_steps * self.n_envs)
+        self._clone(len(history["loss"]), batch_size or rollout.active.size)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         extractors = self.policy.pi_features_extractor, self.policy.vf_features_extractor
         observe(extractors, rollout.real(rollout.observations), self.peers)
@@ -283,7 +294,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
     def _finish(self, rollout: Rollout) -> None:
         """From a full rollout's rewards to its advantages and returns."""
         collector, explorer, rewards = self._running(), self._explorer(), rollout.rewards
-        bonus = 0.0 if self._search is None else self.novelty_bonus * self._search(rollout, collector.starts)
+        left = self._current_progress_remaining
+        bonus = 0.0 if self._search is None else self.novelty_bonus * self._search(rollout, collector.starts, left)
         if self.normalize_reward:
             rewards[:] = self._reward_scale(rewards, rollout, self._returns, self.gamma)
         collector.feed.warn_if_tiny(rewards)
@@ -293,6 +305,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         rewards[:] = earned + self.gamma * rollout.final_values
         last = collector.obs, collector.fresh_state(), self._privileged.read(self.env)
         rollout.compute_returns_and_advantage(values := explorer.values(*last), collector.starts)
+        if self.center_values:
+            values = center_values(self.policy.value_net, rollout, values, collector.starts)
         if self._credit is not None:
             rollout.advantages = self._credit(network_of(self.policy), rollout, earned, values, collector.starts)
             for name, value in zip(("gamma", "gae_lambda"), self._credit.setting(rollout), strict=True):
@@ -307,12 +321,15 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         check_settings(self)
         if self.env is not None:
             step = step_bytes(self.observation_space, self.policy_kwargs)
-            check_rollout(step, self.n_steps * self.n_envs, self.batch_size, self.sequence_length)
+            steps, batch_size = self.n_steps * self.n_envs, self.batch_size and self.batch_size * self.rollout_growth
+            check_rollout(step, steps * self.rollout_growth, batch_size, self.sequence_length)
         policy_class: Any = FOR_STOCK_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentActorCriticPolicy)):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")
         self._setup_policy(policy_class, use_sde=self.use_sde, **self.policy_kwargs)
         self._returns, self._reward_scale, self._last_lstm_states = np.zeros(self.n_envs), RewardScale(), None
+        if self.center_values and getattr(self.policy.value_net, "bias", None) is None:
+            raise ValueError("center_values needs a policy whose value_net is one layer with a bias")
         network = network_of(self.policy)
         self._credit = Credit(network) if self.adaptive_credit else None
         self._search = Search(network.observations) if self.novelty_bonus else None
@@ -371,7 +388,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         if isinstance(buffer, Rollout):
             return False
         own = "sequence_length", "normalize_reward", "adaptive_credit", "novelty_bonus", "barrier_ratio"
-        needs = [name for name in (*own, "reward_providers", "cloning") if vars(self)[name]]
+        needs = [name for name in (*own, "center_values", "reward_providers", "cloning") if vars(self)[name]]
+        needs += ["rollout_growth"] * (self.rollout_growth > 1)
         needs += ["action masks"] * (self.collector.masks is not None) + [self.framework] * (self.framework != "torch")
         if needs:
             raise ValueError(

@@ -39,7 +39,7 @@ class Rollout(RecurrentRolloutBuffer):
 
     observations: Any
     peers: Peers = ALONE  # who hold the other parts of the run's rollout
-    generator_ready = False
+    generator_ready, growth = False, 0
     hidden_states_pi, cell_states_pi = _states_view(0, 0), _states_view(0, 1)
     hidden_states_vf, cell_states_vf = _states_view(1, 0), _states_view(1, 1)
 
@@ -56,19 +56,26 @@ class Rollout(RecurrentRolloutBuffer):
         gae_lambda: float,
         latent_size: int = 0,
     ) -> None:
-        self.buffer_size, self.n_envs, self.device = buffer_size, n_envs, device
+        self.first_size, self.n_envs, self.device = buffer_size, n_envs, device
         self.gamma, self.gae_lambda = gamma, gae_lambda
         self.observation_space, self.action_space = observation_space, action_space
         self._observations, self._actions = ObservationSpec(observation_space), ActionSpec(action_space)
         self.layout, self.sequence_length = layout, sequence_length
-        # States are kept only where a piece can begin. Row 0 is a fresh episode's.
-        kept = buffer_size if sequence_length is None else -(-buffer_size // sequence_length)
-        self.states = np.zeros((1 + kept * n_envs, layout.joint_size), np.float32)
         self.obs_shape: Any = get_obs_shape(self._observations.space)
-        self.action_dim = self._actions.width
-        self.hidden_state_shape = buffer_size, layout.shape.num_layers, n_envs, layout.shape.hidden_size
-        self.latents = np.zeros((buffer_size, n_envs, latent_size), np.float32)  # as in a `Decision`, if wanted
+        self.action_dim, self._latent_size = self._actions.width, latent_size
+        self.grow(1)
         self.reset()
+
+    def grow(self, growth: int) -> None:
+        """Hold so many times `first_size` steps, from the next `reset` on."""
+        if growth == self.growth:
+            return
+        self.growth, self.buffer_size = growth, growth * self.first_size
+        # States are kept only where a piece can begin. Row 0 is a fresh episode's.
+        kept, shape = -(-self.buffer_size // (self.sequence_length or 1)), self.layout.shape
+        self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)
+        self.hidden_state_shape = self.buffer_size, shape.num_layers, self.n_envs, shape.hidden_size
+        self.latents = np.zeros((self.buffer_size, self.n_envs, self._latent_size), np.float32)  # as in a `Decision`
 
     def reset(self) -> None:
         shape = self.buffer_size, self.n_envs

@@ -9,21 +9,21 @@ FRAMEWORKS = ("torch", "tensorflow")
 
 
 def check_settings(model: Any) -> None:
-    for name in "n_steps", "n_epochs":
+    for name in "n_steps", "n_epochs", "rollout_growth":
         check_integer(name, getattr(model, name), 1)
     for name, minimum in ("batch_size", 1), ("sequence_length", 1), ("seed", 0):
         if getattr(model, name) is not None:
             check_integer(name, getattr(model, name), minimum)
     for name in "gamma", "gae_lambda":
         check_number(name, getattr(model, name), 0, 1)
-    for name in "normalize_reward", "adaptive_credit", "use_masking", "use_kernels":
+    for name in "normalize_reward", "adaptive_credit", "center_values", "use_masking", "use_kernels":
         check_flag(name, getattr(model, name))
     if model.framework not in FRAMEWORKS:
         raise ValueError(unknown_name("framework", model.framework, FRAMEWORKS))
     if model.framework != "torch" and (model.reward_providers or model.cloning):
         raise ValueError('reward_providers and cloning need framework="torch"')
-    if model.framework != "torch" and (model.adaptive_credit or model.barrier_ratio):
-        raise ValueError('adaptive_credit and barrier_ratio need framework="torch"')
+    if model.framework != "torch" and (model.adaptive_credit or model.barrier_ratio or model.center_values):
+        raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
     for name in "novelty_bonus", "barrier_ratio":
         check_number(name, getattr(model, name), 0)
     if not callable(model.ent_coef):

@@ -33,7 +33,7 @@ def test_the_horizon_comes_from_the_argument_the_time_limit_or_probes():
 
     assert horizon(Anything, memory_horizon=77) == (77, 0)
     assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 300)) == (300, 128)  # a look at its rewards
-    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 100)) == (100, 0)
+    assert horizon(lambda: gym.wrappers.TimeLimit(Anything(), 100)) == (100, 100)
     assert horizon(Anything, env_kwargs={"limit": 1500, "end_chance": 0}) == (1024, 1024)  # it pays often
     assert horizon("MemoryCue-v0", env_kwargs={"length": 1500}) == (1500, 1500)
     assert horizon(Gates, env_kwargs={"length": 6})[0] == 6

@@ -254,6 +254,8 @@ class PPO(_Algorithm):
     adaptive_credit: bool | None = None
     novelty_bonus: Amount | None = None
     barrier_ratio: Amount | None = None
+    rollout_growth: Positive | None = None
+    center_values: bool | None = None
     framework: Annotated[str, one_of("torch", "tensorflow")] | None = None
     policy_kwargs: PPOPolicy | None = None
 

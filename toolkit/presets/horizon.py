@@ -27,6 +27,7 @@ class Horizon(NamedTuple):
     probe_steps: int = 0
     ends_early: bool = False  # a random episode was shorter
     has_paid: bool = False
+    is_cut: bool = False  # rewards are frequent, and only a time limit ends the episodes
 
     @property
     def is_sparse(self) -> bool:
@@ -54,11 +55,11 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_reward
     sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0
     lengths: list[int] = []
     # The first episodes to end among many envs are the shortest, so a few rows are picked beforehand and waited for.
-    awaited, rounds = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0
+    awaited, rounds, has_ended = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0, False
 
     def is_enough() -> bool:
         if limit:
-            return steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
+            return rounds >= limit if limit <= SHORT_HORIZON else steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
         if lengths:
             return (len(lengths) >= PROBE_EPISODES and not awaited.any()) or rounds >= PROBE_STEPS
         return rounds >= LONGEST_BUSY_HORIZON and (steps >= MOST_PROBE_STEPS or paid > BUSY_SHARE * steps)
@@ -70,10 +71,13 @@ def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_reward
         outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
         sight, dones = outcome.following, outcome.dones
         paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
+        has_ended |= bool((dones & ~outcome.truncated).any())
         lengths += running[dones].tolist()
         running[dones], awaited[dones], rounds = 0, False, rounds + 1
     longest = limit or max([*lengths, *running.tolist()])
     source = "limit" if limit else "probe" if lengths else "endless"
     if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:
         return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps, min(lengths, default=longest) < longest)
-    return Horizon(ENDLESS_HORIZON if source == "endless" else longest, source, False, steps, has_paid=paid > 0)
+    is_cut = paid > BUSY_SHARE * steps and bool(lengths) and not has_ended
+    longest = ENDLESS_HORIZON if source == "endless" else longest
+    return Horizon(longest, source, False, steps, has_paid=paid > 0, is_cut=is_cut)

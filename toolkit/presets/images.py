@@ -38,9 +38,13 @@ def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[
 
 def bound_memory(settings: dict[str, Any], overrides: dict[str, Any], venv: VecEnv, n_envs: int, algo: str) -> None:
     """Lower the sizes that the user has not set, so that the length of an episode does not decide the memory."""
+    step, window = step_bytes(venv.observation_space, settings["policy_kwargs"]), settings.get("sequence_length")
+    if "rollout_growth" in settings.keys() - overrides.keys():
+        sizes = step.stored * settings["n_steps"] * n_envs, step.trained * settings["batch_size"]
+        room = min(limit // max(size, 1) for limit, size in zip((ROLLOUT_BYTES, MINIBATCH_BYTES), sizes, strict=True))
+        settings["rollout_growth"] = max(1, min(settings["rollout_growth"], room))
     if not _images(venv):
         return
-    step, window = step_bytes(venv.observation_space, settings["policy_kwargs"]), settings.get("sequence_length")
     batch = max(FEWEST_STEPS, MINIBATCH_BYTES // (step.trained * (SAC_COPIES if algo == "sac" else 1)))
     limits = {"batch_size": batch, "sequence_length": batch}
     if type(overrides.get("sequence_length")) is int:  # it still has to fit

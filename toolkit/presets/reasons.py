@@ -13,8 +13,10 @@ _SOURCES = {
 _FEATURES = {
     "previous_action": "the memory sees what the agent did",
     "adaptive_credit": "the run picks the actor's discount and lambda from its data",
-    "novelty_bonus": "unfamiliar observations are rewarded until the task's reward starts to vary",
+    "novelty_bonus": "unfamiliar observations are rewarded while episodes pass with no sign of the task's reward",
     "barrier_ratio": "no choice of action dies out early",
+    "center_values": "the critic's offset is corrected after each rollout",
+    "rollout_growth": "rollouts and minibatches grow as the run goes on, so that faint signals show through the noise",
 }
 
 
@@ -38,4 +40,5 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
     if "core" in flat:
         why = "; a linear core stores and a GRU computes" if flat["core"] == "dual" else ""
         lines.append(f"Memory: {listed('core', 'memory_size')}{why}.")
-    return lines + [f"{listed(name)}: {why}." for name, why in _FEATURES.items() if flat.get(name)]
+    is_on = flat | {"rollout_growth": flat.get("rollout_growth", 1) != 1}
+    return lines + [f"{listed(name)}: {why}." for name, why in _FEATURES.items() if is_on.get(name)]

@@ -25,7 +25,7 @@ from recall_rl.presets.horizon import SHORT_HORIZON, Horizon
 
 SHORTEST_ROLLOUT = 32
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
-ROLLOUT, LARGEST_ROLLOUT = 2048, 8192
+ROLLOUT, LARGEST_ROLLOUT, GROWN_ROLLOUT = 2048, 8192, 20_000
 WINDOW, LONGEST_BUSY_SPAN = 64, 256  # for long episodes with frequent rewards
 WIDEST_OTHER_CORE = 64
 EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
@@ -90,8 +90,11 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
         window = min(window, n_steps)
     rollout = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1) * n_envs
     settings.setdefault("batch_size", max(1, min(rollout // 8, 256 if rollout <= 2 * ROLLOUT else 1024)))
+    if "rollout_growth" in settings.keys() - overrides.keys():
+        settings["rollout_growth"] = max(1, min(settings["rollout_growth"], GROWN_ROLLOUT // rollout))
     reach = span if span == horizon.steps else 100 if horizon.steps <= LONGEST_BUSY_SPAN else 200
-    settings.setdefault("gamma", max(0.99, 1 - 1 / reach))
+    # What lies beyond a time limit is never seen, so a critic that looks much further only adds its own guesses.
+    settings.setdefault("gamma", max(0.95 if horizon.is_cut else 0.99, 1 - 1 / reach))
     return _fit_window(settings, overrides, window)
 
 
@@ -139,6 +142,8 @@ def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizo
     unwanted = {
         "adaptive_credit": not is_known or "gae_lambda" in overrides,
         "barrier_ratio": not is_torch or "ent_coef" in overrides,
+        "center_values": not is_known,
+        "rollout_growth": "n_steps" in overrides or "batch_size" in overrides,
         "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
     }
     if own.get("core") in ("dual", "linear"):

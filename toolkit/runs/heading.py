@@ -6,6 +6,7 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
+from recall_rl.agents.ppo.growth import count_rollouts
 from recall_rl.config.layers import Config
 from recall_rl.runs.folder import RunFolder
 
@@ -29,7 +30,7 @@ def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
 def count_updates(model: Any, steps: int) -> int | None:
     """PPO's rollouts or SAC's gradient steps within `steps`. None if that depends on the episodes."""
     if not isinstance(model, OffPolicyAlgorithm):
-        return math.ceil(steps / (model.n_steps * model.n_envs * model.peers.count))
+        return count_rollouts(steps, model.n_steps * model.n_envs * model.peers.count, model.rollout_growth)
     frequency, unit = model.train_freq  # type: ignore[misc]
     if unit != TrainFrequencyUnit.STEP:
         return None
@@ -40,6 +41,7 @@ def count_updates(model: Any, steps: int) -> int | None:
 
 def _rollout(model: Any) -> str:
     if not isinstance(model, OffPolicyAlgorithm):
-        return f"{model.n_envs * model.peers.count} x {model.n_steps:,} steps"
+        grown = f" to {model.n_steps * model.rollout_growth:,}" * (model.rollout_growth > 1)
+        return f"{model.n_envs * model.peers.count} x {model.n_steps:,}{grown} steps"
     frequency, unit = model.train_freq  # type: ignore[misc]
     return f"{model.n_envs} x {frequency:,} {TrainFrequencyUnit(unit).value}{'s' * (frequency > 1)}"

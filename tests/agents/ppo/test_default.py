@@ -4,8 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
+from recall_rl.agents.ppo.growth import count_rollouts
 from recall_rl.builder import plan
 from tests.tasks import Gates
 
@@ -77,7 +79,7 @@ def test_a_resumed_run_is_the_same_run(tmp_path):
     model.learn(600, reset_num_timesteps=False)
     again = recall_rl.load(tmp_path / "model.zip", plan("recall/Lock-v0", n_envs=4).env)
     again.learn(600, reset_num_timesteps=False)
-    assert model.get_modules()["Module:Search"].share > 0
+    assert model.get_modules()["Module:Search"].share(1) > 0
     for name in "Policy", "Module:Credit", "Module:Search":
         torch.testing.assert_close(*(one.get_modules()[name].state_dict() for one in (model, again)), rtol=0, atol=0)
 
@@ -85,7 +87,7 @@ def test_a_resumed_run_is_the_same_run(tmp_path):
 def test_the_constructor_has_none_of_it():
     model = recall_rl.RecurrentPPO("MemoryPolicy", gym.make("CartPole-v1"))
     assert (model.adaptive_credit, model.novelty_bonus, model.barrier_ratio) == (False, 0, 0)
-    assert not model.policy.previous_action
+    assert (model.rollout_growth, model.center_values, model.policy.previous_action) == (1, False, False)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,7 @@ def test_the_constructor_has_none_of_it():
         ({"gae_lambda": 0.8}, "adaptive_credit"),
         ({"ent_coef": 0.1}, "barrier_ratio"),
         ({"reward_providers": [recall_rl.RND()]}, "novelty_bonus"),
+        ({"n_steps": 64}, "rollout_growth"),
         ({"core": "none"}, "previous_action"),
         ({"policy_kwargs": {"enable_critic_lstm": False}}, "shared_lstm"),
     ],
@@ -110,3 +113,97 @@ def test_make_says_what_it_chose_and_why(capsys):
     for words in "the default", "500 steps, from the env's time limit", "gamma=0.9 (yours)", "rewards frequent":
         assert words in said
     assert "the preset for Memory1D-v0" in plan("Memory1D-v0").reasons[0]
+
+
+class Corridor(gym.Env):
+    """Ten steps that show a count. Each pays `usual`, and the last one `last`."""
+
+    observation_space, action_space = gym.spaces.Box(0, 10, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, usual, last, is_cut=False):
+        self.usual, self.last, self.is_cut = usual, last, is_cut
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        ends = self.time == 10
+        reward = self.last if ends else self.usual
+        return np.float32([self.time]), reward, ends and not self.is_cut, ends and self.is_cut, {}
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "returns"), [(0, 1, True), (-1, -1, True), (0, -1, False), (1, 1, False)], ids=str
+)
+def test_the_bonus_returns_when_good_news_stop_but_not_when_bad_news_do(usual, last, returns):
+    model = recall_rl.make(lambda: Corridor(usual, last), n_envs=8, n_steps=200, n_epochs=1, **SMALL).learn(1)
+    search = model.get_modules()["Module:Search"]
+    assert search.share(1) == 0
+    for env in model.env.envs:
+        env.unwrapped.last, env.unwrapped.is_cut = usual, True
+    model.learn(1)
+    assert (search.share(1) > 0.9, search.share(0)) == (returns, 0)
+
+
+def test_going_back_earns_less_than_going_on():
+    model = recall_rl.make(lambda: Corridor(0, 0), n_envs=2, n_steps=10, **SMALL)
+    rollout = model.rollout_buffer
+    # The first env goes there and back.
+    rollout.observations[:, :, 0] = np.transpose([[0, 1, 0, 1, 0, 2, 3, 4, 2, 3], [0, 1, 2, 3, 4, 2, 3, 4, 1, 4]])
+    bonus = model.get_modules()["Module:Search"](rollout, np.zeros(2, bool), 1.0)
+    assert (bonus[1:4, 0] < 0).all()
+    assert (bonus[1:4, 1] > 0).all()
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+@pytest.mark.parametrize("centers", [True, False])
+def test_centered_values_leave_no_mean_advantage(centers, is_cut):
+    options = {"learning_rate": 0.0, "adaptive_credit": False, "novelty_bonus": 0.0, "gamma": 0.9, "n_steps": 25}
+    options["policy_kwargs"] = {"normalize_observations": False}
+    model = recall_rl.make(lambda: Corridor(1, 1, is_cut), center_values=centers, **options, **SMALL).learn(1)
+    rollout = model.rollout_buffer
+    assert (abs(rollout.advantages.mean()) < 1e-4) == centers
+    first = torch.zeros(1, 1), (torch.zeros(model.policy.lstm_hidden_state_shape),) * 2, torch.ones(1)
+    assert model.policy.predict_values(*first).item() == pytest.approx(rollout.values[0, 0], abs=1e-4)
+
+
+def test_a_short_time_limit_shortens_the_discount_and_a_real_ending_does_not():
+    cut, ended, sparse = (lambda args=args: Corridor(*args) for args in [(1, 1, True), (1, 1), (0, 0, True)])
+    assert [plan(env).settings["gamma"] for env in (cut, ended, sparse)] == [0.95, 0.99, 0.99]
+    assert plan("Pendulum-v1", env_kwargs={"max_episode_steps": 50}).settings["gamma"] == 0.98
+
+
+class Sizes(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        self.sizes.append(len(self.model.rollout_buffer.rewards))
+
+
+def growing(**options):
+    return recall_rl.make("recall/Lock-v0", n_envs=2, n_steps=4, batch_size=4, n_epochs=1, **options, **SMALL)
+
+
+def test_rollouts_and_minibatches_double_and_the_run_still_ends_on_time():
+    model = growing(rollout_growth=3).learn(8 * 311, watch := Sizes())
+    assert watch.sizes == [4] * 100 + [8] * 100 + [12] * 3 + [8]
+    assert (model.num_timesteps, count_rollouts(8 * 311, 8, 3)) == (8 * 311, len(watch.sizes))
+    steps = {int(state["step"]) for state in model.policy.optimizer.state.values()}
+    assert steps == {2 * len(watch.sizes)}
+
+
+def test_a_run_that_has_grown_resumes_exactly(tmp_path):
+    model = growing(rollout_growth=2, learning_rate=1e-3).learn(848)
+    model.save(tmp_path / "model.zip")
+    model.learn(64, reset_num_timesteps=False)
+    again = recall_rl.load(tmp_path / "model.zip", plan("recall/Lock-v0", n_envs=2).env)
+    again.learn(64, watch := Sizes(), reset_num_timesteps=False)
+    assert watch.sizes == [8] * 4
+    torch.testing.assert_close(model.policy.state_dict(), again.policy.state_dict(), rtol=0, atol=0)
