@@ -1,7 +1,7 @@
 """`make`'s default on tasks whose id it is not told. Each run adds a row to results/default.csv as it ends, and a run
 that is there already is skipped, so stop it at any time.
 
-python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 0 1 2]
+python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 11 12 13]
 python benchmarks/default.py report    # the tables and the plot in docs/results/default.md
 
 All of it takes many hours of one core, and needs: pip install ".[benchmarks]"
@@ -14,7 +14,6 @@ import time
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-import numpy as np
 import stable_baselines3
 from default_report import FIELDS, RUNS, read_runs, write_report
 from default_tasks import ABLATED, CONTROL, FOR_SAC, LEARNERS, OWN, PUBLISHED, STACKED_SAC, build
@@ -25,7 +24,7 @@ import recall_rl
 from recall_rl.builder import plan
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
-EPISODES = {"KeyDoor": 2000}  # its returns are noisy; the rest have 100
+SEEDS = 11, 12, 13  # for reports; tuning uses seeds from 100 up
 # Tasks, learners and steps.
 PARTS = {
     "suite": (OWN, ["default"], 500_000),
@@ -42,8 +41,15 @@ def envs(task, count, seed, frames=1):
     return venv if frames == 1 else VecFrameStack(venv, frames)
 
 
+def episodes_for(task):
+    """More where returns are noisy beside the margin, and episodes cheap."""
+    if task == "KeyDoor":
+        return 2000
+    return 500 if task.startswith(("Battleship", "HigherLower", "MineSweeper", "Multiarmed", "Noisy")) else 100
+
+
 def measure(task, learner, steps, seed):
-    """The final model's mean return on fresh episodes, that of the last training episodes, and training's CPU time."""
+    """The final model's mean return with deterministic and with sampled actions, and training's CPU time."""
     start, frames = time.process_time(), 4 if learner == STACKED_SAC else 1
     if learner == STACKED_SAC:
         model = stable_baselines3.SAC("MlpPolicy", envs(task, 1, seed, frames), seed=seed).learn(steps)
@@ -54,12 +60,15 @@ def measure(task, learner, steps, seed):
         model = chosen.build()
         rollout = model.n_envs * (model.n_steps if learner != "SAC" else model.train_freq.frequency)
         model.learn((steps - chosen.probe_steps) // rollout * rollout)  # never beyond the budget
-    seconds, sampled = time.process_time() - start, np.mean([one["r"] for one in model.ep_info_buffer] or np.nan)
-    score = recall_rl.evaluate(model, envs(task, 50, 1_000_000, frames), EPISODES.get(task, 100))[0]
-    return f"{score:.3f}", f"{sampled:.3f}", f"{seconds:.0f}"
+    seconds, episodes = time.process_time() - start, episodes_for(task)
+    scores = (
+        recall_rl.evaluate(model, envs(task, 50, 1_000_000, frames), episodes, deterministic=is_deterministic)[0]
+        for is_deterministic in (True, False)
+    )
+    return *(f"{score:.3f}" for score in scores), f"{seconds:.0f}"
 
 
-def run(part, tasks=None, steps=None, seeds=(0,), learners=None):
+def run(part, tasks=None, steps=None, seeds=SEEDS[:1], learners=None):
     for seed in seeds:
         for task in tasks or PARTS[part][0]:
             for learner in learners or PARTS[part][1]:
@@ -80,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+")
     parser.add_argument("--learners", nargs="+", choices=[*LEARNERS, STACKED_SAC])
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS[:1])
     options = vars(parser.parse_args())
     for name in options.pop("parts"):
         write_report() if name == "report" else run(name, **options)

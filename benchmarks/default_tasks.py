@@ -26,6 +26,8 @@ LEARNERS = {
     "no adaptive credit": {"adaptive_credit": False},
     "no novelty bonus": {"novelty_bonus": 0.0},
     "no barrier": {"barrier_ratio": 0.0},
+    "no rollout growth": {"rollout_growth": 1},
+    "no centred values": {"center_values": False},
     "SAC": {"algo": "sac"},
 }
 STACKED_SAC = "SB3's SAC, 4 frames"

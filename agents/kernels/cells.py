@@ -6,7 +6,8 @@ Forward leaves there what backward needs, and backward replaces that with the pr
 
 from recall_rl.agents.kernels.compile import routine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.vectors import flush, load, sigmoid, store, tanh
+from recall_rl.agents.kernels.squash import sigmoid, tanh
+from recall_rl.agents.kernels.vectors import flush, load, store
 
 LSTM, GRU, RNN = range(3)
 
@@ -15,29 +16,36 @@ LSTM, GRU, RNN = range(3)
 def cell_forward(
     kind: int, size: int, gates: int, recurrent: int, h_before: int, c_before: int, h: int, c: int
 ) -> None:
+    candidates = gates + 2 * size
+    if kind == LSTM:
+        sigmoid(gates, 2 * size, gates)
+        tanh(candidates, size, candidates)
+        sigmoid(gates + 3 * size, size, gates + 3 * size)
+        for j in range(0, size, LANES):
+            n = size - j
+            write, keep = load(gates + j, n), load(gates + size + j, n)
+            store(c + j, flush(keep * load(c_before + j, n) + write * load(candidates + j, n)), n)
+        tanh(c, size, h)
+    elif kind == GRU:
+        for j in range(0, 2 * size, LANES):
+            n = 2 * size - j
+            store(gates + j, load(gates + j, n) + load(recurrent + j, n), n)
+        sigmoid(gates, 2 * size, gates)
+        for j in range(0, size, LANES):
+            n = size - j
+            store(candidates + j, load(candidates + j, n) + load(gates + j, n) * load(recurrent + 2 * size + j, n), n)
+        tanh(candidates, size, candidates)
+    else:
+        tanh(gates, size, gates)
     for j in range(0, size, LANES):
-        n, at = size - j, gates + j
+        n = size - j
         if kind == LSTM:
-            write, keep = sigmoid(load(at, n)), sigmoid(load(at + size, n))
-            candidate, show = tanh(load(at + 2 * size, n)), sigmoid(load(at + 3 * size, n))
-            cell = flush(keep * load(c_before + j, n) + write * candidate)
-            store(at, write, n)
-            store(at + size, keep, n)
-            store(at + 2 * size, candidate, n)
-            store(at + 3 * size, show, n)
-            store(c + j, cell, n)
-            output = show * tanh(cell)
+            output = load(gates + 3 * size + j, n) * load(h + j, n)
         elif kind == GRU:
-            reset = sigmoid(load(at, n) + load(recurrent + j, n))
-            keep = sigmoid(load(at + size, n) + load(recurrent + size + j, n))
-            candidate = tanh(load(at + 2 * size, n) + reset * load(recurrent + 2 * size + j, n))
-            store(at, reset, n)
-            store(at + size, keep, n)
-            store(at + 2 * size, candidate, n)
-            output = candidate + keep * (load(h_before + j, n) - candidate)
+            candidate = load(candidates + j, n)
+            output = candidate + load(gates + size + j, n) * (load(h_before + j, n) - candidate)
         else:
-            output = tanh(load(at, n))
-            store(at, output, n)
+            output = load(gates + j, n)
         store(h + j, flush(output), n)
 
 
@@ -47,13 +55,15 @@ def cell_backward(
     d_c: int,
 ) -> None:  # fmt: skip
     """`d_h` and `d_c` come from the next step and leave for the previous one, less what flows through the weights."""
+    if kind == LSTM:
+        tanh(c, size, c)  # the next step has had its use of it
     for j in range(0, size, LANES):
         n, at = size - j, gates + j
         d = flush(load(d_output + j, n) + load(d_h + j, n))
         if kind == LSTM:
             write, keep = load(at, n), load(at + size, n)
             candidate, show = load(at + 2 * size, n), load(at + 3 * size, n)
-            squashed = tanh(load(c + j, n))
+            squashed = load(c + j, n)
             d_cell = flush(load(d_c + j, n) + d * show * (1 - squashed * squashed))
             store(at, d_cell * candidate * write * (1 - write), n)
             store(at + size, d_cell * load(c_before + j, n) * keep * (1 - keep), n)

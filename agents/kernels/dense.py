@@ -18,7 +18,8 @@ from recall_rl.agents.kernels.matmul import (
 )
 from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.vectors import address, load, relu, store, tanh, where_positive
+from recall_rl.agents.kernels.squash import tanh
+from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive
 
 IDENTITY, TANH, RELU = range(3)
 MANY_ROWS = 16  # from here on, packing the weights pays even for one step
@@ -99,9 +100,10 @@ def apply_layer(
         pack_transposed(weight, columns, depth, panels)
         multiply_at(rows, columns, depth, x, x_row, np.int64(1), panels, bias, np.int64(0), y, np.bool_(False))
     size = rows * columns
-    for j in range(0, size if activation != IDENTITY else 0, LANES):
-        value = load(y + j, size - j)
-        store(y + j, tanh(value) if activation == TANH else relu(value), size - j)
+    if activation == TANH:
+        tanh(y, size, y)
+    for j in range(0, size if activation == RELU else 0, LANES):
+        store(y + j, relu(load(y + j, size - j)), size - j)
 
 
 # One kernel a pass: each call hands the GIL back and forth, which stalls the other thread.

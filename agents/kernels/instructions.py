@@ -6,6 +6,7 @@ An address is an integer that counts float32 values, not bytes.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -21,8 +22,8 @@ FLOAT, INDEX, INTEGER = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 VECTOR, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INTEGER, LANES)
 
 
-def constant(value: float) -> Any:
-    return VECTOR([FLOAT(value)] * LANES)
+def constant(value: float, kind: Any = VECTOR) -> Any:
+    return kind([kind.element(value)] * kind.count)
 
 
 class Instructions:
@@ -34,7 +35,7 @@ class Instructions:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self.call(f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+        return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
     def offset(self, address: Any, count: Any, stride: Any) -> Any:
         count, stride = (INDEX(value) if isinstance(value, int) else value for value in (count, stride))
@@ -85,28 +86,33 @@ class Instructions:
 
     def replace(self, value: Any, comparison: str, limit: float) -> Any:
         """`limit` in the lanes where `value <comparison> limit` holds. NaN stays NaN."""
-        return self.builder.select(
-            self.builder.fcmp_ordered(comparison, value, constant(limit)), constant(limit), value
-        )
+        limits = constant(limit, value.type)
+        return self.builder.select(self.builder.fcmp_ordered(comparison, value, limits), limits, value)
 
-    def expm1(self, x: Any) -> Any:
+    def tanh(self, x: Any) -> Any:
+        grown = self._expm1(self.builder.fadd(x, x))
+        return self.builder.fdiv(grown, self.builder.fadd(grown, constant(2, x.type)))
+
+    def sigmoid(self, x: Any) -> Any:
+        shrunk = self._expm1(self.builder.fneg(x))
+        return self.builder.fdiv(constant(1, x.type), self.builder.fadd(shrunk, constant(2, x.type)))
+
+    def _expm1(self, x: Any) -> Any:
         """exp(x) - 1 to float32 rounding, with x held to ±60."""
-        builder = self.builder
+        builder, number, integers = self.builder, partial(constant, kind=x.type), ir.VectorType(INTEGER, x.type.count)
         x = self.replace(self.replace(x, ">", 60), "<", -60)
         # x = k ln 2 + r. Adding 1.5 × 2^23 rounds k to an integer and leaves it, with the exponent's bias of 127,
         # in the lowest bits, from where a shift makes 2^k.
-        rounder = constant(1.5 * 2**23 + 127)
-        rounded = self.multiply_add(x, constant(1 / math.log(2)), rounder)
+        rounder = number(1.5 * 2**23 + 127)
+        rounded = self.multiply_add(x, number(1 / math.log(2)), rounder)
         k = builder.fsub(rounded, rounder)
-        power = builder.bitcast(
-            builder.shl(builder.bitcast(rounded, INTEGERS), INTEGERS([INTEGER(23)] * LANES)), VECTOR
-        )
+        power = builder.bitcast(builder.shl(builder.bitcast(rounded, integers), constant(23, integers)), x.type)
         coarse = round(math.log(2) * 2**12) / 2**12  # times k, this is exact
-        r = self.multiply_add(k, constant(coarse - math.log(2)), self.multiply_add(k, constant(-coarse), x))
-        series = constant(1 / math.factorial(7))
+        r = self.multiply_add(k, number(coarse - math.log(2)), self.multiply_add(k, number(-coarse), x))
+        series = number(1 / math.factorial(7))
         for order in range(6, 0, -1):
-            series = self.multiply_add(series, r, constant(1 / math.factorial(order)))
-        return self.multiply_add(builder.fmul(series, r), power, builder.fsub(power, constant(1)))
+            series = self.multiply_add(series, r, number(1 / math.factorial(order)))
+        return self.multiply_add(builder.fmul(series, r), power, builder.fsub(power, number(1)))
 
     def _first(self, count: Any) -> Any:
         lanes = INTEGERS([INTEGER(lane) for lane in range(LANES)])

@@ -8,7 +8,8 @@ from recall_rl.agents.kernels.dense import Affine
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.obstacles import Obstacle, check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.vectors import address, flush, load, sigmoid, store, tanh
+from recall_rl.agents.kernels.squash import sigmoid, tanh
+from recall_rl.agents.kernels.vectors import address, flush, load, store
 
 
 class Averages:
@@ -53,21 +54,20 @@ class Averages:
 def advance(size: int, constants: int, projections: int, before: int, after: int, y: int) -> None:
     """One row. It replaces the projections with what backward needs: each unit's way to its target, and the gate."""
     pairs = (size + 1) // 2
+    sigmoid(projections + 2 * pairs, pairs, projections + 2 * pairs)
     for j in range(0, pairs, LANES):
         n, at = pairs - j, projections + j
         cos, sin, gain = load(constants + j, n), load(constants + pairs + j, n), load(constants + 2 * pairs + j, n)
         first, second = load(before + j, n), load(before + pairs + j, n)
         first, second = cos * first - sin * second, cos * second + sin * first
         first_way, second_way = gain * load(at, n) - first, gain * load(at + pairs, n) - second
-        write = sigmoid(load(at + 2 * pairs, n))
+        write = load(at + 2 * pairs, n)
         first, second = flush(first + write * first_way), flush(second + write * second_way)
         store(at, first_way, n)
         store(at + pairs, second_way, n)
-        store(at + 2 * pairs, write, n)
         store(after + j, first, n)
         store(after + pairs + j, second, n)
-        store(y + j, tanh(first), n)
-        store(y + pairs + j, tanh(second), size - pairs - j)  # an odd size hides the last unit
+    tanh(after, size, y)  # an odd size hides the last unit
 
 
 @kernel

@@ -114,17 +114,6 @@ def sqrt(emit: Instructions, x: Any) -> Any:
 
 
 @instruction(vector, vector)
-def tanh(emit: Instructions, x: Any) -> Any:
-    grown = emit.expm1(emit.builder.fadd(x, x))
-    return emit.builder.fdiv(grown, emit.builder.fadd(grown, constant(2)))
-
-
-@instruction(vector, vector)
-def sigmoid(emit: Instructions, x: Any) -> Any:
-    return emit.builder.fdiv(constant(1), emit.builder.fadd(emit.expm1(emit.builder.fneg(x)), constant(2)))
-
-
-@instruction(vector, vector)
 def relu(emit: Instructions, x: Any) -> Any:
     return emit.replace(x, "<", 0)
 
