@@ -12,8 +12,8 @@ def growth_at(done: int, total: int, first_size: int, most: int) -> int:
 
     It doubles up to `most`, and a run ends no later than it would without growing.
     """
-    doubled = 1 << (1 + done // (ROLLOUTS_PER_SIZE * first_size)).bit_length() - 1
-    return max(1, min(doubled, most, -(-(total - done) // first_size)))
+    doubled = 1 << int(1 + done // (ROLLOUTS_PER_SIZE * first_size)).bit_length() - 1
+    return int(max(1, min(doubled, most, -(-(total - done) // first_size))))  # `learn` takes a total such as 1e6
 
 
 def count_rollouts(total: int, first_size: int, most: int) -> int:

@@ -199,6 +199,15 @@ def test_rollouts_and_minibatches_double_and_the_run_still_ends_on_time():
     assert steps == {2 * len(watch.sizes)}
 
 
+@pytest.mark.parametrize("total", [8 * 303.0, np.int64(8 * 303)])
+def test_a_total_that_is_no_int_still_ends_on_time(total):
+    assert growing(rollout_growth=4).learn(total).num_timesteps == total
+
+
+def test_sizes_may_be_numpy_integers():
+    assert recall_rl.make("recall/Lock-v0", n_envs=2, n_steps=np.int64(16), **SMALL).learn(1).num_timesteps == 32
+
+
 def test_a_run_that_has_grown_resumes_exactly(tmp_path):
     model = growing(rollout_growth=2, learning_rate=1e-3).learn(848)
     model.save(tmp_path / "model.zip")
