@@ -41,8 +41,8 @@ def evaluate(
     It passes on action masks. A model trained under VecNormalize uses its own statistics, unless `env` has some.
     """
     check_integer("n_eval_episodes", n_eval_episodes, 1)
-    venv = _MaskTracker(vectorize(env))
-    player: Any = _Player(model, venv)
+    venv = MaskTracker(vectorize(env))
+    player: Any = ModelPlayer(model, venv)
 
     def on_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
         row, pending = variables["i"], pending_rows(venv)
@@ -63,7 +63,7 @@ class EvalCallback(callbacks.EvalCallback):
     """SB3's, with its arguments. It passes on masks, and `eval_env` need not be wrapped as the training env is."""
 
     def __init__(self, eval_env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv, *args: Any, **kwargs: Any) -> None:
-        self._tracker = _MaskTracker(vectorize(eval_env))
+        self._tracker = MaskTracker(vectorize(eval_env))
         super().__init__(self._tracker, *args, **kwargs)
         check_integer("n_eval_episodes", self.n_eval_episodes, 1)
 
@@ -76,7 +76,7 @@ class EvalCallback(callbacks.EvalCallback):
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
         model = self.model
-        self.model = _Player(model, self._tracker, follows_training=True)  # type: ignore[assignment]
+        self.model = ModelPlayer(model, self._tracker, follows_training=True)  # type: ignore[assignment]
         try:
             return super()._on_step()
         finally:
@@ -93,7 +93,7 @@ def memory_held(agent: Agent, venv: VecEnv) -> Iterator[None]:
         agent.load_state_dict({"memory": np.where(pending[:, None], before, agent.state_dict()["memory"])})
 
 
-class _MaskTracker(VecEnvWrapper):
+class MaskTracker(VecEnvWrapper):
     masks: np.ndarray | None = None
     was_idle: np.ndarray  # [n] bool: the rows that spent the latest step on a reset, and now start an episode
 
@@ -113,20 +113,20 @@ class _MaskTracker(VecEnvWrapper):
         return obs, rewards, dones, infos
 
 
-class _Player:
+class ModelPlayer:
     """Stands in for the model before SB3's evaluation loop."""
 
-    def __init__(self, model: Any, venv: _MaskTracker, follows_training: bool = False) -> None:
+    def __init__(self, model: Any, venv: MaskTracker, follows_training: bool = False) -> None:
         if not isinstance(model, Agent) and not hasattr(model, "predict"):
             raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
-        self._model, self._venv, self._normalizer = model, venv, None
+        self._model, self._venv, self.normalizer = model, venv, None
         if isinstance(model, BaseAlgorithm):
-            self._normalizer = normalizer_of(model)
+            self.normalizer = normalizer_of(model)
         # The env's own VecNormalize is bypassed where the model has the statistics that count.
         self._bypassed = unwrap_vec_normalize(venv)
-        prefers_model = self._normalizer and self._bypassed and (follows_training or is_unused(self._bypassed))
+        prefers_model = self.normalizer and self._bypassed and (follows_training or is_unused(self._bypassed))
         if self._bypassed and not (isinstance(model, Agent) or prefers_model):
-            self._bypassed = self._normalizer = None
+            self._bypassed = self.normalizer = None
         self._takes_masks = isinstance(model, Agent) or "action_masks" in inspect.signature(model.predict).parameters
 
     def predict(self, obs: Any, state: Any, episode_start: np.ndarray, deterministic: bool) -> tuple[Any, Any]:
@@ -140,8 +140,8 @@ class _Player:
             self._model.reset(None if state is None else episode_start)
             with memory_held(self._model, self._venv):
                 return self._model.act(obs, masks, deterministic), ()
-        if self._normalizer is not None:
-            obs = self._normalizer(obs)
+        if self.normalizer is not None:
+            obs = self.normalizer(obs)
         options = {} if masks is None else {"action_masks": masks}
         actions, after = self._model.predict(
             obs, state=state, episode_start=episode_start, deterministic=deterministic, **options

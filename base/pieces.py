@@ -17,9 +17,9 @@ class Pieces:
         self.steps = np.repeat(np.arange(self.longest), self.sizes)  # each row's step within its piece
         self.owners = np.arange(len(self.steps)) - (self.sizes.cumsum() - self.sizes)[self.steps]  # and its piece
 
-    def indices(self, firsts: np.ndarray, stride: int = 1) -> np.ndarray:
+    def indices(self, firsts: np.ndarray) -> np.ndarray:
         """Where each row lies in an array in which the caller's pieces begin at `firsts`."""
-        return firsts[self.order][self.owners] + self.steps * stride
+        return firsts[self.order][self.owners] + self.steps
 
     def previous_rows(self) -> np.ndarray:
         """For each row after the first `count`, the row one step earlier."""

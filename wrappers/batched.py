@@ -10,10 +10,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.spaces.actions import MASK_KEYS
 
 Info: TypeAlias = dict[str, Any]
-# Where an info holds the action mask.
-MASK_KEYS = "action_mask", "action_masks"
 
 
 class BatchStep(NamedTuple):

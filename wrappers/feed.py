@@ -46,8 +46,8 @@ class Outcome(NamedTuple):
 class Feed:
     """It hands out no array that the env will overwrite. `squashed` is as for `ActionSpec`."""
 
-    def __init__(self, venv: VecEnv, squashed: bool = False, use_masking: bool = True) -> None:
-        self.venv, self.use_masking, self._normalizer = venv, use_masking, unwrap_vec_normalize(venv)
+    def __init__(self, venv: VecEnv, squashed: bool = False) -> None:
+        self.venv, self.use_masking, self._normalizer = venv, True, unwrap_vec_normalize(venv)
         self.actions, self._spec = ActionSpec(venv.action_space, squashed), ObservationSpec(venv.observation_space)
         self._raw_spec = self._normalizer and ObservationSpec(self._normalizer.venv.observation_space)
         self._reader: MaskReader | None = None

@@ -13,9 +13,9 @@ from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, Reco
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arrays import unnamed
-from recall_rl.base.spaces.actions import actions_by_part
+from recall_rl.base.spaces.actions import MASK_KEYS, actions_by_part
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.wrappers.batched import MASK_KEYS, BatchStep, Info, LazyInfos, step_infos
+from recall_rl.wrappers.batched import BatchStep, Info, LazyInfos, step_infos
 from recall_rl.wrappers.conversion import converted, converted_rows
 from recall_rl.wrappers.vector_attributes import VectorAttributes, vector_layers
 from recall_rl.wrappers.vector_infos import copied, has, row_of, rows_with, value_in

@@ -14,7 +14,7 @@ class KernelRunner:
 
     def __init__(self, network: Network) -> None:
         self.network, self.observations, self.actions = network, network.observations, network.actions
-        self.state_size, self.previous_action_size = network.layout.size, network.layout.action_size
+        self.state_size = network.layout.size
         self.actor, self._steps = KernelActor(network), dict[tuple[int, ...], _Step]()
         self._encodes_twice = False
         if isinstance(network, PPONetwork):

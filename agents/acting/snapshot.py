@@ -20,7 +20,7 @@ from recall_rl.base.spaces.observations import ObservationSpec
 class StockRunner:
     """The `Policy` protocol over the `predict` of a stock policy that has no memory."""
 
-    state_size = previous_action_size = 0
+    state_size = 0
 
     def __init__(self, policy: Any) -> None:
         self.policy, self._takes_masks = policy, "action_masks" in inspect.signature(policy.predict).parameters

@@ -18,7 +18,7 @@ class TorchRunner:
 
     def __init__(self, network: Any, reason: str) -> None:
         self.network, self.observations, self.actions = network, network.observations, network.actions
-        self.state_size, self.previous_action_size = network.layout.size, network.layout.action_size
+        self.state_size = network.layout.size
         self.reason, self._layout, self._device = reason, network.layout, network.policy.device
 
     @torch.no_grad()

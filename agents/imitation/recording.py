@@ -10,12 +10,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.evaluation import MOST_IDLE_STEPS, _MaskTracker, _Player
+from recall_rl.agents.evaluation import MOST_IDLE_STEPS, MaskTracker, ModelPlayer
 from recall_rl.agents.imitation.tutor import check_normalizer
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.spaces.actions import _nested
+from recall_rl.base.spaces.actions import nested
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.wrappers.batched import pending_rows
 from recall_rl.wrappers.rewards.tape import Step, StepReader
@@ -52,7 +52,7 @@ def record(
         source = stack.enter_context(gym.make(env)) if isinstance(env, str) else env
         scaler = unwrap_vec_normalize(source) if isinstance(source, VecEnv) else None
         source = source if scaler is None else stack.enter_context(_without(scaler, source))
-        venv = _MaskTracker(vectorize(source, monitor=False))
+        venv = MaskTracker(vectorize(source, monitor=False))
         stack.enter_context(without_bonus(venv))
         if seed is not None:
             venv.seed(check_integer("seed", seed, 0))
@@ -76,7 +76,7 @@ def _without(scaler: VecNormalize, venv: Any) -> Iterator[VecEnv]:
         outer.venv = scaler
 
 
-def _play(venv: _MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
+def _play(venv: MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
     buffer, reader = EpisodeBuffer(), StepReader(venv.observation_space, venv.action_space)
     # A share for each env, as the first episodes to end would be the shortest.
     wanted = np.bincount(np.arange(episodes) % venv.num_envs, minlength=venv.num_envs)
@@ -115,9 +115,9 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
     buffer.add_episode(obs, **fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
 
 
-def _model_actor(agent: Any, venv: _MaskTracker, scaler: Any, deterministic: bool) -> Actor:
-    player, state = _Player(agent, venv), None
-    player._normalizer = player._normalizer or Normalizer.of(scaler)
+def _model_actor(agent: Any, venv: MaskTracker, scaler: Any, deterministic: bool) -> Actor:
+    player, state = ModelPlayer(agent, venv), None
+    player.normalizer = player.normalizer or Normalizer.of(scaler)
     if scaler is not None:
         check_normalizer(Normalizer.of(scaler), venv.observation_space)
 
@@ -138,7 +138,7 @@ def _function_actor(function: Any, space: gym.Space[Any], venv: VecEnv) -> Actor
         if starts[0] and hasattr(function, "reset"):
             function.reset()
         rows = [named(_row(obs, row)) for row in range(venv.num_envs)]
-        actions = [function(_nested(space, iter(row.values()))) for row in rows]
+        actions = [function(nested(space, iter(row.values()))) for row in rows]
         actions = [_checked(action, venv.action_space) for action in actions]
         return actions if is_hybrid else np.array(actions)
 

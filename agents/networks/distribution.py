@@ -1,6 +1,5 @@
 """Gaussian values and categorical branches in torch. `kernel_distribution` is its twin, and draws the same noise."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
@@ -10,12 +9,12 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Tan
 from torch import nn
 from torch.distributions import Bernoulli, Normal
 
+from recall_rl.agents.kernels.actions import HALF_LOG_TWO_PI
 from recall_rl.agents.networks.encoder import one_hot
 from recall_rl.base.spaces.actions import ActionSpec
 
 # Its probability is exactly 0 in float32, yet it is finite, so that entropies and gradients stay finite.
 FORBIDDEN_LOGIT = -1e30
-HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class ActionDistribution:

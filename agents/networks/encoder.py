@@ -68,7 +68,7 @@ class Encoder(BaseFeaturesExtractor):
         observations = named(observations)
         parts = [self._values(sensor, observations[key]) for key, sensor in self.flat.items()]
         if self.normalize_observations:
-            standard = (torch.cat(parts, dim=1) - self.mean) / self.deviation()
+            standard = (torch.cat(parts, dim=1) - self.mean) / deviation_of(self.mean, self.variance)
             parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
             image = observations[key]
@@ -111,9 +111,6 @@ class Encoder(BaseFeaturesExtractor):
     def is_fresh(self) -> bool:
         """Whether it keeps statistics, and they have seen nothing."""
         return any(not count for name, count in self.named_buffers() if name.endswith("count"))
-
-    def deviation(self) -> torch.Tensor:
-        return deviation_of(self.mean, self.variance)
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from recall_rl.agents.networks.kernel_distribution import NOT_FINITE
 from recall_rl.agents.tensorflow.graphs import Graph
 from recall_rl.agents.tensorflow.twin import Twin
 from recall_rl.base.arrays import Arrays, Rows
@@ -62,4 +63,4 @@ def _seed() -> np.ndarray:
 
 def _check(log_probs: np.ndarray) -> None:
     if not np.isfinite(log_probs).all():
-        raise FloatingPointError("The policy's output is NaN or infinite: so are its weights, state or input")
+        raise FloatingPointError(NOT_FINITE)

@@ -4,22 +4,15 @@ from typing import Any, NoReturn
 
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from stable_baselines3.common import distributions
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.checkpoints.carried import channels_last
 from recall_rl.agents.kernels.obstacles import is_altered
 from recall_rl.agents.networks.encoder import Encoder
-from recall_rl.agents.networks.network import PPONetwork, is_overridden
+from recall_rl.agents.networks.network import PLAIN_DISTRIBUTIONS, PPONetwork, is_overridden
 
 CORES = ("lstm", "gru", "rnn", "none")
-_DISTRIBUTIONS = (
-    distributions.DiagGaussianDistribution,
-    distributions.CategoricalDistribution,
-    distributions.MultiCategoricalDistribution,
-    distributions.BernoulliDistribution,
-)
 
 
 def refuse(what: str) -> NoReturn:
@@ -51,7 +44,7 @@ def supported_network(model: Any) -> PPONetwork:
         refuse(f"the memory {policy.lstm_actor}")
     if network.own_forward or type(policy.mlp_extractor) is not MlpExtractor:
         refuse(f"a policy with a forward pass of its own ({type(policy).__name__})")
-    if type(policy.action_dist) not in _DISTRIBUTIONS:
+    if type(policy.action_dist) not in PLAIN_DISTRIBUTIONS:
         refuse(f"the action distribution {type(policy.action_dist).__name__}")
     for name, tensor in policy.named_parameters():
         if tensor.dtype != torch.float32:

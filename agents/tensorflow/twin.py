@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from recall_rl.agents.cores.stack import chained
-from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, ROUNDING, SMALLEST_VARIANCE
+from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT
 from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.agents.tensorflow.distributions import Choices, Gaussian
 from recall_rl.agents.tensorflow.layers import Chain
 from recall_rl.agents.tensorflow.mirror import Mirror
 from recall_rl.base.arrays import Arrays, named
+from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE
 from recall_rl.base.spaces.one_hot import OneHot
 
 
@@ -91,7 +92,7 @@ class Twin:
         if statistics is None:
             return features
         mean, variance = statistics
-        is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `Encoder.deviation`
+        is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `deviation_of`
         deviation = tf.where(is_constant, tf.maximum(tf.abs(mean), 1), tf.sqrt(variance + 1e-8))
         return tf.clip_by_value((features - mean) / deviation, -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
 

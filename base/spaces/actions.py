@@ -13,11 +13,12 @@ from recall_rl.base.spaces.one_hot import OneHot
 
 # Where an observation or an info dict holds the mask. The plural is taken too.
 MASK_KEY = "action_mask"
+MASK_KEYS = MASK_KEY, "action_masks"  # where an observation or an info may hold the mask
 
 
 def mask_keys(keys: Iterable[str]) -> list[str]:
     """Which keys of a flat observation hold the mask: one, or one for each branch, such as "action_mask/0"."""
-    return [key for key in keys if key.split(SEPARATOR)[0] in (MASK_KEY, f"{MASK_KEY}s")]
+    return [key for key in keys if key.split(SEPARATOR)[0] in MASK_KEYS]
 
 
 def mask_in(obs: Any) -> np.ndarray | None:
@@ -210,7 +211,7 @@ def actions_by_env(space: spaces.Space, actions: Any) -> Any:
         return actions
     # A Box holds arrays, even if they have no axes.
     parts = [(actions[key], (...,) if isinstance(leaf, spaces.Box) else ()) for key, leaf in leaf_spaces(space)]
-    return [_nested(space, (part[row, *rest] for part, rest in parts)) for row in range(len(parts[0][0]))]
+    return [nested(space, (part[row, *rest] for part, rest in parts)) for row in range(len(parts[0][0]))]
 
 
 def actions_by_part(space: spaces.Space, actions: Any) -> Any:
@@ -218,15 +219,15 @@ def actions_by_part(space: spaces.Space, actions: Any) -> Any:
     if space.shape is not None:
         return np.asarray(actions)
     if isinstance(actions, dict):
-        return _nested(space, (actions[key] for key, _ in leaf_spaces(space)))
+        return nested(space, (actions[key] for key, _ in leaf_spaces(space)))
     empty: Any = create_empty_array(space, len(actions))
     return concatenate(space, actions, empty)
 
 
-def _nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:
+def nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _nested(part, leaves) for key, part in space.spaces.items()}
-    return tuple(_nested(part, leaves) for part in space.spaces) if isinstance(space, spaces.Tuple) else next(leaves)
+        return {key: nested(part, leaves) for key, part in space.spaces.items()}
+    return tuple(nested(part, leaves) for part in space.spaces) if isinstance(space, spaces.Tuple) else next(leaves)
 
 
 def _flatten_mask(value: Any) -> np.ndarray:
