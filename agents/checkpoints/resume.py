@@ -17,6 +17,7 @@ from recall_rl.agents.checkpoints.modules import env_modules, state_of
 from recall_rl.agents.checkpoints.normalization import put_statistics, statistics_of
 from recall_rl.agents.checkpoints.replay import REPLAY, cut_episodes
 from recall_rl.agents.checkpoints.trees import TreeWriter
+from recall_rl.wrappers.curriculum.wrapper import COURSE
 
 
 def run_state(model: BaseAlgorithm) -> dict[str, Any]:
@@ -32,6 +33,12 @@ def resume(model: BaseAlgorithm, reset_num_timesteps: bool) -> ActionNoise | Non
     If they do, it returns their action noise, to be put back once SB3's `_setup_learn` has reset the model's.
     """
     carried = carried_by(model)
+    if COURSE in carried.modules:
+        warnings.warn(
+            "This model was trained with env_parameters, but its env now has none and keeps its own values. To go on "
+            "with them, give load() or set_env() a Curriculum(env, env_parameters).",
+            stacklevel=4,
+        )
     run, is_seed_due = None if reset_num_timesteps else carried.run, carried.is_seed_due
     forget_run(model)
     is_exact = run is not None and run["episodes"] is not None and _continue_episodes(model, run["episodes"])

@@ -1,3 +1,5 @@
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -72,6 +74,18 @@ def test_a_curriculum_solves_what_the_same_steps_without_one_do_not_and_survives
     env = Curriculum(Tightrope(), TIGHTROPE_LESSONS)
     recall_rl.load(tmp_path / "model.zip", env).learn(1, lambda *_: False, reset_num_timesteps=False)
     assert (env.lessons, env.get_attr("length")) == ({"length": 2}, [20])
+
+
+def test_going_on_without_the_curriculum_warns(tmp_path):
+    model = recall_rl.make(Tightrope, n_envs=1, n_steps=16, memory_size=8, env_parameters=TIGHTROPE_LESSONS)
+    model.learn(16).save(tmp_path / "model.zip")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*env_parameters")
+        bare = recall_rl.load(tmp_path / "model.zip", Tightrope())  # it may only be meant to play
+        with pytest.raises(UserWarning, match=r"Curriculum\(env, env_parameters\)"):
+            bare.learn(16, reset_num_timesteps=False)
+        bare.set_env(Curriculum(Tightrope(), TIGHTROPE_LESSONS))
+        bare.learn(16, reset_num_timesteps=False)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from recall_rl.wrappers.self_play.vec_env import SelfPlay
 from recall_rl.wrappers.vectorize import layers_of, vectorize
 from recall_rl.wrappers.workers import WorkerVecEnv
 
+COURSE = "Module:Curriculum"  # its name in a checkpoint
 SMOOTHING = 0.25  # the weight of the earlier measure, as in ML-Agents
 
 
@@ -90,7 +91,7 @@ class Curriculum(VecEnvWrapper):
         return dict(self._course.numbers)
 
     def get_modules(self) -> dict[str, Any]:
-        return {"Module:Curriculum": self._course}
+        return {COURSE: self._course}
 
     def attach(self, model: BaseAlgorithm | None) -> None:
         """With None, it no longer moves on by itself."""
