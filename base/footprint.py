@@ -44,11 +44,14 @@ def machine_bytes() -> tuple[int, int]:
     return min(memory.available, most), most
 
 
-def check_rollout(step: StepBytes, steps: int, batch_size: int | None, sequence_length: int | None) -> None:
-    """PPO fills its whole rollout before the first update, so one that cannot fit is refused."""
-    batch = min(max(batch_size or steps, sequence_length or 0), steps)
+def check_rollout(
+    step: StepBytes, steps: int, batch_size: int | None, sequence_length: int | None, growth: int
+) -> None:
+    """PPO fills its whole rollout before an update, so one that cannot fit once it has grown is refused."""
+    batch = min(max(growth * (batch_size or steps), sequence_length or 0), growth * steps)
+    steps, also = growth * steps, "rollout_growth, " * int(growth > 1)
     _check(
-        (steps * step.stored, f"a rollout of {steps:,} steps (lower n_steps or n_envs)"),
+        (steps * step.stored, f"a rollout of {steps:,} steps (lower {also}n_steps or n_envs)"),
         (batch * step.trained, f"a minibatch of {batch:,} steps (lower batch_size and sequence_length)"),
         refuses=True,
     )

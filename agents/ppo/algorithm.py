@@ -321,8 +321,7 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         check_settings(self)
         if self.env is not None:
             step = step_bytes(self.observation_space, self.policy_kwargs)
-            steps, batch_size = self.n_steps * self.n_envs, self.batch_size and self.batch_size * self.rollout_growth
-            check_rollout(step, steps * self.rollout_growth, batch_size, self.sequence_length)
+            check_rollout(step, self.n_steps * self.n_envs, self.batch_size, self.sequence_length, self.rollout_growth)
         policy_class: Any = FOR_STOCK_CLASS.get(self.policy_class, self.policy_class)
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentActorCriticPolicy)):
             raise ValueError(f"The policy must subclass RecurrentActorCriticPolicy, which {policy_class} does not")

@@ -16,6 +16,12 @@ def growth_at(done: int, total: int, first_size: int, most: int) -> int:
     return int(max(1, min(doubled, most, -(-(total - done) // first_size))))  # `learn` takes a total such as 1e6
 
 
+def largest_growth(total: int, first_size: int, most: int) -> int:
+    """How far a run of `total` steps gets."""
+    doublings = (ROLLOUTS_PER_SIZE * first_size * (2**count - 1) for count in range(int(most).bit_length() + 1))
+    return max(growth_at(done, total, first_size, most) for done in doublings)
+
+
 def count_rollouts(total: int, first_size: int, most: int) -> int:
     done = count = 0
     while done < total and (growth := growth_at(done, total, first_size, most)) < most:

@@ -91,6 +91,8 @@ def test_a_run_that_cannot_fit_says_so_before_it_allocates(monkeypatch):
     monkeypatch.setattr(footprint, "machine_bytes", lambda: (4e9, 8e9))
     with pytest.raises(ValueError, match=r"machine has 8\.0: 169,344\.0 GB for a rollout .*lower n_steps"):
         recall_rl.make(Shown, n_envs=8, n_steps=10**9)
+    with pytest.raises(ValueError, match=r"a rollout of 8,000,000 steps \(lower rollout_growth"):
+        recall_rl.RecurrentPPO("CnnLstmPolicy", Shown(), n_steps=1000, rollout_growth=8000)
     with pytest.raises(ValueError, match=r"12\.0 GB for a minibatch of 27,000 steps \(lower batch_size"):
         recall_rl.RecurrentPPO("CnnLstmPolicy", Shown(), n_steps=27_000, batch_size=27_000)
     with pytest.warns(UserWarning, match=r"21\.2 GB for a full replay buffer .*lower buffer_size"):

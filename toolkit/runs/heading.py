@@ -6,7 +6,7 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from recall_rl.agents.ppo.growth import count_rollouts
+from recall_rl.agents.ppo.growth import count_rollouts, largest_growth
 from recall_rl.config.layers import Config
 from recall_rl.runs.folder import RunFolder
 
@@ -18,7 +18,7 @@ def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
     settings = f"{config['algo'].upper()}, {network}, {workers}{model.n_envs} env(s), seed {config['seed']}"
     start = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "for"
     choices = [f"horizon {config['memory_horizon']:,}"] if config.get("memory_horizon") else []
-    choices += [f"discount {model.gamma:.6g}", f"rollout {_rollout(model)}"]
+    choices += [f"discount {model.gamma:.6g}", f"rollout {_rollout(model, config['steps'])}"]
     if (updates := count_updates(model, config["steps"])) is not None:
         choices.append(f"{updates:,} update{'s' * (updates != 1)}")
     return [
@@ -39,9 +39,11 @@ def count_updates(model: Any, steps: int) -> int | None:
     return each * max(0, math.ceil(steps / rollout) - model.learning_starts // rollout)
 
 
-def _rollout(model: Any) -> str:
+def _rollout(model: Any, steps: int) -> str:
     if not isinstance(model, OffPolicyAlgorithm):
-        grown = f" to {model.n_steps * model.rollout_growth:,}" * (model.rollout_growth > 1)
-        return f"{model.n_envs * model.peers.count} x {model.n_steps:,}{grown} steps"
+        n_envs = model.n_envs * model.peers.count
+        growth = largest_growth(steps, model.n_steps * n_envs, model.rollout_growth)
+        grown = f" to {model.n_steps * growth:,}" * (growth > 1)
+        return f"{n_envs} x {model.n_steps:,}{grown} steps"
     frequency, unit = model.train_freq  # type: ignore[misc]
     return f"{model.n_envs} x {frequency:,} {TrainFrequencyUnit(unit).value}{'s' * (frequency > 1)}"
