@@ -9,10 +9,11 @@ from recall_rl.agents.algorithm import Algorithm
 from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.imitation.tutor import Tutor, check_normalizer, pretrain
+from recall_rl.base.arguments import check_finite
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.gail import GAIL
 from recall_rl.wrappers.rewards.panel import check_providers, modules_of, set_up
-from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite
+from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, refuse_unknown_providers
 
 

@@ -14,6 +14,11 @@ def check_integer(name: str, value: object, minimum: int) -> int:
     return int(value)
 
 
+def check_steps(name: str, value: object, minimum: int) -> int:
+    """Takes 5e5 too, as `learn` does."""
+    return check_integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum)
+
+
 def check_number(name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """`value` as a float within [low, high], or within (low, high] with `above`."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
@@ -22,6 +27,21 @@ def check_number(name: str, value: object, low: float, high: float = math.inf, *
         limits += [f"at most {high:g}"] if high < math.inf else []
         raise ValueError(f"{name} must be a number {' and '.join(limits)}".rstrip() + f", not {value!r}")
     return number
+
+
+def check_finite(name: str, value: object, low: float) -> float:
+    number = check_number(name, value, low)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, not {value!r}")
+    return number
+
+
+def check_window(sequence_length: int | None, batch_size: int | None) -> None:
+    if sequence_length and batch_size and batch_size < sequence_length:
+        raise ValueError(
+            f"batch_size={batch_size} cannot hold a window of sequence_length={sequence_length}: "
+            "batch_size counts steps. Raise it, or shorten the window."
+        )
 
 
 def check_flag(name: str, value: object) -> bool:

@@ -16,7 +16,7 @@ from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.agents.checkpoints.replay import REPLAY
 from recall_rl.agents.checkpoints.saving import save_model
-from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.base.arguments import check_flag, check_integer, check_steps
 
 # On the model, and so in its checkpoints: a resumed run knows its earlier files by it.
 RUN_ID = "_saved_run_id"
@@ -44,8 +44,7 @@ class CheckpointCallback(callbacks.CheckpointCallback):
         verbose: int = 0,
         keep_checkpoints: int | None = 5,
     ) -> None:
-        is_whole = isinstance(save_freq, float) and save_freq % 1 == 0  # as 1e4
-        save_freq = check_integer("save_freq", int(save_freq) if is_whole else save_freq, 1)
+        save_freq = check_steps("save_freq", save_freq, 1)
         if not isinstance(name_prefix, str) or os.path.basename(name_prefix) != name_prefix:
             raise ValueError(f"name_prefix must be the start of a file's name, with no folder, not {name_prefix!r}")
         save_replay_buffer = check_flag("save_replay_buffer", save_replay_buffer)

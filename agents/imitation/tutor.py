@@ -13,14 +13,13 @@ from recall_rl.agents.imitation.losses import Lesson, cloning_loss
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.network import Network
-from recall_rl.base.arguments import check_integer
+from recall_rl.base.arguments import check_finite, check_integer
 from recall_rl.base.arrays import map_arrays, named
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations
-from recall_rl.wrappers.rewards.provider import check_finite
 
 DEFAULT_WINDOW = 64
 MAX_GRAD_NORM = 1.0

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from recall_rl.base.arguments import check_flag, check_integer, check_number, unknown_name
+from recall_rl.base.arguments import check_finite, check_flag, check_integer, check_number, check_window, unknown_name
 
 FRAMEWORKS = ("torch", "tensorflow")
 
@@ -25,15 +25,11 @@ def check_settings(model: Any) -> None:
     if model.framework != "torch" and (model.adaptive_credit or model.barrier_ratio or model.center_values):
         raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
     for name in "novelty_bonus", "barrier_ratio":
-        check_number(name, getattr(model, name), 0)
+        check_finite(name, getattr(model, name), 0)
     if not callable(model.ent_coef):
         check_number("ent_coef", model.ent_coef, -math.inf)
     for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
         value, is_optional = getattr(model, name), name in ("clip_range_vf", "target_kl")
         if not callable(value) and not (value is None and is_optional):
             check_number(name, value, 0, above=name == "clip_range_vf")
-    if model.sequence_length and model.batch_size and model.batch_size < model.sequence_length:
-        raise ValueError(
-            f"batch_size={model.batch_size} cannot hold a window of sequence_length={model.sequence_length}: "
-            "batch_size counts steps. Raise it, or shorten the window."
-        )
+    check_window(model.sequence_length, model.batch_size)

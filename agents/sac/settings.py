@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
-from recall_rl.base.arguments import check_flag, check_integer, check_number
+from recall_rl.base.arguments import check_flag, check_integer, check_number, check_window
 from recall_rl.base.arrays import named
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
@@ -30,11 +30,7 @@ def check_settings(model: Any) -> None:
         value = getattr(model, name)
         if not callable(value) and (value is not None or name == "learning_rate"):
             check_number(name, value, 0)
-    if model.sequence_length and model.batch_size < model.sequence_length:
-        raise ValueError(
-            f"batch_size={model.batch_size} cannot hold a window of sequence_length={model.sequence_length}: "
-            "batch_size counts steps. Raise it, or shorten the window."
-        )
+    check_window(model.sequence_length, model.batch_size)
     if not issubclass(model.replay_buffer_class or EpisodeReplayBuffer, EpisodeReplayBuffer):
         raise TypeError(f"RecurrentSAC needs an EpisodeReplayBuffer, not a {model.replay_buffer_class.__name__}")
     _check_against_spaces(model)

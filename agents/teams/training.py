@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, Conve
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.agents.algorithm import Algorithm
-from recall_rl.base.arguments import check_integer, unknown_name
+from recall_rl.base.arguments import check_steps, unknown_name
 from recall_rl.wrappers.self_play.league import League
 from recall_rl.wrappers.self_play.vec_env import SelfPlay
 
@@ -28,9 +28,9 @@ def train_teams(
     :param team_change: The steps in one turn, rounded up to whole rollouts. By default, five times `save_steps`.
     :param callbacks: A pair or a dict by team, of what `learn` takes. One that stops its model stops both.
     """
-    total_timesteps = _check_steps("total_timesteps", total_timesteps, 0)
+    total_timesteps = check_steps("total_timesteps", total_timesteps, 0)
     if team_change is not None:
-        team_change = _check_steps("team_change", team_change, 1)
+        team_change = check_steps("team_change", team_change, 1)
     pair, envs = _check_models(models)
     names, leagues = [env._team.name for env in envs], [env._league for env in envs]
     watchers = _check_callbacks(callbacks, names)
@@ -83,11 +83,6 @@ def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
     finally:
         del model.schedule_end
     return watch is None or not watch.has_stopped
-
-
-def _check_steps(name: str, steps: object, minimum: int) -> int:
-    """Takes 5e5, as `learn` does."""
-    return check_integer(name, int(steps) if isinstance(steps, float) and steps.is_integer() else steps, minimum)
 
 
 def _check_callbacks(callbacks: Any, names: list[str]) -> Sequence[MaybeCallback]:

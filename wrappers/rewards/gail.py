@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn.functional import softplus
 
-from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.base.arguments import check_finite, check_flag, check_integer
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations, as_buffer
 from recall_rl.wrappers.rewards.networks import NeuralProvider, Senses, Standardizer, Steps, Trainable, as_numpy, mlp
-from recall_rl.wrappers.rewards.provider import Batch, Traits, check_finite
+from recall_rl.wrappers.rewards.provider import Batch, Traits
 
 WINDOW = 32  # with a memory, the expert's steps come this many at a time
 # The bottleneck's width, the information in nats that it lets through, and how fast its weight adapts.

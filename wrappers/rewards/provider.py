@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from recall_rl.base.arguments import check_number
+from recall_rl.base.arguments import check_finite, check_number
 
 Batch: TypeAlias = Mapping[str, Any]
 
@@ -112,13 +112,6 @@ def traits_of(provider: RewardProvider) -> Traits:
 
 def empty_states(provider: RewardProvider, count: int) -> np.ndarray:
     return np.zeros((count, provider._traits.state_size), np.float32)
-
-
-def check_finite(name: str, value: object, low: float) -> float:
-    number = check_number(name, value, low)
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, not {value!r}")
-    return number
 
 
 def _parameters(cls: type) -> dict[str, inspect.Parameter]:

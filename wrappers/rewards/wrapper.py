@@ -11,10 +11,11 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from recall_rl.base.arguments import check_finite
 from recall_rl.wrappers.rewards.callers import is_evaluating, learning_model
 from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.panel import Report, check_providers, joined, modules_of, score, set_up, train
-from recall_rl.wrappers.rewards.provider import RewardProvider, check_finite, empty_states
+from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states
 from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
 from recall_rl.wrappers.vectorize import layers_of
 

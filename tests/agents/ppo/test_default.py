@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
-from recall_rl.agents.ppo.growth import count_rollouts
+from recall_rl.agents.ppo.growth import count_rollouts, largest_growth
 from recall_rl.builder import plan
 from tests.tasks import Gates
 
@@ -195,6 +195,7 @@ def test_rollouts_and_minibatches_double_and_the_run_still_ends_on_time():
     model = growing(rollout_growth=3).learn(8 * 311, watch := Sizes())
     assert watch.sizes == [4] * 100 + [8] * 100 + [12] * 3 + [8]
     assert (model.num_timesteps, count_rollouts(8 * 311, 8, 3)) == (8 * 311, len(watch.sizes))
+    assert [largest_growth(8 * rollouts, 8, 3) for rollouts in (101, 102, 302, 311, 10**6)] == [1, 2, 2, 3, 3]
     steps = {int(state["step"]) for state in model.policy.optimizer.state.values()}
     assert steps == {2 * len(watch.sizes)}
 
@@ -202,6 +203,12 @@ def test_rollouts_and_minibatches_double_and_the_run_still_ends_on_time():
 @pytest.mark.parametrize("total", [8 * 303.0, np.int64(8 * 303)])
 def test_a_total_that_is_no_int_still_ends_on_time(total):
     assert growing(rollout_growth=4).learn(total).num_timesteps == total
+
+
+@pytest.mark.parametrize("name", ["novelty_bonus", "barrier_ratio"])
+def test_an_infinite_weight_is_refused_by_name(name):
+    with pytest.raises(ValueError, match=f"{name} must be finite"):
+        growing(**{name: np.inf})
 
 
 def test_sizes_may_be_numpy_integers():
