@@ -24,7 +24,7 @@ def center_values(head: nn.Linear, rollout: Rollout, last_values: np.ndarray, do
         return last_values
     shift = np.float32(excess / max(-effect, WEAKEST_EFFECT * rows))
     with torch.no_grad():
-        head.bias += float(shift)
+        head.bias.add_(float(shift))
     rollout.values += shift
     rollout.rewards += shift * bootstraps
     rollout.compute_returns_and_advantage(last_values + shift, dones)
