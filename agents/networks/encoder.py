@@ -12,7 +12,7 @@ from torch import nn
 from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, standardize
 from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
-from recall_rl.base.moments import deviation_of, merge_moments
+from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE, deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.spaces.images import channel_axis, has_convolutions, has_patches, sides_of
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
@@ -88,7 +88,7 @@ class Encoder(BaseFeaturesExtractor):
         mean, variance = self.mean.numpy(), self.variance.numpy()
         if not mean.shape == variance.shape == rows.shape[1:]:
             raise ValueError(f"The encoder's statistics have the shape {mean.shape}, and not {rows.shape[1:]}")
-        standardize(rows, mean, variance, np.empty(len(mean), np.float32), standard)
+        standardize(rows, mean, variance, SMALLEST_VARIANCE, ROUNDING, np.empty(len(mean), np.float32), standard)
         return standard
 
     def observe(self, observations: Arrays, peers: Peers = ALONE) -> None:
