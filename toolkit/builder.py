@@ -20,6 +20,7 @@ from recall_rl.presets.images import bound_memory, choose_encoder, sees_frames
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.presets.sharing import Sharing, shared_out
+from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.privileged import privileged_size
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
@@ -106,6 +107,8 @@ def plan(
     memory = {name: value for name, value in memory.items() if value is not None}
     known = [name for name in inspect.signature(algorithm).parameters if name[0] != "_"]
     for name in overrides.keys() - known:
+        if name in inspect.signature(MemoryPolicy).parameters:
+            raise TypeError(f"{name} is a setting of the policy: pass policy_kwargs={{{name!r}: ...}}")
         raise TypeError(unknown_name("setting", name, [*known, *_MEMORY, "n_envs", "env_workers", "env_parameters"]))
     for name, value in ("n_envs", n_envs), ("env_workers", env_workers), ("seed", overrides.get("seed")):
         if value is not None:
@@ -130,7 +133,9 @@ def plan(
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
     given = {*overrides, *policy_kwargs}
     stated = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
-    horizon = _horizon(venv, stated, overrides.get("seed"), reads_rewards=algo == "ppo")
+    # The last lesson is the task itself, and usually has the longest episodes.
+    probed = Curriculum(venv, last_lessons(env_parameters)) if env_parameters else venv
+    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards=algo == "ppo")
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
         policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
@@ -140,6 +145,9 @@ def plan(
         raise ValueError(f"core and memory_size are settings of MemoryPolicy, not of {policy}")
     else:
         preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
+    is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and overrides.get("framework", "torch") == "torch"
+    if is_own_critic and (size := privileged_size(venv)):
+        policy_kwargs = {"privileged_size": size} | policy_kwargs
 
     fixed = given | ({"n_envs"} if n_envs or not factory else set())
     n_envs = (n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)) if factory else venv.num_envs
@@ -148,9 +156,6 @@ def plan(
         settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
         n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))
     bound_memory(settings, overrides | memory, venv, n_envs, algo)
-    is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and settings.get("framework", "torch") == "torch"
-    if is_own_critic and (size := privileged_size(venv)):
-        settings["policy_kwargs"].setdefault("privileged_size", size)
     if settings.get("device", "auto") == "auto" and runs_in_kernels(settings, venv.observation_space):
         settings["device"] = "cpu"
     if factory and env_workers:

@@ -71,6 +71,7 @@ def test_the_preset_gives_way_to_a_batch_size_or_a_window(algo):
     [
         ("Memory1D-v0", {"algo": "pop"}, "Did you mean 'ppo'"),
         ("Memory1D-v0", {"learnin_rate": 1}, "Did you mean 'learning_rate'"),
+        ("Memory1D-v0", {"previous_action": False}, "a setting of the policy: pass policy_kwargs"),
         ("Memory1D-v0", {"n_envs": 0}, "n_envs must be"),
         ("Memory1D-v0", {"memory_horizon": 0}, "memory_horizon must be"),
         ("Memory1D-v0", {"policy": "MlpLstmPolicy", "core": "gru"}, "settings of MemoryPolicy"),

@@ -109,3 +109,23 @@ def test_mistakes_are_named(parameters, message):
 def test_a_second_curriculum_is_refused():
     with pytest.raises(ValueError, match="has a Curriculum already"):
         Curriculum(Curriculum(Tightrope(), {"length": 2}), {"length": 3})
+
+
+class Hall(gym.Env):
+    observation_space, action_space, length = gym.spaces.Discrete(2), gym.spaces.Discrete(2), 5
+
+    def reset(self, *, seed=None, options=None):
+        self.left = self.length
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 0, 0.0, not self.left, False, {}
+
+
+def test_the_horizon_is_the_last_lessons_and_training_starts_at_the_first(tmp_path):
+    parameters = {"length": {"lessons": [{"value": 3, "reward": 1.0}, {"value": 40}]}}
+    options = {"env_parameters": parameters, "n_envs": 2, "memory_size": 8}
+    for model in recall_rl.make(Hall, **options).learn(1), recall_rl.train(Hall, steps=1, out=tmp_path, **options):
+        assert model.policy.memory_horizon == 40
+        assert {episode["l"] for episode in model.ep_info_buffer} == {3}

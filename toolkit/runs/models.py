@@ -55,7 +55,8 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
         local = merged(local, nested(key, order.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
     chosen = _plan(config, order, cleanup, local.get("init_from"))
-    chosen.env, config = with_curriculum(chosen.env, config)
+    if "unity" in config:
+        chosen.env, config = with_curriculum(chosen.env, config)
     if config.keys() >= _ONLY_IN_RESOLVED:
         chosen.reasons = []  # nothing is left to choose
         chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
@@ -105,6 +106,8 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: st
     if "rollout_size" in config:
         overrides |= from_totals(config, n_envs or env.num_envs)
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
+    if "unity" not in config:  # a trainer file's may not fit the env, and are tried afterwards
+        overrides["env_parameters"] = config.get("env_parameters")
     sharing = Sharing(config.get("workers", 1), config.get("steps"))
     chosen = plan(
         env, config["algo"], n_envs=n_envs, sharing=sharing, init_path=start, **merged(overrides, order.objects)
