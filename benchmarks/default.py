@@ -1,7 +1,7 @@
 """`make`'s default on tasks whose id it is not told. Each run adds a row to results/default.csv as it ends, and a run
 that is there already is skipped, so stop it at any time.
 
-python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 11 12 13]
+python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 21 22 23]
 python benchmarks/default.py report    # the tables and the plot in docs/results/default.md
 
 All of it takes many hours of one core, and needs: pip install ".[benchmarks]"
@@ -24,7 +24,7 @@ import recall_rl
 from recall_rl.builder import plan
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
-SEEDS = 11, 12, 13  # for reports; tuning uses seeds from 100 up
+SEEDS = 21, 22, 23  # for reports; tuning uses seeds from 100 up
 # Tasks, learners and steps.
 PARTS = {
     "suite": (OWN, ["default"], 500_000),

@@ -28,6 +28,7 @@ LEARNERS = {
     "no barrier": {"barrier_ratio": 0.0},
     "no rollout growth": {"rollout_growth": 1},
     "no centred values": {"center_values": False},
+    "heads at the full rate": {"policy_kwargs": {"full_rate_width": 0}},
     "SAC": {"algo": "sac"},
 }
 STACKED_SAC = "SB3's SAC, 4 frames"

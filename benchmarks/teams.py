@@ -66,8 +66,8 @@ def spread(seeds, is_twin, enough, limit):
     for seed in seeds:
         model = recall_rl.make(recall_rl.Team(SpreadTwin if is_twin else parallel_env), seed=seed)
         model.learn(SPREAD_STEPS, StopAt(enough, limit))
-        score = play_team(model.agent, parallel_env(), 100)
-        print(f"simple_spread_v4, seed {seed}: {score:.1f} after {model.num_timesteps:,} steps", flush=True)
+        score = play_team(model.agent, parallel_env(), 500)
+        print(f"simple_spread_v4, seed {seed}: {score:.2f} after {model.num_timesteps:,} steps", flush=True)
 
 
 def main():

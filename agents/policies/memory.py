@@ -16,6 +16,7 @@ from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.states import PairShape
 from recall_rl.agents.policies.actor_critic import ActorCritic
+from recall_rl.agents.policies.rates import apply_shares, parameter_groups
 from recall_rl.base.arguments import check_flag, check_integer, unknown_name
 
 
@@ -32,6 +33,8 @@ class MemoryPolicy(ActorCritic):
     :param normalize_observations: Standardise Box observations, images aside, by running statistics.
     :param privileged_size: How many values the critic reads beside its memory: those that a `Team`, or an env with a
         `state_space` and a `state()`, offers. `make` sets it.
+    :param full_rate_width: A layer of the heads that has more inputs than this learns more slowly, in proportion.
+        With 0, none does.
     :param kwargs: As for SB3's `ActorCriticPolicy`: `net_arch`, `activation_fn`, `features_extractor_class` and so on.
     """
 
@@ -50,6 +53,7 @@ class MemoryPolicy(ActorCritic):
         previous_action: bool = False,
         normalize_observations: bool = False,
         privileged_size: int = 0,
+        full_rate_width: int = 0,
         **kwargs: Any,
     ) -> None:
         check_policy_arguments(kwargs, MemoryPolicy, ActorCriticPolicy)
@@ -60,6 +64,7 @@ class MemoryPolicy(ActorCritic):
         self.previous_action = check_flag("previous_action", previous_action)
         self.normalize_observations = check_flag("normalize_observations", normalize_observations)
         self.privileged_size = check_integer("privileged_size", privileged_size, 0)
+        self.full_rate_width = check_integer("full_rate_width", full_rate_width, 0)
         if shared_lstm and not kwargs.get("share_features_extractor", True):
             raise ValueError("shared_lstm=True needs share_features_extractor=True")
         defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
@@ -84,7 +89,10 @@ class MemoryPolicy(ActorCritic):
         if actions.continuous and not self.use_sde:  # explore the whole of the action space, whatever its units
             self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
             self.log_std.data += torch.from_numpy(actions.radius).log()
-        self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        heads, width = (self.mlp_extractor, self.action_net, self.value_net), self.full_rate_width
+        groups = parameter_groups(self, heads, width) if width else self.parameters()
+        self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        apply_shares(self.optimizer)
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()

@@ -27,6 +27,7 @@ from recall_rl.agents.networks.encoder import observe
 from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.policies.memory import MemoryPolicy
+from recall_rl.agents.policies.rates import apply_shares
 from recall_rl.agents.ppo.batch import Evaluation, Minibatch, Objective
 from recall_rl.agents.ppo.centering import center_values
 from recall_rl.agents.ppo.credit import Credit
@@ -341,6 +342,11 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
         self._setup_guidance()
+
+    def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
+        super()._update_learning_rate(optimizers)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            apply_shares(optimizer)
 
     def _make_signals(self) -> RolloutSignals:
         width = getattr(self.policy.value_net, "in_features", self.policy.mlp_extractor.latent_dim_vf)

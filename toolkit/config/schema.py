@@ -92,6 +92,7 @@ class PPOPolicy(_Policy):
     shared_lstm: bool | None = None
     enable_critic_lstm: bool | None = None
     privileged_size: Count | None = None
+    full_rate_width: Count | None = None
     ortho_init: bool | None = None
     full_std: bool | None = None
     squash_output: bool | None = None

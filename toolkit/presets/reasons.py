@@ -15,6 +15,7 @@ _FEATURES = {
     "adaptive_credit": "the run picks the actor's discount and lambda from its data",
     "novelty_bonus": "unfamiliar observations are rewarded while episodes pass with no sign of the task's reward",
     "barrier_ratio": "no choice of action dies out early",
+    "full_rate_width": "layers of the heads with more inputs learn more slowly, so that they fit less noise",
     "center_values": "the critic's offset is corrected after each rollout",
     "rollout_growth": "rollouts and minibatches grow as the run goes on, so that faint signals show through the noise",
 }
@@ -31,11 +32,12 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
     if horizon.is_busy and flat["sequence_length"] != horizon.steps:
         windows = "episodes are long and rewards frequent, so short windows give more updates"
     if horizon.is_sparse and "n_epochs" in settings:
-        windows += "; a rollout holds few episodes, so nothing is added to plain PPO"
+        windows += "; a rollout holds few episodes, so the default is plain PPO"
+    pace = "n_steps" if "n_epochs" in settings else "train_freq"
     lines = [
         f"Settings: the preset for {preset}." if preset else "Settings: the default, fitted to this env.",
         f"Horizon: {horizon.steps:,} steps, {_SOURCES[horizon.source]}.",
-        f"Updates: n_envs={n_envs}, {listed('n_steps', 'sequence_length', 'batch_size', 'gamma')}; {windows}.",
+        f"Updates: n_envs={n_envs}, {listed(pace, 'sequence_length', 'batch_size', 'gamma')}; {windows}.",
     ]
     if "core" in flat:
         why = "; a linear core stores and a GRU computes" if flat["core"] == "dual" else ""

@@ -2,8 +2,8 @@
 
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
-Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `sparse`, which is what changes for such a
-horizon, and `steps`, the budget that `recall train` uses.
+Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `steps`, the budget that `recall train` uses,
+and the tables `sparse` and `informed`, which apply to such a horizon and to such a critic.
 """
 
 import tomllib
@@ -133,7 +133,10 @@ def _span(horizon: Horizon) -> int:
 
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
     """The preset, less what would contradict the overrides or cannot run with them."""
-    sparse, preset = preset["sparse"], {name: value for name, value in preset.items() if name != "sparse"}
+    preset = dict(preset)
+    sparse, informed = preset.pop("sparse"), preset.pop("informed")
+    if horizon.is_cut and overrides["policy_kwargs"].get("privileged_size"):
+        preset = merged(preset, informed | {"gamma": max(0.9, 1 - 2 / horizon.steps)})
     if horizon.is_sparse:
         preset = merged(preset, sparse if preset["policy_kwargs"] else sparse | {"policy_kwargs": {}})
     own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
@@ -155,6 +158,8 @@ def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizo
             own["memory_size"] += EXTRA_WIDTH
     if "previous_action" in own and (given.get("core") == "none" or overrides.get("cloning")):
         own["previous_action"] = False  # it is a memory of one step, and a clone would learn to repeat it
+    if not is_known or "learning_rate" in overrides or "optimizer_class" in given:
+        own.pop("full_rate_width", None)
     if "enable_critic_lstm" in given or not given.get("share_features_extractor", True):
         own.pop("shared_lstm", None)
     return {name: value for name, value in preset.items() if not unwanted.get(name)} | {"policy_kwargs": own}

@@ -7,6 +7,8 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
+from benchmarks.spread_twin import SpreadTwin
+from benchmarks.team_games import Passwords
 from recall_rl.agents.ppo.growth import count_rollouts, largest_growth
 from recall_rl.builder import plan
 from tests.tasks import Gates
@@ -40,6 +42,7 @@ def test_the_run_raises_lambda_where_the_reward_comes_late():
 @pytest.mark.parametrize("has_bonus", [True, False])
 def test_only_the_novelty_bonus_opens_the_lock(has_bonus):
     options = {"n_envs": 16, "n_steps": 42, "memory_size": 128, "learning_rate": 3e-3, "seed": 0}
+    options |= {"ent_coef": 0.003, "barrier_ratio": 1.0}
     model = recall_rl.make("recall/Lock-v0", **options, **{} if has_bonus else {"novelty_bonus": 0.0})
     is_open = False
     while model.num_timesteps < 30_000 and not is_open:
@@ -88,6 +91,24 @@ def test_the_constructor_has_none_of_it():
     model = recall_rl.RecurrentPPO("MemoryPolicy", gym.make("CartPole-v1"))
     assert (model.adaptive_credit, model.novelty_bonus, model.barrier_ratio) == (False, 0, 0)
     assert (model.rollout_growth, model.center_values, model.policy.previous_action) == (1, False, False)
+    assert len(model.policy.optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("use_kernels", [True, False])
+@pytest.mark.parametrize(("width", "shares"), [(8, [1, 0.25, 0.5, 1]), (0, [1, 1, 1, 1])])
+def test_wide_layers_of_the_heads_take_shorter_steps(width, shares, use_kernels, tmp_path):
+    policy = {"full_rate_width": width, "net_arch": [16], "optimizer_kwargs": {"eps": 1e-12}}
+    one_step = {"n_envs": 2, "n_steps": 16, "batch_size": 32, "n_epochs": 1, "learning_rate": 0.01}
+    built = recall_rl.make("CartPole-v1", policy_kwargs=policy, use_kernels=use_kernels, **one_step, **SMALL)
+    built.save(tmp_path / "model")
+    model = recall_rl.load(tmp_path / "model", built.env)
+    before = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
+    after = model.learn(32).policy.state_dict()
+    names = "memory_actor.layers.0.sees.0.weight", "mlp_extractor.policy_net.0.weight", "action_net.weight"
+    # Adam's first step moves each weight by its rate.
+    rates = [float((after[name] - before[name]).abs().max()) for name in (*names, "action_net.bias")]
+    assert rates == pytest.approx([0.01 * share for share in shares], rel=1e-3)
+    assert model.learn(64).policy.optimizer.param_groups[-1]["lr"] == pytest.approx(0.01 * shares[2])
 
 
 @pytest.mark.parametrize(
@@ -98,6 +119,8 @@ def test_the_constructor_has_none_of_it():
         ({"reward_providers": [recall_rl.RND()]}, "novelty_bonus"),
         ({"n_steps": 64}, "rollout_growth"),
         ({"core": "none"}, "previous_action"),
+        ({"learning_rate": 3e-4}, "full_rate_width"),
+        ({"policy_kwargs": {"optimizer_class": torch.optim.SGD}}, "full_rate_width"),
         ({"policy_kwargs": {"enable_critic_lstm": False}}, "shared_lstm"),
     ],
 )
@@ -173,6 +196,17 @@ def test_a_short_time_limit_shortens_the_discount_and_a_real_ending_does_not():
     cut, ended, sparse = (lambda args=args: Corridor(*args) for args in [(1, 1, True), (1, 1), (0, 0, True)])
     assert [plan(env).settings["gamma"] for env in (cut, ended, sparse)] == [0.95, 0.99, 0.99]
     assert plan("Pendulum-v1", env_kwargs={"max_episode_steps": 50}).settings["gamma"] == 0.98
+
+
+def test_a_team_that_is_paid_all_the_time_gets_wider_heads_and_a_shorter_discount():
+    def chosen(game, **policy):
+        settings = plan(recall_rl.Team(game), policy_kwargs=policy).settings
+        return settings["gamma"], settings["policy_kwargs"]["net_arch"], settings["policy_kwargs"]["full_rate_width"]
+
+    usual = {"pi": [64, 64], "vf": [64]}
+    assert chosen(SpreadTwin) == (0.92, [128, 128], 32)
+    assert chosen(SpreadTwin, privileged_size=0) == (0.96, usual, 64)
+    assert chosen(Passwords) == (0.99, usual, 64)
 
 
 class Sizes(BaseCallback):
