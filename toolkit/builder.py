@@ -14,6 +14,7 @@ from recall_rl.agents.policies.memory import MemoryPolicy
 from recall_rl.agents.ppo.algorithm import RecurrentPPO
 from recall_rl.agents.sac.algorithm import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.families import make_registered, register
 from recall_rl.presets.horizon import Horizon, probe, time_limit
 from recall_rl.presets.images import bound_memory, choose_encoder, sees_frames
@@ -135,7 +136,8 @@ def plan(
     stated = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
     # The last lesson is the task itself, and usually has the longest episodes.
     probed = Curriculum(venv, last_lessons(env_parameters)) if env_parameters else venv
-    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards=algo == "ppo")
+    reads_rewards = algo == "ppo" or bool(ActionSpec(venv.action_space).continuous)
+    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards)
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
         policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}

@@ -126,3 +126,20 @@ def test_more_envs_shorten_the_rollout_but_not_below_a_stated_horizon(n_envs, op
 )
 def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, device):
     assert plan(Anything(space), memory_horizon=4, **options).settings.get("device") == device
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "expected"),
+    [
+        ("MountainCarContinuous-v0", {}, ("gru", 16, 8, True)),
+        ("MountainCarContinuous-v0", {"memory_horizon": 200}, ("gru", 200, 200, None)),
+        ("MountainCarContinuous-v0", {"sequence_length": 32}, ("gru", 16, 32, True)),
+        ("MountainCarContinuous-v0", {"policy_kwargs": {"features_extractor_class": object}}, ("gru", 16, 8, None)),
+        ("MountainCar-v0", {}, ("dual", 200, 200, None)),
+        ("MountainCar-v0", {"memory_size": 2}, ("gru", 200, 200, None)),
+    ],
+)
+def test_sac_takes_short_windows_for_continuous_control_alone(env, options, expected):
+    settings = plan(env, "sac", **options).settings
+    names = "core", "memory_horizon", "sequence_length", "normalize_observations"
+    assert tuple(map((settings | settings["policy_kwargs"]).get, names)) == expected

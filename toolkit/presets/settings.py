@@ -3,7 +3,7 @@
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
 Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `steps`, the budget that `recall train` uses,
-and the tables `sparse` and `informed`, which apply to such a horizon and to such a critic.
+and the tables `sparse`, `informed` and `control`, each of which says when it applies.
 """
 
 import tomllib
@@ -27,6 +27,7 @@ SHORTEST_ROLLOUT = 32
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
 ROLLOUT, LARGEST_ROLLOUT, GROWN_ROLLOUT = 2048, 8192, 20_000
 WINDOW, LONGEST_BUSY_SPAN = 64, 256  # for long episodes with frequent rewards
+CONTROL_WINDOW = 8  # SAC's, for such episodes with continuous actions
 WIDEST_OTHER_CORE = 64
 EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
 _KERNEL_CORES = "dual", "linear", "lstm", "gru", "rnn", "none"
@@ -99,14 +100,23 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
 
 
 def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
+    preset, given, window = dict(preset), overrides["policy_kwargs"], horizon.steps
+    control = preset.pop("control")
+    if horizon.is_busy and preset["policy_kwargs"]:  # rewards are probed only where actions are continuous
+        preset, window = merged(preset, control), CONTROL_WINDOW
+        overrides = merged(overrides, {"policy_kwargs": {"memory_horizon": preset["policy_kwargs"]["memory_horizon"]}})
     settings = merged(preset, overrides)
+    if "features_extractor_class" in given and "normalize_observations" not in given:
+        settings["policy_kwargs"].pop("normalize_observations", None)
+    if "core" not in given and _is_too_small_for_dual(given):
+        settings["policy_kwargs"]["core"] = "gru"
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
-    batch_size = settings.setdefault("batch_size", max(256, min(4 * horizon.steps, 2048)))
+    batch_size = settings.setdefault("batch_size", max(256, min(4 * window, 2048)))
     if "train_freq" not in settings:
         settings["train_freq"] = max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs))
         settings.setdefault("gradient_steps", max(1, 128 * n_envs // batch_size))
     settings.setdefault("gamma", max(0.95, 1 - 1 / horizon.steps))
-    return _fit_window(settings, overrides, horizon.steps)
+    return _fit_window(settings, overrides, window)
 
 
 def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -> bool:
@@ -150,7 +160,7 @@ def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizo
         "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
     }
     if own.get("core") in ("dual", "linear"):
-        is_tiny = type(size := given.get("memory_size")) is int and size < SMALLEST_DUAL
+        is_tiny = _is_too_small_for_dual(given)
         own["core"] = given.get("core", "lstm" if not is_torch else "linear" if is_tiny else own["core"])
         if own["core"] not in ("dual", "linear"):  # no other is cheap at such widths
             own["memory_size"] = min(own["memory_size"], WIDEST_OTHER_CORE)
@@ -163,6 +173,10 @@ def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizo
     if "enable_critic_lstm" in given or not given.get("share_features_extractor", True):
         own.pop("shared_lstm", None)
     return {name: value for name, value in preset.items() if not unwanted.get(name)} | {"policy_kwargs": own}
+
+
+def _is_too_small_for_dual(policy_kwargs: dict[str, Any]) -> bool:
+    return type(size := policy_kwargs.get("memory_size")) is int and size < SMALLEST_DUAL
 
 
 def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], window: int) -> dict[str, Any]:
