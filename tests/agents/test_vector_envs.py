@@ -27,7 +27,7 @@ def test_a_memory_task_is_learned(mode):
     assert score(model) < 0.5
     assert score(model.learn(12_000)) > 0.8
     if mode is AutoresetMode.NEXT_STEP:
-        assert score(build("none").learn(12_000)) < 0.5
+        assert score(build("none").learn(12_000)) < 0.7  # a random walk often finds the goal
 
 
 @each_mode

@@ -41,14 +41,9 @@ def test_the_run_raises_lambda_where_the_reward_comes_late():
 
 @pytest.mark.parametrize("has_bonus", [True, False])
 def test_only_the_novelty_bonus_opens_the_lock(has_bonus):
-    options = {"n_envs": 16, "n_steps": 42, "memory_size": 128, "learning_rate": 3e-3, "seed": 0}
-    options |= {"ent_coef": 0.003, "barrier_ratio": 1.0}
-    model = recall_rl.make("recall/Lock-v0", **options, **{} if has_bonus else {"novelty_bonus": 0.0})
-    is_open = False
-    while model.num_timesteps < 30_000 and not is_open:
-        model.learn(1, reset_num_timesteps=False)
-        is_open = np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.5
-    assert is_open == has_bonus
+    options = {"n_envs": 16, "n_steps": 42, "memory_size": 128, "seed": 0} | ({} if has_bonus else {"novelty_bonus": 0})
+    model = recall_rl.make("recall/Lock-v0", **options).learn(30_000)
+    assert (np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.5) == has_bonus
 
 
 def test_the_bonus_is_gone_at_once_where_rewards_vary():
