@@ -44,6 +44,7 @@ from recall_rl.agents.ppo.torch_learner import TorchLearner
 from recall_rl.agents.stepping import is_idle
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.footprint import check_rollout, step_bytes
+from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Learner
 from recall_rl.wrappers.privileged import PrivilegedReader
 from recall_rl.wrappers.rewards.provider import RewardProvider
@@ -202,7 +203,8 @@ class RecurrentPPO(StockNames, GuidedAlgorithm, sb3_contrib.RecurrentPPO):
             if self._signals is not None:
                 self._signals.abandon(rollout_buffer)
             return False
-        self._finish(rollout_buffer)
+        with blas_threads(1):  # its products are small
+            self._finish(rollout_buffer)
         callback.on_rollout_end()
         return True
 

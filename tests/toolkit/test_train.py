@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 
 import recall_rl
@@ -169,3 +170,14 @@ def test_cloning_shows_its_loss(capsys):
     recall_rl.train(Coins, steps=256, n_envs=2, demos="demos", eval_episodes=0, log_every=1, **TINY)
     assert "cloning/loss" in {panel.get_title("left") for panel in run_figure(FOLDER.read_rows(), "").axes}
     assert re.search(r"cloning loss 0\.\d+", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_threads_hold_for_torch_and_numpy_until_the_run_ends(tmp_path, count):
+    def counts():
+        pools = threadpoolctl.threadpool_info()
+        return {torch.get_num_threads(), *(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")}
+
+    before, seen = counts(), set()
+    recall_rl.train("Simple1D-v0", steps=4, out=tmp_path, threads=count, callback=lambda *_: seen.update(counts()) or 1)
+    assert seen == {count} and counts() == before

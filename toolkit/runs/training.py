@@ -10,6 +10,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 
+from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
 from recall_rl.runs.crew import Crew
 from recall_rl.runs.curves import draw_run
@@ -233,6 +234,7 @@ def threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
-        yield
+        with blas_threads(count):
+            yield
     finally:
         torch.set_num_threads(before)

@@ -23,6 +23,8 @@ PATIENCE = timedelta(days=30)
 # As in DD-PPO: once this share of the workers has ended a rollout, the rest stop, though not before a quarter of it.
 FINISHED_SHARE, SHORTEST_ROLLOUT = 0.6, 0.25
 SECONDS_BETWEEN_LOOKS = 0.005
+# Waking a core that has gone idle takes longer than a message does, so a worker waits this long before it sleeps.
+SECONDS_AWAKE = 0.01
 
 
 class Group(Peers):
@@ -140,14 +142,10 @@ class Group(Peers):
 
     def _add_up(self, flat: torch.Tensor) -> None:
         with self._waiting():
-            if self.count != 2:
-                self._gloo.allreduce([flat]).wait()
-                return
-            # A swap is one round where the ring takes several, and a + b is b + a to the bit.
-            theirs, other = torch.empty_like(flat), 1 - self.rank
-            for work in self._gloo.recv([theirs], other, 0), self._gloo.send([flat], other, 0):
-                work.wait()
-        flat += theirs
+            work, until = self._gloo.allreduce([flat]), time.perf_counter() + SECONDS_AWAKE
+            while hasattr(os, "sched_yield") and not work.is_completed() and time.perf_counter() < until:
+                os.sched_yield()
+            work.wait()
 
     def _receive(self, rank: int) -> Any:
         size = torch.zeros(1, dtype=torch.int64)
