@@ -176,8 +176,9 @@ def test_cloning_shows_its_loss(capsys):
 def test_threads_hold_for_torch_and_numpy_until_the_run_ends(tmp_path, count):
     def counts():
         pools = threadpoolctl.threadpool_info()
-        return {torch.get_num_threads(), *(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")}
+        return {torch.get_num_threads(), *(pool["num_threads"] for pool in pools if "numpy" in pool["filepath"])}
 
     before, seen = counts(), set()
     recall_rl.train("Simple1D-v0", steps=4, out=tmp_path, threads=count, callback=lambda *_: seen.update(counts()) or 1)
-    assert seen == {count} and counts() == before
+    assert seen == {count}
+    assert counts() == before
