@@ -156,7 +156,7 @@ def costs(options):
         def sum(self, array):
             calls.append(lambda group, own: group.sum(array))
             sizes.append(np.asarray(array).nbytes)
-            return array
+            return array * self.count  # as if the other worker had seen the same
 
         def sum_gradients(self, parameters, share):
             calls.append(lambda group, own: group.sum_gradients(own, 0.5))
