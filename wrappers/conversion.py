@@ -1,6 +1,7 @@
 """Copy what an env returned, refusing what NumPy would silently broadcast or cast."""
 
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,16 @@ def copy_info(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy(value: Any) -> Any:
+    if type(value) is tuple and _IMMUTABLE.issuperset(map(type, value)):
+        return value
     return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
 def converted(sensor: Sensor, value: Any, index: int) -> np.ndarray:
     """One env's value, in the sensor's shape."""
+    array = np.asarray(value)
+    if array.shape == sensor.shape and _always_fits(array.dtype, sensor.dtype):
+        return array
     return _checked(sensor, value, sensor.shape, f"Env {index}", "its space has the shape")
 
 
@@ -29,6 +35,11 @@ def converted_rows(sensor: Sensor, value: Any, n: int) -> np.ndarray:
     if type(value) is not np.ndarray or value.shape != shape or value.dtype != sensor.dtype:
         value = _checked(sensor, value, shape, "The vector env", f"{n} envs of its space have the shape")
     return value.astype(sensor.dtype, order="C")
+
+
+@cache
+def _always_fits(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    return given.kind in "fiub" and (wanted.kind == "f" or np.can_cast(given, wanted))
 
 
 def _checked(sensor: Sensor, value: Any, shape: tuple[int, ...], source: str, expectation: str) -> np.ndarray:

@@ -177,6 +177,4 @@ class SerialVecEnv(RowwiseVecEnv, DummyVecEnv):
 
     def _put(self, batch: dict[str, np.ndarray], index: int, observation: Any) -> None:
         for key, value in self._spec.flatten(observation).items():
-            sensor = self._spec.sensors[key]
-            is_exact = type(value) is np.ndarray and value.shape == sensor.shape and value.dtype == sensor.dtype
-            batch[key][index] = value if is_exact else converted(sensor, value, self._first_index + index)
+            batch[key][index] = converted(self._spec.sensors[key], value, self._first_index + index)
