@@ -60,9 +60,8 @@ def popgym():
     reached = sum(found[task] >= target(task) for task in rated)
     ours, theirs = sum(found[task] for task in with_gru), sum(float(PUBLISHED[task]["gru"]) for task in with_gru)
     summary = (
-        f"Of the 41 tasks with a published best, {len(rated)} are measured, and {reached} are within 0.02 of it or "
-        f"above. Of the 36 with a published GRU score, {len(with_gru)} are measured: their sum is {ours:.2f}, and the "
-        f"GRU's {theirs:.2f}."
+        f"Of {len(rated)} tasks with a published best, {reached} are within 0.02 of it or above. On {len(with_gru)} "
+        f"with a published GRU score, the sum is {ours:.2f}, and the GRU's {theirs:.2f}."
     )
     columns = {"Best": lambda task: number(PUBLISHED[task]["best"]), "GRU": lambda task: number(PUBLISHED[task]["gru"])}
     return f"{summary}\n\n{scores('popgym', PUBLISHED, columns)}"
@@ -95,7 +94,7 @@ def draw():
         values = [float(PUBLISHED[task][column] or "nan") for task in tasks]
         axes.plot(values, rows, marker, color=colour, markersize=8, label=label)
     axes.plot([median(found[task, "default"]) for task in tasks], rows, "o", markersize=5, label="Recall's default")
-    axes.set_yticks(rows, [f"{task} ({int(found[task, 'default'][0]['steps']):,} steps)" for task in tasks], fontsize=8)
+    axes.set_yticks(rows, tasks, fontsize=8)
     axes.set(xlabel="Mean return", xlim=(-1.05, 1.05), ylim=(-1, len(tasks)))
     axes.grid(axis="y", color="0.92")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
