@@ -126,7 +126,8 @@ def plan(
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     if not factory and env_workers:
         raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
-    kinds = venv.action_space, sees_frames(venv)
+    has_frames = sees_frames(venv)
+    kinds = venv.action_space, has_frames
     preset = read_preset(algo, env_id := _env_id(venv), *kinds)
     preset_name = None if preset == read_preset(algo, None, *kinds) else env_id
     steps, preset_envs = preset.pop("steps"), preset.pop("n_envs", None)
@@ -137,7 +138,7 @@ def plan(
     # The last lesson is the task itself, and usually has the longest episodes.
     probed = Curriculum(venv, last_lessons(env_parameters)) if env_parameters else venv
     reads_rewards = algo == "ppo" or bool(ActionSpec(venv.action_space).continuous)
-    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards)
+    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards, has_frames)
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
         policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
@@ -189,7 +190,7 @@ def _env_id(venv: VecEnv) -> str | None:
         return None
 
 
-def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: bool) -> Horizon:
+def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: bool, has_frames: bool) -> Horizon:
     if stated is not None:
         return Horizon(check_integer("memory_horizon", stated, 1), "stated")
     limit = time_limit(venv)
@@ -200,4 +201,4 @@ def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: 
     with contextlib.suppress(NotImplementedError, AttributeError):
         if seed is not None:
             inner.seed(int(seed))
-    return probe(inner, seed, limit, reads_rewards)
+    return probe(inner, seed, limit, reads_rewards, has_frames)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNorma
 import recall_rl
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.presets.horizon import Horizon, probe, time_limit
+from recall_rl.presets.horizon import probe, time_limit
 from recall_rl.wrappers.batched import active_rows
 from recall_rl.wrappers.masks import MaskReader
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
@@ -166,7 +166,8 @@ def test_rendering_and_the_time_limit(how, monkeypatch):
 @each_mode
 def test_the_probe_counts_real_steps(mode):
     env = sync(partial(Clock, 6), 2, mode)
-    assert probe(vectorize(env), 0) == Horizon(6, "probe", probe_steps=36)
+    horizon = probe(vectorize(env), 0)
+    assert (horizon.steps, horizon.source, horizon.probe_steps) == (6, "probe", 36)
     assert sum(env.get_attr("real_steps")) == 36
 
 

@@ -1,5 +1,6 @@
 """How many steps a task's episodes last, and how often it pays."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ ENDLESS_HORIZON = 128
 SHORT_HORIZON = 128  # up to here, episodes are learned from whole however often they pay
 LONGEST_BUSY_HORIZON = 1024
 BUSY_SHARE = 0.05  # of the steps, with a reward other than 0
+UNEVEN = 4  # if the longest episode is this many times the shortest, it is the actions that end them
 
 
 class Horizon(NamedTuple):
@@ -28,12 +30,13 @@ class Horizon(NamedTuple):
     ends_early: bool = False  # a random episode was shorter
     has_paid: bool = False
     is_cut: bool = False  # rewards are frequent, and only a time limit ends the episodes
+    is_quest: bool = False  # the agent has to find the ending, so episodes will grow shorter as it learns
 
     @property
     def is_sparse(self) -> bool:
         """Long episodes with few rewards, which need no searching for. A time limit alone does not show that."""
         longest = SHORT_HORIZON if self.has_paid else LONGEST_BUSY_HORIZON
-        return self.steps > longest and self.source != "limit" and not self.is_busy
+        return self.steps > longest and self.source != "limit" and not self.is_busy and not self.is_quest
 
 
 def time_limit(venv: VecEnv) -> int | None:
@@ -49,35 +52,68 @@ def time_limit(venv: VecEnv) -> int | None:
     return None
 
 
-def probe(venv: VecEnv, seed: int | None, limit: int | None = None, reads_rewards: bool = False) -> Horizon:
+def probe(
+    venv: VecEnv, seed: int | None, limit: int | None = None, reads_rewards: bool = False, sees_frames: bool = False
+) -> Horizon:
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
-    feed, rng = Feed(venv), np.random.default_rng(seed)
-    sight, running, steps, paid = feed.reset(0), np.zeros(venv.num_envs, np.int64), 0, 0
-    lengths: list[int] = []
+    feed, rng, seen = Feed(venv), np.random.default_rng(seed), _Evidence(sees_frames)
+    sight, running = feed.reset(0), np.zeros(venv.num_envs, np.int64)
     # The first episodes to end among many envs are the shortest, so a few rows are picked beforehand and waited for.
-    awaited, rounds, has_ended = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0, False
+    awaited, rounds = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0
 
     def is_enough() -> bool:
         if limit:
-            return rounds >= limit if limit <= SHORT_HORIZON else steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
-        if lengths:
-            return (len(lengths) >= PROBE_EPISODES and not awaited.any()) or rounds >= PROBE_STEPS
-        return rounds >= LONGEST_BUSY_HORIZON and (steps >= MOST_PROBE_STEPS or paid > BUSY_SHARE * steps)
+            return rounds >= limit if limit <= SHORT_HORIZON else seen.steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
+        if not seen.lengths:
+            return rounds >= LONGEST_BUSY_HORIZON and (seen.steps >= MOST_PROBE_STEPS or seen.pays_often)
+        if len(seen.lengths) >= PROBE_EPISODES and not awaited.any():
+            return True
+        if rounds < PROBE_STEPS:
+            return False
+        # One or two episodes of a quest can look like those of a sparse task.
+        so_far = seen.horizon(int(running.max()))
+        return not so_far.is_sparse or so_far.steps > LONGEST_BUSY_HORIZON or seen.steps >= MOST_PROBE_STEPS
 
     while not is_enough():
         acting = sight.active if (pending := pending_rows(venv)) is None else sight.active & ~pending
-        steps, running = steps + int(acting.sum()), running + acting
+        seen.steps, running = seen.steps + int(acting.sum()), running + acting
         actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
-        outcome = feed.step(actions, steps, sight.obs, sight.raw_obs)
+        outcome = feed.step(actions, seen.steps, sight.obs, sight.raw_obs)
         sight, dones = outcome.following, outcome.dones
-        paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
-        has_ended |= bool((dones & ~outcome.truncated).any())
-        lengths += running[dones].tolist()
+        seen.paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
+        seen.pays_midway |= reads_rewards and bool(outcome.rewards[~dones].any())
+        seen.has_ended |= bool((dones & ~outcome.truncated).any())
+        seen.has_timed_out |= bool(outcome.truncated.any())
+        seen.lengths += running[dones].tolist()
         running[dones], awaited[dones], rounds = 0, False, rounds + 1
-    longest = limit or max([*lengths, *running.tolist()])
-    source = "limit" if limit else "probe" if lengths else "endless"
-    if paid > BUSY_SHARE * steps and longest > SHORT_HORIZON:
-        return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, steps, min(lengths, default=longest) < longest)
-    is_cut = paid > BUSY_SHARE * steps and bool(lengths) and not has_ended
-    longest = ENDLESS_HORIZON if source == "endless" else longest
-    return Horizon(longest, source, False, steps, has_paid=paid > 0, is_cut=is_cut)
+    return seen.horizon(int(running.max()), limit)
+
+
+@dataclass
+class _Evidence:
+    """What random actions have met so far."""
+
+    sees_frames: bool
+    steps: int = 0
+    paid: int = 0  # steps with a reward other than 0
+    lengths: list[int] = field(default_factory=list)
+    pays_midway: bool = False
+    has_ended: bool = False  # by the task's own rules
+    has_timed_out: bool = False
+
+    @property
+    def pays_often(self) -> bool:
+        """Frames are too costly to learn from in whole episodes, so there any reward before the end is enough."""
+        return self.paid > BUSY_SHARE * self.steps or (self.sees_frames and self.pays_midway)
+
+    def horizon(self, unfinished: int, limit: int | None = None) -> Horizon:
+        """`unfinished` is the longest of the episodes that are still running."""
+        longest = limit or max([*self.lengths, unfinished])
+        shortest = min(self.lengths, default=longest)
+        source = "limit" if limit else "probe" if self.lengths else "endless"
+        if self.pays_often and longest > SHORT_HORIZON:
+            return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, self.steps, shortest < longest)
+        is_cut = self.paid > BUSY_SHARE * self.steps and bool(self.lengths) and not self.has_ended
+        is_quest = UNEVEN * shortest < longest or (self.has_timed_out and (self.has_ended or not self.paid))
+        longest = ENDLESS_HORIZON if source == "endless" else longest
+        return Horizon(longest, source, False, self.steps, has_paid=self.paid > 0, is_cut=is_cut, is_quest=is_quest)
