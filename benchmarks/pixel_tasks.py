@@ -11,11 +11,13 @@ import argparse
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import envpool
 import gymnasium as gym
 import matplotlib.figure
 import numpy as np
@@ -32,15 +34,15 @@ class Task(NamedTuple):
     env: str
     steps: int
     seeds: int = 1
-    env_workers: int | None = None
+    pooled_envs: int = 0  # from EnvPool, whose MiniGrid is ten times as fast
 
 
 TASKS = {
     "MemoryS9": Task("MiniGrid-MemoryS9-v0", 2_000_000, seeds=3),
-    "MemoryS11": Task("MiniGrid-MemoryS11-v0", 8_000_000),
-    "MemoryS13": Task("MiniGrid-MemoryS13-v0", 8_000_000),
-    "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000, env_workers=2),
-    "Pong": Task("ALE/Pong-v5", 4_000_000, env_workers=2),
+    "MemoryS11": Task("MiniGrid-MemoryS11-v0", 3_000_000, pooled_envs=8),
+    "MemoryS13": Task("MiniGrid-MemoryS13-v0", 6_000_000, pooled_envs=8),
+    "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000),
+    "Pong": Task("ALE/Pong-v5", 3_000_000),
 }
 COLOURS = {"recall": "tab:blue", "sb3-contrib": "tab:orange"}
 
@@ -76,9 +78,12 @@ class Log(BaseCallback):
 
 def train_recall(task, seed, log):
     out = log.path.with_suffix("")
-    settings = {"seed": seed, "env_workers": task.env_workers, "checkpoint_every": 100_000, "eval_episodes": 100}
+    settings = {"seed": seed, "checkpoint_every": 100_000, "eval_episodes": 100}
     resume = (out / "run.json").exists()
-    model = recall_rl.train(task.env, steps=task.steps, out=out, resume=resume, callback=log, verbose=0, **settings)
+    env = task.env
+    if task.pooled_envs:
+        env = partial(envpool.make_gymnasium, task.env, num_envs=task.pooled_envs, num_threads=1, seed=seed)
+    model = recall_rl.train(env, steps=task.steps, out=out, resume=resume, callback=log, verbose=0, **settings)
     model.get_env().close()
     return json.loads((out / "run.json").read_text(encoding="utf-8"))["score"]["mean_return"]
 
@@ -119,7 +124,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--steps", type=int, help="in place of the task's")
     parser.add_argument("--seeds", type=int, help="in place of the task's")
-    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; the envs stay in this process")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it misses ViZDoom's processes")
     parser.add_argument("--out", type=Path, default=Path("runs/pixels"))
     parser.add_argument("--plot", type=Path, help="draw the first task's runs instead")
     options = parser.parse_args()
@@ -128,7 +133,6 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.tasks:
         task = TASKS[name]._replace(steps=options.steps or TASKS[name].steps)
-        task = task._replace(env_workers=None) if options.cpu_time else task
         for seed in range(options.seeds or task.seeds):
             clock = time.process_time if options.cpu_time else time.monotonic
             log = Log(options.out / f"{name}-{options.peer}-{seed}.json", options.minutes, clock)
