@@ -27,7 +27,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import recall_rl
-from recall_rl.families import PREPROCESSING, family_of, make_registered
+from recall_rl.families import family_of
 
 
 class Task(NamedTuple):
@@ -93,7 +93,7 @@ def train_peer(task, seed, log):
     family = family_of(task.env)
 
     def build():
-        env = PREPROCESSING[family](lambda **arguments: make_registered(task.env, **arguments))
+        env = recall_rl.make_env(task.env)
         if family == "minigrid":
             from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from recall_rl.episodes.buffer import EpisodeBuffer
     from recall_rl.episodes.demos.read import read_demos
     from recall_rl.episodes.episode import Episode
+    from recall_rl.runs.lone_env import make_env
     from recall_rl.trainer import train
     from recall_rl.wrappers.curriculum.wrapper import Curriculum
     from recall_rl.wrappers.previous_reward import PreviousReward
@@ -78,6 +79,7 @@ __all__ = [
     "get_modules",
     "load",
     "make",
+    "make_env",
     "play",
     "read_demos",
     "record",
@@ -118,6 +120,7 @@ _MODULES = {
     "get_modules": "agents.checkpoints.modules",
     "load": "agents.checkpoints.loading",
     "make": "builder",
+    "make_env": "runs.lone_env",
     "play": "agents.teams.matches",
     "read_demos": "episodes.demos.read",
     "record": "agents.imitation.recording",

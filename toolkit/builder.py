@@ -17,7 +17,7 @@ from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.families import make_registered, register
 from recall_rl.presets.horizon import Horizon, probe, time_limit
-from recall_rl.presets.images import bound_memory, choose_encoder, sees_frames
+from recall_rl.presets.images import bound_memory, choose_encoder, explain_images, sees_frames
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.presets.sharing import Sharing, shared_out
@@ -167,7 +167,7 @@ def plan(
     elif factory:
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
     venv = Curriculum(venv, env_parameters) if env_parameters else venv
-    reasons = explain(settings, given, horizon, n_envs, preset_name)
+    reasons = explain(settings, given, horizon, n_envs, preset_name) + explain_images(settings["policy_kwargs"], venv)
     return Plan(subclass or algorithm, venv, settings, steps, horizon.probe_steps, reasons)
 
 

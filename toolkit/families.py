@@ -14,7 +14,10 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
+from recall_rl.base.arguments import check_integer
+
 FRAME_SKIP = 4
+ATARI_FPS, DOOM_FPS = 60, 35
 ATARI_SIDES, DOOM_SIDES = (84, 84), (60, 80)
 Builder = Callable[..., gym.Env[Any, Any]]  # takes the env's arguments
 
@@ -54,11 +57,19 @@ def make_registered(env_id: str, /, **arguments: Any) -> gym.Env[Any, Any]:
 
 
 def usual_preprocessing(env_id: str, env_kwargs: dict[str, Any], wrapper_names: list[str]) -> str | None:
-    """None also where the user has asked for Atari's RAM, or for an Atari wrapper of their own choice."""
+    """None also where the user has set Atari's `obs_type`, or named an Atari wrapper of their own choice."""
     name = family_of(env_id)
     if name == "atari" and ("obs_type" in env_kwargs or any("Atari" in wrapper for wrapper in wrapper_names)):
         return None
     return name if name in PREPROCESSING else None
+
+
+def check_preprocessing(name: str, env_id: str, is_given: bool) -> None:
+    """`is_given` says that the env came from Python, as an object or a function."""
+    if name != "none" and is_given:
+        raise ValueError(f"The preprocessing {name} needs the env's id. In a function, call recall_rl.make_env(id).")
+    if name == "atari" and family_of(env_id) != name and ":" not in env_id:
+        raise ValueError(f"The preprocessing atari needs an Atari game, such as ALE/Pong-v5, and not {env_id}")
 
 
 def _require(module: str, family: str, user: str) -> Any:
@@ -80,8 +91,11 @@ def _minigrid(build: Builder, **arguments: Any) -> gym.Env[Any, Any]:
 def _atari(build: Builder, frameskip: int = FRAME_SKIP, **arguments: Any) -> gym.Env[Any, Any]:
     """One grey 84 × 84 frame for every four, with no stacking. Scores and lives stay the game's own."""
     _require("cv2", "atari", "Atari's preprocessing")
+    check_integer("frameskip", frameskip, 1)
     env = build(**{"frameskip": 1, "obs_type": "grayscale"} | arguments)
-    return gym.wrappers.AtariPreprocessing(env, frame_skip=frameskip, screen_size=ATARI_SIDES, grayscale_newaxis=True)
+    env = gym.wrappers.AtariPreprocessing(env, frame_skip=frameskip, screen_size=ATARI_SIDES, grayscale_newaxis=True)
+    env.metadata = env.metadata | {"render_fps": ATARI_FPS / frameskip}
+    return env
 
 
 def _minatar(build: Builder, **arguments: Any) -> gym.Env[Any, Any]:
@@ -97,7 +111,9 @@ def _vizdoom(build: Builder, **arguments: Any) -> gym.Env[Any, Any]:
         for key, part in parts.items()
         if len(part.shape or ()) == 3
     }
-    return gym.wrappers.TransformObservation(env, partial(_shrunk, list(small)), spaces.Dict(parts | small))
+    env = gym.wrappers.TransformObservation(env, partial(_shrunk, list(small)), spaces.Dict(parts | small))
+    env.metadata = env.metadata | {"render_fps": DOOM_FPS / arguments.get("frame_skip", FRAME_SKIP)}
+    return env
 
 
 PREPROCESSING = {"minigrid": _minigrid, "atari": _atari, "minatar": _minatar, "vizdoom": _vizdoom}

@@ -13,6 +13,8 @@ import torch
 from recall_rl.agents.acting.runners import runner_of
 from recall_rl.agents.export.actor import Actor
 from recall_rl.agents.export.interface import Feed, Interface, Situation
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import unnamed
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 
@@ -128,9 +130,23 @@ def _moments(actor: Actor) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     return moments
 
 
+def _fitted_patches(actor: Actor, key: str) -> Patches | None:
+    """The encoder that scales this sensor to the contrast of real frames. It would blow up noise and its rounding."""
+    if actor.normalizer and key in actor.normalizer.means:
+        return None
+    for encoder in actor.policy.modules():
+        if isinstance(encoder, Encoder) and key in encoder.images:
+            part = encoder.cnns[list(encoder.images).index(key)]
+            return part if isinstance(part, Patches) and part.span and part.tiling.codes is None else None
+    return None
+
+
 def _draw(interface: Interface, key: str, low: Any, high: Any, rng: np.random.Generator) -> np.ndarray:
     sensor = interface.actor.sensors[key]
-    values = rng.uniform(low, high, (ROWS, *sensor.shape))
+    if (patches := _fitted_patches(interface.actor, key)) is None:
+        values = rng.uniform(low, high, (ROWS, *sensor.shape))
+    else:
+        values = patches.typical_frames(ROWS, rng).reshape(ROWS, *sensor.shape).clip(sensor.low, sensor.high)
     is_whole = sensor.dtype.kind != "f" or interface.is_camera(key)
     # Through float32, which is all that an engine can send.
     return (np.rint(values) if is_whole else values).astype(np.float32).astype(sensor.dtype)

@@ -61,7 +61,7 @@ def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelPro
         # The newer exporter takes seconds, needs more packages and starts at opset 18.
         torch.onnx.export(
             module,
-            tuple(torch.from_numpy(array.copy()) for array in example.values()),
+            tuple(map(_traceable, example.values())),
             content,  # type: ignore[arg-type]
             input_names=list(given),
             dynamic_axes={name: {0: BATCH} for name in given},
@@ -75,6 +75,11 @@ def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelPro
     simplify(model)
     onnx.checker.check_model(model)
     return model
+
+
+def _traceable(array: np.ndarray) -> torch.Tensor:
+    """The exporter knows no unsigned type but bytes. The graph casts its inputs, so another integer may stand in."""
+    return torch.from_numpy(array.astype(np.int32 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype))
 
 
 @contextlib.contextmanager

@@ -45,8 +45,15 @@ class Encoder(BaseFeaturesExtractor):
         codes: Sequence[str] = (),
     ) -> None:
         sensors = ObservationSpec(observation_space).sensors
-        self.patches, is_image = patches, has_patches if patches else has_convolutions
-        self.images = {key: sensor for key, sensor in sensors.items() if cnn_output_dim and is_image(sensor)}
+        for key in codes:
+            if key not in sensors:
+                raise ValueError(f"codes names {key!r}, but the observation's keys are {list(sensors)}")
+        self.patches = patches
+        self.images = {
+            key: sensor
+            for key, sensor in sensors.items()
+            if cnn_output_dim and (has_patches(sensor, key in codes) if patches else has_convolutions(sensor))
+        }
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
         width = sum(sensor.width for sensor in self.flat.values())
         super().__init__(observation_space, width + cnn_output_dim * len(self.images))

@@ -53,6 +53,13 @@ class Patches(nn.Module):
             x = layer(x.reshape(-1, layer.in_features)).relu()
         return x
 
+    def typical_frames(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """[count, values]: the mean frame, with so many values changed that it differs about as much as a real one."""
+        frames, span = np.zeros((count, self.tiling.frame_size)), float(self.span)
+        frames[:, self.tiling.table] = self.mean.cpu().numpy()
+        is_changed = rng.random(frames.shape) < 3 / (float(self.scale) * span) ** 2
+        return frames + is_changed * rng.uniform(-span, span, frames.shape)
+
     def observe(self, frames: np.ndarray, peers: Peers) -> None:
         table, codes = self.tiling.table, self.tiling.codes
         frames = frames[:: len(frames) // _FRAMES_OBSERVED | 1]  # an odd step does not keep to a few of the envs
@@ -60,7 +67,8 @@ class Patches(nn.Module):
         if codes is not None and rows.max(initial=0) > codes.max():
             warnings.warn(
                 f"A grid holds codes above {codes.max()}, which the encoder cannot tell apart. Give its space the true "
-                'bounds, or set features_extractor_kwargs={"codes": []} if its values are quantities.',
+                "bounds or, if its values are quantities, set "
+                'policy_kwargs={"features_extractor_kwargs": {"codes": []}}.',
                 stacklevel=1,
             )
         rows = rows if codes is None else rows == codes

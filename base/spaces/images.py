@@ -34,11 +34,11 @@ def has_convolutions(sensor: Sensor) -> bool:
     return sensor.counts is None and len(sensor.shape) == 3 and min(sides_of(sensor.shape)) >= SMALLEST_IMAGE
 
 
-def has_patches(sensor: Sensor) -> bool:
+def has_patches(sensor: Sensor, holds_codes: bool = False) -> bool:
     if sensor.counts is not None or not 2 <= len(sensor.shape) <= 4 or not sensor.width:
         return False
     side = min(sides_of(sensor.shape))
-    if sensor.is_pixels or _declares_codes(sensor):
+    if sensor.is_pixels or _declares_codes(sensor) or (holds_codes and _is_grid(sensor)):
         return side >= SMALLEST_GRID
     is_table = len(sensor.shape) == 2 and sensor.dtype.itemsize > 1  # of measurements, unless it is large
     return side >= (SMALLEST_FRAME if is_table else SMALLEST_IMAGE)
@@ -46,7 +46,7 @@ def has_patches(sensor: Sensor) -> bool:
 
 def may_hold_codes(sensor: Sensor) -> bool:
     """Whether it could be a grid of codes whose space allows more values than it holds."""
-    return _is_grid(sensor) and sensor.low.min() >= 0 and sensor.high.max() >= MOST_CODES
+    return has_patches(sensor, True) and _is_grid(sensor) and sensor.low.min() >= 0 and sensor.high.max() >= MOST_CODES
 
 
 def _is_grid(sensor: Sensor) -> bool:
@@ -83,9 +83,9 @@ class Tiling:
 
 
 def _cells(shape: tuple[int, ...]) -> np.ndarray:
-    """Flat indices, as [height, width, channels]."""
+    """Flat indices, as [height, width, channels]. Of three equal axes the last is the channels, as in most grids."""
     index = np.arange(math.prod(shape)).reshape(shape)
-    if len(shape) > 2 and channel_axis(shape[-3:]):
+    if len(shape) > 2 and (channel_axis(shape[-3:]) or len(set(shape[-3:])) == 1):
         index = np.moveaxis(index, -1, 0)
     return np.moveaxis(index.reshape(-1, *sides_of(shape)), 0, -1)
 

@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 import recall_rl
 from recall_rl.base import footprint
+from recall_rl.base.spaces.images import Tiling
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.builder import plan
 
@@ -14,10 +15,10 @@ ENCODER = "features_extractor_kwargs"
 class Shown(gym.Env):
     """One of two frames, then a blank one, at which the agent must say which it was."""
 
-    def __init__(self, shape=(84, 84, 3), values=(200, 100), text=False):
-        image = spaces.Box(0, 255, shape, np.uint8)
+    def __init__(self, shape=(84, 84, 3), values=(200, 100), text=False, dtype=np.uint8):
+        image = spaces.Box(0, 255, shape, dtype)
         self.observation_space = spaces.Dict(image=image, mission=spaces.Text(9)) if text else image
-        self.action_space, self._frames, self._text = spaces.Discrete(2), np.zeros((3, *shape), np.uint8), text
+        self.action_space, self._frames, self._text = spaces.Discrete(2), np.zeros((3, *shape), dtype), text
         self._frames[0, 2:5, 2:5], self._frames[1, 2:5, 2:5] = values
 
     def reset(self, *, seed=None, options=None):
@@ -60,6 +61,44 @@ def test_but_not_without_a_memory():
 def test_codes_are_told_from_pixels(shape, values, codes):
     settings = plan(lambda: Shown(shape, values), seed=0).settings
     assert settings["policy_kwargs"][ENCODER] == {"patches": True, "codes": codes}
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((7, 7), np.uint8), ((15, 15), np.int64), ((7, 7, 3), np.int64)])
+def test_small_grids_are_one_hot_if_they_hold_codes_and_else_flat(shape, dtype):
+    for values, is_grid in ((2, 5), True), ((2, 50), False):
+        model = recall_rl.make(lambda values=values: Shown(shape, values, dtype=dtype), n_envs=2, n_steps=8).learn(8)
+        parts = model.policy.features_extractor.cnns
+        assert [part.tiling.codes is not None for part in parts] == [True] * is_grid
+
+
+def test_make_says_how_it_reads_an_image():
+    assert plan(lambda: Shown((7, 9, 3), (5, 6))).reasons[-1] == "Image: 7 x 9, 3 channel(s) of codes, made one-hot."
+    assert plan(Shown).reasons[-1] == "Image: 84 x 84, 3 channel(s) of quantities."
+
+
+def test_a_mistyped_key_of_codes_is_named():
+    with pytest.raises(ValueError, match="codes names 'imag'"):
+        recall_rl.make(lambda: Shown((7, 7, 3)), policy_kwargs={ENCODER: {"codes": ["imag"]}})
+
+
+def test_a_cube_has_its_channels_last():
+    tiling = Tiling(ObservationSpec(spaces.Box(0, 1, (10, 10, 10), np.bool_)).sensors[""])
+    first_patch = np.unravel_index(tiling.table[: tiling.patch_size], (10, 10, 10))
+    assert [len(set(axis)) for axis in first_patch] == [3, 3, 10]
+
+
+@pytest.mark.parametrize(
+    ("shape", "values", "dtype"),
+    [((84, 84, 1), (3, 6), np.uint8), ((7, 7, 20), (1, 0), np.uint8), ((40, 40), (9, 200), np.uint16)],
+)
+def test_frames_with_little_contrast_are_exported(shape, values, dtype, tmp_path):
+    env = Shown(shape, values, dtype=dtype)
+    model = recall_rl.make(lambda: Shown(shape, values, dtype=dtype), seed=0, n_envs=4, n_steps=32).learn(512)
+    model.export(tmp_path / "agent.onnx")
+    agents = model.agent(), recall_rl.Agent.load(tmp_path / "agent.onnx")
+    for agent in agents:
+        agent.act(env.reset(seed=0)[0])
+    np.testing.assert_allclose(*(agent.state_dict()["memory"] for agent in agents), atol=1e-4)
 
 
 def test_text_is_left_out_with_a_notice():

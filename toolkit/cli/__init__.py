@@ -1,5 +1,6 @@
 """The `recall` command. Each subcommand imports what it needs only when it runs, so that help comes at once."""
 
+import functools
 import os
 import sys
 import warnings
@@ -17,7 +18,8 @@ FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: notice(str(message))
+        say_once = functools.cache(notice)  # a run builds its env several times
+        warnings.showwarning = lambda message, *_, **__: say_once(str(message))
         try:
             # Not `app()`, which would take an env's EOFError or broken pipe for the terminal's, and say nothing.
             command = typer.main.get_command(app)

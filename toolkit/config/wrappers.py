@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def chosen_wrappers(stored: list[Wrapper], typed: list[Wrapper] | None, file: Pa
     """A file's, once the user has named those that would run code. Other names, or arguments, replace the file's."""
     names = names_of(stored)
     if typed is not None and not (typed and all(wrapper in names for wrapper in typed)):
+        if dropped := [name for name in names if name not in names_of(typed)] if typed else []:
+            warnings.warn(f"Your wrappers replace those of {file}, which had {', '.join(dropped):.500}.", stacklevel=1)
         return typed
     needed = [name for name in names if not KNOWN_WRAPPERS.fullmatch(name)]
     if missing := [name for name in needed if name not in (typed or ())]:

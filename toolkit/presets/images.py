@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.arrays import named
 from recall_rl.base.footprint import SAC_COPIES, step_bytes
-from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, has_patches, may_hold_codes, sides_of
+from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes, sides_of
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.feed import Feed
 
@@ -24,7 +24,8 @@ _ENCODER = "features_extractor_kwargs"
 
 def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[str, Any]) -> dict[str, Any]:
     """MemoryPolicy's arguments, with the patch encoder unless the user, or the weights to start from, have another."""
-    images = _images(venv)
+    sensors = ObservationSpec(venv.observation_space).sensors
+    images = {key: sensor for key, sensor in sensors.items() if has_patches(sensor) or may_hold_codes(sensor)}
     own = policy_kwargs.get(_ENCODER) or {}
     if not images or "features_extractor_class" in policy_kwargs or overrides.get("framework") == "tensorflow":
         return policy_kwargs
@@ -33,7 +34,22 @@ def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[
         own = {"patches": False, "codes": []} | (stored.get(_ENCODER) or {}) | own
     if own.get("patches", True) and "codes" not in own:
         own = own | {"codes": _grids_of_codes(venv, images, overrides.get("seed"))}
+    if not _images(venv) and not own.get("codes"):  # they were tables of counts
+        return policy_kwargs
     return policy_kwargs | {_ENCODER: {"patches": True} | own}
+
+
+def explain_images(policy_kwargs: dict[str, Any], venv: VecEnv) -> list[str]:
+    """How the patch encoder reads each image, since its layout and the meaning of its values are guessed."""
+    own, lines = policy_kwargs.get(_ENCODER) or {}, []
+    for key, sensor in ObservationSpec(venv.observation_space).sensors.items():
+        holds_codes = key in own.get("codes", ())
+        if own.get("patches") and own.get("cnn_output_dim", 1) and has_patches(sensor, holds_codes):
+            height, width = sides_of(sensor.shape)
+            values = "quantities" if Tiling(sensor, holds_codes).codes is None else "codes, made one-hot"
+            channels = sensor.width // (height * width)
+            lines.append(f"Image{f' {key!r}' * bool(key)}: {height} x {width}, {channels} channel(s) of {values}.")
+    return lines
 
 
 def bound_memory(settings: dict[str, Any], overrides: dict[str, Any], venv: VecEnv, n_envs: int, algo: str) -> None:

@@ -42,6 +42,8 @@ def kind_of(env: str) -> Literal["gymnasium", "pettingzoo", "godot", "unity"]:
     if any(spec.id == env or spec.name == env for spec in gym.registry.values()):
         return "gymnasium"
     is_path = os.path.isfile(env) or any(os.path.exists(env + suffix) for suffix in _GAME_SUFFIXES)
+    if not is_path and family_of(env):  # without its version
+        return "gymnasium"
     if not is_path and all(part.isidentifier() for part in env.split(".")):
         return "pettingzoo" if "." in env or Path(f"{env}.py").is_file() else "gymnasium"
     return "godot" if is_path or re.search(r"[\s/\\]", env) else "gymnasium"

@@ -128,7 +128,15 @@ def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
         inspect.signature(wrapper).bind(env, **arguments)
     except TypeError as error:
         raise ValueError(f"The wrapper {name} does not fit its arguments: {error}") from None
-    if not isinstance(wrapped := wrapper(env, **arguments), (gym.Env, *_VECTORS)):
+    try:
+        wrapped = wrapper(env, **arguments)
+    except Exception as error:
+        if not is_known:  # the place in the user's own code says more
+            raise
+        has_mission = "mission" in getattr(env.observation_space, "spaces", ())
+        hint = ". To drop the mission's text first, use minigrid.wrappers:ImgObsWrapper." * has_mission
+        raise ValueError(f"The wrapper {name} cannot take this env: {error!r:.300}{hint}") from error
+    if not isinstance(wrapped, (gym.Env, *_VECTORS)):
         raise ValueError(f"The wrapper {name} must return an env, not {wrapped!r:.60}")
     return wrapped
 

@@ -13,7 +13,7 @@ from recall_rl.config.layers import Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
-from recall_rl.families import usual_preprocessing
+from recall_rl.families import check_preprocessing, usual_preprocessing
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.env_names import is_engine, kind_of
@@ -50,6 +50,7 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     if order.env is None and not config.keys() >= _ONLY_IN_RESOLVED:  # a run's own config says whether it had any
         usual = usual_preprocessing(config["env"], config.get("env_kwargs", {}), names_of(config.get("wrappers", [])))
         config = ({"preprocessing": usual} if usual else {}) | config
+    check_preprocessing(config.get("preprocessing", "none"), config["env"], is_given=order.env is not None)
     local = config
     for key, path in paths_of(config).items():
         local = merged(local, nested(key, order.moved.get(path, path)))

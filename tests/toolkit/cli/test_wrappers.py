@@ -59,6 +59,10 @@ def test_wrappers_are_stored_and_repeated():
         assert f"name it yourself: --wrapper {OWN}" in error_of(*command)
     assert mean_return("run", "--wrapper", OWN) == 15
     assert mean_return("run", "--wrapper", f"{LIMIT}(max_episode_steps=2)") == 2
+    assert f"which had {LIMIT}" in succeed("eval", "run", "--episodes", 1, "--wrapper", f"{OWN}(wage=0)").err
+    built = recall_rl.make_env(run="run", wrappers=[OWN])
+    built.reset(seed=0)
+    assert [built.step(0)[1:4] for _ in range(3)][-1] == (5, False, True)
     succeed("train", "--out", "run", "--resume", "--steps", 128, "--wrapper", OWN)
     assert json.loads(Path("run/run.json").read_text(encoding="utf-8"))["score"]["mean_return"] == 15
     assert "it was trained with" in error_of("train", "--out", "run", "--resume", "--wrapper", f"{OWN}(wage=6)")
@@ -99,6 +103,34 @@ def test_a_family_needs_no_script(env, package, preprocessing, shape):
     succeed("eval", "run", "--episodes", 1, "--max-steps", 3, "--gif", "play.gif")
     succeed("eval", shutil.copy("run/model.zip", "."), "--env", env, "--episodes", 1, "--max-steps", 3)
     succeed("train", "--out", "run", "--resume", "--steps", 64)
+    for options in {"env": env}, {"run": "run"}:
+        with recall_rl.make_env(**options) as built:
+            assert recall_rl.Agent.load("run/model.zip").act(built.reset()[0]) in built.action_space
+
+
+def test_a_wrapper_that_cannot_take_the_mission_is_named():
+    pytest.importorskip("minigrid")
+    message = error_of("train", "MiniGrid-MemoryS7-v0", "--wrapper", "gymnasium.wrappers:FlattenObservation")
+    assert "FlattenObservation cannot take this env" in message
+    assert "ImgObsWrapper" in message
+
+
+def test_preprocessing_that_cannot_apply_is_refused():
+    assert "needs an Atari game" in error_of("train", "CartPole-v1", "--set", "preprocessing=atari")
+    with pytest.raises(ValueError, match="needs the env's id"):
+        recall_rl.train(lambda: gym.make("CartPole-v1"), preprocessing="minigrid", out="run")
+
+
+def test_an_atari_id_needs_no_version():
+    pytest.importorskip("ale_py")
+    env = recall_rl.make_env("ALE/Pong")
+    assert (env.observation_space.shape, env.metadata["render_fps"]) == ((84, 84, 1), 15)
+
+
+@pytest.mark.parametrize(("env", "message"), [(None, "takes an id"), (".", "run="), ("godot-editor", "only Gymnasium")])
+def test_what_make_env_cannot_build(env, message):
+    with pytest.raises(ValueError, match=message):
+        recall_rl.make_env(env)
 
 
 def test_a_stored_config_without_preprocessing_has_none():
