@@ -39,10 +39,10 @@ class Task(NamedTuple):
 
 TASKS = {
     "MemoryS9": Task("MiniGrid-MemoryS9-v0", 2_000_000, seeds=3),
-    "MemoryS11": Task("MiniGrid-MemoryS11-v0", 3_000_000, pooled_envs=8),
-    "MemoryS13": Task("MiniGrid-MemoryS13-v0", 6_000_000, pooled_envs=8),
+    "MemoryS11": Task("MiniGrid-MemoryS11-v0", 2_000_000, pooled_envs=8),
+    "MemoryS13": Task("MiniGrid-MemoryS13-v0", 2_000_000, pooled_envs=8),
     "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000),
-    "Pong": Task("ALE/Pong-v5", 3_000_000),
+    "Pong": Task("ALE/Pong-v5", 2_500_000),
 }
 COLOURS = {"recall": "tab:blue", "sb3-contrib": "tab:orange"}
 
