@@ -33,16 +33,16 @@ from recall_rl.families import family_of
 class Task(NamedTuple):
     env: str
     steps: int
-    seeds: int = 1
+    seeds: tuple[int, ...] = (1,)
     pooled_envs: int = 0  # from EnvPool, whose MiniGrid is ten times as fast
 
 
 TASKS = {
-    "MemoryS9": Task("MiniGrid-MemoryS9-v0", 2_000_000, seeds=3),
+    "MemoryS9": Task("MiniGrid-MemoryS9-v0", 2_000_000, seeds=(1, 2, 3)),
     "MemoryS11": Task("MiniGrid-MemoryS11-v0", 2_000_000, pooled_envs=8),
     "MemoryS13": Task("MiniGrid-MemoryS13-v0", 2_000_000, pooled_envs=8),
     "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000),
-    "Pong": Task("ALE/Pong-v5", 2_500_000),
+    "Pong": Task("ALE/Pong-v5", 3_000_000),
 }
 COLOURS = {"recall": "tab:blue", "sb3-contrib": "tab:orange"}
 
@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--peer", default="recall", choices=list(COLOURS))
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--steps", type=int, help="in place of the task's")
-    parser.add_argument("--seeds", type=int, help="in place of the task's")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of the task's")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it misses ViZDoom's processes")
     parser.add_argument("--out", type=Path, default=Path("runs/pixels"))
     parser.add_argument("--plot", type=Path, help="draw the first task's runs instead")
@@ -133,7 +133,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.tasks:
         task = TASKS[name]._replace(steps=options.steps or TASKS[name].steps)
-        for seed in range(options.seeds or task.seeds):
+        for seed in options.seeds or task.seeds:
             clock = time.process_time if options.cpu_time else time.monotonic
             log = Log(options.out / f"{name}-{options.peer}-{seed}.json", options.minutes, clock)
             if "score" not in log.record:

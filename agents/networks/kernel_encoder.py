@@ -54,9 +54,9 @@ class _KernelPatches:
         if [layer.input_size for layer in self.layers] != sizes:
             raise Obstacle("the image encoder's sizes do not fit together")
         check_tensor(module.mean, tiling.table.shape)
-        check_tensor(module.scale, ())
+        check_tensor(module.scale, tiling.table.shape)
         codes = np.zeros(0, np.float32) if tiling.codes is None else tiling.codes.astype(np.float32)
-        self._reading = codes, module.mean.numpy(), module.scale.numpy().reshape(1)
+        self._reading = codes, module.mean.numpy(), module.scale.numpy()
         self._table, self._frame_size = tiling.table.astype(np.uint32), tiling.frame_size
         # Bytes are gathered four at a time, if they always lie together.
         words = self._table[::4] // 4
@@ -90,8 +90,8 @@ class _KernelPatches:
 @routine
 def _read(source: tuple[Any, ...], index: int, x: np.ndarray) -> None:
     """One frame's patches. Every type of frame comes as bytes, so that the kernels are compiled only once."""
-    frames, table, by_words, is_float, floats, codes, mean, scales = source
-    frame, small, flat, scale = frames[index], floats.view(np.uint8), x.reshape(-1), scales[0]
+    frames, table, by_words, is_float, floats, codes, mean, scale = source
+    frame, small, flat = frames[index], floats.view(np.uint8), x.reshape(-1)
     if by_words:
         _gather(frame.view(np.uint32), table, floats.view(np.uint32))
     else:
@@ -109,11 +109,11 @@ def _gather(frame: np.ndarray, table: np.ndarray, values: np.ndarray) -> None:
 
 
 @routine
-def _standardize(values: np.ndarray, codes: np.ndarray, mean: np.ndarray, scale: float, x: np.ndarray) -> None:
+def _standardize(values: np.ndarray, codes: np.ndarray, mean: np.ndarray, scale: np.ndarray, x: np.ndarray) -> None:
     for k in range(len(codes)):
-        x[k] = (np.float32(np.float32(values[k]) == codes[k]) - mean[k]) * scale
+        x[k] = (np.float32(np.float32(values[k]) == codes[k]) - mean[k]) * scale[k]
     for k in range(0 if len(codes) else len(x)):
-        x[k] = (np.float32(values[k]) - mean[k]) * scale
+        x[k] = (np.float32(values[k]) - mean[k]) * scale[k]
 
 
 @routine

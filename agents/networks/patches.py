@@ -14,13 +14,15 @@ from recall_rl.base.spaces.observations import Sensor
 PATCH_FEATURES, GROUP_FEATURES = 16, 32
 LARGEST_INPUT = 16  # what a rare bright pixel on a still background may be scaled up to
 _FRAMES_OBSERVED = 32  # of each batch, since its frames are much alike
-_ENOUGH_FRAMES = 1000  # later ones count only if their contrast is new, since SAC would pay for them at every step
+# Later frames count only in a whole rollout or if their contrast is new, since SAC would pay for them at every step.
+_ENOUGH_FRAMES, _WHOLE_ROLLOUT = 1000, 512
 
 
 class Patches(nn.Module):
     """A layer on each patch, one on each group of neighbouring patches, and one on all of the groups.
 
-    With `standardizes`, it reads how a frame differs from the mean frame, over one spread for all of its values.
+    With `standardizes`, it reads how a frame differs from the mean frame, each value over its own spread. So what is
+    rare, such as a key or a ball, stands out from walls and scores.
     """
 
     mean: torch.Tensor
@@ -41,7 +43,7 @@ class Patches(nn.Module):
         self.register_buffer("variance", torch.zeros(len(tiling.table)))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("span", torch.zeros(()))
-        self.register_buffer("scale", torch.tensor(1 / 255 if are_bytes else 1.0))
+        self.register_buffer("scale", torch.full(tiling.table.shape, 1 / 255 if are_bytes else 1.0))
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         table, codes = self.tiling.table, self.tiling.codes
@@ -57,11 +59,12 @@ class Patches(nn.Module):
         """[count, values]: the mean frame, with so many values changed that it differs about as much as a real one."""
         frames, span = np.zeros((count, self.tiling.frame_size)), float(self.span)
         frames[:, self.tiling.table] = self.mean.cpu().numpy()
-        is_changed = rng.random(frames.shape) < 3 / (float(self.scale) * span) ** 2
+        is_changed = rng.random(frames.shape) < 3 / (float(self.scale.max()) * span) ** 2
         return frames + is_changed * rng.uniform(-span, span, frames.shape)
 
     def observe(self, frames: np.ndarray, peers: Peers) -> None:
         table, codes = self.tiling.table, self.tiling.codes
+        is_rollout = max(peers.gather(len(frames))) >= _WHOLE_ROLLOUT
         frames = frames[:: len(frames) // _FRAMES_OBSERVED | 1]  # an odd step does not keep to a few of the envs
         rows = frames.reshape(len(frames), self.tiling.frame_size).take(table, axis=1)
         if codes is not None and rows.max(initial=0) > codes.max():
@@ -73,11 +76,11 @@ class Patches(nn.Module):
             )
         rows = rows if codes is None else rows == codes
         span = max(peers.gather(float(rows.max()) - float(rows.min()) if len(rows) else 0.0))
-        if not self.standardizes or (self.count >= _ENOUGH_FRAMES and span <= self.span):
+        if not self.standardizes or (self.count >= _ENOUGH_FRAMES and span <= self.span and not is_rollout):
             return
         moments = self.mean.cpu().numpy(), self.variance.cpu().numpy()
         mean, variance, count = merge_moments(*moments, int(self.count), rows.astype(np.float32), peers)
         self.mean[:], self.variance[:] = torch.from_numpy(mean), torch.from_numpy(variance)
         self.count.fill_(count)
         if span := float(self.span.clamp_(min=span)):
-            self.scale.fill_(1 / max(variance.mean() ** 0.5, span / LARGEST_INPUT))
+            self.scale[:] = 1 / self.variance.sqrt().clamp(min=span / LARGEST_INPUT)

@@ -76,7 +76,25 @@ def test_each_cell_of_a_grid_becomes_one_hot():
 def test_planes_of_ones_declared_as_bytes_are_not_left_tiny():
     encoder, planes = Encoder(pixels(7, 7, 20), patches=True), samples(spaces.Box(0, 1, (7, 7, 20), np.uint8), 50)
     encoder.observe(planes)
-    assert float(encoder.cnns[0].scale) == pytest.approx(2, rel=0.1)
+    assert float(encoder.cnns[0].scale.median()) == pytest.approx(2, rel=0.1)
+
+
+def test_a_rare_pixel_stands_out_from_a_flickering_one_up_to_a_limit():
+    encoder, frames = Encoder(pixels(40, 40), patches=True), np.zeros((31, 40, 40), np.uint8)
+    frames[::2, 0, 0] = frames[0, 0, 1] = 200
+    encoder.observe(frames)
+    flickering, rare, still = encoder.cnns[0].scale[:3] * 200
+    assert [flickering, rare, still] == pytest.approx([2, 31 / 30**0.5, 16], rel=0.01)
+
+
+@pytest.mark.parametrize(("count", "is_followed"), [(64, False), (512, True)])
+def test_only_whole_rollouts_move_the_mean_once_it_is_known(count, is_followed):
+    encoder = Encoder(pixels(40, 40), patches=True)
+    for _ in range(40):
+        encoder.observe(samples(pixels(40, 40), 31))
+    before = encoder.cnns[0].mean.clone()
+    encoder.observe(np.zeros((count, 40, 40), np.uint8))
+    assert bool((encoder.cnns[0].mean < before).all()) == is_followed
 
 
 def test_codes_beyond_those_expected_are_reported():
