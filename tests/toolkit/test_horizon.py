@@ -1,4 +1,4 @@
-"""Which of the default's three ways to learn a long task gets: it must not depend on the probe's luck."""
+"""Which of the default's ways to learn a task gets: it must not depend on the probe's luck."""
 
 import gymnasium as gym
 import numpy as np
@@ -49,3 +49,8 @@ def test_frames_that_pay_along_the_way_are_learned_in_short_windows():
     assert way(shape=(40, 40, 1), last=1.0) == way(gap=50) == "sparse"
     assert plan(lambda: Long((40, 40, 1), gap=50)).settings["gamma"] == 0.99
     assert plan(lambda: Long((40, 40, 1), gap=50), gamma=0.9).settings["gamma"] == 0.9
+
+
+@pytest.mark.parametrize(("task", "ratio"), [("Tally", 3), ("Lookup", 3), ("Parity", 1), ("Bandit", 1), ("KeyDoor", 1)])
+def test_only_one_answer_among_several_gets_the_higher_barrier(task, ratio):
+    assert {plan(f"recall/{task}-v0", seed=seed).settings["barrier_ratio"] for seed in range(5)} == {ratio}

@@ -31,6 +31,7 @@ class Horizon(NamedTuple):
     has_paid: bool = False
     is_cut: bool = False  # rewards are frequent, and only a time limit ends the episodes
     is_quest: bool = False  # the agent has to find the ending, so episodes will grow shorter as it learns
+    is_quiz: bool = False  # episodes are short and of one length, and pay for none but their last choice, among several
 
     @property
     def is_sparse(self) -> bool:
@@ -56,7 +57,8 @@ def probe(
     venv: VecEnv, seed: int | None, limit: int | None = None, reads_rewards: bool = False, sees_frames: bool = False
 ) -> Horizon:
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
-    feed, rng, seen = Feed(venv), np.random.default_rng(seed), _Evidence(sees_frames)
+    feed, rng = Feed(venv), np.random.default_rng(seed)
+    seen = _Evidence(sees_frames, has_many_choices=max(feed.actions.branches, default=0) > 2)
     sight, running = feed.reset(0), np.zeros(venv.num_envs, np.int64)
     # The first episodes to end among many envs are the shortest, so a few rows are picked beforehand and waited for.
     awaited, rounds = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0
@@ -94,6 +96,7 @@ class _Evidence:
     """What random actions have met so far."""
 
     sees_frames: bool
+    has_many_choices: bool
     steps: int = 0
     paid: int = 0  # steps with a reward other than 0
     lengths: list[int] = field(default_factory=list)
@@ -115,5 +118,7 @@ class _Evidence:
             return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, self.steps, shortest < longest)
         is_cut = self.paid > BUSY_SHARE * self.steps and bool(self.lengths) and not self.has_ended
         is_quest = UNEVEN * shortest < longest or (self.has_timed_out and (self.has_ended or not self.paid))
+        is_even = self.has_ended and shortest == longest <= SHORT_HORIZON
+        is_quiz = is_even and self.has_many_choices and not self.pays_midway
         longest = ENDLESS_HORIZON if source == "endless" else longest
-        return Horizon(longest, source, False, self.steps, has_paid=self.paid > 0, is_cut=is_cut, is_quest=is_quest)
+        return Horizon(longest, source, False, self.steps, False, self.paid > 0, is_cut, is_quest, is_quiz)
