@@ -60,6 +60,7 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
             forget_every=forget_every,
             cut=Cut(play.max_steps or cut_for(usual_length(path)), play.max_steps is not None),
             watch=watch,
+            wrap=viewer.wrap if window or gif else None,
         )
         frames = viewer.save()
     _say_if_cut(play, score["cut_short"], max(score["lengths"]))

@@ -32,6 +32,7 @@ from recall_rl.wrappers.workers import build_envs
 
 WAS_CUT = "recall/cut"  # in the last info of an episode that a Cut has ended
 _VECTORS = gym.vector.VectorEnv, VecEnv
+Wrap = Callable[[Any], Any]
 
 
 class Cut(NamedTuple):
@@ -41,9 +42,11 @@ class Cut(NamedTuple):
     is_forced: bool = False  # otherwise an env that has a time limit keeps it
 
 
-def open_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None) -> VecEnv:
+def open_envs(
+    config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None, wrap: Wrap | None = None
+) -> VecEnv:
     """Envs to play in, with each env parameter at its last lesson. The arguments are those of `open_bare_envs`."""
-    venv = open_bare_envs(config, n_envs, cut, given)
+    venv = open_bare_envs(config, n_envs, cut, given, wrap)
     if is_ready(given) or "env_parameters" not in config:
         return venv
     with contextlib.ExitStack() as on_failure:
@@ -53,17 +56,20 @@ def open_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given:
     return venv
 
 
-def open_bare_envs(config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None) -> VecEnv:
+def open_bare_envs(
+    config: Config, n_envs: int | None, cut: Cut | None = None, given: Any = None, wrap: Wrap | None = None
+) -> VecEnv:
     """A Godot or Unity game decides its number of envs itself, and a team has one for each member of each game.
 
     :param given: A class, a function or a ready env, in place of the config's name.
+    :param wrap: Put around each Gymnasium env or PettingZoo game that is built.
     """
     name, kwargs = config["env"], config.get("env_kwargs", {})
     if is_ready(given):
         return vectorize(ready_env(config, given))
     kind = "gymnasium" if given is not None else loaded_kind(name)
     if kind == "gymnasium":
-        return _copies(gym_factory(config, given), n_envs or 1, config.get("env_workers"), cut)
+        return _copies(_then(gym_factory(config, given), wrap), n_envs or 1, config.get("env_workers"), cut)
     if config.get("env_workers"):
         raise ValueError("env_workers works only with Gymnasium envs. An engine's game takes --env-arg n_parallel=N.")
     for setting in "previous_reward", "wrappers":
@@ -71,7 +77,13 @@ def open_bare_envs(config: Config, n_envs: int | None, cut: Cut | None = None, g
             raise ValueError(f"{setting} works only with Gymnasium envs")
     if kind == "godot":
         return VecMonitor(_godot(name, kwargs, config.get("seed")))
-    return open_unity(config) if kind == "unity" else open_pettingzoo(config, _game_factory(name, kwargs), n_envs)
+    if kind == "unity":
+        return open_unity(config)
+    return open_pettingzoo(config, _then(_game_factory(name, kwargs), wrap), n_envs)
+
+
+def _then(factory: Callable[[], Any], wrap: Wrap | None) -> Callable[[], Any]:
+    return factory if wrap is None else lambda: wrap(factory())
 
 
 def is_ready(env: Any) -> bool:

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
-from recall_rl.runs.environments import Cut, open_envs
+from recall_rl.runs.environments import Cut, Wrap, open_envs
 from recall_rl.runs.measures import mean_numbers
 from recall_rl.runs.playing import AgentPlayer, Budget, Played, play
 
@@ -34,12 +34,14 @@ def score_agent(
     forget_every: int | None = None,
     cut: Cut | None = None,
     watch: Callable[[VecEnv, int], None] | None = None,
+    wrap: Wrap | None = None,
 ) -> dict[str, Any]:
     """The score as plain data. In a game, the other side moves at random.
 
     :param watch: Called before each action, with the envs and the number of episodes so far.
+    :param wrap: As in `open_envs`.
     """
-    with contextlib.closing(open_envs(config | {"seed": seed}, n_envs, cut)) as venv:
+    with contextlib.closing(open_envs(config | {"seed": seed}, n_envs, cut, wrap=wrap)) as venv:
         check_fit(agent, venv, config["env"])
         player = AgentPlayer(agent, deterministic, forget_every)
         watcher = None if watch is None else lambda count: watch(venv, count)

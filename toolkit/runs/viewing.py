@@ -2,9 +2,11 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from PIL import Image
 from stable_baselines3.common.vec_env import VecEnv
@@ -13,6 +15,7 @@ from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
 from recall_rl.config.trees import merged
 from recall_rl.runs.env_names import EDITOR, is_engine, kind_of
+from recall_rl.wrappers.serial import as_env
 
 MOST_FRAMES = 2000
 LONGEST_SIDE, SHORTEST_LONG_SIDE = 640, 240  # in pixels
@@ -27,6 +30,7 @@ class Viewer:
         self._seconds = self._due = 0.0  # for each frame, and when the next one is
         self._picture: Any = None
         self._name = ""
+        self._venv: VecEnv | None = None  # once play has begun
 
     def prepare(self, config: Config) -> Config:
         """The env's config, with rendering on."""
@@ -43,6 +47,14 @@ class Viewer:
         has_window = self._name == EDITOR or kind_of(self._name) == "unity"
         return config if has_window else merged(config, {"env_kwargs": {"show_window": True}})
 
+    def wrap(self, env: Any) -> Any:
+        """A VecEnv resets within an episode's last step, so only a wrapper can see how the episode ended."""
+        if isinstance(env, gym.vector.VectorEnv | VecEnv):
+            return env
+        if not isinstance(env, gym.Env) and hasattr(env, "possible_agents"):
+            return _WatchedGame(env, self._watch_ending)
+        return _WatchedEnv(as_env(env), self._watch_ending)
+
     def watch(self, venv: VecEnv) -> None:
         is_kept = self._gif is not None and len(self._frames) < MOST_FRAMES
         if not is_kept and not self._has_window:
@@ -55,7 +67,7 @@ class Viewer:
             raise ValueError(f"{self._name} draws no pictures: it needs the render mode rgb_array")
         if not self._seconds:
             self._seconds = 1 / (venv.get_attr("metadata", 0)[0].get("render_fps") or 10)
-            self._watch_endings(venv)
+            self._venv = venv
         if is_kept:
             self._frames.append(_fitted(frame))
             if len(self._frames) == MOST_FRAMES:
@@ -79,16 +91,9 @@ class Viewer:
 
             pyplot.close(self._picture.figure)
 
-    def _watch_endings(self, venv: VecEnv) -> None:
-        """A VecEnv resets within an episode's last step, so that is the only time to see how it ended."""
-        env = venv.get_attr("unwrapped", 0)[0]
-        reset = env.reset
-
-        def watch_and_reset(*args: Any, **kwargs: Any) -> Any:
-            self.watch(venv)
-            return reset(*args, **kwargs)
-
-        env.reset = watch_and_reset
+    def _watch_ending(self) -> None:
+        if self._venv is not None:
+            self.watch(self._venv)
 
     def _show(self, frame: np.ndarray) -> None:
         from matplotlib import pyplot
@@ -107,6 +112,30 @@ class Viewer:
         self._picture.figure.canvas.draw_idle()
         self._picture.figure.canvas.start_event_loop(max(0.001, self._due - time.monotonic()))
         self._due = time.monotonic() + self._seconds
+
+
+class _WatchedEnv(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], before_reset: Callable[[], None]) -> None:
+        super().__init__(env)
+        self._before_reset = before_reset
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._before_reset()
+        return self.env.reset(**options)
+
+
+class _WatchedGame:
+    """For either of PettingZoo's interfaces."""
+
+    def __init__(self, game: Any, before_reset: Callable[[], None]) -> None:
+        self._game, self._before_reset = game, before_reset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._game, name)
+
+    def reset(self, **options: Any) -> Any:
+        self._before_reset()
+        return self._game.reset(**options)
 
 
 def _check_display() -> None:

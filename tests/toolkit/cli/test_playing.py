@@ -55,6 +55,14 @@ def test_a_gif_has_a_frame_for_each_step_and_ending(demo):
     assert ".gif" in error_of("eval", demo[0], "--gif", "a.png")
 
 
+def test_a_gif_of_a_game_shows_how_it_ended():
+    pytest.importorskip("pettingzoo")
+    succeed("train", "classic/tictactoe_v3", "--out", "a", *TINY)
+    result = score("a", "--episodes", 2, "--gif", "a.gif")
+    with Image.open("a.gif") as gif:
+        assert gif.n_frames == sum(result["lengths"]) + 2
+
+
 def test_a_window_shows_each_step_and_needs_a_display(demo, monkeypatch):
     from matplotlib import image, pyplot
 
