@@ -41,7 +41,7 @@ TASKS = {
     "MemoryS9": Task("MiniGrid-MemoryS9-v0", 2_000_000, seeds=(1, 2, 3)),
     "MemoryS11": Task("MiniGrid-MemoryS11-v0", 2_000_000, pooled_envs=8),
     "MemoryS13": Task("MiniGrid-MemoryS13-v0", 2_000_000, pooled_envs=8),
-    "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000),
+    "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000, seeds=(2,)),
     "Pong": Task("ALE/Pong-v5", 3_000_000),
 }
 COLOURS = {"recall": "tab:blue", "sb3-contrib": "tab:orange"}

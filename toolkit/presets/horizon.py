@@ -1,5 +1,6 @@
 """How many steps a task's episodes last, and how often it pays."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Horizon(NamedTuple):
     is_cut: bool = False  # rewards are frequent, and only a time limit ends the episodes
     is_quest: bool = False  # the agent has to find the ending, so episodes will grow shorter as it learns
     is_quiz: bool = False  # episodes are short and of one length, and pay for none but their last choice, among several
+    is_toll: bool = False  # busy with frames, but only because each step before the last costs about the same
 
     @property
     def is_sparse(self) -> bool:
@@ -83,7 +85,8 @@ def probe(
         outcome = feed.step(actions, seen.steps, sight.obs, sight.raw_obs)
         sight, dones = outcome.following, outcome.dones
         seen.paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
-        seen.pays_midway |= reads_rewards and bool(outcome.rewards[~dones].any())
+        if reads_rewards:
+            seen.note_midway(outcome.rewards[~dones])
         seen.has_ended |= bool((dones & ~outcome.truncated).any())
         seen.has_timed_out |= bool(outcome.truncated.any())
         seen.lengths += running[dones].tolist()
@@ -100,9 +103,18 @@ class _Evidence:
     steps: int = 0
     paid: int = 0  # steps with a reward other than 0
     lengths: list[int] = field(default_factory=list)
-    pays_midway: bool = False
+    lowest: float = np.inf  # of the rewards before an episode's last step
+    highest: float = -np.inf
     has_ended: bool = False  # by the task's own rules
     has_timed_out: bool = False
+
+    def note_midway(self, rewards: np.ndarray) -> None:
+        self.lowest = float(rewards.min(initial=self.lowest))
+        self.highest = float(rewards.max(initial=self.highest))
+
+    @property
+    def pays_midway(self) -> bool:
+        return self.lowest < 0 or self.highest > 0
 
     @property
     def pays_often(self) -> bool:
@@ -115,7 +127,9 @@ class _Evidence:
         shortest = min(self.lengths, default=longest)
         source = "limit" if limit else "probe" if self.lengths else "endless"
         if self.pays_often and longest > SHORT_HORIZON:
-            return Horizon(min(longest, LONGEST_BUSY_HORIZON), source, True, self.steps, shortest < longest)
+            is_toll = self.sees_frames and self.highest < 0 and math.isclose(self.lowest, self.highest, rel_tol=0.01)
+            steps = min(longest, LONGEST_BUSY_HORIZON)
+            return Horizon(steps, source, True, self.steps, shortest < longest, is_toll=is_toll)
         is_cut = self.paid > BUSY_SHARE * self.steps and bool(self.lengths) and not self.has_ended
         is_quest = UNEVEN * shortest < longest or (self.has_timed_out and (self.has_ended or not self.paid))
         is_even = self.has_ended and shortest == longest <= SHORT_HORIZON

@@ -31,6 +31,8 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
     windows = "windows span the horizon if they can, so that a gradient reaches what had to be remembered"
     if horizon.is_busy and flat["sequence_length"] != horizon.steps:
         windows = "episodes are long and rewards frequent, so short windows give more updates"
+    if horizon.is_toll and "n_epochs" in settings:
+        windows += "; but each step costs the same and only endings differ, so the default is plain PPO"
     if horizon.is_sparse and "n_epochs" in settings:
         windows += "; a rollout holds few episodes, so the default is plain PPO"
     pace = "n_steps" if "n_epochs" in settings else "train_freq"

@@ -3,7 +3,7 @@
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
 Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `steps`, the budget that `recall train` uses,
-and the tables `sparse`, `busy`, `quiz`, `informed` and `control`, each of which says when it applies.
+and the tables `sparse`, `busy`, `toll`, `quiz`, `informed` and `control`, each of which says when it applies.
 """
 
 import tomllib
@@ -144,8 +144,10 @@ def _span(horizon: Horizon) -> int:
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
     """The preset, less what would contradict the overrides or cannot run with them."""
     preset = dict(preset)
-    sparse, informed, busy, quiz = (preset.pop(name, {}) for name in ("sparse", "informed", "busy", "quiz"))
+    names = "sparse", "informed", "busy", "toll", "quiz"
+    sparse, informed, busy, toll, quiz = (preset.pop(name, {}) for name in names)
     preset = merged(preset, busy if horizon.is_busy else quiz if horizon.is_quiz else {})
+    preset = merged(preset, toll if horizon.is_toll else {})
     if horizon.is_cut and overrides["policy_kwargs"].get("privileged_size"):
         preset = merged(preset, informed | {"gamma": max(0.9, 1 - 2 / horizon.steps)})
     if horizon.is_sparse:
