@@ -12,6 +12,7 @@ import json
 import os
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ import sb3_contrib
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
 import recall_rl
 from recall_rl.families import family_of
@@ -88,20 +91,36 @@ def train_recall(task, seed, log):
     return json.loads((out / "run.json").read_text(encoding="utf-8"))["score"]["mean_return"]
 
 
+class GridEncoder(BaseFeaturesExtractor):
+    """For the peer, whose own CNN needs 36 pixels. It has the shape that MiniGrid's manual advises for SB3."""
+
+    def __init__(self, space):
+        super().__init__(space, features_dim=128)
+        channels, height, width = space.shape
+        self.layers = nn.Sequential()
+        for inputs, outputs in pairwise([channels, 16, 32, 64]):
+            self.layers.extend([nn.Conv2d(inputs, outputs, 2), nn.ReLU()])
+        self.layers.extend([nn.Flatten(), nn.Linear(64 * (height - 3) * (width - 3), self.features_dim), nn.ReLU()])
+
+    def forward(self, grids):
+        return self.layers(grids)
+
+
 def train_peer(task, seed, log):
-    """With its default settings and 8 envs, on the same frames. MiniGrid's codes are made one-hot for it."""
+    """With its default settings and 8 envs, on the same frames. MiniGrid's small codes are not divided by 255."""
     family = family_of(task.env)
 
     def build():
-        env = recall_rl.make_env(task.env)
         if family == "minigrid":
-            from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
+            from minigrid.wrappers import ImgObsWrapper
 
-            return gym.wrappers.FlattenObservation(ImgObsWrapper(OneHotPartialObsWrapper(env)))
-        return env
+            return ImgObsWrapper(gym.make(task.env))
+        return recall_rl.make_env(task.env)
 
-    policy = {"minigrid": "MlpLstmPolicy", "atari": "CnnLstmPolicy", "vizdoom": "MultiInputLstmPolicy"}[family]
-    model = sb3_contrib.RecurrentPPO(policy, make_vec_env(build, 8), seed=seed, device="cpu").learn(task.steps, log)
+    policy = "MultiInputLstmPolicy" if family == "vizdoom" else "CnnLstmPolicy"
+    shape = {"features_extractor_class": GridEncoder, "normalize_images": False} if family == "minigrid" else {}
+    model = sb3_contrib.RecurrentPPO(policy, make_vec_env(build, 8), policy_kwargs=shape, seed=seed, device="cpu")
+    model.learn(task.steps, log)
     return float(evaluate_policy(model, make_vec_env(build, 20, seed=10_000), 100)[0])
 
 
