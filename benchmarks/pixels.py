@@ -110,11 +110,13 @@ def speed(options):
 
 
 def memory(options):
-    """With the episode's length stated as the horizon, which is the worst case. SAC's buffer is filled first."""
+    """Each env plays a whole episode, whose length is the stated horizon. SAC trains only then, on a full buffer."""
     model = recall_rl.make(lambda: Still(options.length), options.algo, seed=0, memory_horizon=options.length)
+    steps = model.n_envs * options.length
     if options.algo == "sac":
-        model.learning_starts = model.buffer_size + 1000
-    model.learn(model.learning_starts + 3 * model.train_freq.frequency if options.algo == "sac" else 1)
+        model.learning_starts = max(steps, model.buffer_size) + 1000
+        steps = model.learning_starts + 3 * model.n_envs * model.train_freq.frequency
+    model.learn(steps)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{options.algo}, {options.length:,}-step episodes: {peak / 1e9:.2f} GB after {model.num_timesteps:,} steps")
 
