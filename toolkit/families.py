@@ -6,6 +6,7 @@ A run's config names its preprocessing, so what a name does must never change. A
 import importlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,7 +40,16 @@ RESIZED = {"atari": ATARI_SIDES, "vizdoom": DOOM_SIDES}
 
 
 def family_of(env_id: str) -> str | None:
-    return next((name for name, family in FAMILIES.items() if re.match(family.ids, env_id)), None)
+    name = next((name for name, family in FAMILIES.items() if re.match(family.ids, env_id)), None)
+    return name or ("atari" if _is_plain_atari(env_id) else None)
+
+
+def _is_plain_atari(env_id: str) -> bool:
+    """An id such as Pong-v4 looks like any other, so only the registry can tell."""
+    if env_id not in gym.registry and re.fullmatch(r"\w+-v[04]", env_id):
+        with suppress(ImportError):
+            importlib.import_module("ale_py")
+    return env_id in gym.registry and str(gym.registry[env_id].entry_point).startswith("ale_py.")
 
 
 def register(env_id: str) -> None:

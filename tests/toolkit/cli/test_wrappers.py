@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -125,6 +127,17 @@ def test_an_atari_id_needs_no_version():
     pytest.importorskip("ale_py")
     env = recall_rl.make_env("ALE/Pong")
     assert (env.observation_space.shape, env.metadata["render_fps"]) == ((84, 84, 1), 15)
+
+
+def test_an_older_atari_id_needs_no_import():
+    pytest.importorskip("ale_py")
+    script = "import recall_rl; print(recall_rl.make_env('Pong-v4').observation_space.shape)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "(84, 84, 1)"
+
+
+def test_an_own_env_with_an_atari_name_is_not_preprocessed(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Pong-v0", dataclasses.replace(gym.spec("CartPole-v1"), id="Pong-v0"))
+    assert recall_rl.make_env("Pong-v0").observation_space.shape == (4,)
 
 
 @pytest.mark.parametrize(("env", "message"), [(None, "takes an id"), (".", "run="), ("godot-editor", "only Gymnasium")])
