@@ -1,5 +1,7 @@
 import gymnasium as gym
+import numpy as np
 import pytest
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -131,10 +133,10 @@ def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, devic
 @pytest.mark.parametrize(
     ("env", "options", "expected"),
     [
-        ("MountainCarContinuous-v0", {}, ("gru", 16, 8, True)),
+        ("MountainCarContinuous-v0", {}, ("gru", 2, 8, True)),
         ("MountainCarContinuous-v0", {"memory_horizon": 200}, ("gru", 200, 200, None)),
-        ("MountainCarContinuous-v0", {"sequence_length": 32}, ("gru", 16, 32, True)),
-        ("MountainCarContinuous-v0", {"policy_kwargs": {"features_extractor_class": object}}, ("gru", 16, 8, None)),
+        ("MountainCarContinuous-v0", {"sequence_length": 32}, ("gru", 2, 32, True)),
+        ("MountainCarContinuous-v0", {"policy_kwargs": {"features_extractor_class": object}}, ("gru", 2, 8, None)),
         ("MountainCar-v0", {}, ("dual", 200, 200, None)),
         ("MountainCar-v0", {"memory_size": 2}, ("gru", 200, 200, None)),
     ],
@@ -142,4 +144,23 @@ def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, devic
 def test_sac_takes_short_windows_for_continuous_control_alone(env, options, expected):
     settings = plan(env, "sac", **options).settings
     names = "core", "memory_horizon", "sequence_length", "normalize_observations"
+    assert tuple(map((settings | settings["policy_kwargs"]).get, names)) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "expected"),
+    [
+        (None, {}, (16, False, 16)),
+        (None, {"memory_size": 64, "burn_in": 4, "policy_kwargs": {"previous_action": True}}, (64, True, 4)),
+        (None, {"memory_horizon": 200}, (48, True, None)),
+        ((48, 48, 3), {}, (48, True, None)),
+    ],
+)
+def test_sac_takes_a_small_core_for_control_from_numbers(shape, options, expected):
+    env = gym.make("MountainCarContinuous-v0")
+    if shape:
+        frame = np.full(shape, 200, np.uint8)
+        env = gym.wrappers.TransformObservation(env, lambda _: frame, spaces.Box(0, 255, shape, np.uint8))
+    settings = plan(env, "sac", **options).settings
+    names = "memory_size", "previous_action", "burn_in"
     assert tuple(map((settings | settings["policy_kwargs"]).get, names)) == expected
