@@ -20,8 +20,8 @@ from sweep_rows import IMAGES, print_heading, print_row, read_options, sweep
 import recall_rl
 from recall_rl.builder import plan
 from recall_rl.presets.horizon import MOST_PROBE_STEPS
-from recall_rl.runs.curves import draw_groups
-from recall_rl.runs.progress import MEAN_RETURN, read_progress
+from recall_rl.runs.files.progress import MEAN_RETURN, read_progress
+from recall_rl.runs.results.curves import draw_groups
 
 TASK, THRESHOLD = "MemoryCue-v0", 0.95
 # length, distractors, steps, seeds

@@ -49,7 +49,7 @@ class Uneven(gym.Wrapper):
 
 def command(*words, seconds=None):
     """How long `recall train` takes, and its last logged steps per second. `seconds` limits the training."""
-    from recall_rl.runs.progress import read_progress
+    from recall_rl.runs.files.progress import read_progress
 
     with tempfile.TemporaryDirectory() as out:
         words = [sys.executable, "-m", "recall_rl", "train", *map(str, words), "--seed", "0", "--out", out]
@@ -105,7 +105,7 @@ def steps_to_solve(name, workers, seed, options):
 
     from recall_rl.builder import plan
     from recall_rl.presets.sharing import Sharing
-    from recall_rl.runs.environments import open_bare_envs
+    from recall_rl.runs.envs.building import open_bare_envs
     from recall_rl.workers.group import Group
     from recall_rl.workers.replica import Replica, seed_of
 

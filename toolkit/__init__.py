@@ -10,19 +10,19 @@ from recall_rl.envs import register_tasks
 
 if TYPE_CHECKING:
     from recall_rl.agents.acting.agent import Agent
-    from recall_rl.agents.checkpoints.callback import CheckpointCallback
     from recall_rl.agents.checkpoints.errors import CheckpointError
     from recall_rl.agents.checkpoints.loading import load
     from recall_rl.agents.checkpoints.modules import get_modules
     from recall_rl.agents.checkpoints.saving import save
     from recall_rl.agents.cores.core import Core
-    from recall_rl.agents.evaluation import EvalCallback, evaluate
     from recall_rl.agents.imitation.cloning import Cloning
     from recall_rl.agents.imitation.recording import record
-    from recall_rl.agents.policies.memory import MemoryPolicy
-    from recall_rl.agents.ppo.algorithm import RecurrentPPO
-    from recall_rl.agents.replay.buffer import EpisodeReplayBuffer
-    from recall_rl.agents.sac.algorithm import RecurrentSAC
+    from recall_rl.agents.sb3.checkpoint_callback import CheckpointCallback
+    from recall_rl.agents.sb3.evaluation import EvalCallback, evaluate
+    from recall_rl.agents.sb3.policies.memory import MemoryPolicy
+    from recall_rl.agents.sb3.ppo import RecurrentPPO
+    from recall_rl.agents.sb3.replay_buffer import EpisodeReplayBuffer
+    from recall_rl.agents.sb3.sac import RecurrentSAC
     from recall_rl.agents.teams.matches import play
     from recall_rl.agents.teams.training import train_teams
     from recall_rl.builder import make
@@ -33,9 +33,11 @@ if TYPE_CHECKING:
     from recall_rl.episodes.buffer import EpisodeBuffer
     from recall_rl.episodes.demos.read import read_demos
     from recall_rl.episodes.episode import Episode
-    from recall_rl.runs.lone_env import make_env
+    from recall_rl.runs.envs.single import make_env
     from recall_rl.trainer import train
     from recall_rl.wrappers.curriculum.wrapper import Curriculum
+    from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
+    from recall_rl.wrappers.games.team import Team
     from recall_rl.wrappers.previous_reward import PreviousReward
     from recall_rl.wrappers.record_episodes import RecordEpisodes
     from recall_rl.wrappers.rewards.curiosity import Curiosity
@@ -44,8 +46,6 @@ if TYPE_CHECKING:
     from recall_rl.wrappers.rewards.provider import RewardProvider
     from recall_rl.wrappers.rewards.rnd import RND
     from recall_rl.wrappers.rewards.wrapper import RewardWrapper
-    from recall_rl.wrappers.self_play.vec_env import SelfPlay
-    from recall_rl.wrappers.team import Team
 
 __all__ = [
     "GAIL",
@@ -90,7 +90,7 @@ __all__ = [
 
 _MODULES = {
     "Agent": "agents.acting.agent",
-    "CheckpointCallback": "agents.checkpoints.callback",
+    "CheckpointCallback": "agents.sb3.checkpoint_callback",
     "CheckpointError": "agents.checkpoints.errors",
     "Cloning": "agents.imitation.cloning",
     "Core": "agents.cores.core",
@@ -99,28 +99,28 @@ _MODULES = {
     "Curriculum": "wrappers.curriculum.wrapper",
     "Episode": "episodes.episode",
     "EpisodeBuffer": "episodes.buffer",
-    "EpisodeReplayBuffer": "agents.replay.buffer",
+    "EpisodeReplayBuffer": "agents.sb3.replay_buffer",
     "EpisodicNovelty": "wrappers.rewards.novelty",
-    "EvalCallback": "agents.evaluation",
+    "EvalCallback": "agents.sb3.evaluation",
     "GAIL": "wrappers.rewards.gail",
     "GodotVecEnv": "envs.godot.vec_env",
-    "MemoryPolicy": "agents.policies.memory",
+    "MemoryPolicy": "agents.sb3.policies.memory",
     "PreviousReward": "wrappers.previous_reward",
     "RND": "wrappers.rewards.rnd",
     "RecordEpisodes": "wrappers.record_episodes",
-    "RecurrentPPO": "agents.ppo.algorithm",
-    "RecurrentSAC": "agents.sac.algorithm",
+    "RecurrentPPO": "agents.sb3.ppo",
+    "RecurrentSAC": "agents.sb3.sac",
     "RewardProvider": "wrappers.rewards.provider",
     "RewardWrapper": "wrappers.rewards.wrapper",
-    "SelfPlay": "wrappers.self_play.vec_env",
-    "Team": "wrappers.team",
+    "SelfPlay": "wrappers.games.self_play.vec_env",
+    "Team": "wrappers.games.team",
     "UnityVecEnv": "envs.unity.vec_env",
     "diagnose": "diagnosis.examination",
-    "evaluate": "agents.evaluation",
+    "evaluate": "agents.sb3.evaluation",
     "get_modules": "agents.checkpoints.modules",
     "load": "agents.checkpoints.loading",
     "make": "builder",
-    "make_env": "runs.lone_env",
+    "make_env": "runs.envs.single",
     "play": "agents.teams.matches",
     "read_demos": "episodes.demos.read",
     "record": "agents.imitation.recording",

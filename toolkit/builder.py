@@ -10,9 +10,9 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.cores.core import Core
-from recall_rl.agents.policies.memory import MemoryPolicy
-from recall_rl.agents.ppo.algorithm import RecurrentPPO
-from recall_rl.agents.sac.algorithm import RecurrentSAC
+from recall_rl.agents.sb3.policies.memory import MemoryPolicy
+from recall_rl.agents.sb3.ppo import RecurrentPPO
+from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.families import make_registered, register
@@ -23,9 +23,9 @@ from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, 
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
-from recall_rl.wrappers.privileged import privileged_size
-from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
-from recall_rl.wrappers.workers import WorkerVecEnv
+from recall_rl.wrappers.vector.pool import WorkerVecEnv
+from recall_rl.wrappers.vector.privileged import privileged_size
+from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored, vectorize
 
 ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
     "ppo": (RecurrentPPO, fit_ppo),

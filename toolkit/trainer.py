@@ -21,9 +21,9 @@ from recall_rl.cli.training import train_aloud
 from recall_rl.config.layers import Config, checked
 from recall_rl.config.schema import PYTHON_ONLY
 from recall_rl.config.trees import flattened, merged
-from recall_rl.runs.env_names import check_is_env, short_name
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.given import check_given, is_plain, name_and_arguments
+from recall_rl.runs.envs.given import check_given, is_plain, name_and_arguments
+from recall_rl.runs.envs.names import check_is_env, short_name
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
 from recall_rl.workers import torchrun

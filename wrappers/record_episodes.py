@@ -14,9 +14,9 @@ from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.wrappers.batched import active_rows, pending_rows
-from recall_rl.wrappers.masks import find_mask_method
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vector.batched import active_rows, pending_rows
+from recall_rl.wrappers.vector.masks import find_mask_method
+from recall_rl.wrappers.vector.vectorize import vectorize
 
 Row = dict[str, np.ndarray]
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.protocols import Decision
-from recall_rl.wrappers.batched import Info, pending_rows
-from recall_rl.wrappers.feed import Feed, Sight
 from recall_rl.wrappers.rewards.tape import Step, step_of
+from recall_rl.wrappers.vector.batched import Info, pending_rows
+from recall_rl.wrappers.vector.feed import Feed, Sight
 
 # From observations, the state and the masks.
 Decide = Callable[[Arrays, np.ndarray, np.ndarray | None], Decision]

@@ -11,7 +11,7 @@ from recall_rl.agents.checkpoints.modules import env_modules, own_modules, resto
 from recall_rl.agents.checkpoints.normalization import fits, is_unused, normalizer_from, put_statistics, statistics_of
 from recall_rl.base.arrays import SINGLE
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.wrappers.vectorize import layers_of, vectorize
+from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
 ATTRIBUTE = "_carried"
 CHANNELS_LAST = "_saved_channels_last"

@@ -17,11 +17,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 from recall_rl.agents.checkpoints.generators import global_generators, set_global_generators
 from recall_rl.agents.checkpoints.modules import has_state
-from recall_rl.wrappers import serial
-from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
-from recall_rl.wrappers.vector_attributes import vector_layers
-from recall_rl.wrappers.vectorize import FlatObservations, layers_of
-from recall_rl.wrappers.workers import WorkerVecEnv
+from recall_rl.wrappers.vector import serial
+from recall_rl.wrappers.vector.attributes import vector_layers
+from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
+from recall_rl.wrappers.vector.pool import WorkerVecEnv
+from recall_rl.wrappers.vector.vectorize import FlatObservations, layers_of
 
 _TALLIES = "episode_returns", "episode_lengths"
 # Wrappers without a state_dict(), and the attributes that are all of their state.

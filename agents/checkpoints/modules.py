@@ -15,7 +15,7 @@ from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.providers import PROVIDERS, provider_settings
 from recall_rl.agents.checkpoints.trees import leaves
 from recall_rl.wrappers.rewards.panel import modules_of
-from recall_rl.wrappers.vectorize import layers_of
+from recall_rl.wrappers.vector.vectorize import layers_of
 
 POLICY = "Policy"
 MAX_LISTED = 8

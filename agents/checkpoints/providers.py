@@ -7,7 +7,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from recall_rl.wrappers.rewards.panel import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
-from recall_rl.wrappers.vectorize import vectorize
+from recall_rl.wrappers.vector.vectorize import vectorize
 
 PROVIDERS, STRENGTH = PROVIDER_SETTINGS = "reward_providers", "extrinsic_strength"
 

@@ -10,17 +10,17 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.evaluation import MOST_IDLE_STEPS, MaskTracker, ModelPlayer
 from recall_rl.agents.imitation.tutor import check_normalizer
+from recall_rl.agents.sb3.evaluation import MOST_IDLE_STEPS, MaskTracker, ModelPlayer
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import nested
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.wrappers.batched import pending_rows
 from recall_rl.wrappers.rewards.tape import Step, StepReader
 from recall_rl.wrappers.rewards.wrapper import without_bonus
-from recall_rl.wrappers.vectorize import layers_of, vectorize
+from recall_rl.wrappers.vector.batched import pending_rows
+from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
 FIELDS = "actions", "rewards", "terminated", "truncated"
 Actor = Callable[[Any, np.ndarray], Any]  # from a batch of observations and their episode starts, to actions

@@ -15,9 +15,9 @@ from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.snapshot import snapshot
 from recall_rl.agents.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_flag, check_integer
-from recall_rl.wrappers.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
-from recall_rl.wrappers.self_play.table import Table, check_result, open_tables
-from recall_rl.wrappers.self_play.teams import Lineup, Side, find_teams, team_index
+from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
+from recall_rl.wrappers.games.self_play.table import Table, check_result, open_tables
+from recall_rl.wrappers.games.self_play.teams import Lineup, Side, find_teams, team_index
 
 TABLES = 16  # games in one batch
 LONG_GAME = 10_000  # steps

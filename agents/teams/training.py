@@ -6,10 +6,10 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from recall_rl.agents.algorithm import Algorithm
+from recall_rl.agents.sb3.algorithm import Algorithm
 from recall_rl.base.arguments import check_steps, unknown_name
-from recall_rl.wrappers.self_play.league import League
-from recall_rl.wrappers.self_play.vec_env import SelfPlay
+from recall_rl.wrappers.games.self_play.league import League
+from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
 
 SAVES_PER_TURN = 5
 

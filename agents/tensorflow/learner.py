@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 from recall_rl.agents.kernels.adam import check_gradient_norm
-from recall_rl.agents.ppo.batch import Minibatch
+from recall_rl.agents.learners.ppo.batch import Minibatch
 from recall_rl.agents.tensorflow.graphs import Graph
 from recall_rl.agents.tensorflow.mirror import Mirror
 from recall_rl.agents.tensorflow.twin import Twin

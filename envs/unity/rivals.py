@@ -8,7 +8,7 @@ import numpy as np
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.envs.unity.behaviour import Behaviour
 from recall_rl.envs.unity.game import Game
-from recall_rl.wrappers.self_play.league import League, Opponent, Settings
+from recall_rl.wrappers.games.self_play.league import League, Opponent, Settings
 
 # As in ML-Agents. `team_change` defaults to five times `save_steps`.
 DEFAULTS = {

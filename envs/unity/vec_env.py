@@ -21,7 +21,7 @@ from recall_rl.envs.unity.behaviour import BadAgent, Behaviour
 from recall_rl.envs.unity.game import Census, Game, choose_behaviour, survey
 from recall_rl.envs.unity.link import LOOPBACK, Link, UnityError
 from recall_rl.envs.unity.rivals import Rivals
-from recall_rl.wrappers.members import MemberVecEnv
+from recall_rl.wrappers.games.members import MemberVecEnv
 
 EDITOR_PORT = 5004
 # The game may go on for this many exchanges in which no learning agent asks for a decision.

@@ -7,7 +7,7 @@ import torch
 
 import recall_rl
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.agents.sac.learner import SoftLearner
+from recall_rl.agents.learners.sac.learner import SoftLearner
 from tests.tasks import ACTION_SPACES, Anything, quick_model
 
 WITHOUT_KERNELS = {"attention"}

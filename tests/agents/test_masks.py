@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import recall_rl
-from recall_rl.wrappers.masks import MaskReader
+from recall_rl.wrappers.vector.masks import MaskReader
 from tests.tasks import Anything, Gates, quick_model
 
 both = pytest.mark.parametrize("algo", ["ppo", "sac"])

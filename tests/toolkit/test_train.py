@@ -12,10 +12,10 @@ import threadpoolctl
 import torch
 
 import recall_rl
-from recall_rl.runs import exams
-from recall_rl.runs.curves import run_figure
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.progress import STEPS, columns
+from recall_rl.runs import evaluations as exams
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import STEPS, columns
+from recall_rl.runs.results.curves import run_figure
 from tests.toolkit.cli.commands import error_of, succeed
 
 TINY = {"core": "gru", "memory_size": 8, "memory_horizon": 8, "n_steps": 32, "batch_size": 32, "n_epochs": 1}

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import recall_rl
-from recall_rl.wrappers.worker import WorkerError
+from recall_rl.wrappers.vector.pool_worker import WorkerError
 from tests.tasks import Gates
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -85,7 +85,7 @@ def test_a_worker_that_raises_or_dies_is_named_and_all_stop(tmp_path):
 SCRIPT = """
 import os, signal, time
 import gymnasium as gym
-from recall_rl.wrappers.workers import build_envs
+from recall_rl.wrappers.vector.pool import build_envs
 
 class Stuck(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)

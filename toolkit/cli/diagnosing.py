@@ -9,8 +9,8 @@ from recall_rl.cli.output import notice, say, write
 from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import assignments
 from recall_rl.diagnosis.report import check_page_name, report_lines
-from recall_rl.runs.folder import find_model
-from recall_rl.runs.stages import stage_for
+from recall_rl.runs.envs.stored import stage_for
+from recall_rl.runs.files.folder import find_model
 
 
 def run_diagnosis(

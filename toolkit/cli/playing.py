@@ -10,10 +10,10 @@ import recall_rl
 from recall_rl.cli.output import notice, say, score_line, write
 from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import Config, assignments
-from recall_rl.runs.env_names import kind_of
-from recall_rl.runs.folder import find_model
+from recall_rl.runs.envs.names import kind_of
+from recall_rl.runs.envs.stored import stage_for, usual_length
+from recall_rl.runs.files.folder import find_model
 from recall_rl.runs.reports import number
-from recall_rl.runs.stages import stage_for, usual_length
 
 
 @dataclass
@@ -38,7 +38,7 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
     from stable_baselines3.common.vec_env import VecEnv
 
     from recall_rl.cli.progress import Lines
-    from recall_rl.runs.environments import Cut
+    from recall_rl.runs.envs.building import Cut
     from recall_rl.runs.scoring import cut_for, score_agent
     from recall_rl.runs.viewing import Viewer
 
@@ -78,7 +78,7 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
     _check_cut(play, config)
     from stable_baselines3.common.utils import set_random_seed
 
-    from recall_rl.runs.environments import Cut, open_envs
+    from recall_rl.runs.envs.building import Cut, open_envs
     from recall_rl.runs.scoring import check_fit, cut_for
 
     agent, cut = recall_rl.Agent.load(path), Cut(play.max_steps or cut_for(usual_length(path)), bool(play.max_steps))

@@ -18,7 +18,7 @@ def run_translation(file: Path, behavior: str | None) -> None:
 
 
 def run_inspection(path: Path, as_json: bool) -> None:
-    from recall_rl.runs.describing import describe
+    from recall_rl.runs.files.describing import describe
 
     facts = describe(path)
     if as_json:
@@ -28,8 +28,8 @@ def run_inspection(path: Path, as_json: bool) -> None:
 
 
 def run_plot(paths: list[Path], out: Path, metric: str, env: str | None, wrappers: list[str] | None) -> None:
-    from recall_rl.runs.curves import draw_groups
-    from recall_rl.runs.groups import find_runs, group_runs
+    from recall_rl.runs.results.curves import draw_groups
+    from recall_rl.runs.results.groups import find_runs, group_runs
 
     runs = find_runs(paths)
     title, groups = group_runs(runs)
@@ -41,10 +41,10 @@ def run_plot(paths: list[Path], out: Path, metric: str, env: str | None, wrapper
 
 def _random_score(model: Path, env: str, wrappers: list[str] | None) -> float:
     from recall_rl.cli.signals import stoppable
-    from recall_rl.runs.environments import Cut, open_envs
+    from recall_rl.runs.envs.building import Cut, open_envs
+    from recall_rl.runs.envs.stored import stage_for, usual_length
     from recall_rl.runs.playing import Budget, RandomPlayer, play
     from recall_rl.runs.scoring import cut_for
-    from recall_rl.runs.stages import stage_for, usual_length
 
     cut = Cut(cut_for(usual_length(model)))
     with stoppable(), contextlib.closing(open_envs(stage_for(model, env, {}, wrappers=wrappers), 1, cut)) as venv:

@@ -8,8 +8,8 @@ from recall_rl.config.layers import Config, assignments, checked, layered, paths
 from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
 from recall_rl.config.wrappers import chosen_wrappers
-from recall_rl.runs.env_names import check_is_env, check_named_by_file, kind_of
-from recall_rl.runs.folder import find_model
+from recall_rl.runs.envs.names import check_is_env, check_named_by_file, kind_of
+from recall_rl.runs.files.folder import find_model
 
 
 def read_layers(given: dict[str, Any], command: str, algo: str | None = None) -> list[Config]:

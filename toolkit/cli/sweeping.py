@@ -15,8 +15,8 @@ from recall_rl.cli.output import notice, one_line, say, write
 from recall_rl.cli.request import read_layers, requested_config, require_env
 from recall_rl.cli.signals import StopSignals
 from recall_rl.config.layers import Config, value_text
-from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, short_name
-from recall_rl.runs.folder import locked
+from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, short_name
+from recall_rl.runs.files.folder import locked
 from recall_rl.runs.reports import number
 from recall_rl.sweeps.cluster import RayWorkers
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
@@ -76,7 +76,7 @@ def _ending(job: Job) -> str:
 
 
 def _report(jobs: list[Job], folder: Path) -> None:
-    from recall_rl.runs.curves import draw_groups
+    from recall_rl.runs.results.curves import draw_groups
 
     table = write_results(jobs, folder / "results.csv")
     scored = [job for job in jobs if score_of(job) is not None]

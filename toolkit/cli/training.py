@@ -8,8 +8,8 @@ from recall_rl.cli.output import say, score_line
 from recall_rl.cli.progress import reporter
 from recall_rl.cli.request import read_layers, requested_config, require_env
 from recall_rl.cli.signals import StopSignals
-from recall_rl.runs.env_names import check_named_by_file, is_unnamed, short_name
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.envs.names import check_named_by_file, is_unnamed, short_name
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
 from recall_rl.workers import torchrun
@@ -62,7 +62,7 @@ def train_aloud(
     if torchrun.is_follower(order.requested):
         return trained
     from recall_rl.diagnosis.checks import closing_words  # only now, as torch takes seconds
-    from recall_rl.runs.exams import tolerated
+    from recall_rl.runs.evaluations import tolerated
 
     voice.say(f"Model: {folder.model}")
     if folder.best_model.is_file():

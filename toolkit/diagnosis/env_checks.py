@@ -9,7 +9,7 @@ from gymnasium import spaces
 from recall_rl.base.spaces.observations import Sensor
 from recall_rl.diagnosis.evidence import Evidence
 from recall_rl.diagnosis.report import Finding
-from recall_rl.runs.progress import HIGH_RETURN, HIGH_REWARD, LOW_RETURN, LOW_REWARD, SPEED, columns
+from recall_rl.runs.files.progress import HIGH_RETURN, HIGH_REWARD, LOW_RETURN, LOW_REWARD, SPEED, columns
 from recall_rl.runs.reports import number
 
 LARGE_VALUES, SMALL_VALUES = 50.0, 1e-3  # for a network that does not standardise them

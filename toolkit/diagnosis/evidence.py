@@ -9,8 +9,8 @@ import numpy as np
 
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.diagnosis.recording import Recording
+from recall_rl.runs.files.progress import HIGH_RETURN, MEAN_RETURN, STEP_REWARD, Rows, columns
 from recall_rl.runs.playing import Played
-from recall_rl.runs.progress import HIGH_RETURN, MEAN_RETURN, STEP_REWARD, Rows, columns
 
 FEWEST_EPISODES, FEWEST_PAIRS = 5, 20
 # A difference counts if it is this many standard errors, or, where episodes are few, half a standard deviation.

@@ -24,14 +24,14 @@ from recall_rl.diagnosis.memory import memory_use
 from recall_rl.diagnosis.recording import Recording
 from recall_rl.diagnosis.report import Diagnosis
 from recall_rl.diagnosis.stored import best_checkpoint, threshold_of
-from recall_rl.runs.env_names import is_engine
-from recall_rl.runs.environments import Cut, is_ready, open_envs
-from recall_rl.runs.folder import RunFolder, find_model
-from recall_rl.runs.given import check_given, name_and_arguments
+from recall_rl.runs.envs.building import Cut, is_ready, open_envs
+from recall_rl.runs.envs.given import check_given, name_and_arguments
+from recall_rl.runs.envs.names import is_engine
+from recall_rl.runs.envs.stored import stage_for, usual_length
+from recall_rl.runs.files.folder import RunFolder, find_model
+from recall_rl.runs.files.progress import MEAN_RETURN, STEPS
 from recall_rl.runs.playing import AgentPlayer, Budget, Played, Player, RandomPlayer, play
-from recall_rl.runs.progress import MEAN_RETURN, STEPS
 from recall_rl.runs.scoring import check_fit, cut_for
-from recall_rl.runs.stages import stage_for, usual_length
 
 MOST_ENVS = 32
 # One way of playing gets this many episodes, unless they take more than these steps; then it gets the fewer.

@@ -7,7 +7,7 @@ import numpy as np
 from recall_rl.diagnosis.evidence import SURE, Evidence, smoothed
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import Finding
-from recall_rl.runs.progress import HIGH_RETURN, LOW_RETURN, MEAN_LENGTH, MEAN_RETURN, UPDATES, columns
+from recall_rl.runs.files.progress import HIGH_RETURN, LOW_RETURN, MEAN_LENGTH, MEAN_RETURN, UPDATES, columns
 from recall_rl.runs.reports import RECENT_EPISODES, number
 
 # Too few for an agent that has learned nothing, and for one that is still getting better.

@@ -6,9 +6,9 @@ from html import escape
 from pathlib import Path
 
 from recall_rl.diagnosis.report import Diagnosis, check_page_name, scores_line, verdict_lines
-from recall_rl.runs.curves import run_figure
-from recall_rl.runs.folder import write_text
-from recall_rl.runs.progress import MEAN_LENGTH, Rows
+from recall_rl.runs.files.folder import write_text
+from recall_rl.runs.files.progress import MEAN_LENGTH, Rows
+from recall_rl.runs.results.curves import run_figure
 
 _CURVES = MEAN_LENGTH, "train/entropy_loss", "train/std", "train/explained_variance", "train/critic_loss"
 _HEAD = """<!doctype html>

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from recall_rl.runs.progress import Rows
+from recall_rl.runs.files.progress import Rows
 from recall_rl.runs.reports import number
 
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.config.layers import Config
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 
 
 def threshold_of(config: Config) -> float | None:

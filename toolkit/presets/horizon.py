@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from recall_rl.wrappers.batched import BatchedVecEnv, pending_rows
-from recall_rl.wrappers.feed import Feed
-from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
+from recall_rl.wrappers.vector.batched import BatchedVecEnv, pending_rows
+from recall_rl.wrappers.vector.feed import Feed
+from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 
 # A longer time limit is a safety net that says little about the episodes.
 LONGEST_TRUSTED_LIMIT = 2048

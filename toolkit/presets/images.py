@@ -12,7 +12,7 @@ from recall_rl.base.arrays import named
 from recall_rl.base.footprint import SAC_COPIES, step_bytes
 from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes, sides_of
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
-from recall_rl.wrappers.feed import Feed
+from recall_rl.wrappers.vector.feed import Feed
 
 ROLLOUT_BYTES, MINIBATCH_BYTES = 500_000_000, 250_000_000
 REPLAY_BYTES = 600_000_000  # saving a buffer takes as much again

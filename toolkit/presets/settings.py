@@ -16,7 +16,7 @@ from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
 from recall_rl.agents.cores.dual import SMALLEST_DUAL
-from recall_rl.agents.policies.memory import MemoryPolicy
+from recall_rl.agents.sb3.policies.memory import MemoryPolicy
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.images import has_convolutions

@@ -6,9 +6,9 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from recall_rl.agents.ppo.growth import count_rollouts, largest_growth
+from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.config.layers import Config
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 
 
 def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:

@@ -16,14 +16,14 @@ from recall_rl.config.wrappers import names_of
 from recall_rl.families import check_preprocessing, usual_preprocessing
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
-from recall_rl.runs.env_names import is_engine, kind_of
-from recall_rl.runs.environments import gym_factory, is_ready, loaded_kind, open_bare_envs
-from recall_rl.runs.games import with_curriculum
+from recall_rl.runs.envs.building import gym_factory, is_ready, loaded_kind, open_bare_envs
+from recall_rl.runs.envs.games import with_curriculum
+from recall_rl.runs.envs.names import is_engine, kind_of
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.wrappers.attaching import attach
+from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
-from recall_rl.wrappers.team import Team
 
 PROVIDERS: dict[str, type] = {
     "curiosity": curiosity.Curiosity,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recall_rl.config.layers import Config
-from recall_rl.runs.crew import Crew
+from recall_rl.runs.other_workers import Crew
 
 
 @dataclass

@@ -14,11 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.evaluation import evaluate, memory_held
+from recall_rl.agents.sb3.evaluation import evaluate, memory_held
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.runs.environments import WAS_CUT
-from recall_rl.wrappers.batched import pending_rows
+from recall_rl.runs.envs.building import WAS_CUT
+from recall_rl.wrappers.vector.batched import pending_rows
 
 _MONITOR_ROUNDING = 1e-6
 

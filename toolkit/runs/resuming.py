@@ -15,10 +15,10 @@ from recall_rl.config.trees import flattened
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
-from recall_rl.runs.env_names import free_settings, is_engine, is_same_env
-from recall_rl.runs.environments import is_ready, open_bare_envs
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.games import with_curriculum
+from recall_rl.runs.envs.building import is_ready, open_bare_envs
+from recall_rl.runs.envs.games import with_curriculum
+from recall_rl.runs.envs.names import free_settings, is_engine, is_same_env
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.models import from_totals
 from recall_rl.runs.order import Order
 

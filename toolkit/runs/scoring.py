@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
-from recall_rl.runs.environments import Cut, Wrap, open_envs
+from recall_rl.runs.envs.building import Cut, Wrap, open_envs
 from recall_rl.runs.measures import mean_numbers
 from recall_rl.runs.playing import AgentPlayer, Budget, Played, play
 

@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from recall_rl.agents.checkpoints.callback import CheckpointCallback
+from recall_rl.agents.sb3.checkpoint_callback import CheckpointCallback
 from recall_rl.config.layers import Config
-from recall_rl.runs.crew import Crew
-from recall_rl.runs.exams import Examiner, Stopped
-from recall_rl.runs.folder import CHECKPOINT_PREFIX, RunFolder
+from recall_rl.runs.evaluations import Examiner, Stopped
+from recall_rl.runs.files.folder import CHECKPOINT_PREFIX, RunFolder
+from recall_rl.runs.files.progress import CLONING_LOSS, HIGH_RETURN, LOW_RETURN, STEP_REWARD, UPDATES
 from recall_rl.runs.measures import Measures
-from recall_rl.runs.progress import CLONING_LOSS, HIGH_RETURN, LOW_RETURN, STEP_REWARD, UPDATES
+from recall_rl.runs.other_workers import Crew
 from recall_rl.runs.reports import Reporter, Status, recent_returns
 from recall_rl.runs.watchdog import Watchdog
 

@@ -12,17 +12,17 @@ from stable_baselines3.common.logger import Logger
 
 from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
-from recall_rl.runs.crew import Crew
-from recall_rl.runs.curves import draw_run
-from recall_rl.runs.env_names import EDITOR
-from recall_rl.runs.exams import FEWEST_EPISODES, Examiner, Stopped
-from recall_rl.runs.folder import RunFolder, locked, write_text
+from recall_rl.runs.envs.names import EDITOR
+from recall_rl.runs.evaluations import FEWEST_EPISODES, Examiner, Stopped
+from recall_rl.runs.files.folder import RunFolder, locked, write_text
+from recall_rl.runs.files.logs import RunLog
 from recall_rl.runs.heading import heading
-from recall_rl.runs.logs import RunLog
 from recall_rl.runs.models import build_model
 from recall_rl.runs.order import Order
+from recall_rl.runs.other_workers import Crew
 from recall_rl.runs.playing import Played
 from recall_rl.runs.reports import Reporter
+from recall_rl.runs.results.curves import draw_run
 from recall_rl.runs.resuming import load_model, resumed_config
 from recall_rl.runs.supervisor import Supervisor
 from recall_rl.runs.watchdog import Watchdog

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config, paths_of
-from recall_rl.runs.folder import RunFolder, locked
+from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome, run_job
 

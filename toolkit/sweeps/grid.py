@@ -11,7 +11,7 @@ from typing import Any
 
 from recall_rl.config.layers import Config, read_value, split_assignment, value_text
 from recall_rl.config.trees import merged, nested
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 
 MOST_RUNS = 10_000
 LONGEST_NAME = 80

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recall_rl.config.layers import value_text
-from recall_rl.runs.intervals import half_interval
-from recall_rl.runs.progress import write_table
+from recall_rl.runs.files.progress import write_table
+from recall_rl.runs.results.intervals import half_interval
 from recall_rl.sweeps.grid import Job
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recall_rl.config.layers import Config
 from recall_rl.runs.errors import describe_error
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
 from recall_rl.workers.training import train

@@ -11,8 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from recall_rl.config.layers import Config
-from recall_rl.runs.environments import is_ready, open_bare_envs
-from recall_rl.runs.games import with_curriculum
+from recall_rl.runs.envs.building import is_ready, open_bare_envs
+from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.measures import Measures
 from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.runs.supervisor import GRACE_SECONDS
@@ -31,7 +31,7 @@ from recall_rl.workers.replica import (
 )
 from recall_rl.workers.sites import Site
 from recall_rl.workers.watch import Watch
-from recall_rl.wrappers.worker import from_recipe
+from recall_rl.wrappers.vector.pool_worker import from_recipe
 
 
 class Request(enum.IntEnum):

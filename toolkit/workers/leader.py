@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.config.layers import Config
-from recall_rl.runs.crew import Crew
+from recall_rl.runs.other_workers import Crew
 from recall_rl.workers.follower import Briefing, Request
 from recall_rl.workers.group import Group
 from recall_rl.workers.replica import (

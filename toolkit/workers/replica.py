@@ -20,7 +20,7 @@ from recall_rl.base.peers import Peers
 from recall_rl.workers.group import Group
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.rewards.wrapper import find_wrapper
-from recall_rl.wrappers.vectorize import layers_of
+from recall_rl.wrappers.vector.vectorize import layers_of
 
 ENTRY = "workers"  # in a checkpoint: the `own_state` of workers 1 and up
 

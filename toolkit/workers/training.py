@@ -11,8 +11,8 @@ import psutil
 
 from recall_rl.base.processes import count_cpus
 from recall_rl.config.layers import Config
-from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, is_engine
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, is_engine
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
 from recall_rl.runs.watchdog import Watchdog
@@ -82,7 +82,7 @@ def _lead(
     from recall_rl.runs import training
     from recall_rl.workers.leader import Leader
     from recall_rl.workers.membership import membership
-    from recall_rl.wrappers.worker import recipe
+    from recall_rl.wrappers.vector.pool_worker import recipe
 
     env_recipe = recipe(order.env) if call is None else None
     with membership(site, should_stop) as (group, watch):

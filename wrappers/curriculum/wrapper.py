@@ -13,11 +13,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from recall_rl.base.arrays import map_arrays
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter, parameterize
 from recall_rl.wrappers.curriculum.lessons import Lesson, Sampler, read_parameters
-from recall_rl.wrappers.gymnasium_vector import GymnasiumVecEnv
-from recall_rl.wrappers.members import MemberVecEnv
-from recall_rl.wrappers.self_play.vec_env import SelfPlay
-from recall_rl.wrappers.vectorize import layers_of, vectorize
-from recall_rl.wrappers.workers import WorkerVecEnv
+from recall_rl.wrappers.games.members import MemberVecEnv
+from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
+from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
+from recall_rl.wrappers.vector.pool import WorkerVecEnv
+from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
 COURSE = "Module:Curriculum"  # its name in a checkpoint
 SMOOTHING = 0.25  # the weight of the earlier measure, as in ML-Agents

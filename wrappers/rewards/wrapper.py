@@ -17,7 +17,7 @@ from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.panel import Report, check_providers, joined, modules_of, score, set_up, train
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states
 from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
-from recall_rl.wrappers.vectorize import layers_of
+from recall_rl.wrappers.vector.vectorize import layers_of
 
 # Providers learn whenever this many steps have been taken in all, from rows of at most WINDOW.
 TRAINING_STEPS, WINDOW = 256, 32

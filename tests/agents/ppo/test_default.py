@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import recall_rl
 from benchmarks.spread_twin import SpreadTwin
 from benchmarks.team_games import Passwords
-from recall_rl.agents.ppo.growth import count_rollouts, largest_growth
+from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.builder import plan
 from tests.tasks import Gates
 

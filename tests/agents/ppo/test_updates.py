@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import recall_rl
-from recall_rl.agents.ppo.batch import Objective
+from recall_rl.agents.learners.ppo.batch import Objective
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates, Trace, quick_model
 
 
@@ -132,8 +132,8 @@ def test_masks_are_never_dropped_for_a_policy_with_its_own_forward_pass():
 
 
 def test_two_threads_give_the_weights_of_one(monkeypatch):
-    monkeypatch.setattr("recall_rl.agents.ppo.second_thread.SMALLEST_SHARED_WORK", 0)
-    monkeypatch.setattr("recall_rl.agents.ppo.kernel_learner.SHARED_ADAM_SIZE", 0)
+    monkeypatch.setattr("recall_rl.agents.learners.ppo.second_thread.SMALLEST_SHARED_WORK", 0)
+    monkeypatch.setattr("recall_rl.agents.learners.ppo.kernel_learner.SHARED_ADAM_SIZE", 0)
     weights = []
     for threads in 1, 2:
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

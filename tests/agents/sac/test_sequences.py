@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNo
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.cores.stack import CORES
+from recall_rl.agents.learners.sac.sampling import draw_windows, read_batch
 from recall_rl.agents.networks.timelines import Packed
-from recall_rl.agents.sac.sampling import draw_windows, read_batch
 from recall_rl.episodes.store import EpisodeStore
 from tests.tasks import Anything, Trace, quick_model
 

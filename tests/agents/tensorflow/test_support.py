@@ -9,7 +9,7 @@ from torch import nn
 
 import recall_rl
 from recall_rl.agents.cores.core import Core
-from recall_rl.agents.policies.lstm import MlpLstmPolicy
+from recall_rl.agents.sb3.policies.lstm import MlpLstmPolicy
 from tests.agents.tensorflow.models import build, needs_tensorflow
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything
 

@@ -13,7 +13,7 @@ import torch
 
 import recall_rl
 from recall_rl.cli import main
-from recall_rl.runs.progress import read_progress
+from recall_rl.runs.files.progress import read_progress
 
 ROOT = Path(__file__).parents[3]
 FAULTY = "tests.toolkit.cli.faulty:Faulty-v0"

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import recall_rl
-from recall_rl.runs.env_names import kind_of, needs_naming
-from recall_rl.runs.progress import read_progress
+from recall_rl.runs.envs.names import kind_of, needs_naming
+from recall_rl.runs.files.progress import read_progress
 from tests.envs.godot.watch import assert_all_ended, posix_only
 from tests.envs.unity.stand_in import command
 from tests.toolkit.cli.commands import TINY, error_of, run, succeed

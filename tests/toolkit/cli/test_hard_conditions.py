@@ -11,8 +11,8 @@ import pytest
 
 import recall_rl
 from recall_rl.runs import resuming, watchdog
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.progress import STEPS, read_progress
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import STEPS, read_progress
 from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, run, succeed
 
 TRAIN = "train", FAULTY, *TINY, "--steps", 320, "--checkpoint-every", 128, "--out", "a"

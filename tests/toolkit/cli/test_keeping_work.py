@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from recall_rl.config.layers import read_config
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 from tests.toolkit.cli.commands import TINY, error_of, run, succeed
 
 TRAIN = "train", "Memory1D-v0", *TINY, "--out", "a"

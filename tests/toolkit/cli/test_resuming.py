@@ -7,8 +7,8 @@ import pytest
 
 import recall_rl
 from recall_rl.runs import supervisor
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.progress import STEPS, read_progress
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import STEPS, read_progress
 from tests.toolkit.cli.commands import FAULTY, TINY, error_of, is_same_run, run, started, succeed, wait_for
 
 TRAIN = "train", FAULTY, *TINY, "--steps", 640, "--seed", 3, "--checkpoint-every", 128

@@ -12,9 +12,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 import recall_rl
 from recall_rl.cli import main
-from recall_rl.runs.environments import gym_factory
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.progress import MEAN_RETURN, STEPS, read_progress
+from recall_rl.runs.envs.building import gym_factory
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import MEAN_RETURN, STEPS, read_progress
 from tests.envs.godot import stand_in
 from tests.toolkit.cli.commands import ROOT, TINY, error_of, is_same_run, started, succeed, weights_of
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from recall_rl.runs import curves
-from recall_rl.runs.folder import RunFolder
-from recall_rl.runs.groups import find_runs, group_runs
-from recall_rl.runs.intervals import half_interval
-from recall_rl.runs.progress import MEAN_RETURN, STEPS, csv_text
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import MEAN_RETURN, STEPS, csv_text
+from recall_rl.runs.results import curves
+from recall_rl.runs.results.groups import find_runs, group_runs
+from recall_rl.runs.results.intervals import half_interval
 from tests.toolkit.cli.commands import error_of, succeed
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.sweeps.cluster import RayWorkers, _unpack
 from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, is_same_run, started, succeed, wait_for
 from tests.toolkit.sweeps import ray_node

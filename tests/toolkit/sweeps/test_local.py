@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from recall_rl.runs.folder import RunFolder, locked
+from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
 from recall_rl.sweeps.results import write_results
 from recall_rl.sweeps.schedule import run_jobs

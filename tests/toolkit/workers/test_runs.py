@@ -16,7 +16,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
-from recall_rl.runs.progress import read_progress
+from recall_rl.runs.files.progress import read_progress
 from tests.toolkit.cli.commands import ROOT, TINY, error_of, run, started, succeed, weights_of
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="They send signals")

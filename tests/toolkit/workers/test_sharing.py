@@ -3,7 +3,7 @@ import pytest
 from recall_rl.builder import plan
 from recall_rl.config.layers import layered
 from recall_rl.presets.sharing import Sharing, shared_out
-from recall_rl.runs.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.resuming import resumed_config
 
 SETTINGS = {"n_steps": 64, "batch_size": 256, "sequence_length": 16}

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import recall_rl
 from recall_rl import Agent, SelfPlay
 from recall_rl.agents.acting.kernel_runner import KernelRunner
-from recall_rl.wrappers.self_play import league as league_module
+from recall_rl.wrappers.games.self_play import league as league_module
 from tests.wrappers.self_play.games import (
     InTurn,
     Together,

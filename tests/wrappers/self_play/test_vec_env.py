@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 import recall_rl
 from benchmarks.self_play_games import Chests, TwoLines
 from recall_rl import SelfPlay
-from recall_rl.wrappers.self_play import vec_env
+from recall_rl.wrappers.games.self_play import vec_env
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES
 from tests.wrappers.self_play.games import InTurn, Together, attached, both_algorithms, both_kinds, idle, ppo
 

@@ -1,0 +1,233 @@
+"""One rollout, and the ways to cut it into minibatches."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib.common.recurrent.buffers import RecurrentRolloutBuffer
+from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from recall_rl.agents.learners.ppo.batch import Minibatch, Objective, padded
+from recall_rl.agents.networks.states import StateLayout
+from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.peers import ALONE, Peers
+from recall_rl.base.pieces import Pieces
+from recall_rl.base.protocols import Decision
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+
+
+def _states_view(half: int, part: int) -> Any:
+    """sb3-contrib's [steps, layers, envs, hidden]."""
+
+    def read(rollout: "Rollout") -> np.ndarray:
+        if rollout.sequence_length is not None:
+            raise AttributeError("With a sequence_length, states are kept only where a window begins")
+        layout, shape = rollout.layout, rollout.rewards.shape
+        states = rollout.states[1:, layout.size * (half and layout.has_critic) :][:, : layout.size]
+        return layout.to_pair(states)[part].reshape(-1, *shape, layout.shape.hidden_size).swapaxes(0, 1)
+
+    return property(read)
+
+
+class Rollout(RecurrentRolloutBuffer):
+    """Arrays are [steps, envs, ...] under SB3's names, and stay so. A flat index is step × envs + env."""
+
+    observations: Any
+    peers: Peers = ALONE  # who hold the other parts of the run's rollout
+    generator_ready, growth = False, 0
+    hidden_states_pi, cell_states_pi = _states_view(0, 0), _states_view(0, 1)
+    hidden_states_vf, cell_states_vf = _states_view(1, 0), _states_view(1, 1)
+
+    def __init__(
+        self,
+        buffer_size: int,
+        n_envs: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        layout: StateLayout,
+        sequence_length: int | None,
+        device: torch.device,
+        gamma: float,
+        gae_lambda: float,
+        latent_size: int = 0,
+    ) -> None:
+        self.first_size, self.n_envs, self.device = buffer_size, n_envs, device
+        self.gamma, self.gae_lambda = gamma, gae_lambda
+        self.observation_space, self.action_space = observation_space, action_space
+        self._observations, self._actions = ObservationSpec(observation_space), ActionSpec(action_space)
+        self.layout, self.sequence_length = layout, sequence_length
+        self.obs_shape: Any = get_obs_shape(self._observations.space)
+        self.action_dim, self._latent_size = self._actions.width, latent_size
+        self.grow(1)
+        self.reset()
+
+    def grow(self, growth: int) -> None:
+        """Hold so many times `first_size` steps, from the next `reset` on."""
+        if growth == self.growth:
+            return
+        self.growth, self.buffer_size = growth, growth * self.first_size
+        # States are kept only where a piece can begin. Row 0 is a fresh episode's.
+        kept, shape = -(-self.buffer_size // (self.sequence_length or 1)), self.layout.shape
+        self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)
+        self.hidden_state_shape = self.buffer_size, shape.num_layers, self.n_envs, shape.hidden_size
+        self.latents = np.zeros((self.buffer_size, self.n_envs, self._latent_size), np.float32)  # as in a `Decision`
+
+    def reset(self) -> None:
+        shape = self.buffer_size, self.n_envs
+        self.observations = self._observations.zeros(*shape)
+        self.actions = np.zeros((*shape, self._actions.width), np.float32)
+        self.rewards, self.returns, self.advantages = (np.zeros(shape, np.float32) for _ in range(3))
+        self.episode_starts, self.values, self.log_probs = (np.zeros(shape, np.float32) for _ in range(3))
+        self.active = np.ones(shape, np.bool_)  # the real steps; the rest are in no minibatch
+        self.action_masks: np.ndarray | None = None  # until something is forbidden
+        self.final_values = np.zeros(shape, np.float32)  # of the last observation, where a time limit cut an episode
+        self.signals: np.ndarray | None = None  # as in a minibatch, by flat index
+        self.privileged: np.ndarray | None = None  # [steps, envs, size], if the critic reads any
+        self._state_rows, self._states_kept = np.zeros(shape, np.int64), 1
+        self._window_ends = np.zeros(self.n_envs, np.int64)
+        self.pos, self.full = 0, False
+
+    def record(
+        self,
+        obs: Arrays,
+        starts: np.ndarray,
+        state: np.ndarray,
+        decision: Decision,
+        rewards: np.ndarray,
+        masks: np.ndarray | None = None,
+        active: np.ndarray | None = None,
+    ) -> None:
+        """One step of every env, as in a `Transition`. None allows every action, and makes every row a real step."""
+        step, self.pos = self.pos, self.pos + 1
+        self.rewards[step], self.full = rewards, self.pos == self.buffer_size
+        for key, rows in named(self.observations).items():
+            rows[step] = named(obs)[key]
+        self.episode_starts[step], self.actions[step] = starts, decision.actions
+        self.values[step], self.log_probs[step] = decision.values, decision.log_probs
+        if self.latents.shape[1:] == decision.latents.shape:
+            self.latents[step] = decision.latents
+        if masks is not None:
+            if self.action_masks is None:
+                self.action_masks = np.ones((self.buffer_size, self.n_envs, masks.shape[1]), np.bool_)
+            self.action_masks[step] = masks
+        if active is not None:
+            self.active[step] = active
+            self._window_ends += ~active
+        if self.sequence_length is None:
+            self.states[1 + step * self.n_envs : 1 + (step + 1) * self.n_envs] = state
+            return
+        # A window begins with each episode and each rollout, and again whenever one is full.
+        self._window_ends[starts] = step + self.sequence_length
+        (due,) = (self._window_ends == step).nonzero()
+        if len(due):
+            rows = self._state_rows[step, due] = self._states_kept + np.arange(len(due))
+            self.states[rows], self._window_ends[due] = state[due], step + self.sequence_length
+            self._states_kept += len(due)
+
+    def cut(self, starts: np.ndarray) -> None:
+        """End it here: the rest are no real steps. `starts` says which envs are about to begin an episode."""
+        self.active[self.pos :], self.episode_starts[self.pos :], self.full = False, starts, True
+
+    def add(  # type: ignore[override]
+        self, obs: Arrays, action: np.ndarray, reward: np.ndarray, episode_start: np.ndarray, value: torch.Tensor,
+        log_prob: torch.Tensor, lstm_states: RNNStates,
+    ) -> None:  # fmt: skip
+        """sb3-contrib's `record`, for a subclass with a `collect_rollouts` of its own."""
+        starts = np.asarray(episode_start, np.bool_)
+        state = self.layout.from_states(lstm_states).detach().cpu().numpy() * ~starts[:, None]
+        log_probs, values = (tensor.detach().cpu().numpy().reshape(-1) for tensor in (log_prob, value))
+        decision = Decision(np.reshape(action, (self.n_envs, -1)), state, log_probs, values)
+        self.record(self._observations.batch(obs)[0], starts, state, decision, reward)
+
+    def compute_returns_and_advantage(self, last_values: Any, dones: np.ndarray) -> None:
+        """`rewards` must already include what truncated episodes had to come."""
+        last = last_values.cpu().numpy() if isinstance(last_values, torch.Tensor) else last_values
+        values = np.concatenate([self.values, last.reshape(1, -1)])
+        advantages = self.estimate_advantages(self.rewards, values, dones, self.gamma)
+        self.advantages, self.returns = advantages, advantages + self.values
+
+    def estimate_advantages(
+        self, rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: float, lam: float | None = None
+    ) -> np.ndarray:
+        """Generalised advantage estimation. `values` has a row more than `rewards`, and `dones` is the last step's."""
+        discounts = gamma * (1 - np.concatenate([self.episode_starts[1:], dones[None]], dtype=np.float32))
+        values, idle = values.copy(), ~self.active
+        for step in np.flatnonzero(idle.any(axis=1))[::-1]:  # a row that is no step passes on what comes after it
+            np.copyto(values[step], values[step + 1], where=idle[step])
+        advantages = rewards + discounts * values[1:] - values[:-1]
+        discounts *= self.gae_lambda if lam is None else lam
+        advantages[idle], discounts[idle] = 0, 1
+        # Each pass doubles the number of later steps that have been summed.
+        for reach in (2**power for power in range((len(rewards) - 1).bit_length())):
+            advantages[:-reach] += discounts[:-reach] * advantages[reach:]
+            discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        return advantages * self.active
+
+    def real(self, arrays: Arrays) -> Any:
+        """The rows that are real steps, with one first axis."""
+        return map_arrays(_flat if self.active.all() else lambda array: array[self.active], arrays)
+
+    def minibatches(self, batch_size: int | None, objective: Objective) -> Iterator[Minibatch]:
+        """One epoch, every real step once."""
+        envs, steps = self.active.T.nonzero()
+        order = steps * self.n_envs + envs  # the real steps' flat indices, env after env
+        if not len(order):
+            return
+        begins = self.episode_starts.take(order) > 0
+        begins[0], begins[1:] = True, begins[1:] | (envs[1:] != envs[:-1])
+        size, observations = batch_size or len(order), named(map_arrays(_flat, self.observations))
+        if self.sequence_length is not None:
+            begins |= self._state_rows.take(order) > 0
+        for firsts, lengths in (_slices if self.sequence_length is None else _windows)(begins, size):
+            pieces = Pieces(lengths)
+            rows = order[pieces.indices(firsts)]
+            heads = rows[: pieces.count]
+            yield Minibatch(
+                pieces,
+                self.states[heads + 1 if self.sequence_length is None else self._state_rows.take(heads)],
+                unnamed({key: array.take(rows, axis=0) for key, array in observations.items()}),
+                _flat(self.actions).take(rows, axis=0),
+                None if self.action_masks is None else _flat(self.action_masks).take(rows, axis=0),
+                self.values.take(rows),
+                self.log_probs.take(rows),
+                np.asarray(self.advantages.take(rows), np.float32),  # a callback may have replaced these two
+                np.asarray(self.returns.take(rows), np.float32),
+                objective,
+                None if self.signals is None else self.signals.take(rows, axis=2),
+                None if self.privileged is None else _flat(self.privileged).take(rows, axis=0),
+            )
+
+    def get(self, batch_size: int | None = None) -> Iterator[RecurrentRolloutBufferSamples]:  # type: ignore[override]
+        """Minibatches in sb3-contrib's padded form, for a subclass with a `train` of its own."""
+        for batch in self.minibatches(batch_size, Objective(0, None, 0, 0, 0, None)):
+            yield padded(batch, self.layout, self.device)
+
+
+def _slices(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each minibatch's pieces, by first position and length. As in sb3-contrib, rotated at random and cut by `size`."""
+    total, offset = len(begins), np.random.randint(len(begins))
+    cuts = np.concatenate([begins[offset:], begins[: offset + 1]])  # one more, to end the last piece
+    cuts[::size] = cuts[-1] = True
+    (positions,) = cuts.nonzero()
+    firsts, lengths = (positions[:-1] + offset) % total, positions[1:] - positions[:-1]
+    for low, high in pairwise([*positions.searchsorted(np.arange(0, total, size)).tolist(), len(lengths)]):
+        yield firsts[low:high], lengths[low:high]
+
+
+def _windows(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The same for whole windows, shuffled, in minibatches of about `size` steps."""
+    total, (positions,) = len(begins), begins.nonzero()
+    order = np.random.permutation(len(positions))
+    firsts, lengths = positions[order], np.diff(positions, append=total)[order]
+    groups = (lengths.cumsum() - lengths / 2) * -(-total // size) // total
+    for low, high in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]):
+        yield firsts[low:high], lengths[low:high]
+
+
+def _flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])

@@ -1,1 +1,0 @@
-"""Replay for off-policy algorithms."""

@@ -1,0 +1,122 @@
+"""The policy with a choice of memory."""
+
+import inspect
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.dual import Dual
+from recall_rl.agents.cores.stack import Stack
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.states import PairShape
+from recall_rl.agents.sb3.policies.actor_critic import ActorCritic
+from recall_rl.agents.sb3.policies.rates import apply_shares, parameter_groups
+from recall_rl.base.arguments import check_flag, check_integer, unknown_name
+
+
+class MemoryPolicy(ActorCritic):
+    """An encoder chosen from the observation space, a memory, and then actor and critic heads.
+
+    :param core: "lstm", "gru", "rnn", "linear", "dual", "attention", "none" (no memory) or a subclass of `Core`.
+    :param memory_size: The core's width.
+    :param memory_horizon: How many steps the core should start out able to hold.
+    :param n_lstm_layers: How many layers of the core, whichever it is.
+    :param shared_lstm: The critic reads, and trains, the actor's memory instead of having its own.
+    :param enable_critic_lstm: With False, and no shared memory, the critic has no memory.
+    :param previous_action: The memory also sees the last action.
+    :param normalize_observations: Standardise Box observations, images aside, by running statistics.
+    :param privileged_size: How many values the critic reads beside its memory: those that a `Team`, or an env with a
+        `state_space` and a `state()`, offers. `make` sets it.
+    :param full_rate_width: A layer of the heads that has more inputs than this learns more slowly, in proportion.
+        With 0, none does.
+    :param kwargs: As for SB3's `ActorCriticPolicy`: `net_arch`, `activation_fn`, `features_extractor_class` and so on.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        *,
+        core: str | type[Core] = "lstm",
+        memory_size: int = 64,
+        memory_horizon: int = 32,
+        n_lstm_layers: int = 1,
+        shared_lstm: bool = False,
+        enable_critic_lstm: bool = True,
+        previous_action: bool = False,
+        normalize_observations: bool = False,
+        privileged_size: int = 0,
+        full_rate_width: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        check_policy_arguments(kwargs, MemoryPolicy, ActorCriticPolicy)
+        self.core, self.memory_horizon, self.n_lstm_layers = core, memory_horizon, n_lstm_layers
+        self.memory_size = self.lstm_output_dim = check_integer("memory_size", memory_size, 1)
+        self.shared_lstm = check_flag("shared_lstm", shared_lstm)
+        self.enable_critic_lstm = check_flag("enable_critic_lstm", enable_critic_lstm) and not shared_lstm
+        self.previous_action = check_flag("previous_action", previous_action)
+        self.normalize_observations = check_flag("normalize_observations", normalize_observations)
+        self.privileged_size = check_integer("privileged_size", privileged_size, 0)
+        self.full_rate_width = check_integer("full_rate_width", full_rate_width, 0)
+        if shared_lstm and not kwargs.get("share_features_extractor", True):
+            raise ValueError("shared_lstm=True needs share_features_extractor=True")
+        defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
+        super().__init__(observation_space, action_space, lr_schedule, **defaults | kwargs)
+
+    def _build_modules(self, observation_space: Any, action_space: Any, lr_schedule: Schedule, **kwargs: Any) -> None:
+        ActorCriticPolicy.__init__(self, observation_space, action_space, lr_schedule, **kwargs)  # builds no LSTM
+        actions = self._actions
+        action_size = actions.encoded_size if self.previous_action else 0
+        sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
+        self.memory_actor = Stack(self.core, *sizes)
+        self.memory_critic = Stack(self.core, *sizes) if self.enable_critic_lstm else None
+        for memory in self.memory_actor, self.memory_critic:
+            if memory is not None and isinstance(first := memory.layers[0], Dual):
+                first.stores.favour(self.features_dim)
+        has_memory = self.shared_lstm or self.enable_critic_lstm
+        self.critic = None if has_memory else nn.Linear(self.features_dim, self.memory_size)
+        # The state travels through sb3-contrib as the two halves of a one-layer LSTM's.
+        half = max(1, -(-(self.memory_actor.state_size + action_size) // 2))
+        self.lstm_actor = PairShape(1, half)  # type: ignore[assignment]
+        self.lstm_hidden_state_shape = (1, 1, half)
+        if actions.continuous and not self.use_sde:  # explore the whole of the action space, whatever its units
+            self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
+            self.log_std.data += torch.from_numpy(actions.radius).log()
+        heads, width = (self.mlp_extractor, self.action_net, self.value_net), self.full_rate_width
+        groups = parameter_groups(self, heads, width) if width else self.parameters()
+        self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        apply_shares(self.optimizer)
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        if size := self.privileged_size:
+            self.privileged_encoder = Encoder(spaces.Box(-torch.inf, torch.inf, (size,)), normalize_observations=True)
+            wider = MlpExtractor(self.lstm_output_dim + size, self.net_arch, self.activation_fn, self.device)
+            self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        return make_encoder(self) or super().make_features_extractor()
+
+
+def make_encoder(policy: Any) -> Encoder | None:
+    """The default encoder with the policy's settings, or None if the user chose another extractor."""
+    if policy.features_extractor_class is Encoder:
+        options = {"normalize_images": policy.normalize_images, "normalize_observations": policy.normalize_observations}
+        return Encoder(policy.observation_space, **options | policy.features_extractor_kwargs)
+    if policy.normalize_observations:
+        raise ValueError("normalize_observations works only with the default features extractor. Use VecNormalize.")
+    return None
+
+
+def check_policy_arguments(arguments: dict[str, Any], *classes: type) -> None:
+    known = {name for owner in classes for name in inspect.signature(owner).parameters} - {"kwargs"}
+    for name in arguments.keys() - known:
+        hint = " Its width is memory_size." if name == "lstm_hidden_size" else ""
+        raise TypeError(unknown_name("MemoryPolicy argument", name, known) + hint)

@@ -1,0 +1,145 @@
+"""SB3's SAC policy for every space, alone and with memory."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import sac as stock
+from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.sac.policies import Actor, SACPolicy
+from torch import nn
+
+from recall_rl.agents.acting.predict import predict
+from recall_rl.agents.checkpoints.policy_file import SavablePolicy
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.cores.stack import Stack
+from recall_rl.agents.networks.encoder import Encoder, stand_in
+from recall_rl.agents.sb3.policies.memory import check_policy_arguments, make_encoder
+from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.base.spaces.actions import ActionSpec
+
+
+class MlpPolicy(SavablePolicy, SACPolicy):
+    """For Box actions, SB3's modules and initialisation.
+
+    The actor's `mu` gives the means and then each branch's logits. Each critic takes the continuous values as input,
+    and gives one value, or one for each choice of each branch. Both have `memories`, which are empty here.
+    """
+
+    actor: Any
+    critic: Any
+    critic_target: Any
+    previous_action = False
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self._actions = ActionSpec(self.action_space, squashed=True)
+        self._n_critics = check_integer("n_critics", self.critic_kwargs["n_critics"], 1)
+        super()._build(lr_schedule)
+        self.critic_target.requires_grad_(False)
+        for half in self.actor, self.critic:
+            if cores := list(half.memories.parameters()):  # a group of their own, for their own learning rate
+                others = [tensor for tensor in half.optimizer.param_groups[0]["params"] if tensor not in set(cores)]
+                groups = [{"params": others}, {"params": cores}]
+                half.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        space = self.observation_space
+        options = stand_in(space, self.features_extractor_class, self.features_extractor_kwargs, self.normalize_images)
+        return super().make_features_extractor() if options is None else Encoder(space, **options)
+
+    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
+        spec = self._actions
+        arguments, memories = self._arguments(
+            self.actor_kwargs, features_extractor, spec.encoded_size, 1, self.previous_action
+        )
+        actor: Any = Actor(**arguments)
+        actor.memories = memories
+        if spec.branches:
+            actor.log_std = nn.Linear(actor.mu.in_features, spec.continuous) if spec.continuous else None
+        return actor
+
+    def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> ContinuousCritic:
+        spec, count = self._actions, self._n_critics
+        # A critic always sees past actions. Without them, one whose effect is hidden would seem to change nothing.
+        arguments, memories = self._arguments(self.critic_kwargs, features_extractor, spec.continuous, count, True)
+        critic: Any = ContinuousCritic(**arguments)
+        critic.memories = memories
+        for network in critic.q_networks if spec.branches else ():
+            network[-1] = nn.Linear(network[-1].in_features, spec.mask_size)
+        return critic
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        return predict(self, observation, state, episode_start, deterministic, action_masks)
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
+        if self.actor.memories or self._actions.branches:
+            raise TypeError("This policy takes a state or masks: call predict() instead")
+        return super()._predict(observation, deterministic)
+
+    def _make_core(self, input_size: int) -> Core | None:
+        return None
+
+    def _arguments(
+        self, base: dict[str, Any], extractor: Any, actions: int, count: int, sees_actions: bool
+    ) -> tuple[dict[str, Any], Any]:
+        """SB3's arguments for an actor or critic, whose heads read the memory beside the features; and its cores."""
+        arguments = self._update_features_extractor(base, extractor)
+        width = int(arguments["features_dim"])
+        input_size = width + (self._actions.encoded_size if sees_actions else 0)
+        cores = [core for _ in range(count) if (core := self._make_core(input_size))]
+        arguments["features_dim"] = width + (cores[0].memory_size if cores else 0)
+        return arguments | {"action_space": spaces.Box(-1, 1, (actions,))}, nn.ModuleList(cores)
+
+
+class CnnPolicy(MlpPolicy, stock.CnnPolicy):
+    pass
+
+
+class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
+    pass
+
+
+class SoftMemoryPolicy(MlpPolicy):
+    """What `MemoryPolicy` means to RecurrentSAC: the same arguments for the memory, and then SB3's SACPolicy's."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: Any,
+        lr_schedule: Schedule,
+        *,
+        core: str | type[Core] = "lstm",
+        memory_size: int = 64,
+        memory_horizon: int = 32,
+        n_lstm_layers: int = 1,
+        previous_action: bool = False,
+        normalize_observations: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        for name in kwargs.keys() & {"shared_lstm", "enable_critic_lstm"}:
+            raise TypeError(f"{name} is for RecurrentPPO. In RecurrentSAC each critic has a memory of its own.")
+        check_policy_arguments(kwargs, SoftMemoryPolicy, SACPolicy)
+        self.core, self.memory_size, self.memory_horizon = core, memory_size, memory_horizon
+        self.n_lstm_layers = n_lstm_layers
+        self.previous_action = check_flag("previous_action", previous_action) and core != "none"
+        self.normalize_observations = check_flag("normalize_observations", normalize_observations)
+        kwargs.setdefault("features_extractor_class", Encoder)
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        return make_encoder(self) or super().make_features_extractor()
+
+    def _make_core(self, input_size: int) -> Core | None:
+        if self.core == "none":
+            return None
+        return Stack(self.core, input_size, self.memory_size, self.memory_horizon, self.n_lstm_layers)

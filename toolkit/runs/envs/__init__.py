@@ -1,0 +1,1 @@
+"""Name a run's env, and build it again from that name."""

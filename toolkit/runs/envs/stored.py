@@ -1,0 +1,64 @@
+"""The env in which a stored model plays. Nothing here imports torch, so a mistake is named at once."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.base.spaces.images import sides_of
+from recall_rl.base.spaces.observations import leaf_spaces
+from recall_rl.config.layers import Config, checked
+from recall_rl.config.trees import merged
+from recall_rl.config.wrappers import chosen_wrappers, names_of
+from recall_rl.families import RESIZED, usual_preprocessing
+from recall_rl.runs.envs.names import EDITOR, check_named_by_file, is_same_env, kind_of
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import MEAN_LENGTH
+
+_WATCHED_UNITY = {"n_parallel": 1, "time_scale": 1, "no_graphics": False, "resolution": [1280, 720]}
+
+
+def stage_for(
+    model: Path, env: str | None, env_kwargs: dict[str, Any], is_watched: bool = False, wrappers: Any = None
+) -> Config:
+    """The env's config: that of the model's run, unless `env` names another."""
+    run = RunFolder.around(model)
+    stored = run.read_config() if run else {}
+    name = env or stored.get("env")
+    if name is None:
+        raise ValueError(f"{model} is not in a run folder, so name its env with --env")
+    if run and not env:
+        check_named_by_file(stored, run.config, "--env")
+    own = ["env_kwargs", "env_parameters", "self_play", "team", "unity"]
+    kept = ["previous_reward", "preprocessing", *own * is_same_env(name, stored.get("env", ""))]
+    config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
+    typed = checked({"wrappers": wrappers or None}).get("wrappers")
+    if chosen := chosen_wrappers(stored.get("wrappers", []), typed, run.config) if run else typed:
+        config["wrappers"] = chosen
+    usual = usual_preprocessing(name, env_kwargs, names_of(chosen or []))
+    if not run and usual and (usual not in RESIZED or _sees_frames_of(model, RESIZED[usual])):
+        config["preprocessing"] = usual
+    if kind_of(name) == "godot" and (is_watched or name == EDITOR):  # one game, at its own speed
+        unwanted = {"n_parallel", "speedup"}
+        config["env_kwargs"] = {k: v for k, v in config.get("env_kwargs", {}).items() if k not in unwanted}
+    if kind_of(name) == "unity" and is_watched:
+        config = merged(config, {"env_kwargs": _WATCHED_UNITY})
+    return merged(config, {"env_kwargs": env_kwargs})
+
+
+def _sees_frames_of(model: Path, sides: tuple[int, int]) -> bool:
+    """Outside a run, only its observations tell whether a model was trained on preprocessed frames."""
+    shapes = [space.shape or () for _, space in leaf_spaces(Agent.load(model).observation_space)]
+    return any(len(shape) > 2 and sides_of(shape) == sides for shape in shapes)
+
+
+def usual_length(model: Path) -> float:
+    """The most that the model's run says of how long an episode lasts."""
+    lengths = [0.0]
+    if run := RunFolder.around(model):
+        with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
+            lengths.append(run.read_config().get("memory_horizon") or 0)
+            if (score := run.read_summary()["score"]) and not score.get("cut_short"):
+                lengths.append(score.get("mean_length", 0))
+            lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]
+    return max(lengths)

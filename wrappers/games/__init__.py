@@ -1,0 +1,1 @@
+"""Games of several players as a VecEnv: teams and self-play."""

@@ -1,0 +1,281 @@
+"""A two-team game as a VecEnv."""
+
+import time
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from recall_rl.base.arguments import check_integer
+from recall_rl.base.arrays import map_arrays
+from recall_rl.wrappers.games.self_play.league import League, Settings
+from recall_rl.wrappers.games.self_play.match import Match, restore_matches, store_matches
+from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, choose_moves, misfit
+from recall_rl.wrappers.games.self_play.pool import Pool, Snapshot
+from recall_rl.wrappers.games.self_play.table import Table, check_result, open_tables
+from recall_rl.wrappers.games.self_play.teams import Lineup, Side, find_teams, team_index
+
+# Once the learner is out, a game is played on for this many moves at most to find its result. Twice as many moves
+# with no turn for the learner, over any number of games, are an error.
+MOST_IDLE_MOVES = 10_000
+STATE_METHODS = ("state_dict", "load_state_dict")
+RESULT_NAMES = {1.0: "win", 0.5: "draw", 0.0: "loss", None: None}
+
+
+class SelfPlay(VecEnv):
+    """The model that learns in it takes one seat in each game, and its frozen snapshots take the others.
+
+    :param make_game: Returns a new PettingZoo game, parallel or turn-based.
+    :param n_envs: How many games run side by side.
+    :param team: The name or position of the team that the learner plays for. With None it plays for each in turn.
+    :param teams: The agents of both teams by team name, if the agents' own names do not show them.
+    :param save_steps: Learner steps between snapshots.
+    :param swap_steps: Opponent steps between changes of opponent. Running games keep theirs.
+    :param window: How many snapshots are kept.
+    :param play_against_latest_model_ratio: The chance that a new opponent has the current weights.
+    :param result: The winner is the team with the higher "final_reward", or the higher "return".
+    """
+
+    def __init__(
+        self,
+        make_game: Callable[[], Any],
+        n_envs: int = 16,
+        team: str | int | None = None,
+        *,
+        teams: Lineup | None = None,
+        save_steps: int = 20_000,
+        swap_steps: int = 2_000,
+        window: int = 10,
+        play_against_latest_model_ratio: float = 0.5,
+        initial_elo: float = 1200.0,
+        result: str = "final_reward",
+    ) -> None:
+        self._league = League(Settings(save_steps, swap_steps, window, play_against_latest_model_ratio, initial_elo))
+        self._result = check_result(result)
+        self._tables = open_tables(make_game, check_integer("n_envs", n_envs, 1))
+        game = self._tables[0].game
+        self._teams = first, second = find_teams(game, teams)
+        self._is_symmetric = first.spaces == second.spaces
+        if team is None and not self._is_symmetric:
+            raise ValueError(
+                f"The teams {first.name!r} and {second.name!r} have different spaces, so each needs a model of its "
+                "own. Build a SelfPlay for each with team=, and pass both models to train_teams."
+            )
+        self._sides = (0, 1) if team is None else (team_index(self._teams, team),)
+        self._team = self._teams[self._sides[0]]
+        self._league.team = None if team is None else self._team.name
+        self._matches: list[Match] = []
+        self._players: dict[tuple[Snapshot | None, Side], Player] = {}
+        self._started = time.time()
+        self.spec = SimpleNamespace(id=getattr(game, "metadata", {}).get("name"))  # presets are found by it
+        super().__init__(len(self._tables), self._team.observations.space, self._team.actions.space)
+
+    @property
+    def elo(self) -> float:
+        """The learner's rating."""
+        return self._league.pool.rating
+
+    def get_modules(self) -> dict[str, Any]:
+        return {"Module:SelfPlay": self._league}
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The running games, with the opponents' memories. None unless the games have a `state_dict` too."""
+        if not self._matches or not all(hasattr(self._tables[0].game, name) for name in STATE_METHODS):
+            return None
+        return {
+            "sides": self._sides,
+            "tables": [table.state_dict() for table in self._tables],
+            "matches": store_matches(self._matches),
+            "generator": self._league.rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (tuple(state["sides"]), len(state["tables"])) != (self._sides, self.num_envs):
+            raise ValueError("These games were saved with another team or n_envs")
+        self._matches = restore_matches(state["matches"], self._league)
+        for table, match, part in zip(self._tables, self._matches, state["tables"], strict=True):
+            table.load_state_dict(part)
+            self._seat_players(table, match)
+        self._league.rng.bit_generator.state = state["generator"]
+
+    def seed(self, seed: int | None = None) -> Any:
+        seeds = super().seed(seed)
+        self._league.rng = np.random.default_rng(np.random.SeedSequence(seeds[0]).spawn(1)[0])  # not game 0's stream
+        return seeds
+
+    def reset(self) -> Any:
+        self._matches = [self._start(table, table.index, self._seeds[table.index]) for table in self._tables]
+        self._reset_seeds()
+        self._reset_options()
+        self._advance({}, {})
+        self.reset_infos = [self._info(table) for table in self._tables]
+        return self._observe()
+
+    def step_async(self, actions: Any) -> None:
+        if not self._matches:
+            raise RuntimeError("No games are running: call reset() before step()")
+        if len(actions) != self.num_envs:
+            raise ValueError(f"Expected an action for each of {self.num_envs} games, but got {len(actions)}")
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        endings: dict[Table, tuple[float, dict[str, Any]]] = {}
+        opponent_steps = self._advance(dict(zip(self._tables, self._actions, strict=True)), endings)
+        rewards, dones, infos = np.empty(self.num_envs, np.float32), np.zeros(self.num_envs, np.bool_), []
+        for row, table in enumerate(self._tables):
+            info = self._info(table)
+            if table in endings:
+                dones[row], self.reset_infos[row] = True, info
+                rewards[row], info = endings[table]
+            else:
+                rewards[row], info["TimeLimit.truncated"] = table.rewards.get(self._matches[row].seat, 0.0), False
+            infos.append(info)
+        if self._league.pool.model is not None:
+            self._league.count(self.num_envs, opponent_steps)
+            self._league.log()
+        return self._observe(), rewards, dones, infos
+
+    def action_masks(self) -> np.ndarray:
+        """Bool [n_envs, choices] for the learner's next moves. True means allowed."""
+        infos = [table.infos.get(match.seat, {}) for table, match in zip(self._tables, self._matches, strict=True)]
+        return self._team.masks(self._views(), infos)
+
+    def set_parameters(self, samplers: Mapping[str, Any]) -> None:
+        """A curriculum's values for the games to come."""
+        for table in self._tables:
+            table.attributes.choose(samplers)
+
+    def close(self) -> None:
+        for table in self._tables:
+            table.game.close()
+
+    def get_images(self) -> list[Any]:
+        return self.env_method("render")
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        games = self._games(indices)
+        if attr_name == "spec":
+            return [self.spec] * len(games)
+        return [getattr(game, attr_name, *[None] if attr_name == "render_mode" else []) for game in games]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        for game in self._games(indices):
+            setattr(getattr(game, "unwrapped", game), attr_name, value)
+
+    def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
+        if method_name == "action_masks":  # as sb3-contrib asks for them
+            return list(self.action_masks()[list(self._get_indices(indices))])
+        return [getattr(game, method_name)(*method_args, **method_kwargs) for game in self._games(indices)]
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """It reports episodes just as Monitor does."""
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def attach(self, model: Any, rival: League | None = None) -> None:
+        """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
+        league = self._league
+        has_rival = rival is not None or (league.rival is not None and not league.is_stranger(model))
+        if not has_rival and (league.lacks_rival or not self._is_symmetric):
+            raise ValueError(
+                f"Team {self._team.name!r} needs the other team's model as its opponent. "
+                "Pass both models to train_teams instead of calling learn."
+            )
+        if reason := misfit(model.agent(), self._team):
+            raise ValueError(
+                f"The model's snapshots could not play this game: {reason}. "
+                "Put wrappers that change the spaces inside make_game, where they serve both teams."
+            )
+        league.attach(model, rival)
+
+    def _advance(self, actions: dict[Table, Any], endings: dict[Table, tuple[float, dict[str, Any]]]) -> int:
+        """Make the learner's moves, and everyone else's until it is to move at every table.
+
+        Fills `endings` with the last reward and info of each episode that ends. Returns the opponents' steps.
+        """
+        tables, opponent_steps = self._tables, 0
+        for idle_moves in range(2 * MOST_IDLE_MOVES):
+            for table in () if actions else tables:
+                match = self._matches[table.index]
+                if not table.waiting or (match.seat in table.left and idle_moves >= MOST_IDLE_MOVES):
+                    self._finish(table, match, endings)
+                    self._matches[table.index] = self._start(table, match.number + 1)
+            tables = [table for table in tables if actions or self._matches[table.index].seat not in table.waiting]
+            if not tables:
+                return opponent_steps
+            for table, moves in choose_moves(tables, self._league.rng).items():
+                match = self._matches[table.index]
+                if match.seat not in table.left:  # what is played only to learn the result does not hasten a swap
+                    opponent_steps += sum(seat in moves for seat in self._teams[1 - match.side].seats)
+                if actions:
+                    moves[match.seat] = actions[table]
+                if moves:
+                    table.step(moves)
+            actions = {}
+        seat = self._matches[tables[0].index].seat
+        raise RuntimeError(f"Game {tables[0].index} went on for {idle_moves + 1:,} moves with no turn for {seat!r}")
+
+    def _start(self, table: Table, number: int, seed: int | None = None) -> Match:
+        side = self._sides[number % len(self._sides)]
+        seats = self._teams[side].seats
+        match = Match(number, side, seats[number // len(self._sides) % len(seats)])
+        if self._league.pool.model is not None:
+            match.opponent = self._league.opponent()
+            match.teammate = self._league.teammate() if len(seats) > 1 else None
+        table.reset(seed, self._options[table.index])
+        self._seat_players(table, match)
+        return match
+
+    def _seat_players(self, table: Table, match: Match) -> None:
+        opponent = self._player(match.opponent and match.opponent.snapshot, self._league.opponents, 1 - match.side)
+        table.players = dict.fromkeys(self._teams[1 - match.side].seats, opponent)
+        for seat in self._teams[match.side].seats:
+            if seat != match.seat:
+                table.players[seat] = self._player(match.teammate, self._league.pool, match.side)
+
+    def _player(self, snapshot: Snapshot | None, pool: Pool, side: int) -> Player:
+        """One for all the seats that a snapshot plays, so that they share a batch."""
+        team = self._team if self._is_symmetric else self._teams[side]
+        if (snapshot, team) not in self._players:
+            in_use = {player for table in self._tables for player in table.players.values()}
+            self._players = {key: player for key, player in self._players.items() if player in in_use}
+            player = Player(team) if snapshot is None else AgentPlayer(team, pool.agent_of(snapshot))
+            self._players[snapshot, team] = player
+        return self._players[snapshot, team]
+
+    def _finish(self, table: Table, match: Match, endings: dict[Table, tuple[float, dict[str, Any]]]) -> None:
+        seat = match.seat
+        score = table.score(self._teams[match.side], self._teams[1 - match.side], self._result)
+        if match.opponent is not None and score is not None:
+            self._league.rate(match.opponent, score)
+        if seat not in table.moved:  # as when the opponent folds at once: a result, but no episode
+            return
+        final = self._team.stack([table.observations[seat]], [table.index])
+        seconds = round(time.time() - self._started, 6)
+        endings[table] = (
+            table.rewards.get(seat, 0.0),
+            self._info(table)
+            | {
+                "terminal_observation": map_arrays(lambda rows: rows[0], final),
+                "TimeLimit.truncated": table.left.get(seat, False),
+                "episode": {"r": round(table.returns.get(seat, 0.0), 6), "l": table.moved[seat], "t": seconds},
+                "game_result": RESULT_NAMES[score],
+            },
+        )
+
+    def _info(self, table: Table) -> dict[str, Any]:
+        seat = self._matches[table.index].seat
+        info = table.infos.get(seat)
+        return (deepcopy(dict(info)) if info else {}) | {"seat": seat}
+
+    def _views(self) -> list[Any]:
+        return [table.observations[match.seat] for table, match in zip(self._tables, self._matches, strict=True)]
+
+    def _observe(self) -> Any:
+        return self._team.stack(self._views(), range(self.num_envs))
+
+    def _games(self, indices: Any) -> list[Any]:
+        return [self._tables[index].game for index in self._get_indices(indices)]

@@ -1,0 +1,173 @@
+"""Gymnasium envs, several in each of a few processes."""
+
+import os
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+from recall_rl.base.arguments import check_integer
+from recall_rl.base.arrays import named, unnamed
+from recall_rl.base.spaces.actions import actions_by_env
+from recall_rl.wrappers.vector.batched import BatchStep, Info
+from recall_rl.wrappers.vector.pool_worker import Failure, Worker, WorkerError, recipe
+from recall_rl.wrappers.vector.serial import Results, RowwiseVecEnv, SerialVecEnv, monitored
+
+# How long workers get to close their envs before they are killed. One that is in the middle of a step may be hung.
+CLOSING_SECONDS, BUSY_CLOSING_SECONDS = 5.0, 1.0
+
+
+def build_envs(factory: Callable[[], Any], n_envs: int, env_workers: int | None = None) -> VecEnv:
+    """`n_envs` envs with Monitor, in this process if `env_workers` is None or 0."""
+    if not env_workers:
+        return SerialVecEnv([lambda: monitored(factory())] * n_envs)
+    return WorkerVecEnv(factory, n_envs, env_workers)
+
+
+class WorkerVecEnv(RowwiseVecEnv):
+    """Gives what SerialVecEnv would.
+
+    A WorkerError or an interrupt stops all the workers. Whatever needs them next starts them again, with new envs.
+    """
+
+    def __init__(self, factory: Callable[[], Any], n_envs: int, env_workers: int) -> None:
+        if check_integer("env_workers", env_workers, 1) > check_integer("n_envs", n_envs, 1):
+            raise ValueError(f"env_workers={env_workers} needs at least that many envs, but n_envs is {n_envs}")
+        self._shares = [range(rows[0], rows[-1] + 1) for rows in np.array_split(np.arange(n_envs), env_workers)]
+        self._recipe = recipe(factory)
+        self.workers: list[Worker] = []
+        self.closed = self.has_episodes = False  # the latter: whether the workers are running, and have been reset
+        self._owner = os.getpid()
+        weakref.finalize(self, _stop, self.workers, self._owner)
+        observation_space, action_space, metadata = self._start()
+        super().__init__(n_envs, observation_space, action_space)
+        self.metadata = metadata
+
+    def in_workers(self, function: Callable[..., Any], *per_env: Sequence[Any]) -> list[Any]:
+        """What `function` returns in each worker, given its SerialVecEnv and its envs' part of each `per_env`.
+
+        An error that it raises is raised here, and the workers carry on.
+        """
+        replies = self._call(function, per_env)
+        for worker, reply in zip(self.workers, replies, strict=True):
+            if isinstance(reply, Failure):
+                error = pickle.loads(reply.error)
+                error.add_note(f"{worker.name} raised it:\n{reply.trace}")
+                raise error
+        return replies
+
+    def reset(self) -> Any:
+        replies = self._checked(self._call(_reset, (self._seeds, self._options)))
+        self._started([info for _, infos in replies for info in infos])
+        self.has_episodes = True
+        return unnamed(_joined([obs for obs, _ in replies]))
+
+    def step_batch(self, actions: Any) -> BatchStep:
+        if not self.has_episodes:
+            raise RuntimeError("The env workers are closed" if self.closed else "Call reset() before step()")
+        parts = self._checked(self._call(SerialVecEnv.step_envs, (actions_by_env(self.action_space, actions),)))
+        obs, rewards, terminated, truncated, infos, endings = zip(*parts, strict=True)
+        arrays = np.concatenate(rewards), np.concatenate(terminated), np.concatenate(truncated)
+        return self._batch_step(Results(_joined(obs), *arrays, self._renumbered(infos), self._renumbered(endings)))
+
+    def close(self) -> None:
+        self.closed = True
+        self._stop()
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self.in_workers(lambda venv: venv.has_attr(attr_name)))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._each(lambda env: env.get_wrapper_attr(attr_name), indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._each(lambda env: setattr(env, attr_name, value), indices)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        return self._each(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        found = [flag for flags in self.in_workers(lambda venv: venv.env_is_wrapped(wrapper_class)) for flag in flags]
+        return [found[row] for row in self._get_indices(indices)]
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return [image for images in self.in_workers(SerialVecEnv.get_images) for image in images]
+
+    def _each(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
+        rows = list(self._get_indices(indices))
+        is_wanted = np.zeros(self.num_envs, np.bool_)
+        is_wanted[rows] = True
+
+        def apply(venv: SerialVecEnv, wanted: np.ndarray) -> list[Any]:
+            return [function(env) if is_chosen else None for env, is_chosen in zip(venv.envs, wanted, strict=True)]
+
+        values = [value for part in self.in_workers(apply, is_wanted.tolist()) for value in part]
+        return [values[row] for row in rows]
+
+    def _start(self) -> Any:
+        self.workers.extend(Worker(index, rows) for index, rows in enumerate(self._shares))
+        return self._checked(self._exchange([pickle.dumps((self._recipe, rows)) for rows in self._shares]))[0]
+
+    def _call(self, function: Callable[..., Any], per_env: Sequence[Sequence[Any]]) -> list[Any]:
+        if self.closed:
+            raise RuntimeError("The env workers are closed")
+        if not self.workers:
+            self._start()
+        requests = [(function, *(values[rows.start : rows.stop] for values in per_env)) for rows in self._shares]
+        return self._exchange([cloudpickle.dumps(request) for request in requests])
+
+    def _exchange(self, requests: list[bytes]) -> list[Any]:
+        try:
+            for worker, request in zip(self.workers, requests, strict=True):
+                worker.send(request)
+            return [worker.receive() for worker in self.workers]
+        except BaseException:
+            self._stop()  # a message may be half written or half read
+            raise
+
+    def _checked(self, replies: list[Any]) -> list[Any]:
+        for worker, reply in zip(self.workers, replies, strict=True):
+            if isinstance(reply, Failure):
+                self._stop()
+                error = WorkerError(f"{worker.name} raised {reply.summary}")
+                error.add_note(reply.trace)
+                raise error
+        return replies
+
+    def _stop(self) -> None:
+        self.has_episodes = False
+        _stop(self.workers, self._owner)
+
+    def _renumbered(self, parts: Sequence[dict[int, Any]]) -> dict[int, Any]:
+        return {rows[row]: value for rows, part in zip(self._shares, parts, strict=True) for row, value in part.items()}
+
+
+def _reset(venv: SerialVecEnv, seeds: list[int | None], options: list[Info]) -> tuple[Any, list[Info]]:
+    if seeds[0] is not None:
+        venv.seed(seeds[0])
+        set_random_seed(seeds[0] % 2**32)  # for envs that draw from NumPy's, Python's or torch's own generator
+    venv.set_options(options)
+    return named(venv.reset()), venv.reset_infos
+
+
+def _joined(parts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def _stop(workers: list[Worker], owner: int) -> None:
+    if os.getpid() != owner:  # a fork of the parent, on its way out
+        return
+    for worker in workers:
+        worker.dismiss()
+    began = time.monotonic()
+    while workers:
+        worker = workers.pop()
+        worker.end(began + (BUSY_CLOSING_SECONDS if worker.is_busy else CLOSING_SECONDS) - time.monotonic())
