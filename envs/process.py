@@ -21,6 +21,7 @@ QUIT_GRACE = 5.0  # seconds that a game gets to save and quit after it has been 
 # What Godot adds to an export's name: by the system, and on Linux by the processor.
 _SYSTEM_SUFFIXES = {"win32": ".exe", "darwin": ".app"}
 _PROCESSOR_SUFFIXES = {"aarch64": ".arm64", "armv7l": ".arm32", "i686": ".x86_32", "riscv64": ".rv64"}
+_UNITY_SUFFIXES = ".x86_64", ".arm64", ".exe", ".app"
 # It waits for the end of its input, which comes when the trainer dies in any way, and then kills a process group.
 _UNDERTAKER = "/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"'
 
@@ -34,11 +35,29 @@ def find_command(env_path: GamePath) -> list[str]:
     return [_find_program(program), *arguments]
 
 
+def unity_build(name: str) -> Path | None:
+    """The program of a Unity build that is named by its file, its stem or its folder. None for anything else.
+
+    A build is known by the folder of data that Unity puts beside the program, or on macOS inside it.
+    """
+    given = Path(os.path.expanduser(name))
+    stem = str(given.with_suffix("") if given.suffix in _UNITY_SUFFIXES else given)
+    if os.path.isdir(f"{stem}.app/Contents/Resources/Data"):
+        return Path(f"{stem}.app")
+    if not os.path.isdir(f"{stem}_Data"):
+        inside = list(given.glob("*_Data")) if os.path.isdir(given) else []
+        if len(inside) != 1:
+            return None
+        stem = str(inside[0]).removesuffix("_Data")
+    programs = (given, *(Path(stem + suffix) for suffix in ("", *_UNITY_SUFFIXES)))
+    return next((path for path in programs if path.is_file()), None)
+
+
 def _find_program(name: str) -> str:
     """An absolute path, so that a game still restarts after the working directory has changed."""
     given = Path(name).expanduser()
     suffix = _SYSTEM_SUFFIXES.get(sys.platform) or _PROCESSOR_SUFFIXES.get(platform.machine(), ".x86_64")
-    for path in (given, Path(f"{given}{suffix}")):
+    for path in (given, Path(f"{given}{suffix}"), unity_build(name) or given):
         programs = list(path.glob("Contents/MacOS/*")) if path.suffix == ".app" else []
         if len(programs) > 1:
             programs = [program for program in programs if program.name == path.stem]

@@ -90,8 +90,9 @@ class Actor(nn.Module):
 
     @property
     def standardizers(self) -> list[Encoder]:
-        """The policy's encoders that keep running statistics."""
-        return [part for part in self.policy.modules() if isinstance(part, Encoder) and part.normalize_observations]
+        """The actor's encoders that keep running statistics."""
+        parts = self.network.trunk.extractor.modules()
+        return [part for part in parts if isinstance(part, Encoder) and part.normalize_observations]
 
     def describe(self, **more: object) -> str:
         """The JSON that goes with every export."""

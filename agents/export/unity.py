@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from recall_rl.agents.export.actor import Actor
 from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
-from recall_rl.agents.networks.distribution import likeliest_choices
+from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.base.spaces.actions import MASK_KEY
 
 MODEL_VERSION = 3
@@ -39,7 +39,10 @@ class Unity(Interface):
         # Unity has masks of its own, so an observation of them is no sensor there.
         keys = [key for key in actor.sensors if not (key == MASK_KEY and actor.sees_masks)]
         self.names = {key: f"obs_{index}" for index, key in enumerate(keys)}
-        self.constants = {"version_number": [MODEL_VERSION], "memory_size": [actor.layout.size]}
+        # One `recurrent_out` serves both kinds of inference. So a memory that holds the last action is kept twice:
+        # once for the likeliest actions, and once for the sampled ones.
+        self.tracks = 2 if actor.layout.action_size else 1
+        self.constants = {"version_number": [MODEL_VERSION], "memory_size": [self.tracks * actor.layout.size]}
         if spec.continuous:
             self.constants["continuous_action_output_shape"] = [spec.continuous]
         if spec.branches:
@@ -58,21 +61,32 @@ class Unity(Interface):
             obs[MASK_KEY] = masks.reshape(-1, *actor.sensors[MASK_KEY].shape)
         state = inputs["recurrent_in"].flatten(1) if actor.layout.size else inputs["obs_0"].flatten(1)[:, :0]
         fresh = torch.where(_largest(state) <= EMPTY, torch.zeros(()), state) if actor.layout.size else state
-        step, outputs = actor(obs, fresh, None if masks is None else masks > 0), {}
-        if actor.layout.size:
-            is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
-            outputs["recurrent_out"] = torch.where(is_ending, torch.tensor(EMPTY), step.state)[:, None]
-        # One `recurrent_out` serves both kinds of inference, so a memory that holds the action allows only one action.
-        samples = not actor.layout.action_size
+        masks = None if masks is None else masks > 0
+        memories = fresh.chunk(2, dim=1) if self.tracks == 2 else [fresh]
+        likeliest = actor(obs, memories[0], masks)
+        step, outputs = actor(obs, memories[1], masks) if self.tracks == 2 else likeliest, {}
+        values = choices = None
         if step.mean is not None:
-            drawn = step.mean + step.std * torch.randn_like(step.mean) if samples else step.mean
-            outputs["continuous_actions"] = actor.scaled(drawn)
-            outputs["deterministic_continuous_actions"] = actor.scaled(step.mean)
+            values = step.mean + step.std * torch.randn_like(step.mean)
+            outputs["continuous_actions"] = actor.scaled(values)
+            outputs["deterministic_continuous_actions"] = actor.scaled(likeliest.mean)
         if step.logits is not None:
-            gumbel = -(-torch.rand_like(step.logits).clamp(1e-20, 1 - 1e-7).log()).log() if samples else 0
-            outputs["discrete_actions"] = likeliest_choices(actor.actions, step.logits + gumbel)
-            outputs["deterministic_discrete_actions"] = step.choices
-        return outputs
+            gumbel = -(-torch.rand_like(step.logits).clamp(1e-20, 1 - 1e-7).log()).log()
+            choices = likeliest_choices(actor.actions, step.logits + gumbel)
+            outputs["discrete_actions"], outputs["deterministic_discrete_actions"] = choices, likeliest.choices
+        if not actor.layout.size:
+            return outputs
+        after = likeliest.state
+        if self.tracks == 2:
+            values = values.tanh() if values is not None and actor.actions.squashed else values
+            taken = encode_actions(
+                actor.actions, after if values is None else values, after if choices is None else choices
+            )
+            after = torch.cat(
+                [after, *[step.state[:, : actor.layout.core_size]] * bool(actor.layout.core_size), taken], dim=1
+            )
+        is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
+        return {"recurrent_out": torch.where(is_ending, torch.tensor(EMPTY), after)[:, None]} | outputs
 
     def feed(self, situation: Situation) -> Feed:
         feed = {}
@@ -84,13 +98,15 @@ class Unity(Interface):
             feed["action_masks"] = situation.masks
         if self.actor.layout.size:
             is_empty = ~situation.fresh_state.any(axis=1, keepdims=True)
-            feed["recurrent_in"] = np.where(is_empty, EMPTY, situation.state)[:, None]
+            feed["recurrent_in"] = np.tile(np.where(is_empty, EMPTY, situation.state), self.tracks)[:, None]
         return {name: rows.astype(np.float32) for name, rows in feed.items()}
 
     def read(self, outputs: Feed) -> Feed:
         names = {"values": "deterministic_continuous_actions", "choices": "deterministic_discrete_actions"}
         found = {kind: outputs[name] for kind, name in names.items() if name in outputs}
-        return found | ({"state": outputs["recurrent_out"][:, 0]} if self.actor.layout.size else {})
+        return found | (
+            {"state": outputs["recurrent_out"][:, 0, : self.actor.layout.size]} if self.actor.layout.size else {}
+        )
 
     def _sensed(self, key: str, rows: torch.Tensor) -> torch.Tensor:
         """Unity's sensors have one to three axes, with an image's channels first and its values from 0 to 1."""

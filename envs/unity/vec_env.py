@@ -24,6 +24,7 @@ from recall_rl.envs.unity.rivals import Rivals
 from recall_rl.wrappers.games.members import MemberVecEnv
 
 EDITOR_PORT = 5004
+EDITOR_TIME_SCALE, FASTEST_TIME_SCALE = 100, 1_000_000  # the editor refuses more; a build has no limit of its own
 # The game may go on for this many exchanges in which no learning agent asks for a decision.
 MOST_IDLE_EXCHANGES = 100_000
 
@@ -37,11 +38,12 @@ class UnityVecEnv(MemberVecEnv):
     :param n_parallel: How many copies of the build to run.
     :param behavior: The Behavior Name to train, if there are several. Agents of the others get zeros as actions.
     :param seed: Game i is seeded with `seed + i`. None picks one at random.
-    :param time_scale: Game seconds for each real second.
+    :param time_scale: Game seconds for each real second. The editor allows up to 100.
     :param no_graphics: Run a build without a window. Its cameras then see nothing.
     :param self_play: For a behaviour with two teams: ML-Agents' settings of that name, or False to let both teams
         learn at once. By default such a behaviour uses self-play.
-    :param max_agents: Rows for each game. By default, as many as learn in its first moments.
+    :param max_agents: Rows for each game. By default, as many as learn in its first moments. More agents than
+        rows stop the run.
     :param num_areas: For the game's Training Area Replicator.
     :param resolution: The window's width and height.
     :param port: Game i connects to `port + i`. None means free ports, or 5004 for the editor.
@@ -82,9 +84,9 @@ class UnityVecEnv(MemberVecEnv):
         if not isinstance(resolution, list | tuple) or len(resolution) != 2:
             raise ValueError(f"resolution must be a width and a height, not {resolution!r:.80}")
         window = [check_integer("resolution", side, 1) for side in resolution]
-        self._engine = side_channels.engine_settings(
-            check_number("time_scale", time_scale, 0, 100, above=True), *window
-        )
+        fastest = EDITOR_TIME_SCALE if env_path is None else FASTEST_TIME_SCALE
+        time_scale = check_number("time_scale", time_scale, 0, fastest, above=True)
+        self._engine = side_channels.engine_settings(time_scale, *window)
         if not isinstance(self_play, Mapping) and self_play is not None:
             check_flag("self_play", self_play)
         rivals = Rivals(self_play if isinstance(self_play, Mapping) else {})
@@ -95,7 +97,7 @@ class UnityVecEnv(MemberVecEnv):
         self._close_links = weakref.finalize(self, close_games, self._links)  # also when collected, or Python exits
         self._samplers: dict[str, Any] = {}
         self._seed = secrets.randbits(31) if seed is None else check_integer("seed", seed, 0)
-        self._has_played = self._is_stale = self._has_overflowed = False
+        self._has_played = self._is_stale = False
         with self._stopped_on_failure(BaseException):
             self.behavior, census = self._launch(behavior)
             self._behaviour = Behaviour(self.behavior, census.controls, census.first)
@@ -267,8 +269,8 @@ class UnityVecEnv(MemberVecEnv):
             rows = [row for row in range(first, first + size) if self._groups[row] == key] if key not in own else [key]
             self._settle(number, rows, own)
         for agent in agents:
-            if not agent.done and (row := self._seat(number, agent)) is not None:
-                self._ask(row, agent, {})
+            if not agent.done:
+                self._ask(row := self._seat(number, agent), agent, {})
                 self._asked.append((number, agent.id, row))
 
     def _settle(self, number: int, rows: list[int], reports: dict[int, Any]) -> None:
@@ -295,21 +297,17 @@ class UnityVecEnv(MemberVecEnv):
             if self._rivals and opponent and survivor is None:
                 self._rivals.league.rate(opponent, (float(np.sign(individual + last.group_reward)) + 1) / 2)
 
-    def _seat(self, number: int, agent: Any) -> int | None:
+    def _seat(self, number: int, agent: Any) -> int:
         """The agent's row. A newcomer gets a free one, or else a dead mate's; another group's rows come last."""
         group = (number, agent.group) if agent.group else None
         if (row := self._seats.get((number, agent.id))) is None:
             rows = range(number * self._rows_per_game, (number + 1) * self._rows_per_game)
             free = [row for row in rows if not self._is_alive(row)]
             if not free:
-                if not self._has_overflowed:
-                    self._has_overflowed = True
-                    warnings.warn(
-                        f"The game now has more than {self._rows_per_game} learning agents. The others get zeros as "
-                        "actions until a row is free. Raise max_agents= to train them too.",
-                        stacklevel=1,
-                    )
-                return None
+                raise BadAgent(
+                    f"now has more learning agents than the {len(rows)} that there are rows for. "
+                    "Set max_agents= (--env-arg max_agents=N) to the most that it can have at one time"
+                )
             row = min(free, key=lambda row: (self._groups[row] not in (group, None), row in self._dead))
             if row in self._dead and self._groups[row] != group:
                 self._disband([row], None)

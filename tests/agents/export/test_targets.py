@@ -97,6 +97,12 @@ def test_the_default_model_on_a_lone_image(core, target, tmp_path):
         play_side_by_side(model, Agent.load(path), env, steps=6)
 
 
+@pytest.mark.parametrize("target", ["onnx", "unity", "godot"])
+def test_what_only_the_critic_reads_is_left_out(target, tmp_path):
+    path = exported(build(privileged_size=7, normalize_observations=True), tmp_path, target)
+    assert [shape[1] for name, (_, shape) in Session(path).inputs.items() if name.startswith("obs")] == [3]
+
+
 def test_unflatten_in_an_extractor_leaves_the_batch_size_free(tmp_path):
     class Folded(BaseFeaturesExtractor):
         def __init__(self, space):

@@ -153,10 +153,24 @@ def test_sampled_actions_follow_the_models_distribution(algo, tmp_path):
     np.testing.assert_allclose([found.mean(0), found.std(0)], [wanted.mean(0), wanted.std(0)], atol=0.03)
 
 
-def test_a_memory_of_the_last_action_allows_no_sampling(tmp_path):
-    outputs = inspect(Session(exported(build(Anything(action_space=HYBRID), previous_action=True), tmp_path, "unity")))
-    for name in "continuous_actions", "discrete_actions":
-        np.testing.assert_array_equal(outputs[name], outputs[f"deterministic_{name}"])
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_memory_of_the_last_action_follows_whichever_kind_of_action_the_game_takes(algo, tmp_path):
+    model, count = build(Anything(action_space=HYBRID), algo, previous_action=True), 50
+    session, obs = Session(exported(model, tmp_path, "unity")), np.ones((count, 3), np.float32)
+    feed = {"obs_0": obs, "action_masks": np.ones((count, 5), np.float32)}
+    first = session(feed | {"recurrent_in": np.zeros((count, 1, 26), np.float32)})
+    assert len(np.unique(first["discrete_actions"], axis=0)) > 1
+    assert len(np.unique(first["continuous_actions"], axis=0)) > 1
+    memories = np.split(first["recurrent_out"][:, 0], 2, axis=1)
+    for kind, memory in zip(["deterministic_", ""], memories, strict=True):
+        choices, values = first[f"{kind}discrete_actions"], first[f"{kind}continuous_actions"]
+        taken = np.hstack([(values - 1) / 3, np.eye(3)[choices[:, 0]], np.eye(2)[choices[:, 1]]])
+        assert_close(memory[:, 6:], np.float32(taken))
+    reference = model.agent()
+    reference.load_state_dict({"memory": memories[1]})
+    reference.act(obs)
+    second = session(feed | {"recurrent_in": first["recurrent_out"]})
+    assert_close(second["recurrent_out"][:, 0, 13:19], reference.state_dict()["memory"][:, :6])
 
 
 def test_masks_in_the_observation_come_from_unitys_own(tmp_path):

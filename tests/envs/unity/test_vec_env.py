@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import recall_rl
 from recall_rl.base.arrays import named
+from recall_rl.envs.process import find_command, unity_build
 from tests.agents.export.models import Session
 from tests.envs.godot.watch import assert_all_ended, free_port, posix_only, started
 from tests.envs.unity.engine import Academy
@@ -143,10 +144,24 @@ def test_two_teams_learn_by_self_play_on_each_side(start, tmp_path):
     assert len(league.pool.snapshots) > 5
 
 
-def test_agents_beyond_the_rows_get_a_warning(start):
-    env = start("hallway", n_parallel=2, max_agents=2)
-    with pytest.warns(UserWarning, match="more than 2 learning agents"):
-        assert env.reset()["VectorSensor_size1"].shape == (4, 1)
+def test_agents_beyond_the_rows_stop_the_run(start):
+    env = start("hallway", max_agents=2, time_scale=200)
+    with pytest.raises(RuntimeError, match="more learning agents than the 2 .* max_agents="):
+        env.reset()
+
+
+def test_only_the_editor_limits_the_time_scale():
+    with pytest.raises(ValueError, match="time_scale"):
+        recall_rl.UnityVecEnv(time_scale=200)
+
+
+@pytest.mark.parametrize("name", ["Hallway", "Hallway/", "Hallway/Product", "Hallway/Product.exe"])
+def test_a_build_is_found_by_its_folder_stem_or_program(name, tmp_path):
+    (tmp_path / "Hallway/Product_Data").mkdir(parents=True)
+    for file in "Product.exe", "UnityCrashHandler64.exe":
+        (tmp_path / "Hallway" / file).touch(0o755)
+    assert find_command(f"{tmp_path}/{name}") == [str(tmp_path / "Hallway/Product.exe")]
+    assert unity_build(str(tmp_path)) is None
 
 
 def test_the_editor_connects_when_play_is_pressed():
