@@ -1,6 +1,7 @@
 """Store the cases with the installed release: python -m tests.release.write VERSION
 
 Run it once for each release, with that release's own Python. Its folder must never be written again.
+A case that an earlier folder holds in the same form may be deleted from it.
 """
 
 import json
@@ -30,7 +31,7 @@ class SaveInStep(BaseCallback):
 
 
 def save(model, path):
-    model.save(path, include=["replay_buffer"] if hasattr(model, "replay_buffer") else [])
+    recall_rl.save(model, path, include=["replay_buffer"] if hasattr(model, "replay_buffer") else [])
 
 
 def command(*words):
@@ -44,6 +45,11 @@ def write_models(folder, scratch):
         save(model, folder / f"{name}.zip")
         if name in cases.POLICIES:
             model.policy.save(folder / f"{name}.policy")
+        if name in cases.EXPORTS:
+            model.export(folder / f"{name}.onnx")
+    for name, (build, _) in cases.STOCK.items():
+        save(build(cases.envs_of(name)).learn(384), folder / f"{name}.zip")  # long enough for the providers to learn
+    cases.episodes("dict").save(folder / "episodes")
     for name, source in cases.DURING_LEARN.items():
         model = cases.MODELS[source][0](cases.envs_of(name))
         if name == "by_callback":
@@ -53,17 +59,32 @@ def write_models(folder, scratch):
             model.learn(STEPS, SaveInStep(folder / f"{name}.zip"))
 
 
+def write_plugged_in(folder):
+    expected = {}
+    for name, (build, _) in cases.PLUGGED_IN.items():
+        model = build(cases.envs_of(name)).learn(STEPS)
+        model.save(folder / f"{name}.zip")
+        expected[name] = cases.actions_of(recall_rl.Agent.load(folder / f"{name}.zip"), name)
+        if hasattr(model, "replay_buffer"):
+            model.save_replay_buffer(folder / f"{name}.pkl")
+    return expected
+
+
 def main(version):
     folder, expected, later = Path(__file__).with_name(version), {}, {}
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         write_models(folder, Path(scratch))
-    for name in *cases.MODELS, *cases.DURING_LEARN:
+    for name in *cases.MODELS, *cases.DURING_LEARN, *cases.STOCK:
         model = recall_rl.load(folder / f"{name}.zip", cases.envs_of(name))
-        expected[name] = cases.actions_of(model.agent(), name)
+        expected[name] = cases.actions_of(recall_rl.Agent.load(folder / f"{name}.zip"), name)
+        expected[f"{name}.sizes"] = cases.sizes_of(model)
+        if name in cases.STOCK:
+            continue
         if name in cases.POLICIES:
             expected[f"{name}.policy"] = cases.predictions_of(model.policy, name)
         later[name] = cases.weights_of(model.learn(STEPS, reset_num_timesteps=False))
+    expected |= write_plugged_in(folder)
     for name, flags in cases.RUNS.items():
         command("train", *flags, "--steps", STEPS, "--seed", 0, "--out", folder / name)
         for path in (folder / name).rglob("*"):
