@@ -100,7 +100,9 @@ def read_value(text: str, flag: str) -> Any:
 
 def value_text(value: Any) -> str:
     """As `read_value` takes it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=lambda number: number.item()).replace('"', "")  # NumPy's
 
 
 def paths_of(config: Config) -> dict[str, str]:

@@ -1,13 +1,18 @@
-"""YAML as people write it, read as plain data: mappings, lists, text, numbers, flags and null."""
+"""YAML as plain data: mappings, lists, tuples, text, numbers (NumPy's too), flags and null."""
 
-import codecs
+import io
+import itertools
 import re
 import warnings
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import yaml
+import numpy as np
+from ruamel.yaml import YAML, MappingNode, Node, SafeRepresenter, ScalarNode, Tag, VersionedResolver, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
 
 from recall_rl.config.ml_agents import is_trainer_file
 
@@ -16,160 +21,154 @@ MOST_VALUES = 100_000  # with aliases expanded
 MOST_DEPTH = 32
 
 _TAG = "tag:yaml.org,2002:"
-_NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]{1,3})?$")
-_NOT_FINITE = re.compile(r"(?:[-+]?\.inf|\.nan)$", re.IGNORECASE)
+_NUMPY = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqlBHIQLefd"}
+_NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d{1,3})?|\.inf)|\.nan", re.IGNORECASE | re.ASCII)
+_FLAG = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+# Tabs where they do not indent, and the no-break spaces of text that was copied from a web page.
+_BLANKS = re.compile(r"(?m)(?<=[:-])[ \t\xa0]+|(?<![ \t])[ \t]+(?=#|$)|^[ \xa0]+")
 _QUOTED_PATH = re.compile(r'((?:_path|demos|init_from|_dir)"?[ \t]*:[ \t]*")([^"\n]*)"')
 _MEANT_ESCAPE = re.compile(r"\\(?:[\\/]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
 
-class _Loader(yaml.SafeLoader):
-    """Numbers are decimal, as in YAML 1.2: PyYAML alone reads 5e5 as text, 010 as eight and 1:30 as ninety."""
-
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def scan_to_next_token(self) -> None:
-        """A tab is blank space wherever it does not indent."""
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            before = self.buffer[self.buffer.rfind("\n", 0, self.pointer) + 1 : self.pointer]
-            while self.peek() in " \t":
-                self.forward()
-            if not before.strip() and not self.flow_level and self.peek() not in "#\n\0":
-                raise ValueError(f"line {self.line + 1} is indented with a tab, and YAML needs spaces")
-            super().scan_to_next_token()
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_list(self, data: Any) -> yaml.SequenceNode:
-        return self.represent_sequence(f"{_TAG}seq", data, flow_style=True)
-
-
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _pattern in _NUMBER, _NOT_FINITE:
-    _Loader.add_implicit_resolver(f"{_TAG}float", _pattern, list("+-.0123456789"))
-    # So that text which we would read as a number is written in quotes.
-    _Dumper.add_implicit_resolver(f"{_TAG}float", _pattern, list("+-.0123456789"))
-_Dumper.add_representer(list, _Dumper.represent_list)
-
-
 def read_yaml(path: Path) -> Any:
+    from bs4.dammit import UnicodeDammit  # it tries encodings in order, where a detector would misread short UTF-8
+
     if not path.is_file():
         raise FileNotFoundError(f"There is no config file at {path}")
-    with open(path, "rb") as file:
-        data = file.read(MOST_BYTES + 1)
     try:
-        if len(data) > MOST_BYTES:
+        if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES:,} bytes")
-        return parse_yaml(_QUOTED_PATH.sub(_with_literal_backslashes, _decoded(data)), str(path))
+        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+        text = _BLANKS.sub(lambda blank: re.sub("[\t\xa0]", " ", blank[0]), re.sub(r"\r\n?", "\n", text))
+        return parse_yaml(_QUOTED_PATH.sub(_with_literal_backslashes, text), str(path))
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
 def parse_yaml(text: str, source: str = "YAML") -> Any:
     """A key with two values is refused, except in a trainer file: ML-Agents takes the last."""
+    yaml = _yaml()
     try:
-        nodes = list(yaml.compose_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{where}{error.problem}{f' ({error.context})' if error.context else ''}") from None
-    except yaml.YAMLError:
+        documents = [document for document in yaml.load_all(text) if document is not None]
+    except MarkedYAMLError as error:
+        problem = "it has a tab where YAML needs spaces" if r"'\t'" in error.problem else error.problem
+        raise ValueError(f"line {error.problem_mark.line + 1}: {problem}") from None
+    except YAMLError:
         raise ValueError("it holds characters that are not text") from None
-    reader = _Reader()
-    documents = [document for node in nodes if (document := reader.value(node)) is not None]
     if len(documents) > 1:
         raise ValueError("it holds several YAML documents")
     document = documents[0] if documents else None
-    for (line, key), differs in reader.repeats.items():
+    for line, key, first, second in yaml.constructor.repeats:
         if isinstance(document, dict) and is_trainer_file(document):
             warnings.warn(f"{source}: line {line} sets {key!r} a second time. The last one counts.", stacklevel=1)
-        elif differs:
+        elif first != second:
             raise ValueError(f"line {line} sets {key!r} a second time, to another value")
     return document
 
 
 def to_yaml(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    _yaml().dump(data, text := io.StringIO())
+    return text.getvalue()
 
 
-class _Reader:
-    """Builds values from nodes by itself, so that no tag can construct an object."""
+def is_plain(value: Any) -> bool:
+    """Whether YAML gives it back as it was."""
+    if type(value) is dict:
+        return all(type(key) is str and is_plain(part) for key, part in value.items())
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, *_NUMPY.values())
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.repeats: dict[tuple[int, str], bool] = {}  # by line and key, whether the value is another
 
-    def value(self, node: yaml.Node, depth: int = 0) -> Any:
-        self.count += 1
-        if self.count > MOST_VALUES or depth > MOST_DEPTH:
-            raise ValueError(f"it expands to more than {MOST_VALUES:,} values or {MOST_DEPTH} levels")
-        kind, line = node.tag.removeprefix(_TAG), node.start_mark.line + 1
-        if kind == "map" and isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
-        if kind == "seq" and isinstance(node, yaml.SequenceNode):
-            return [self.value(item, depth + 1) for item in node.value]
-        if isinstance(node, yaml.ScalarNode):
-            if kind in ("str", "null"):
-                return node.value if kind == "str" else None
-            if kind == "bool" and node.value.lower() in _Loader.bool_values:
-                return _Loader.bool_values[node.value.lower()]
-            if kind in ("int", "float") and (_NUMBER.match(node.value) or _NOT_FINITE.match(node.value)):
-                return _number(node.value)
-        raise ValueError(f"line {line} has the tag {node.tag!r:.80}, and a config holds only plain values")
+def _yaml() -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Constructor, yaml.Representer = _Resolver, _Constructor, _Representer
+    yaml.max_depth, yaml.width, yaml.default_flow_style = MOST_DEPTH + 1, 1000, False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    return yaml
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, item in node.value:
-            value, line = self.value(item, depth + 1), key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarNode):
-                raise ValueError(f"line {line} has a key that is not a name")
-            if key.tag == f"{_TAG}merge":
-                for source in value if isinstance(value, list) else [value]:
-                    if not isinstance(source, dict):
-                        raise ValueError(f"line {line} merges something that is not a mapping")
-                    inherited = source | inherited
-            else:
-                if key.value in own:
-                    self.repeats[line, key.value] = own[key.value] != value
-                own[key.value] = value
-        return inherited | own
+
+class _Resolver(VersionedResolver):
+    """YAML 1.2, with the yes and no of ML-Agents' files. Numbers are decimal, and a date is text."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0] and (_NUMBER.fullmatch(value) or _FLAG.fullmatch(value)):
+            return Tag(suffix=_TAG + ("bool" if value.isalpha() else "float" if "." in value else "int"))
+        tag = super().resolve(kind, value, implicit)
+        return (
+            tag if str(tag).removeprefix(_TAG) in ("bool", "null", "merge", "seq", "map") else Tag(suffix=f"{_TAG}str")
+        )
+
+
+class _Constructor(SafeConstructor):
+    repeats: list[tuple[int, str, Any, Any]]  # the line, the key and both values
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.repeats = []
+
+    def construct_document(self, node: Node) -> Any:
+        if next(itertools.islice(_walk(node), MOST_VALUES, None), None):
+            raise ValueError(f"it expands to more than {MOST_VALUES:,} values")
+        return super().construct_document(node)
+
+    def check_mapping_key(self, node: Node, key_node: Node, mapping: Any, key: Any, value: Any) -> bool:
+        if key in mapping:
+            self.repeats.append((key_node.start_mark.line + 1, key, mapping[key], value))
+        return True
+
+    def tagged(self, node: Node) -> Any:
+        kind, text = str(node.tag).removeprefix(_TAG), node.value if isinstance(node, ScalarNode) else ""
+        if kind == "python/tuple":
+            return tuple(self.construct_sequence(node, deep=True))
+        is_flag = kind in ("bool", "!numpy.bool") and text.lower() in self.bool_values
+        convert = _NUMPY.get(kind.removeprefix("!numpy.")) if kind.startswith("!") else None
+        if not (is_flag or (_NUMBER.fullmatch(text) and (convert or kind in ("int", "float")))):
+            raise ValueError(
+                f"line {node.start_mark.line + 1} has the tag {kind!r:.80}, and a config holds only plain values"
+            )
+        value = self.bool_values[text.lower()] if is_flag else _number(text)
+        return value if convert is None else np.array(value).astype(convert)[()]
+
+    yaml_constructors: ClassVar[Any] = {None: tagged} | {  # type: ignore[misc]
+        _TAG + kind: SafeConstructor.yaml_constructors[_TAG + kind] for kind in ("map", "seq", "str", "null")
+    }
+
+
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_data(self, data: Any) -> Node:
+        if isinstance(data, np.generic):
+            return self.represent_scalar(f"!numpy.{data.dtype.name}", self.represent_data(data.item()).value)
+        if isinstance(data, list | tuple):
+            return self.represent_sequence(_TAG + ("seq" if isinstance(data, list) else "python/tuple"), data, True)
+        if isinstance(data, float) and np.isfinite(data):  # 1e+16 would come back as an integer
+            return self.represent_scalar(f"{_TAG}float", np.format_float_positional(data, trim="0"))
+        return super().represent_data(data)
+
+
+def _walk(node: Node, depth: int = 0) -> Iterator[Node]:
+    """Every value, with aliases expanded. On the way it marks each key as text."""
+    if depth > MOST_DEPTH:
+        raise ValueError(f"it expands to more than {MOST_DEPTH} levels")
+    yield node
+    for child in () if isinstance(node, ScalarNode) else node.value:
+        if isinstance(node, MappingNode):
+            key, child = child
+            if not isinstance(key, ScalarNode):
+                raise ValueError(f"line {key.start_mark.line + 1} has a key that is not a name")
+            key.tag = key.tag if key.value == "<<" else f"{_TAG}str"
+        yield from _walk(child, depth + 1)
 
 
 def _number(text: str) -> int | float:
     """Whole numbers are integers, 5.0e5 included, unless they are written as 5.0 is."""
     text = text.replace("_", "").lower()
-    if _NOT_FINITE.match(text):
-        return float(text.replace(".", ""))
-    number = Decimal(text)
-    is_integer = ("e" in text or "." not in text) and number == number.to_integral_value() and abs(number) < 2**63
-    return int(number) if is_integer else float(number)
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    text = re.sub(r"\r\n?", "\n", text)
-    # Text copied from a web page has no-break spaces.
-    return re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda blank: " " * len(blank[0]), text)
+    number = Decimal(text.replace(".inf", "inf").replace(".nan", "nan"))
+    is_integer = ("e" in text and abs(number) < 2**63) or text.lstrip("+-").isdigit()
+    return int(number) if is_integer and number == number.to_integral_value() else float(number)
 
 
 def _with_literal_backslashes(match: re.Match[str]) -> str:

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recall_rl.config.yaml_text import MOST_BYTES, parse_yaml, read_yaml, to_yaml
+from recall_rl.config.layers import checked, config_text, value_text
+from recall_rl.config.yaml_text import MOST_BYTES, is_plain, parse_yaml, read_yaml, to_yaml
 
 
 def read(tmp_path, content):
@@ -17,6 +19,7 @@ def read(tmp_path, content):
         *{"5.0e5": 500_000, "5e6": 5_000_000, "1E+3": 1000, "3e-4": 0.0003, "1_000": 1000, "1.0": 1.0}.items(),
         *{".5": 0.5, "010": 10, "-1": -1, "1:30": "1:30", "2020-05-01": "2020-05-01", "'5e5'": "5e5"}.items(),
         *{"~": None, "": None, "no": False, "True": True, "none": "none", "1e999": float("inf")}.items(),
+        *{"0o17": "0o17", "12e4567": "12e4567", "y": "y", "=": "=", ".5e3": 500}.items(),
     ],
 )
 def test_scalars(text, value):
@@ -49,12 +52,12 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}, 
     ("content", "cause"),
     [
         ("a: 1\na: 2", "line 2 sets 'a' a second time"),
-        ("a:\n\tb: 1", "line 2 is indented with a tab"),
+        ("a:\n\tb: 1", "line 2: it has a tab"),
         ("a: [1\nb: 2", "line 2"),
         ("a: 1\n---\nb: 2", "several YAML documents"),
         ("a: &a [*a]", "expands to more than"),
         (b"PK\x03\x04\x00", "not text"),
-        pytest.param("[" * 5000, "nested more than", id="deep"),
+        pytest.param("[" * 5000, "depth", id="deep"),
         pytest.param(BOMB, "expands to more than", id="bomb"),
         pytest.param("#" * (MOST_BYTES + 1), "larger than", id="large"),
     ],
@@ -81,3 +84,28 @@ SCALARS = st.none() | st.booleans() | st.integers(-(2**40), 2**40) | st.floats(-
 )
 def test_what_is_written_reads_back(data):
     assert parse_yaml(to_yaml(data)) == data
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        (4, [6, (7,)]),
+        (),
+        np.int64(10),
+        np.uint64(2**64 - 1),
+        np.float32(0.1),
+        np.float64("-inf"),
+        np.True_,
+        1e16,
+        2**70,
+    ],
+)
+def test_env_arguments_keep_their_types(value):
+    assert is_plain(value)
+    text = config_text(checked({"env_kwargs": {"pay": value}}))
+    assert repr(checked(parse_yaml(text))["env_kwargs"]["pay"]) == repr(value)
+    assert "np." not in value_text(value)
+
+
+def test_short_text_in_utf_8_is_not_taken_for_another_encoding(tmp_path):
+    assert read(tmp_path, "demos: /home/aнн/€µ") == {"demos": "/home/aнн/€µ"}  # noqa: RUF001
