@@ -47,9 +47,10 @@ class Block(BaseModel):
         if not isinstance(data, dict):
             raise ValueError(f"should be a block of `key: value` lines, not {data!r:.60}")
         for key in data:
-            if key not in cls.model_fields:
+            if key not in cls.model_fields and cls.model_config.get("extra") != "allow":
                 raise ValueError(cls.complaint(key))
-        return {key: value for key, value in data.items() if value is not None or key in cls.nullable}
+        left_out = {key for key in cls.model_fields.keys() - cls.nullable if data.get(key) is None}
+        return {key: value for key, value in data.items() if key not in left_out}
 
     @classmethod
     def complaint(cls, key: str) -> str:

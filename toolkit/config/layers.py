@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from recall_rl.base.arguments import unknown_name
 from recall_rl.config import ml_agents
-from recall_rl.config.schema import ALTERNATIVES, BLOCKS, MEMORY_SETTINGS, VERSION
+from recall_rl.config.schema import ALTERNATIVES, BLOCKS, MEMORY_SETTINGS, VERSION, Stock, read_algo
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
 
@@ -45,10 +44,9 @@ def checked(data: Config) -> Config:
     version = data.get("version")
     if isinstance(version, int | float) and version > VERSION:
         raise ValueError(f"this is a version {version} config, and this Recall reads up to {VERSION}. Upgrade Recall.")
-    algo = str(data.get("algo") or "ppo").strip().lower()
-    if algo not in BLOCKS:
-        raise ValueError(unknown_name("algo", algo, BLOCKS))
-    config = BLOCKS[algo].read(_with_memory_on_top(data)).given()
+    algo = read_algo(data.get("algo"))
+    data = data | {"algo": algo} if data.get("algo") else data
+    config = (BLOCKS[algo].read(_with_memory_on_top(data)) if algo in BLOCKS else Stock.read(data)).given()
     config.pop("version", None)
     # A part that is off is written as false, since a key with nothing under it turns it on.
     for key, value in flattened(config).items():

@@ -1,8 +1,9 @@
 """Every setting of a run config. Values are plain data, and a name can only pick from a list, so nothing runs code."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathText, Positive, Share, one_of
@@ -10,6 +11,7 @@ from recall_rl.config.wrappers import read_wrappers
 from recall_rl.wrappers.curriculum.lessons import read_parameters
 
 VERSION = 1
+STOCK = re.compile(r"(stable_baselines3|sb3_contrib):\w+")
 # Classes of torch.nn and torch.optim.
 ACTIVATIONS = ("Tanh", "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU")
 OPTIMIZERS = ("Adam", "AdamW", "RMSprop", "SGD")
@@ -174,7 +176,7 @@ class Run(Block):
     env_kwargs: dict[str, Any] | None = None
     preprocessing: Annotated[str, one_of("none", "minigrid", "atari", "minatar", "vizdoom")] | None = None
     wrappers: Annotated[Any, PlainValidator(read_wrappers)] = None
-    algo: Annotated[str, one_of("ppo", "sac")] | None = None
+    algo: str | None = None
     steps: Positive | None = None
     n_envs: Positive | None = None
     env_workers: Count | None = None
@@ -198,10 +200,11 @@ class Run(Block):
     cloning: Annotated[Cloning | None, Switch] = None
     self_play: SelfPlay | None = None
     team: bool | None = None
-    credit_after_death: bool | None = None
+    credit_after_death: bool | Literal["auto"] | None = None
     env_parameters: Annotated[dict[str, Any], AfterValidator(_parameters)] | None = None
     unity: Unity | None = None
     from_python: list[str] | None = None  # settings that `recall_rl.train` was given as objects
+    built_env: dict[str, str] | None = None  # what an env given in Python was built as; a resume checks it
 
 
 class _Algorithm(Run):
@@ -277,6 +280,24 @@ class SAC(_Algorithm):
     burn_in: Count | None = None
     core_learning_rate: Annotated[Any, AfterValidator(lambda value: value if value is None else _rate(value))] = None
     policy_kwargs: SACPolicy | None = None
+
+
+class Stock(Run):
+    """Any other key goes to the constructor, which is known only once its package is imported."""
+
+    model_config = ConfigDict(extra="allow")
+    seed: Seed | None = None
+    device: str | None = None
+    learning_rate: Rate = None
+    save_replay_buffer: bool | None = None
+
+
+def read_algo(value: object) -> str:
+    """A learner's name in any case, or a stock algorithm as "stable_baselines3:PPO"."""
+    name = str(value or "ppo").strip()
+    if not STOCK.fullmatch(name) and name.lower() not in BLOCKS:
+        raise ValueError(unknown_name("algo", name, [*BLOCKS, "stable_baselines3:PPO", "sb3_contrib:RecurrentPPO"]))
+    return name if STOCK.fullmatch(name) else name.lower()
 
 
 BLOCKS: dict[str, type[_Algorithm]] = {"ppo": PPO, "sac": SAC}

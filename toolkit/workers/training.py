@@ -118,8 +118,8 @@ def _after_restart(folder: RunFolder, order: Order, launchers: list[str]) -> Ord
 
 def _check(config: Config, order: Order, is_launched: bool) -> None:
     instead = "To use more cores, step the envs in several processes with env_workers (--env-workers N)."
-    if config.get("algo") == "sac":
-        raise ValueError(f"SAC cannot train with several workers; only PPO can. {instead}")
+    if (algo := config.get("algo", "ppo")) != "ppo":
+        raise ValueError(f"algo={algo} cannot train with several workers; only Recall's PPO can. {instead}")
     if (config | order.objects).get("framework") == "tensorflow":
         raise ValueError(f"TensorFlow cannot train with several workers; only torch can. {instead}")
     if not is_launched and order.env is not None and not callable(order.env):

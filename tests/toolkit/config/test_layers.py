@@ -98,3 +98,10 @@ def test_a_path_is_looked_for_in_the_working_folder_and_then_beside_the_config(t
     assert read_config(path)[0] == {"demos": (tmp_path / "configs/expert").as_posix()}
     (tmp_path / "expert").mkdir()
     assert read_config(path)[0] == {"demos": "expert"}
+
+
+def test_a_stock_algorithm_takes_its_own_arguments():
+    config = {"algo": "stable_baselines3:DQN", "exploration_fraction": 0.5, "replay_buffer_class": None, "steps": 9}
+    assert layered({"steps": 1}, config) == config
+    with pytest.raises(ValueError, match="Unknown algo 'os:system'"):
+        checked({"algo": "os:system"})
