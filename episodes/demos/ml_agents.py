@@ -10,25 +10,28 @@ import numpy as np
 from recall_rl.episodes.demos import limits
 from recall_rl.episodes.demos.endings import finished_episode
 from recall_rl.episodes.demos.ml_agents_records import BadActionError, Behaviour, Record, observations
-from recall_rl.episodes.demos.protobuf import CutShortError, Message, frame_at
+from recall_rl.episodes.demos.protobuf import Message, message_classes
 from recall_rl.episodes.episode import Episode
 
 HEADER_BYTES = 33
-# The fields of the header.
-API_VERSION, STEPS, EPISODES = 1, 3, 4
+_HEADER = message_classes({"Header": "version 1 int32, steps 3 int32, episodes 4 int32"})["Header"]
 # How a header begins: version 1, then the tag of its name. No record begins so.
 HEADER_START = b"\x08\x01\x12"
 
 
+class CutShortError(ValueError):
+    """The file ends in the middle of a message."""
+
+
 def read_ml_agents(path: Path) -> Iterator[Episode]:
     with open(path, "rb") as file:
-        header = _header(file.read(HEADER_BYTES))
+        steps, is_closed = _header(file.read(HEADER_BYTES))
     data = limits.read_file(path, limits.DEMO_FILE_BYTES)
     try:
-        start, end = frame_at(data, HEADER_BYTES)
+        start, end = _frame_at(data, HEADER_BYTES)
     except ValueError as error:
         raise ValueError(f"it is cut short or damaged before its first record: {error}") from None
-    positions = _find_records(path, data, end, header)
+    positions = _find_records(path, data, end, steps, is_closed)
     if not positions:
         return
     index = 0
@@ -68,30 +71,27 @@ def _at_record(index: int, error: ValueError) -> ValueError:
     return ValueError(f"{verdict}at record {index}: {error}")
 
 
-def _header(data: bytes) -> Message:
+def _header(data: bytes) -> tuple[int, bool]:
+    """The number of records, and whether the recording was closed, which that of a game that crashes never is."""
     if len(data) < HEADER_BYTES:
         raise ValueError(f"it is cut short: it has {len(data)} bytes, and the header of a .demo file takes 33")
     try:
-        header = _message_at(data, 0)
-        version, steps, episodes = (header.integer(field) for field in (API_VERSION, STEPS, EPISODES))
-        if not header.fields or steps < 0 or episodes < 0:
+        header = (message := _message_at(data, 0)).parse(_HEADER)
+        if not message or header.steps < 0 or header.episodes < 0:
             raise ValueError("it is blank or has a negative count")
     except ValueError as error:
         raise ValueError(f"it is not a .demo file, or its header is damaged: {error}") from None
-    if version not in (0, 1):
-        raise ValueError(f"its header has the version {version}, but only 0 and 1 are known")
-    return header
+    if header.version not in (0, 1):
+        raise ValueError(f"its header has the version {header.version}, but only 0 and 1 are known")
+    return header.steps, bool(header.steps or header.episodes)
 
 
-def _find_records(path: Path, data: bytes, position: int, header: Message) -> "array[int]":
+def _find_records(path: Path, data: bytes, position: int, steps: int, is_closed: bool) -> "array[int]":
     """Where each record is. Nothing is decoded yet, so a cut file is refused at once."""
-    steps = header.integer(STEPS)
-    # The counts are written when the recording is closed, which a game that crashes never does.
-    is_closed = bool(steps or header.integer(EPISODES))
     positions = array("q")
     while not _is_trailer(data, position):
         try:
-            start, end = frame_at(data, position)
+            start, end = _frame_at(data, position)
             if start == end:
                 raise ValueError("it is blank")
         except ValueError as error:
@@ -119,8 +119,23 @@ def _is_trailer(data: bytes, position: int) -> bool:
     return data.startswith(HEADER_START, position) or data.startswith(data[position:], 1)
 
 
+def _frame_at(data: bytes, position: int) -> tuple[int, int]:
+    """The start and end of the message whose length is written at `position`, seven bits to a byte."""
+    length = 0
+    for index, byte in enumerate(data[position : position + 10]):
+        length |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            start = position + index + 1
+            if start + length > len(data):
+                raise CutShortError(f"a part claims {length:,} bytes where {len(data) - start:,} are left")
+            return start, start + length
+    if position + 10 <= len(data):
+        raise ValueError("a number runs on for more than 10 bytes")
+    raise CutShortError("a number is cut off")
+
+
 def _message_at(data: bytes, position: int) -> Message:
-    start, end = frame_at(data, position)
+    start, end = _frame_at(data, position)
     return Message(data[start:end])
 
 

@@ -5,51 +5,33 @@ list of floats until late 2020, and after that a list of continuous values and o
 """
 
 import math
-from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recall_rl.base.arrays import SINGLE, Arrays, unnamed
 from recall_rl.episodes.demos import limits
 from recall_rl.episodes.demos.png import decode_image
-from recall_rl.episodes.demos.protobuf import Message
+from recall_rl.episodes.demos.protobuf import Message, message_classes
 
 # The keys of a hybrid action.
 CONTINUOUS, DISCRETE = "continuous", "discrete"
 
-
-class BrainField(IntEnum):
-    OLD_ACTION_SIZES = 3
-    OLD_CAMERAS = 4  # each: 1 width, 2 height, 3 grey
-    OLD_IS_CONTINUOUS = 6
-    ACTION_SPEC = 9  # 1 continuous values, 2 branches, 3 branch sizes
-
-
-class InfoField(IntEnum):
-    OLD_VECTOR = 1
-    OLD_IMAGES = 2
-    OLD_ACTION = 4
-    REWARD = 7
-    DONE = 8
-    MAX_STEP_REACHED = 9
-    MASK = 11
-    OBSERVATIONS = 13
-
-
-class ActionField(IntEnum):
-    OLD_VALUES = 1
-    CONTINUOUS = 6
-    DISCRETE = 7
-
-
-class SensorField(IntEnum):
-    SHAPE = 1
-    COMPRESSION = 2
-    PNG = 3
-    FLOATS = 4
-    CHANNEL_MAPPING = 5
-    NAME = 8
+_MESSAGES = message_classes(
+    {
+        "Brain": "old_sizes 3 *int32, old_cameras 4 *Camera, old_is_continuous 6 int32, actions 9 ActionSizes",
+        "Camera": "width 1 int32, height 2 int32, is_grey 3 bool",
+        "ActionSizes": "continuous 1 int32, branch_count 2 int32, branches 3 *int32",
+        "Pair": "info 1 Info, action 2 Action",
+        "Info": (
+            "old_vector 1 *float, old_images 2 *bytes, old_action 4 *float, reward 7 float, done 8 bool, "
+            "max_step_reached 9 bool, forbidden 11 *bool, sensors 13 *Sensor"
+        ),
+        "Action": "old_values 1 *float, continuous 6 *float, discrete 7 *int32",
+        "Sensor": "shape 1 *int32, compression 2 int32, png 3 bytes, floats 4 Floats, mapping 5 *int32, name 8 bytes",
+        "Floats": "data 1 *float",
+    }
+)
 
 
 class BadActionError(ValueError):
@@ -66,42 +48,34 @@ class Record(NamedTuple):
     reward: float
     done: bool
     max_step_reached: bool
-    forbidden: list[int]  # the branches side by side; empty if the record has no mask
+    forbidden: list[bool]  # the branches side by side; empty if the record has no mask
 
 
 class Behaviour:
     """Decodes the records of one file, given its Brain message and its first record."""
 
-    def __init__(self, brain: Message, first: Message) -> None:
-        spec = brain.message(BrainField.ACTION_SPEC)
-        self.has_typed_actions = bool(spec.integer(1) or spec.integer(2))
-        sizes = brain.integers(BrainField.OLD_ACTION_SIZES)
+    def __init__(self, description: Message, first: Message) -> None:
+        brain = description.parse(_MESSAGES["Brain"])
+        self.has_typed_actions = bool(brain.actions.continuous or brain.actions.branch_count)
         if self.has_typed_actions:
-            self.continuous, self.branches = spec.integer(1), spec.integers(3)
-        elif brain.integer(BrainField.OLD_IS_CONTINUOUS):
-            self.continuous, self.branches = sum(sizes[:1]), []
+            self.continuous, self.branches = brain.actions.continuous, brain.actions.branches[:]
+        elif brain.old_is_continuous:
+            self.continuous, self.branches = sum(brain.old_sizes[:1]), []
         else:
-            self.continuous, self.branches = 0, sizes
+            self.continuous, self.branches = 0, brain.old_sizes[:]
         if self.continuous < 0 or min(self.branches, default=1) < 1 or not (self.continuous or self.branches):
             raise ValueError(f"its actions have {self.continuous} continuous values and branches {self.branches!r:.80}")
         self.mask_size = sum(self.branches)
-        self.is_paired = max(first.fields, default=0) <= 2
-        self._camera_shapes = [
-            (camera.integer(2), camera.integer(1), 1 if camera.integer(3) else 3)
-            for camera in map(Message, [] if self.is_paired else brain.blobs(BrainField.OLD_CAMERAS))
-        ]
+        self.is_paired = max(first.field_numbers(), default=0) <= 2
+        self._camera_shapes = [(one.height, one.width, 1 if one.is_grey else 3) for one in brain.old_cameras]
 
     def record(self, message: Message) -> Record:
-        info = message.message(1) if self.is_paired else message
-        mask = info.integers(InfoField.MASK)
-        return Record(
-            self._observation(info),
-            *self._action(message),
-            info.real(InfoField.REWARD),
-            bool(info.integer(InfoField.DONE)),
-            bool(info.integer(InfoField.MAX_STEP_REACHED)),
-            mask if len(mask) == self.mask_size and any(mask) else [],
-        )
+        parsed = message.parse(_MESSAGES["Pair" if self.is_paired else "Info"])
+        info = parsed.info if self.is_paired else parsed
+        mask = info.forbidden[:]
+        mask = mask if len(mask) == self.mask_size and any(mask) else []
+        obs, action = self._observation(info), self._action(parsed)
+        return Record(obs, *action, info.reward, info.done, info.max_step_reached, mask)
 
     def actions(self, records: list[Record]) -> Arrays:
         """The records' actions: float32 [T, n], int64 [T, branches], or a dict of both kinds."""
@@ -120,30 +94,24 @@ class Behaviour:
             return {CONTINUOUS: continuous, DISCRETE: discrete} if self.branches else continuous
         return discrete
 
-    def _action(self, message: Message) -> tuple[np.ndarray, np.ndarray]:
-        if self.is_paired:
-            action = message.message(2)
-            continuous, discrete = action.reals(ActionField.CONTINUOUS), action.integers(ActionField.DISCRETE)
-            if len(continuous) or discrete:
-                return continuous, np.array(discrete, np.int64)
-            values = action.reals(ActionField.OLD_VALUES)
-        else:
-            values = message.reals(InfoField.OLD_ACTION)
+    def _action(self, record: Any) -> tuple[np.ndarray, np.ndarray]:
+        if self.is_paired and (record.action.continuous or record.action.discrete):
+            return _floats(record.action.continuous), np.array(record.action.discrete[:], np.int64)
+        values = _floats(record.action.old_values if self.is_paired else record.old_action)
         choices = values[self.continuous :].tolist()
         if not all(choice.is_integer() and abs(choice) < 2**31 for choice in choices):
             raise BadActionError(f"the action {values.tolist()!r:.80} is not {self.continuous} values and then indices")
         return values[: self.continuous], np.array(choices, np.int64)
 
-    def _observation(self, info: Message) -> dict[str, np.ndarray]:
-        sensors = [Message(blob) for blob in info.blobs(InfoField.OBSERVATIONS)]
-        names = [sensor.blob(SensorField.NAME).decode(errors="replace") for sensor in sensors]
-        arrays = [_sensor_values(sensor) for sensor in sensors]
+    def _observation(self, info: Any) -> dict[str, np.ndarray]:
+        names = [sensor.name.decode(errors="replace") for sensor in info.sensors]
+        arrays = [_sensor_values(sensor) for sensor in info.sensors]
         if not self.is_paired:
-            images = info.blobs(InfoField.OLD_IMAGES)
+            images = info.old_images
             if len(images) != len(self._camera_shapes):
                 raise ValueError(f"it has {len(images)} image(s) for {len(self._camera_shapes)} camera(s)")
             arrays += [decode_image(image, shape, []) for image, shape in zip(images, self._camera_shapes, strict=True)]
-            arrays.append(info.reals(InfoField.OLD_VECTOR))
+            arrays.append(_floats(info.old_vector))
         if not arrays:
             raise ValueError("it has no observation")
         if len({name for name in names if name and name.isprintable()}) < len(arrays):
@@ -157,15 +125,19 @@ def observations(records: list[Record]) -> Arrays:
     return unnamed({key: np.array([record.obs[key] for record in records]) for key in records[0].obs})
 
 
-def _sensor_values(sensor: Message) -> np.ndarray:
-    shape = sensor.integers(SensorField.SHAPE)
+def _floats(values: Any) -> np.ndarray:
+    return np.array(values[:], np.float32)
+
+
+def _sensor_values(sensor: Any) -> np.ndarray:
+    shape = sensor.shape[:]
     if not 0 < len(shape) <= limits.SENSOR_AXES or min(shape) < 0:
         raise ValueError(f"a sensor has the shape {shape!r:.80}")
-    if compression := sensor.integer(SensorField.COMPRESSION):
+    if compression := sensor.compression:
         if compression != 1:
             raise ValueError(f"a sensor has the unknown compression {compression}")
-        return decode_image(sensor.blob(SensorField.PNG), shape, sensor.integers(SensorField.CHANNEL_MAPPING))
-    values = sensor.message(SensorField.FLOATS).reals(1)
+        return decode_image(sensor.png, shape, sensor.mapping[:])
+    values = _floats(sensor.floats.data)
     if len(values) != math.prod(shape):
         raise ValueError(f"a sensor of shape {tuple(shape)} has {len(values)} values")
     return values.reshape(shape) if len(values) else values
