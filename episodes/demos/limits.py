@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from recall_rl.base.footprint import machine_bytes
+
 MIB, GIB = 2**20, 2**30
 
 DEMO_FILE_BYTES = 4 * GIB
@@ -17,6 +19,8 @@ SENSOR_AXES = 8
 def read_file(path: Path, limit: int) -> bytes:
     if (size := path.stat().st_size) > limit:
         raise ValueError(f"it has {size:,} bytes, and the limit for such a file is {limit:,}; split the recording")
+    if size > (free := machine_bytes()[0]):
+        raise ValueError(f"it has {size:,} bytes, and only {free:,} of memory are free; split the recording")
     return path.read_bytes()
 
 

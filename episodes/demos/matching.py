@@ -1,6 +1,7 @@
 """Which array of a demonstration belongs to which part of a space. Arrays are [n, ...], in dicts by key."""
 
 import math
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,6 +12,8 @@ from recall_rl.base.spaces.observations import SEPARATOR, Sensor
 from recall_rl.episodes.demos.ml_agents_records import CONTINUOUS, DISCRETE
 
 Parts = dict[str, np.ndarray]
+# A part of a Tuple, or a sensor of a Unity game whose names cannot serve as keys.
+_NUMBERED = re.compile("(obs_)?[0-9]+")
 
 
 class MismatchError(ValueError):
@@ -18,7 +21,10 @@ class MismatchError(ValueError):
 
 
 def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
-    """By name, then by position in a Tuple, then by shape; a lone vector takes all vectors end to end."""
+    """By name, then by position if the space has no names, then by shape; a lone vector takes all end to end."""
+    rows = len(next(iter(parts.values())))
+    # Recordings leave out a sensor that has no values.
+    parts = parts | {key: np.zeros((rows, *one.shape)) for key, one in sensors.items() if not one.width}
     if SINGLE in sensors and len(parts) > 1:
         if not isinstance(sensors[SINGLE].space, spaces.Box) or any(part.ndim > 2 for part in parts.values()):
             raise MismatchError
@@ -29,7 +35,7 @@ def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
         if len(wanted) != len(spare):
             raise MismatchError
         fits = {key: [name for name in spare if _shaped(parts[name][:1], sensors[key]) is not None] for key in wanted}
-        in_order = dict(zip(wanted, spare, strict=True))
+        in_order = dict(zip(_by_number(wanted), _by_number(spare), strict=True))
         if _is_positional(sensors) and all(name in fits[key] for key, name in in_order.items()):
             sources |= in_order
         elif not all(fits.values()) or len({name for names in fits.values() for name in names}) < len(spare):
@@ -94,5 +100,12 @@ def _side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def _is_positional(leaves: Mapping[str, Sensor]) -> bool:
-    """Whether the space is a lone one or made of Tuples, so that it has an order and no names."""
-    return all(name == SINGLE or name.isdigit() for key in leaves for name in key.split(SEPARATOR))
+    """Whether the space has an order and no names: a lone one, Tuples, or a game's numbered sensors."""
+    return all(name == SINGLE or _NUMBERED.fullmatch(name) for key in leaves for name in key.split(SEPARATOR))
+
+
+def _by_number(keys: list[str]) -> list[str]:
+    """Numbered parts in the order of their numbers, however a Dict lists them. Named ones stay as they are."""
+    if not all(map(_NUMBERED.fullmatch, keys)):
+        return keys
+    return sorted(keys, key=lambda key: int(key.removeprefix("obs_")))

@@ -48,6 +48,8 @@ def read_demos(path: str | os.PathLike[str]) -> EpisodeBuffer:
                 add_episode(buffer, episode)
         except ValueError as error:
             raise ValueError(f"Cannot read demonstrations from {source}: {error}") from None
+        except MemoryError:
+            raise ValueError(f"Cannot read demonstrations from {source}: it needs more memory than is left") from None
         if len(buffer.episodes) == before:
             _warn_of_no_steps(source)
     return buffer

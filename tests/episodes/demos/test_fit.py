@@ -157,3 +157,18 @@ def test_no_demonstrations():
         fit_demos(EpisodeBuffer(), box(1), box(1))
     with pytest.raises(ValueError, match="a path or an EpisodeBuffer"):
         fit_demos([], box(1), box(1))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_a_game_s_numbered_sensors_take_its_recording_s_named_ones_in_order(tmp_path, order):
+    sensors = [w.vector([1], b"Ball.Speed"), w.vector([], b"Nothing"), w.vector([2], b"Ball.Height")]
+    (tmp_path / "a.demo").write_bytes(w.demo(w.brain(1), [w.pair(w.info(sensors), [0.5])] * 2))
+    space = Dict([(f"obs_{index}", box(int(index != 1))) for index in order])
+    fitted = fit_demos(tmp_path, space, box(1)).episodes[0].obs
+    assert first_row(fitted) == {"obs_0": [1], "obs_1": [], "obs_2": [2]}
+
+
+def test_parts_are_matched_by_name_whatever_their_order():
+    space = Dict([("a", box(1)), ("z", box(1))])
+    episode = fit_one({"z": [1.0], "a": [0.0]}, space, {"z": [0.5], "a": [-0.5]}, space)
+    assert (first_row(episode.obs), first_row(episode.actions)) == ({"a": [0], "z": [1]}, {"a": [-0.5], "z": [0.5]})

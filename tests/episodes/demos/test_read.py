@@ -109,3 +109,16 @@ def test_size_limits(read, monkeypatch, limit, name):
     monkeypatch.setattr(limits, limit, 50)
     with pytest.raises(ValueError, match=r"the limit .*is 50"):
         read(w.godot() if name == "a.json" else w.counting_demo("typed"), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"), [("long.demo", w.hybrid_demo()), ("long.json", w.godot())], ids=["demo", "json"]
+)
+def test_a_file_that_outgrows_the_memory_left_is_named(read, monkeypatch, name, data):
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "machine_bytes", lambda: (50, 50))
+        with pytest.raises(ValueError, match=f"{name}: .* only 50 of memory are free"):
+            read(data, name)
+    monkeypatch.setattr(limits, "read_file", lambda *_: bytes(2**60))
+    with pytest.raises(ValueError, match=f"{name}: it needs more memory"):
+        read(data, name)
