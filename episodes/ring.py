@@ -69,6 +69,9 @@ class Ring:
     def take(self, name: str, slots: np.ndarray) -> np.ndarray:
         return self._columns[name].take(slots, axis=0)
 
+    def put(self, name: str, slots: np.ndarray, rows: np.ndarray) -> None:
+        self._columns[name][slots] = rows
+
     def item(self, name: str, position: int) -> Any:
         return self._columns[name].item((position - self._origin) % self._size)
 

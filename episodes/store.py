@@ -76,14 +76,10 @@ class EpisodeStore:
         """Add one step of each env; all arrays are [n_envs, ...], and a mask of None allows everything.
 
         An env whose `obs` is not its last `next_obs` has been reset, so its episode is closed as truncated first.
-        The row of one that is not `active` belongs to no episode, and is never drawn.
+        One that is not `active` adds no step, whether it is between episodes or waits in the middle of one.
         """
         count = self.n_envs
         rows, finals = to_columns("obs", obs), to_columns("obs", next_obs)
-        if active is not None and self._running:
-            running = np.arange(self.episodes.tail - count, self.episodes.tail)
-            if np.count_nonzero(self.lengths(running)[~active]):
-                raise ValueError("A replay buffer cannot hold an agent that waits in mid-episode. Train it with PPO.")
         lengths = self._take_running(rows) + (1 if active is None else active)
         rows |= to_columns("actions", actions) | {"rewards": rewards}
         if action_masks is not None:
@@ -92,6 +88,8 @@ class EpisodeStore:
             finals[MASKS] = next_action_masks
         self._align_masks(rows, finals)
         starts = self.steps.tail + np.arange(count) - (lengths - 1) * count
+        for env in () if active is None else np.flatnonzero(~active & (lengths > 0)):
+            self._postpone(rows, env, starts[env] - count)
         if self.capacity is not None and len(self.steps) == self.capacity:
             self._forget_vector_step()
         self.steps.push(rows)
@@ -201,6 +199,15 @@ class EpisodeStore:
             self._push_episodes(closed)
             lengths[cut] = 0
         return lengths
+
+    def _postpone(self, rows: Columns, env: int, start: int) -> None:
+        """Move a waiting env's episode on by one vector step, the last into `rows`, so that it keeps no gap."""
+        positions = np.arange(start, self.steps.tail, self.n_envs)
+        slots = self.steps.slots(positions[positions >= self.steps.head])
+        for name in rows:
+            column, rows[name] = self.steps.take(name, slots), rows[name].copy()
+            self.steps.put(name, slots[1:], column[:-1])
+            rows[name][env] = column[-1]
 
     def _align_masks(self, rows: Columns, finals: Columns) -> None:
         """Once there are masks, all rows have them; a row that came with none allows everything."""

@@ -75,7 +75,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     ) -> None:
         """Add one step of each env. The masks, [n_envs, choices], go with `obs` and `next_obs`; None allows all.
 
-        Between its episodes, an env may be left out by a False in `active`.
+        An env that took no step is left out by a False in `active`.
         """
         done = self._per_env("done", flags("done", np.atleast_1d(done)), ())
         if len(infos) != self.n_envs:

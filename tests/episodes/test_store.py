@@ -127,3 +127,18 @@ def test_steps_that_are_not_held_are_refused():
     ]:
         with pytest.raises(IndexError):
             read(handle + shift, np.array([step]))
+
+
+@pytest.mark.parametrize("capacity", [None, 8])
+def test_an_env_that_waits_in_mid_episode_keeps_its_steps_together(capacity):
+    store, seen, never = EpisodeStore(capacity, 2), np.array([0, 100]), np.zeros(2, bool)
+    for step in range(12):
+        active = np.array([True, step % 3 == 0])
+        store.append(seen, seen + 0.5, np.float32(seen), seen + active, never, never, active=active)
+        seen = seen + active
+        handles, steps, _, _ = store.draw(200, np.random.default_rng(0))
+        obs, taken = store.observations(handles, steps), store.transitions(handles, steps)
+        assert (obs % 100 == steps).all()
+        assert (store.observations(handles, steps + 1) == obs + 1).all()
+        assert (taken.actions == obs + 0.5).all()
+        assert obs.max() == seen[1] - 1
