@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from recall_rl.base.arguments import check_finite
 from recall_rl.wrappers.rewards.callers import is_evaluating, learning_model
 from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
-from recall_rl.wrappers.rewards.panel import Report, check_providers, joined, modules_of, score, set_up, train
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states
-from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
+from recall_rl.wrappers.rewards.steps import Step, StepReader, Stretches
+from recall_rl.wrappers.rewards.training import Report, check_providers, joined, modules_of, score, set_up, train
 from recall_rl.wrappers.vector.vectorize import layers_of
 
 # Providers learn whenever this many steps have been taken in all, from rows of at most WINDOW.
