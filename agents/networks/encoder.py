@@ -14,7 +14,7 @@ from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE, deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
-from recall_rl.base.spaces.images import channel_axis, has_convolutions, has_patches, sides_of
+from recall_rl.base.spaces.images import has_convolutions, has_patches
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -63,7 +63,7 @@ class Encoder(BaseFeaturesExtractor):
         self.cnns = nn.ModuleList(
             Patches(sensor, cnn_output_dim, key in codes, normalize_images)
             if patches
-            else _convolutions(sensor.shape, cnn_output_dim)
+            else _convolutions(sensor, cnn_output_dim)
             for key, sensor in self.images.items()
         )
         if self.normalize_observations:
@@ -80,9 +80,8 @@ class Encoder(BaseFeaturesExtractor):
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
             image = observations[key]
             if not self.patches:
-                image = (
-                    self._values(sensor, image).unflatten(1, sensor.shape).movedim(1 + channel_axis(sensor.shape), 1)
-                )
+                image = self._values(sensor, image).unflatten(1, sensor.shape)
+                image = image if sensor.channels_first else image.movedim(3, 1)
             parts.append(cnn(image))
         return torch.cat(parts, dim=1)
 
@@ -165,12 +164,12 @@ def stand_in(space: spaces.Space, extractor_class: type, options: dict[str, Any]
 
 def _sb3_can_flatten(sensor: Sensor) -> bool:
     if sensor.counts is None:
-        return bool(sensor.shape)
-    return len(sensor.shape) <= 1 and not sensor.low.any()
+        return bool(sensor.shape and sensor.width)
+    return len(sensor.shape) <= 1 and sensor.width > 0 and not sensor.low.any()
 
 
-def _convolutions(shape: tuple[int, ...], output_size: int) -> nn.Module:
-    channels, sides = shape[channel_axis(shape)], sides_of(shape)
+def _convolutions(sensor: Sensor, output_size: int) -> nn.Module:
+    channels, sides = sensor.shape[0 if sensor.channels_first else 2], sensor.sides
     if min(sides) >= SMALLEST_NATURE_IMAGE:
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # (channels, kernel, stride), as in SB3's NatureCNN
     else:

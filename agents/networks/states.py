@@ -56,4 +56,4 @@ class StateLayout:
         )
 
     def from_states(self, states: RNNStates) -> torch.Tensor:
-        return torch.cat([self.from_pair(pair) for pair in states[: 1 + self.has_critic]], dim=1)
+        return torch.cat([self.from_pair(pair) for pair in (states.pi, states.vf)[: 1 + self.has_critic]], dim=1)

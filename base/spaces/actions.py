@@ -11,9 +11,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from recall_rl.base.spaces.observations import SEPARATOR, ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
 
-# Where an observation or an info dict holds the mask. The plural is taken too.
 MASK_KEY = "action_mask"
 MASK_KEYS = MASK_KEY, "action_masks"  # where an observation or an info may hold the mask
+NO_BOUND = 1e30  # some envs write float32's limits for an action that has no bound
 
 
 def mask_keys(keys: Iterable[str]) -> list[str]:
@@ -21,10 +21,15 @@ def mask_keys(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.split(SEPARATOR)[0] in MASK_KEYS]
 
 
-def mask_in(obs: Any) -> np.ndarray | None:
-    """[n, mask size] from a batch of flat observations, if they hold it."""
-    parts = [obs[key].reshape(len(obs[key]), -1) for key in mask_keys(obs)] if isinstance(obs, dict) else []
-    return np.concatenate(parts, axis=1) if parts else None
+def mask_in(obs: Any, spec: "ActionSpec | None" = None) -> np.ndarray | None:
+    """[n, mask size] from a batch of flat observations, if they hold it. Parts named like `spec`'s take its order."""
+    if not isinstance(obs, dict) or not (keys := mask_keys(obs)):
+        return None
+    if spec is not None and spec.parts:
+        by_name = {key.partition(SEPARATOR)[2]: key for key in keys}
+        wanted = [name for name, part in spec.parts.items() if part.branches]
+        keys = [by_name[name] for name in wanted] if wanted and by_name.keys() >= set(wanted) else keys
+    return np.concatenate([obs[key].reshape(len(obs[key]), -1) for key in keys], axis=1)
 
 
 class ActionSpec:
@@ -35,7 +40,7 @@ class ActionSpec:
     space's bounds. A Tuple or Dict space is hybrid: its values and its branches each follow the order of its `parts`.
     """
 
-    def __init__(self, space: spaces.Space, squashed: bool = False) -> None:
+    def __init__(self, space: spaces.Space, squashed: bool = False, is_part: bool = False) -> None:
         self.space, self.squashed = space, squashed
         self.is_binary = isinstance(space, spaces.MultiBinary)
         self.parts: dict[str, ActionSpec] = {}  # by path, as in `ObservationSpec`; empty unless hybrid
@@ -43,7 +48,7 @@ class ActionSpec:
         self.low = self.high = np.zeros(0, np.float32)
         self._first = np.zeros(1, np.int64)
         if isinstance(space, spaces.Box):
-            if not (np.isfinite(space.low).all() and np.isfinite(space.high).all()):
+            if not (np.abs([space.low, space.high], dtype=float) < (NO_BOUND if squashed else np.inf)).all():
                 raise ValueError(f"A continuous action space must have a finite lower and upper bound, not {space}")
             self.low, self.high = space.low.reshape(-1), space.high.reshape(-1)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -53,8 +58,8 @@ class ActionSpec:
         elif self.is_binary:
             self.branches = (2,) * int(np.prod(space.shape or ()))
         elif isinstance(space, spaces.Dict | spaces.Tuple):
-            self.parts = {key: ActionSpec(leaf, squashed) for key, leaf in leaf_spaces(space)}
-            self._tree = ObservationSpec(space) if self.parts else None
+            self.parts = {key: ActionSpec(leaf, squashed, True) for key, leaf in leaf_spaces(space)}
+            self._tree = ObservationSpec(space) if any(part.width for part in self.parts.values()) else None
             self.low = np.concatenate([self.low, *(part.low for part in self.parts.values())])
             self.high = np.concatenate([self.high, *(part.high for part in self.parts.values())])
             self.branches = tuple(size for part in self.parts.values() for size in part.branches)
@@ -65,7 +70,7 @@ class ActionSpec:
             )
         self.continuous: int = len(self.low)
         self.width: int = self.continuous + len(self.branches)
-        if not self.width:
+        if not self.width and not is_part:
             raise ValueError(f"The action space holds no values: {space}")
         self.shape: tuple[int, ...] = (self.width,) if self.parts else tuple(space.shape or ())
         # Branch b owns the mask columns edges[b] to edges[b + 1].
@@ -73,8 +78,10 @@ class ActionSpec:
         self.mask_size = int(self.edges[-1])
         self.encoded_size = self.continuous + self.mask_size
         self._has_offset = bool(self._first.any())
-        self.centre = (self.high / 2 + self.low / 2).astype(np.float32)
-        self.radius = np.where(self.high > self.low, self.high / 2 - self.low / 2, 1).astype(np.float32)
+        low, high = self.low.astype(float), self.high.astype(float)
+        is_bounded = np.maximum(-low, high) < NO_BOUND
+        self.centre = np.where(is_bounded, high / 2 + low / 2, np.clip(0, low, high)).astype(np.float32)
+        self.radius = np.where(is_bounded & (high > low), high / 2 - low / 2, 1).astype(np.float32)
         self.one_hot = OneHot(self.branches)
         self.columns: dict[str, slice] = {}  # of [n, width], for each part
         value, branch = 0, self.continuous
@@ -121,7 +128,8 @@ class ActionSpec:
         if self.parts:
             assert self._tree is not None
             rows = [self._tree.flatten(row) for row in ([actions] if isinstance(actions, Mapping) else actions)]
-            parts = sorted(self.parts.items(), key=lambda item: self.columns[item[0]].start)
+            filled = [(key, part) for key, part in self.parts.items() if part.width]
+            parts = sorted(filled, key=lambda item: self.columns[item[0]].start)
             return np.concatenate([part.from_env([row[key] for row in rows]) for key, part in parts], axis=1)
         flat = np.reshape(actions, (-1, self.width))
         if self.squashed and self.continuous:

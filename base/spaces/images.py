@@ -8,6 +8,7 @@ import math
 import numpy as np
 from gymnasium import spaces
 
+from recall_rl.base.spaces.layout import looks_channels_first, stated_layout
 from recall_rl.base.spaces.observations import Sensor
 
 SMALLEST_IMAGE = 8  # a smaller one is flattened
@@ -18,26 +19,18 @@ UNDECLARED_CODES = 16  # where the space allows more than the grid holds
 _PATCHES_A_SIDE, _GROUPS_A_SIDE = 12, 7
 
 
-def channel_axis(shape: tuple[int, ...]) -> int:
-    """Of three axes, the odd one out if two sides are equal, and otherwise the smaller end."""
-    if shape[1] in (shape[0], shape[2]):
-        return 0 if shape[1] == shape[2] else 2
-    return 0 if shape[0] <= shape[2] else 2
-
-
 def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Height and width. Two axes are one channel, and four are a stack of frames."""
-    return shape[-2:] if len(shape) == 2 or not channel_axis(shape[-3:]) else shape[-3:-1]
+    return shape[-2:] if looks_channels_first(shape) else shape[-3:-1]
 
 
 def has_convolutions(sensor: Sensor) -> bool:
-    return sensor.counts is None and len(sensor.shape) == 3 and min(sides_of(sensor.shape)) >= SMALLEST_IMAGE
+    return sensor.counts is None and len(sensor.shape) == 3 and min(sensor.sides) >= SMALLEST_IMAGE
 
 
 def has_patches(sensor: Sensor, holds_codes: bool = False) -> bool:
     if sensor.counts is not None or not 2 <= len(sensor.shape) <= 4 or not sensor.width:
         return False
-    side = min(sides_of(sensor.shape))
+    side = min(sensor.sides)
     if sensor.is_pixels or _declares_codes(sensor) or (holds_codes and _is_grid(sensor)):
         return side >= SMALLEST_GRID
     is_table = len(sensor.shape) == 2 and sensor.dtype.itemsize > 1  # of measurements, unless it is large
@@ -51,7 +44,7 @@ def may_hold_codes(sensor: Sensor) -> bool:
 
 def _is_grid(sensor: Sensor) -> bool:
     is_whole = sensor.dtype.kind in "iu" and isinstance(sensor.space, spaces.Box)
-    return is_whole and min(sides_of(sensor.shape)) < SMALLEST_FRAME
+    return is_whole and min(sensor.sides) < SMALLEST_FRAME
 
 
 def _declares_codes(sensor: Sensor) -> bool:
@@ -65,7 +58,7 @@ class Tiling:
     """
 
     def __init__(self, sensor: Sensor, holds_codes: bool = False) -> None:
-        cells, self.frame_size = _cells(sensor.shape), math.prod(sensor.shape)
+        cells, self.frame_size = _cells(sensor), math.prod(sensor.shape)
         sides, ranges = cells.shape[:2], _code_ranges(sensor, cells, holds_codes)
         if ranges:
             cells = np.repeat(cells, list(map(len, ranges)), axis=2)
@@ -82,12 +75,13 @@ class Tiling:
         self.codes = np.tile(np.resize(np.concatenate(ranges), len(order))[order], len(patches)) if ranges else None
 
 
-def _cells(shape: tuple[int, ...]) -> np.ndarray:
-    """Flat indices, as [height, width, channels]. Of three equal axes the last is the channels, as in most grids."""
-    index = np.arange(math.prod(shape)).reshape(shape)
-    if len(shape) > 2 and (channel_axis(shape[-3:]) or len(set(shape[-3:])) == 1):
+def _cells(sensor: Sensor) -> np.ndarray:
+    """Flat indices, as [height, width, channels]. A cube that states no layout has them last, as most grids do."""
+    index, shape = np.arange(math.prod(sensor.shape)).reshape(sensor.shape), sensor.shape
+    is_bare_cube = len(shape) > 2 and len(set(shape[-3:])) == 1 and stated_layout(sensor.space) is None
+    if is_bare_cube or not sensor.channels_first:
         index = np.moveaxis(index, -1, 0)
-    return np.moveaxis(index.reshape(-1, *sides_of(shape)), 0, -1)
+    return np.moveaxis(index.reshape(-1, *sensor.sides), 0, -1)
 
 
 def _code_ranges(sensor: Sensor, cells: np.ndarray, holds_codes: bool) -> list[np.ndarray]:

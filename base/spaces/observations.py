@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arrays import SINGLE, Arrays, named, unnamed
+from recall_rl.base.spaces.layout import looks_channels_first, stated_layout
 from recall_rl.base.spaces.one_hot import OneHot
 
 # Joins the keys of nested spaces. Torch forbids "." in the names of modules, which SB3 makes of these keys.
@@ -52,6 +53,17 @@ class Sensor:
             len(self.shape) == 3 and self.dtype == np.uint8 and bool((self.low == 0).all() & (self.high == 255).all())
         )
 
+    @cached_property
+    def channels_first(self) -> bool:
+        """If it is an image: as its Box states, or else by its shape."""
+        stated = stated_layout(self.space)
+        return looks_channels_first(self.shape) if stated is None else stated
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """If it is an image, its height and width. Two axes are one channel, and four are a stack of frames."""
+        return self.shape[-2:] if self.channels_first else self.shape[-3:-1]
+
     def rows(self, value: Any) -> tuple[np.ndarray, bool]:
         """`value` as [n, *shape], and whether it had that first axis already."""
         array = np.asarray(value)
@@ -93,11 +105,14 @@ class Sensor:
 
 
 class ObservationSpec:
-    """An observation space, with Tuple and nested Dict flattened to a Dict whose keys are paths such as "arm/0"."""
+    """An observation space, with Tuple and nested Dict flattened to a Dict whose keys are paths such as "arm/0".
 
-    def __init__(self, space: spaces.Space) -> None:
+    Text is left out, and so are `texts`, the keys of parts that hold it as numbers.
+    """
+
+    def __init__(self, space: spaces.Space, texts: Collection[str] = ()) -> None:
         leaves = list(leaf_spaces(space))
-        self.texts = [key for key, leaf in leaves if key != SINGLE and _is_text(leaf)]  # they are left out
+        self.texts = [key for key, leaf in leaves if key in texts or (key != SINGLE and _is_text(leaf))]
         leaves = [(key, leaf) for key, leaf in leaves if key not in self.texts]
         self.sensors = {key: Sensor(key, leaf) for key, leaf in leaves}
         if len(self.sensors) < len(leaves):

@@ -2,24 +2,52 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterator
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.checkpoints.manifest import read_manifest
-from recall_rl.base.arrays import named
+from recall_rl.base.arrays import Arrays, named, unnamed
 from recall_rl.base.footprint import SAC_COPIES, step_bytes
-from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes, sides_of
+from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes
+from recall_rl.base.spaces.layout import guess_channels_first, is_unclear, stated_layout, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.vector.feed import Feed
+from recall_rl.wrappers.vector.fitting import byte_texts, fit_spaces
 
 ROLLOUT_BYTES, MINIBATCH_BYTES = 500_000_000, 250_000_000
-REPLAY_BYTES = 600_000_000  # saving a buffer takes as much again
+REPLAY_BYTES, FLAT_REPLAY_BYTES = 600_000_000, 1_500_000_000
 LARGEST_BUFFER = 1_000_000  # SAC's own default
 FEWEST_STEPS = 16  # of a rollout or window, however large the frames
 LOOKS_FOR_CODES = 64
 _ENCODER = "features_extractor_kwargs"
+
+
+def decide_layouts(venv: VecEnv, seed: int | None) -> None:
+    """Write on each image's Box in `venv.observation_space` where its channels are, unless it says so already."""
+    sensors = ObservationSpec(venv.observation_space).sensors
+    parts, first = {key: sensor.space for key, sensor in sensors.items()}, None
+    for key, sensor in sensors.items():
+        if sensor.counts is None and len(sensor.shape) in (3, 4) and sensor.width:
+            if stated_layout(sensor.space) is not None:
+                continue
+            if first is None and is_unclear(sensor.shape):
+                first = named(next(_random_observations(venv, seed)))
+            parts[key] = with_layout(sensor.space, guess_channels_first(sensor.shape, first and first[key]))
+    if any(parts[key] is not sensor.space for key, sensor in sensors.items()):
+        space = unnamed(parts)
+        venv.observation_space = spaces.Dict(list(space.items())) if isinstance(space, dict) else space
+
+
+def as_decided(venv: VecEnv, probed: VecEnv, overrides: dict[str, Any]) -> VecEnv:
+    """The env to train in, with the layouts of the one that `make` looked at, and without text in bytes."""
+    space = probed.observation_space
+    texts = byte_texts(space) if overrides.get("init_path") is None else []  # stored weights may have read it
+    return fit_spaces(venv, ObservationSpec(space, texts).space, venv.action_space)
 
 
 def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +73,7 @@ def explain_images(policy_kwargs: dict[str, Any], venv: VecEnv) -> list[str]:
     for key, sensor in ObservationSpec(venv.observation_space).sensors.items():
         holds_codes = key in own.get("codes", ())
         if own.get("patches") and own.get("cnn_output_dim", 1) and has_patches(sensor, holds_codes):
-            height, width = sides_of(sensor.shape)
+            height, width = sensor.sides
             values = "quantities" if Tiling(sensor, holds_codes).codes is None else "codes, made one-hot"
             channels = sensor.width // (height * width)
             lines.append(f"Image{f' {key!r}' * bool(key)}: {height} x {width}, {channels} channel(s) of {values}.")
@@ -59,15 +87,14 @@ def bound_memory(settings: dict[str, Any], overrides: dict[str, Any], venv: VecE
         sizes = step.stored * settings["n_steps"] * n_envs, step.trained * settings["batch_size"]
         room = min(limit // max(size, 1) for limit, size in zip((ROLLOUT_BYTES, MINIBATCH_BYTES), sizes, strict=True))
         settings["rollout_growth"] = max(1, min(settings["rollout_growth"], room))
-    if not _images(venv):
-        return
     batch = max(FEWEST_STEPS, MINIBATCH_BYTES // (step.trained * (SAC_COPIES if algo == "sac" else 1)))
     limits = {"batch_size": batch, "sequence_length": batch}
     if type(overrides.get("sequence_length")) is int:  # it still has to fit
         batch = limits["batch_size"] = max(batch, overrides["sequence_length"])
     if algo == "sac":
         settings.setdefault("buffer_size", LARGEST_BUFFER)
-        limits |= {"buffer_size": max(REPLAY_BYTES // step.stored, 4 * batch), "burn_in": batch}
+        room = REPLAY_BYTES if _images(venv) else FLAT_REPLAY_BYTES
+        limits |= {"buffer_size": max(room // step.stored, 4 * batch), "burn_in": batch}
     else:
         n_steps = max(FEWEST_STEPS, ROLLOUT_BYTES // (step.stored * n_envs))
         limits["n_steps"] = max(n_steps, batch if "sequence_length" in overrides else 0)
@@ -78,14 +105,14 @@ def bound_memory(settings: dict[str, Any], overrides: dict[str, Any], venv: VecE
             settings[name] = min(settings[name], limit)
     if "memory_horizon" in overrides and settings.get("sequence_length") != window:
         warnings.warn(
-            f"To bound the memory that these frames take, a gradient reaches back {settings['sequence_length']:,} "
-            f"steps and not {window:,}. Set sequence_length to reach further.",
+            f"To bound the memory that these observations take, a gradient reaches back "
+            f"{settings['sequence_length']:,} steps and not {window:,}. Set sequence_length to reach further.",
             stacklevel=4,
         )
 
 
 def sees_frames(venv: VecEnv) -> bool:
-    return any(min(sides_of(sensor.shape)) >= SMALLEST_FRAME for sensor in _images(venv).values())
+    return any(min(sensor.sides) >= SMALLEST_FRAME for sensor in _images(venv).values())
 
 
 def _images(venv: VecEnv) -> dict[str, Sensor]:
@@ -97,15 +124,20 @@ def _grids_of_codes(venv: VecEnv, images: dict[str, Sensor], seed: int | None) -
     largest = {key: 0 for key, sensor in images.items() if may_hold_codes(sensor)}
     if not largest:
         return []
+    for obs in islice(_random_observations(venv, seed), -(-LOOKS_FOR_CODES // venv.num_envs)):
+        largest = {key: max(value, int(named(obs)[key].max())) for key, value in largest.items()}
+        if min(largest.values()) >= UNDECLARED_CODES:
+            break
+    return [key for key, value in largest.items() if 1 < value < UNDECLARED_CODES]
+
+
+def _random_observations(venv: VecEnv, seed: int | None) -> Iterator[Arrays]:
     with contextlib.suppress(NotImplementedError, AttributeError):
         if seed is not None:
             venv.seed(int(seed))
     feed, rng = Feed(venv), np.random.default_rng(seed)
     sight = feed.reset(0)
-    for step in range(-(-LOOKS_FOR_CODES // venv.num_envs)):
-        largest = {key: max(value, int(named(sight.obs)[key].max())) for key, value in largest.items()}
-        if min(largest.values()) >= UNDECLARED_CODES:
-            break
+    for step in count():
+        yield sight.obs
         actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
         sight = feed.step(actions, step, sight.obs, sight.raw_obs).following
-    return [key for key, value in largest.items() if 1 < value < UNDECLARED_CODES]

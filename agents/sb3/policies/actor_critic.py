@@ -9,6 +9,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
 from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
@@ -34,6 +35,11 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         if self._actions.continuous and self._actions.branches:
             self.action_dist = HybridDistribution(self._actions)
         super()._build(lr_schedule)
+
+    def init_weights(self, module: nn.Module, gain: float = 1) -> None:  # type: ignore[override]
+        """SB3's `ortho_init`, but not of frozen layers, which would stay random for good."""
+        if all(tensor.requires_grad for tensor in module.parameters(recurse=False)):
+            super().init_weights(module, gain)
 
     def _build_modules(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

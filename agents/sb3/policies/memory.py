@@ -67,6 +67,9 @@ class MemoryPolicy(ActorCritic):
         self.full_rate_width = check_integer("full_rate_width", full_rate_width, 0)
         if shared_lstm and not kwargs.get("share_features_extractor", True):
             raise ValueError("shared_lstm=True needs share_features_extractor=True")
+        extractor = kwargs.get("features_extractor_class", Encoder)
+        is_users = not getattr(extractor, "__module__", "").startswith(("recall_rl.", "stable_baselines3."))
+        self._keeps_extractor = is_users and "ortho_init" not in kwargs  # its weights may be pretrained
         defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
         super().__init__(observation_space, action_space, lr_schedule, **defaults | kwargs)
 
@@ -93,6 +96,11 @@ class MemoryPolicy(ActorCritic):
         groups = parameter_groups(self, heads, width) if width else self.parameters()
         self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
         apply_shares(self.optimizer)
+
+    def init_weights(self, module: nn.Module, gain: float = 1) -> None:  # type: ignore[override]
+        extractors = self.pi_features_extractor, self.vf_features_extractor
+        if not (self._keeps_extractor and any(module in extractor.modules() for extractor in extractors)):
+            super().init_weights(module, gain)
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
