@@ -1,1 +1,1 @@
-"""Saving and loading. docs/reference/formats.md describes the format."""
+"""State trees, and the archive that holds them. docs/reference/formats.md describes the format."""

@@ -17,7 +17,6 @@ from torch.utils.serialization import config
 
 from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, Refusal
 from recall_rl.agents.checkpoints.manifest import VERSION, Location, Source
-from recall_rl.agents.checkpoints.sb3_releases import NUMPY_STAND_INS, current_weights
 from recall_rl.agents.checkpoints.trees import TreeReader, TreeWriter, leaves
 from recall_rl.base.atomic import atomic_write
 
@@ -70,8 +69,6 @@ def drafting(path: Location) -> Iterator[Draft]:
 
 
 def read_tensors(source: Source, entry: str) -> Any:
-    if entry == "pytorch_variables.pth" and "tensors.pth" in source.entries:  # its name before SB3 0.10
-        entry = "tensors.pth"
     content = source.read(entry)
     with source.blamed(f"the entry {entry!r} cannot be read"):
         if content.startswith(b"PK\x03\x04"):
@@ -80,14 +77,13 @@ def read_tensors(source: Source, entry: str) -> Any:
         elif not content.startswith(_BEFORE_TORCH_1_6):
             raise Refusal(f"the entry {entry!r} is damaged: it is not a file of tensors", DamagedCheckpoint)
         try:
-            with torch.serialization.safe_globals(NUMPY_STAND_INS):
-                tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise Refusal(f"the entry {entry!r} holds more than tensors, and loading it could run code") from None
         for leaf in leaves(tree):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
                 source.spend(leaf.nbytes - leaf.untyped_storage().nbytes())
-        return current_weights(tree) if source.manifest is None and entry == "policy.pth" else tree
+        return tree
 
 
 def reader_of(source: Source, stem: str, **options: Any) -> TreeReader:
@@ -95,7 +91,7 @@ def reader_of(source: Source, stem: str, **options: Any) -> TreeReader:
 
 
 def read_tree(source: Source, entry: str, *only: str, **options: Any) -> Any:
-    """A tree, or one of SB3's state dicts. With `only`, a list of the tree's values under those keys."""
+    """A tree, or a state dict that torch wrote. With `only`, a list of the tree's values under those keys."""
     if entry.endswith(".pth"):
         return read_tensors(source, entry)
     with source.blamed(f"the entry {entry!r} cannot be read"):

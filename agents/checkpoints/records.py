@@ -10,10 +10,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 from gymnasium import spaces
-from sb3_contrib.common.recurrent.type_aliases import RNNStates
-from stable_baselines3.common import noise, utils
-from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
-from stable_baselines3.her.goal_selection_strategy import GoalSelectionStrategy
 
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.base.arrays import map_arrays, named, unnamed
@@ -80,7 +76,7 @@ def _discrete(n: int, start: int, dtype: np.dtype) -> spaces.Space:
     return spaces.Discrete(n, start=start, **options)
 
 
-# By the name that files use.
+# By the name of the class, which files use.
 RECORDS = {
     "Box": Record(spaces.Box, ("low", "high", "dtype"), lambda low, high, t: spaces.Box(low, high, low.shape, t)),
     "Discrete": Record(spaces.Discrete, ("n", "start", "dtype"), _discrete),
@@ -90,27 +86,16 @@ RECORDS = {
     "MultiBinary": Record(spaces.MultiBinary, ("n",), spaces.MultiBinary),
     "Tuple": Record(spaces.Tuple, ("spaces",), spaces.Tuple),
     "Dict": Record(spaces.Dict, ("spaces",), lambda parts: spaces.Dict(list(parts.items()))),  # pairs keep the order
-    "FloatSchedule": Record(utils.FloatSchedule, ("value_schedule",), utils.FloatSchedule),
-    "ConstantSchedule": Record(utils.ConstantSchedule, ("val",)),
-    "LinearSchedule": Record(utils.LinearSchedule, ("start", "end", "end_fraction")),
     "TableSchedule": Record(TableSchedule, ("values",)),
-    "TrainFreq": Record(TrainFreq, TrainFreq._fields, TrainFreq),
-    "TrainFrequencyUnit": Record(TrainFrequencyUnit, ("value",), TrainFrequencyUnit),
-    "GoalSelectionStrategy": Record(GoalSelectionStrategy, ("value",), GoalSelectionStrategy),
-    "RNNStates": Record(RNNStates, RNNStates._fields, RNNStates),
-    "NormalActionNoise": Record(noise.NormalActionNoise, ("_mu", "_sigma", "_dtype")),
-    "OrnsteinUhlenbeckActionNoise": Record(
-        noise.OrnsteinUhlenbeckActionNoise, ("_mu", "_sigma", "_theta", "_dt", "_dtype", "initial_noise", "noise_prev")
-    ),
-    "VectorizedActionNoise": Record(noise.VectorizedActionNoise, ("n_envs", "_base_noise", "_noises")),
 }
-_NAMES = {record.cls: name for name, record in RECORDS.items()}
 
 
 def record_name(value: object) -> str | None:
     """A subclass of a space describes the same values. A subclass of anything else has behaviour of its own."""
     candidates = type(value).__mro__ if isinstance(value, spaces.Space) else [type(value)]
-    return next((_NAMES[cls] for cls in candidates if cls in _NAMES), None)
+    return next(
+        (cls.__name__ for cls in candidates if cls.__name__ in RECORDS and RECORDS[cls.__name__].cls is cls), None
+    )
 
 
 _PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks"

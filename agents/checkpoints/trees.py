@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from recall_rl.agents.checkpoints.classes import bases_for, configured_bases, find_class, name_of
+from recall_rl.agents.checkpoints.classes import bases_for, find_class, name_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.records import RECORDS, TableSchedule, pack_episodes, record_name, unpack_episodes
 from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.wrappers.rewards.provider import Configurable
 
 TAG = "$"
 MAX_DEPTH = 64
@@ -82,8 +83,8 @@ class TreeWriter:
             return {TAG: "class", "name": name_of(value)}
         if isinstance(value, partial) and isinstance(value.func, type) and issubclass(value.func, bases_for(key)):
             return {TAG: "partial", "name": name_of(value.func), "args": inner([value.args, value.keywords])}
-        if isinstance(value, configured_bases()):
-            return {TAG: "configured", "name": name_of(type(value)), "config": inner(value.get_config())}  # type: ignore[attr-defined]
+        if isinstance(value, Configurable):
+            return {TAG: "configured", "name": name_of(type(value)), "config": inner(value.get_config())}
         if isinstance(value, EpisodeBuffer):
             return {TAG: "episodes", "content": inner(pack_episodes(value))}
         if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):

@@ -14,8 +14,8 @@ from stable_baselines3.common import callbacks
 
 from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import read_manifest
-from recall_rl.agents.checkpoints.replay import REPLAY
-from recall_rl.agents.checkpoints.saving import save_model
+from recall_rl.agents.sb3.checkpoints.replay import REPLAY
+from recall_rl.agents.sb3.checkpoints.saving import save_model
 from recall_rl.base.arguments import check_flag, check_integer, check_steps
 
 # On the model, and so in its checkpoints: a resumed run knows its earlier files by it.

@@ -19,8 +19,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 import recall_rl
 from recall_rl import Agent, CheckpointError, RecurrentPPO, load
-from recall_rl.agents.checkpoints.carried import channels_last
 from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.agents.sb3.checkpoints.carried import channels_last
 from tests.agents.checkpoints.models import LSTM, MEMORY, numbers, play, ppo, rewrite, sac, task, weights
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
 
@@ -265,7 +265,7 @@ STOCK = [sb3.A2C, sb3.PPO, sb3.DQN, sb3.SAC, sb3.TD3, sb3.DDPG] + [getattr(sb3_c
 def stock_model(algorithm):
     is_discrete = algorithm.__name__ in ("DQN", "QRDQN", "MaskablePPO")
     env = Gates() if algorithm is sb3_contrib.MaskablePPO else task(1, discrete=is_discrete)
-    accepted = recall_rl.agents.checkpoints.attributes.setting_names(algorithm)
+    accepted = recall_rl.agents.sb3.checkpoints.attributes.setting_names(algorithm)
     settings = {"buffer_size": 64, "learning_starts": 12, "batch_size": 8, "n_epochs": 1, "n_delta": 2}
     settings |= {} if "buffer_size" in accepted else {"n_steps": 8}
     settings = {name: value for name, value in settings.items() if name in accepted}

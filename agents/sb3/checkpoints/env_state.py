@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
 
 from recall_rl.agents.checkpoints.generators import global_generators, set_global_generators
-from recall_rl.agents.checkpoints.modules import has_state
+from recall_rl.agents.checkpoints.states import has_state
 from recall_rl.wrappers.vector import serial
 from recall_rl.wrappers.vector.attributes import vector_layers
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv

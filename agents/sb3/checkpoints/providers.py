@@ -5,7 +5,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.type_aliases import GymEnv
 
-from recall_rl.wrappers.rewards.panel import check_providers, set_up
+from recall_rl.wrappers.rewards.training import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
 from recall_rl.wrappers.vector.vectorize import vectorize
 

@@ -3,7 +3,10 @@
 from typing import Any
 
 import numpy as np
+import torch
 
+from recall_rl.agents.checkpoints.archive import read_tree
+from recall_rl.agents.checkpoints.manifest import Source
 from recall_rl.agents.checkpoints.trees import plain_dtype
 
 _SHARED, _EXTRACTOR = "mlp_extractor.shared_net.", "features_extractor."
@@ -24,11 +27,20 @@ def _number(dtype: _Dtype, content: bytes) -> float:
 
 
 # In earlier releases a schedule's NumPy number went into the optimiser's state as it was. These read it as a plain one.
-NUMPY_STAND_INS: list[Any] = [
+_NUMPY_STAND_INS: list[Any] = [
     (_Dtype, "numpy.dtype"),
     (_number, "numpy.core.multiarray.scalar"),
     (_number, "numpy._core.multiarray.scalar"),
 ]
+
+
+def read_state(source: Source, entry: str) -> Any:
+    """A module's entry, whoever wrote the zip."""
+    if entry == "pytorch_variables.pth" and "tensors.pth" in source.entries:  # its name before 0.10
+        entry = "tensors.pth"
+    with torch.serialization.safe_globals(_NUMPY_STAND_INS):
+        state = read_tree(source, entry)
+    return _current_weights(state) if source.manifest is None and entry == "policy.pth" else state
 
 
 def current_data(data: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +62,7 @@ def current_data(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def current_weights(state: dict[str, Any]) -> dict[str, Any]:
+def _current_weights(state: dict[str, Any]) -> dict[str, Any]:
     """A policy's state dict. It computes what it did."""
     if state.keys() <= {"action_net.weight", "action_net.bias"}:  # ARS's one layer was not always in a Sequential
         return {name.replace(".", ".0."): tensor for name, tensor in state.items()}

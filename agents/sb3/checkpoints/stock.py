@@ -5,9 +5,9 @@ from typing import Any
 
 from stable_baselines3.common.utils import check_for_correct_spaces
 
-from recall_rl.agents.checkpoints.carried import ATTRIBUTE, current_statistics, forget_run, move, wrapped
-from recall_rl.agents.checkpoints.providers import PROVIDER_SETTINGS, provider_settings, with_providers
-from recall_rl.agents.checkpoints.resume import resume
+from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, current_statistics, forget_run, move, wrapped
+from recall_rl.agents.sb3.checkpoints.providers import PROVIDER_SETTINGS, provider_settings, with_providers
+from recall_rl.agents.sb3.checkpoints.resume import resume
 
 
 def add_hooks(model: Any) -> None:

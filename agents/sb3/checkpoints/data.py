@@ -13,14 +13,15 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import data_to_json
 
-from recall_rl.agents.checkpoints.attributes import DERIVED, SPACES, attribute_of
-from recall_rl.agents.checkpoints.classes import OWN, configured_bases, package_of
+from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.manifest import Source
 from recall_rl.agents.checkpoints.records import TableSchedule
-from recall_rl.agents.checkpoints.sb3_releases import current_data
 from recall_rl.agents.checkpoints.trees import leaves
-from recall_rl.agents.checkpoints.unpickle import HoldsCode, read_pickle
+from recall_rl.agents.sb3.checkpoints.attributes import DERIVED, SPACES, attribute_of
+from recall_rl.agents.sb3.checkpoints.old_releases import current_data
+from recall_rl.agents.sb3.checkpoints.unpickle import HoldsCode, read_pickle
+from recall_rl.wrappers.rewards.provider import Configurable
 
 _PICKLE = ":serialized:"
 # SB3 does not record the algorithm. The first of these marks that is a base of the policy, or a key, tells it.
@@ -50,7 +51,7 @@ def data_of(model: BaseAlgorithm, values: dict[str, object]) -> dict[str, object
     data: dict[str, object] = {}
     for name, value in values.items():
         try:
-            if not any(isinstance(leaf, configured_bases()) for leaf in leaves(value)):
+            if not any(isinstance(leaf, Configurable) for leaf in leaves(value)):
                 data |= json.loads(data_to_json({name: value}))
         except Exception:
             if name.startswith(("learning_rate", "clip_range")) and (table := TableSchedule.of(value)):

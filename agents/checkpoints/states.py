@@ -1,0 +1,81 @@
+"""The state of anything that learns: take it, check it and put it back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from recall_rl.agents.acting.snapshot import uncompiled
+from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.trees import leaves
+
+MAX_LISTED = 8
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@dataclass(eq=False)
+class Variable:
+    """A bare tensor, such as SAC's entropy coefficient, as a module."""
+
+    tensor: torch.Tensor
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"value": self.tensor.detach()}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        self.tensor.data.copy_(state["value"].detach())
+
+
+def has_state(value: object) -> bool:
+    """By its class, since a VecEnv wrapper passes on the attributes of those inside it."""
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def state_of(module: Stateful) -> Any:
+    return uncompiled(module).state_dict()
+
+
+def restore(name: str, module: Stateful, state: Any) -> None:
+    module = uncompiled(module)
+    try:
+        module.load_state_dict(state)
+    except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
+        problems = misfits(module, state) if isinstance(module, torch.nn.Module) else ""
+        raise Refusal(f"its {name!r} does not fit this model: {problems or repr(error)}") from error
+
+
+def misfits(module: torch.nn.Module, state: Mapping[str, Any]) -> str:
+    """The tensors that differ in name or shape, as a phrase. Empty if there are none."""
+    here, there = ({key: tuple(getattr(v, "shape", ())) for key, v in s.items()} for s in (state_of(module), state))
+    problems = [
+        f"{key} is {there.get(key, 'missing')} in the file and {here.get(key, 'missing')} here"
+        for key in here | there
+        if here.get(key) != there.get(key)
+    ]
+    rest = len(problems) - MAX_LISTED
+    return "; ".join(problems[:MAX_LISTED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def check_finite(name: str, state: object, module: object = None) -> None:
+    """A module's state besides weights and optimisers may hold an infinity on purpose, as a mask or a bound."""
+    weights = dict(module.named_parameters()) if isinstance(module, torch.nn.Module) else {}
+    is_strict = module is None or isinstance(module, torch.optim.Optimizer | Variable)
+    for key, part in state.items() if isinstance(state, Mapping) else [("state", state)]:
+        for leaf in leaves(part):
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and not leaf.sum().isfinite():
+                leaf = leaf.detach().cpu().double().numpy()  # only now, as a finite sum is the quickest proof
+            is_float = isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.kind == "f"
+            if is_float and (np.isnan(leaf).any() or ((is_strict or key in weights) and np.isinf(leaf).any())):
+                raise Refusal(f"{name!r} has NaN or infinite (non-finite) values in {key!r}, so training has diverged.")
+
+
+def is_weights_only(state: object) -> bool:
+    """Whether torch's safe loader would take it as it is."""
+    plain = (torch.Tensor, torch.nn.Parameter, bool, int, float, str, type(None))
+    return all(type(leaf) in plain for leaf in leaves(state))
