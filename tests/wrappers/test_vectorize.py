@@ -1,6 +1,11 @@
+import gymnasium as gym
+import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import vector
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+import recall_rl
 from recall_rl.envs.cue import MemoryCue
 from recall_rl.wrappers.vector.vectorize import SerialVecEnv, vectorize
 from tests.tasks import Counter
@@ -51,3 +56,68 @@ def test_a_vector_envs_reset_leaves_the_final_observation_alone(mode):
     venv.reset()
     assert [venv.step_batch([0]).final_obs.item() for _ in range(2)] == [1, 2]
     assert type(env.envs[0]) is Counter
+
+
+def cart_pole():
+    return gym.make("CartPole-v1", max_episode_steps=5)
+
+
+def episodes_of(env):
+    venv = vectorize(env)
+    venv.reset()
+    steps = [venv.step_batch(np.full(venv.num_envs, step % 2)) for step in range(18)]
+    return [(episode["r"], episode["l"]) for step in steps for episode in step.episodes][:3]
+
+
+@each_mode
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        vector.RecordEpisodeStatistics,
+        lambda env: vector.ClipReward(env, 0, 0.1),
+        lambda env: vector.NormalizeReward(vector.RecordEpisodeStatistics(env)),
+        lambda env: vector.RecordEpisodeStatistics(vector.NormalizeReward(env)),
+    ],
+)
+def test_a_vector_envs_episodes_are_whole_and_in_the_tasks_own_reward(mode, wrap):
+    assert episodes_of(wrap(SyncVectorEnv([cart_pole], autoreset_mode=mode))) == [(5, 5)] * 3
+
+
+def test_an_envs_episodes_are_in_the_tasks_own_reward():
+    doubled = gym.wrappers.TransformReward(cart_pole(), lambda reward: 2 * reward)
+    env = gym.wrappers.TimeLimit(gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(doubled), -1, 1), 4)
+    assert episodes_of(env) == episodes_of(env) == [(8, 4)] * 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda one: one,
+        lambda one: DummyVecEnv([one]),
+        lambda one: SyncVectorEnv([one]),
+        lambda _: vector.ClipAction(gym.make_vec("Pendulum-v1", 2)),
+    ],
+)
+def test_the_bounds_under_clip_action_are_learned(build):
+    env = build(lambda: gym.wrappers.ClipAction(gym.make("Pendulum-v1")))
+    model = recall_rl.make(env, n_steps=8, batch_size=8, memory_size=8, memory_horizon=8)
+    assert model.action_space == gym.make("Pendulum-v1").action_space
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"reset": lambda self: np.zeros(2)},
+        {"reset": lambda self, seed=None, options=None: np.zeros(2)},
+        {"step": lambda self, action: (np.zeros(2), 0.0, False, {})},
+    ],
+)
+def test_the_old_interface_is_named(methods):
+    with pytest.raises(TypeError, match="old OpenAI Gym"):
+        episodes_of(type("Old", (MemoryCue,), methods)())
+
+
+def test_any_seed_fits_ales_vector_env():
+    venv = vectorize(pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 2))
+    venv.seed(2**31 - 1)
+    assert len(venv.reset()) == 2

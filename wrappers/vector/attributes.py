@@ -11,13 +11,15 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.wrappers.vector.batched import BatchedVecEnv
+from recall_rl.wrappers.vector.task_rewards import VectorTaskRewards
 
 _SINGLE = {"observation_space": "single_observation_space", "action_space": "single_action_space"}
 
 
 def vector_layers(env: VectorEnv) -> list[VectorEnv]:
-    """The vector env and those inside it, outermost first."""
-    return [env, *vector_layers(env.env)] if isinstance(env, VectorWrapper) else [env]
+    """The user's vector env and those inside it, outermost first."""
+    inner = vector_layers(env.env) if isinstance(env, VectorWrapper) else []
+    return inner if isinstance(env, VectorTaskRewards) else [env, *inner]
 
 
 class VectorAttributes(BatchedVecEnv):

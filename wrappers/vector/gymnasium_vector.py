@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import ClipAction, DictInfoToList, NormalizeObservation, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arrays import unnamed
@@ -19,6 +19,8 @@ from recall_rl.wrappers.vector.attributes import VectorAttributes, vector_layers
 from recall_rl.wrappers.vector.batched import BatchStep, Info, LazyInfos, step_infos
 from recall_rl.wrappers.vector.conversion import converted, converted_rows
 from recall_rl.wrappers.vector.infos import copied, has, row_of, rows_with, value_in
+from recall_rl.wrappers.vector.serial import bounded_actions
+from recall_rl.wrappers.vector.task_rewards import tap_task_rewards
 
 Parts = dict[str, np.ndarray]
 
@@ -41,27 +43,28 @@ class GymnasiumVecEnv(VectorAttributes):
                 raise TypeError(f"The vector env {type(env.unwrapped).__name__} lacks the attribute {name}")
         self.env, self.mode, self._spec = env, _autoreset_mode(env), ObservationSpec(env.single_observation_space)
         self._spec.warn_of_text()
-        super().__init__(env.num_envs, self._spec.space, env.single_action_space)
+        super().__init__(env.num_envs, self._spec.space, _bounded_actions(env))
         self.metadata = env.metadata
         self.episode_returns, self.episode_lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
         self._began = time.time()
         self._keepers: list[_KeepsEnding] = []
         self._latest_infos: list[tuple[np.ndarray | bool, Info]] = []  # batched infos, and the rows they are latest for
         self._reset_sources = np.full(env.num_envs, {}, object)  # the batched infos of each row's latest reset
-        # Gymnasium's RecordEpisodeStatistics restarts every row's count when some rows are reset.
-        is_counted = any(isinstance(layer, RecordEpisodeStatistics) for layer in vector_layers(env))
+        self._is_miscounted = any(isinstance(layer, RecordEpisodeStatistics) for layer in vector_layers(env))
+        self._task = tap_task_rewards(env)
         if any(isinstance(layer, NormalizeObservation) for layer in vector_layers(env)):
             warnings.warn(
                 "NormalizeObservation's statistics stay in the env: checkpoints, agents and exports will lack them. "
                 "Leave it out, since MemoryPolicy has normalize_observations for this.",
                 stacklevel=2,
             )
-        self._is_miscounted = is_counted and self.mode is AutoresetMode.DISABLED
 
     def reset(self) -> Any:
         if any(options != self._options[0] for options in self._options if options is not self._options[0]):
             raise ValueError("A vector env takes the same reset options for all of its envs")
-        obs, infos = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        # The envs count up from it, and those in C, such as ALE's, hold a seed in 31 bits.
+        seed = None if self._seeds[0] is None else int(self._seeds[0]) % (2**31 - self.num_envs)
+        obs, infos = self.env.reset(seed=seed, options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
         self.active, infos = np.ones(self.num_envs, np.bool_), copied(infos)
@@ -94,7 +97,7 @@ class GymnasiumVecEnv(VectorAttributes):
         elif rows:
             obs = self._reset_rows(ended, obs, infos)
 
-        self.episode_returns += rewards
+        self.episode_returns += rewards if self._task is None else np.where(active, self._task.latest.ravel(), 0.0)
         self.episode_lengths += active
         episodes = self._end_episodes(rows, ending_infos) if rows else {}
 
@@ -253,6 +256,15 @@ class _KeepsEnding(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         return deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
+
+
+def _bounded_actions(env: VectorEnv) -> gym.Space[Any]:
+    """The bounds under a ClipAction, on the vector env or on each of its envs."""
+    layer = next((layer.env for layer in vector_layers(env) if isinstance(layer, ClipAction)), env)
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv) and layer.single_action_space == base.single_action_space:
+        return bounded_actions(base.envs[0])
+    return layer.single_action_space
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

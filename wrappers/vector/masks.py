@@ -43,7 +43,7 @@ class MaskReader:
         if not self.spec.branches:
             return None
         if self._in_observation or self._ask is not None:
-            value = mask_in(obs) if self._ask is None else self._ask()
+            value = mask_in(obs, self.spec) if self._ask is None else self._ask()
             return self.spec.masks(value, self._rows, self._active())
         found = self._in_infos(dones, infos) if self._batched is None else self._batched.info_masks()
         if found is None:

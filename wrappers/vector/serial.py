@@ -1,5 +1,6 @@
 """Gymnasium envs, stepped one after another in this process."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import monitor
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
@@ -15,6 +17,7 @@ from recall_rl.base.spaces.actions import actions_by_env
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.vector.batched import BatchedVecEnv, BatchStep, Info, mask_of, step_infos
 from recall_rl.wrappers.vector.conversion import converted, copy_info
+from recall_rl.wrappers.vector.task_rewards import tap_task_rewards
 
 
 def as_env(env: Any) -> gym.Env[Any, Any]:
@@ -37,24 +40,35 @@ def as_env(env: Any) -> gym.Env[Any, Any]:
 
 
 def monitored(env: Any) -> gym.Env[Any, Any]:
-    layer = env = as_env(env)
-    while isinstance(layer, gym.Wrapper) and not isinstance(layer, monitor.Monitor):
+    env = as_env(env)
+    return env if is_wrapped(env, monitor.Monitor) else Monitor(env)
+
+
+def bounded_actions(env: Any) -> gym.Space[Any]:
+    """Gymnasium's ClipAction declares that it takes any number. The bounds that it clips to are the ones to learn."""
+    layer = env
+    while isinstance(layer, gym.Wrapper) and not isinstance(layer, gym.wrappers.ClipAction):
         layer = layer.env
-    return env if isinstance(layer, monitor.Monitor) else Monitor(env)
+    is_clipped = isinstance(layer, gym.wrappers.ClipAction) and layer.action_space == env.action_space
+    return bounded_actions(layer.env) if is_clipped else env.action_space
 
 
 class Monitor(monitor.Monitor[Any, Any]):
-    """SB3's with no file, naming a reward that is no number. Checkpoints know an env's wrappers by their names."""
+    """SB3's with no file, counting the task's own reward. Checkpoints know an env's wrappers by their names."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
+        self._task, self._is_counted = tap_task_rewards(env), is_wrapped(env, gym.wrappers.RecordEpisodeStatistics)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         if self.needs_reset:
             raise RuntimeError("Call reset() before step(), and again after each episode")
-        result = _, reward, terminated, truncated, info = self.env.step(action)
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise _old_interface(f"step() returned {len(result)} values")
+        _, reward, terminated, truncated, info = result
         try:
-            self.rewards.append(float(reward))
+            self.rewards.append(float(reward) if self._task is None else self._task.take())
         except (TypeError, ValueError):
             raise _bad_reward(reward) from None
         self.total_steps += 1
@@ -64,8 +78,28 @@ class Monitor(monitor.Monitor[Any, Any]):
             self.episode_returns.append(total)
             self.episode_lengths.append(length)
             self.episode_times.append(seconds)
-            info["episode"] = {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
+            if not (self._is_counted and "episode" in info):
+                info["episode"] = {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
         return result
+
+
+def _old_interface(fault: str) -> TypeError:
+    return TypeError(
+        f"The env's {fault}, as in the old OpenAI Gym. Gymnasium needs reset(self, *, seed=None, options=None) to "
+        "return (observation, info), and step to return (observation, reward, terminated, truncated, info)."
+    )
+
+
+def _first_reset(env: gym.Env[Any, Any], **arguments: Any) -> tuple[Any, Info]:
+    try:
+        result = env.reset(**arguments)
+    except TypeError as error:
+        if not re.search("unexpected keyword argument '(seed|options)'", str(error)):
+            raise
+        raise _old_interface("reset() takes no seed or no options") from error
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise _old_interface(f"reset() returned {result!r:.80}")
+    return result
 
 
 def _bad_reward(reward: object) -> TypeError:
@@ -128,14 +162,14 @@ class SerialVecEnv(RowwiseVecEnv, DummyVecEnv):
             raise ValueError("The env factory returned one env twice; each call must build a new one")
         self._spec = ObservationSpec(self.envs[0].observation_space)
         self._spec.warn_of_text()
-        super().__init__(len(self.envs), self._spec.space, self.envs[0].action_space)
+        super().__init__(len(self.envs), self._spec.space, bounded_actions(self.envs[0]))
         self.metadata = self.envs[0].metadata
 
     def reset(self) -> Any:
         batch, infos = named(self._spec.zeros(self.num_envs)), []
         for index, env in enumerate(self.envs):
             options: dict[str, Any] = {"options": self._options[index]} if self._options[index] else {}
-            observation, info = env.reset(seed=self._seeds[index], **options)
+            observation, info = _first_reset(env, seed=self._seeds[index], **options)
             self._put(batch, index, observation)
             infos.append(info)
         self._started(infos)

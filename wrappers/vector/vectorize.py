@@ -14,7 +14,7 @@ from recall_rl.wrappers.games.members import MemberVecEnv
 from recall_rl.wrappers.vector.batched import Info
 from recall_rl.wrappers.vector.conversion import copy_info
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv, adapt
-from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, monitored
+from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, bounded_actions, monitored
 
 # SB3's wrappers that would take the step after an episode's end for part of the next episode, and what to do instead.
 _NEED_REAL_STEPS = {
@@ -35,6 +35,8 @@ def vectorize(env: Any, monitor: bool = True) -> VecEnv:
     *wrappers, base = layers_of(env)
     if type(base) is DummyVecEnv:
         base.buf_infos, base.buf_obs = _Infos(base.buf_infos), _Observations(base.buf_obs)
+        for layer in [layer for layer in (*wrappers, base) if layer.action_space == base.envs[0].action_space]:
+            layer.action_space = bounded_actions(base.envs[0])
     if isinstance(base, GymnasiumVecEnv) and base.mode is AutoresetMode.NEXT_STEP:
         for kind, advice in _NEED_REAL_STEPS.items():
             if any(isinstance(wrapper, kind) for wrapper in wrappers):
