@@ -92,6 +92,28 @@ class Sacrifice(Pair):
         return (0.2 if "a" in self.agents else 1.0) * (self.time == self.length)
 
 
+class Survival(Pair):
+    """Private rewards. Staying pays a member 1 a step, and leaving pays it 3, once. The best is 9 + 3."""
+
+    possible_agents, length, parting_gift = ("a", "b", "c", "d"), 10, 3.0
+
+    def begin(self):
+        pass
+
+    def see(self, agent):
+        return [self.time]
+
+    def pay(self, agent, leaves):
+        return self.parting_gift if leaves else 1.0
+
+    def move(self, actions):
+        self.agents = [agent for agent in self.agents if not actions[agent]]
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, {agent: self.pay(agent, leaves) for agent, leaves in actions.items()}, *rest
+
+
 class Tightrope(gym.Env):
     """Follow `length` signs in a row, of four kinds, for 1. A wrong step ends the episode with nothing."""
 

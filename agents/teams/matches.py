@@ -13,11 +13,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.snapshot import snapshot
-from recall_rl.agents.checkpoints.carried import normalizer_of
+from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.wrappers.games.game import open_games
 from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
-from recall_rl.wrappers.games.self_play.table import Table, check_result, open_tables
-from recall_rl.wrappers.games.self_play.teams import Lineup, Side, find_teams, team_index
+from recall_rl.wrappers.games.self_play.table import Table, check_result
+from recall_rl.wrappers.games.self_play.teams import Lineup, find_teams, team_index
+from recall_rl.wrappers.games.sides import Side
 
 TABLES = 16  # games in one batch
 LONG_GAME = 10_000  # steps
@@ -53,7 +55,7 @@ def play(
     rng = np.random.default_rng(None if seed is None else check_integer("seed", seed, 0))
     if isinstance(agents, str) or not isinstance(agents, Sequence | Mapping) or len(agents) != 2:
         raise ValueError(f"agents must be a pair, or a dict with an agent for each of two teams, not {agents!r:.80}")
-    tables = open_tables(make_game, min(games, TABLES))
+    tables = [Table(game) for game in open_games(make_game, min(games, TABLES))]
     try:
         # Agents sample from torch's generator, which a run in training may be using.
         with torch.random.fork_rng(devices=[]):

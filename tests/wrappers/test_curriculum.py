@@ -3,6 +3,8 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import recall_rl
 from benchmarks.team_games import TIGHTROPE_LESSONS, Passwords, Tightrope
@@ -129,3 +131,37 @@ def test_the_horizon_is_the_last_lessons_and_training_starts_at_the_first(tmp_pa
     for model in recall_rl.make(Hall, **options).learn(1), recall_rl.train(Hall, steps=1, out=tmp_path, **options):
         assert model.policy.memory_horizon == 40
         assert {episode["l"] for episode in model.ep_info_buffer} == {3}
+
+
+def test_a_lesson_ends_on_reward_without_a_monitor():
+    env = DummyVecEnv([Tightrope] * 2)
+    lessons = {"length": {"lessons": [{"value": 2, "reward": -1, "episodes": 3}, {"value": 7}]}}
+    recall_rl.make(env, env_parameters=lessons, n_steps=16, batch_size=32, memory_size=8).learn(32)
+    assert env.get_attr("length") == [7, 7]
+
+
+class Saved(Tightrope):
+    """Its state leaves out the parameter `pay`."""
+
+    pay = 1.0
+
+    def step(self, action):
+        self.left -= 1
+        return int(self.np_random.integers(4)), self.pay * action, self.left <= 0, False, {}
+
+    def state_dict(self):
+        return {"left": self.left, "generator": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.left, self.np_random.bit_generator.state = state["left"], state["generator"]
+
+
+def test_a_curriculum_resumes_exactly(tmp_path):
+    lessons = {"lessons": [{"value": 3, "reward": 0, "episodes": 8}, {"value": 5}]}
+    envs = [Curriculum(Saved(), {"pay": {"uniform": [0, 9]}, "length": lessons}) for _ in range(2)]
+    whole = recall_rl.make(envs[0], seed=0, n_steps=16, batch_size=16, memory_size=8).learn(16)
+    whole.save(tmp_path / "model.zip")
+    whole.learn(32, reset_num_timesteps=False)
+    resumed = recall_rl.load(tmp_path / "model.zip", envs[1]).learn(32, reset_num_timesteps=False)
+    assert envs[1].lessons["length"] == 1
+    assert all(map(torch.equal, whole.policy.parameters(), resumed.policy.parameters()))

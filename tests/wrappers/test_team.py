@@ -9,8 +9,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack
 
 import recall_rl
-from benchmarks.team_games import Pair, Passwords, Sacrifice, Weather, play_team
+from benchmarks.team_games import Pair, Passwords, Sacrifice, Survival, Weather, play_team
 from recall_rl import Team
+from tests.wrappers.self_play.games import both_kinds, ppo, resumable, sac, weights
 
 
 class Shifts:
@@ -184,7 +185,7 @@ def test_the_critic_reads_the_state_or_else_the_teammates():
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_privileged_critic_learns_on_kernels_as_in_torch(shared):
-    weights = []
+    trained = []
     for use_kernels in True, False:
         policy = {"privileged_size": 4, "memory_size": 8, "shared_lstm": shared}
         settings = {"n_steps": 12, "batch_size": 24, "n_epochs": 2, "seed": 0, "use_kernels": use_kernels}
@@ -194,9 +195,9 @@ def test_a_privileged_critic_learns_on_kernels_as_in_torch(shared):
         )
         before = copy.deepcopy(model.policy.mlp_extractor.value_net[0].weight)
         assert model.compute_path().name == ("kernels" if use_kernels else "torch")
-        weights.append(model.learn(60).policy.state_dict())
+        trained.append(model.learn(60).policy.state_dict())
         assert (model.policy.mlp_extractor.value_net[0].weight != before)[:, 8:].all()
-    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(*trained, atol=2e-5, rtol=1e-3)
 
 
 class Alone(gym.Env):
@@ -246,10 +247,93 @@ def test_a_team_learns_what_its_control_cannot(game, steps, team, control):
     assert play_team(model.agent, game(), 100) < 0.5
 
 
-def test_sac_takes_a_team_that_moves_in_step():
-    assert recall_rl.RecurrentSAC("MemoryPolicy", Team(Passwords, 2), learning_starts=99).learn(40).num_timesteps == 40
-    with pytest.raises(ValueError, match="waits in mid-episode. Train it with PPO"):
-        recall_rl.RecurrentSAC("MemoryPolicy", Team(Shifts, 2)).learn(40)
+def returns_of_first(game, leaves_at, **options):
+    """What member 0 learns from in the third episode, undiscounted, if all others stay to the end."""
+    env, totals = Team(game, 1, **options), []
+    env.attach(type("Model", (), {"gamma": 1.0}))
+    obs = env.reset()
+    for episode in range(3):
+        totals.append(0.0)
+        for time in range(game.length):
+            actions = np.zeros(len(obs), int)
+            actions[0] = time == (leaves_at if episode else 0)
+            totals[-1] += env.step_batch(actions).rewards[0]
+    return totals[-1]
+
+
+@pytest.mark.parametrize("parting_gift", [0.0, 1.0, 3.0])
+def test_leaving_costs_a_member_that_is_paid_to_stay(parting_gift):
+    game = type("Game", (Survival,), {"parting_gift": parting_gift})
+    assert returns_of_first(game, 1) < returns_of_first(game, 5) < returns_of_first(game, 9)
+    is_as_good = returns_of_first(game, 1, credit_after_death=True) >= returns_of_first(
+        game, 9, credit_after_death=True
+    )
+    assert is_as_good
+
+
+def test_private_rewards_reach_nobody_else():
+    class Lottery(Survival):
+        def pay(self, agent, leaves):
+            return float(agent == "a")
+
+    assert returns_of_first(Lottery, 4) == 5
+
+
+def test_by_default_members_learn_to_survive():
+    scores = []
+    for credit in "auto", True:
+        model = recall_rl.make(Team(Survival, 8, credit_after_death=credit), seed=0, memory_size=16).learn(30_000)
+        scores.append(np.mean([episode["r"] for episode in model.ep_info_buffer]))
+    assert scores[0] > 10 > 8 > scores[1]  # the best is 12
+
+
+def test_sac_stores_the_episodes_of_members_that_wait_or_die():
+    model = sac(Team(Shifts, 2)).learn(90)
+    store = model.replay_buffer.store
+    handles, steps, *_ = store.draw(500, np.random.default_rng(0))
+    before, after = store.observations(handles, steps), store.observations(handles, steps + 1)
+    assert (before[:, 1] == steps).all()
+    assert (after[:, :2] == before[:, :2] + [0, 1]).all()
+    assert set(before[:, 0]) == {0, 1, 2}
+    assert sac(Team(Survival, 2)).learn(100).num_timesteps >= 100
+
+
+@both_kinds
+@pytest.mark.parametrize("build", [ppo, sac])
+def test_a_team_resumes_exactly(tmp_path, kind, build):
+    pay = [{"a": 1, "b": 1, "c": 1}] * 6 + [{"b": 2, "c": 1.5}]
+
+    def env():
+        team = Team(lambda: resumable(kind)(pay, "abc", exits={"a": 1}), 2)
+        return recall_rl.Curriculum(team, {"truncates": {"choice": [False, True]}})
+
+    whole = build(env()).learn(50)
+    whole.save(tmp_path / "model.zip", include=["replay_buffer"] if build is sac else None)
+    whole.learn(60, reset_num_timesteps=False)
+    resumed = recall_rl.load(tmp_path / "model.zip", env()).learn(60, reset_num_timesteps=False)
+    np.testing.assert_array_equal(weights(whole), weights(resumed))
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_rllibs_flag_for_all_ends_the_episode(is_cut):
+    class Flagged(Passwords):
+        def step(self, actions):
+            observations, rewards, *_ = super().step(actions)
+            is_over, self.agents = self.time == 3, list(self.possible_agents)
+            return observations, rewards, {"__all__": is_over and not is_cut}, {"__all__": is_over and is_cut}, {}
+
+    env = Team(Flagged, 1)
+    env.reset()
+    *_, step = [env.step_batch(np.zeros(2, int)) for _ in range(3)]
+    assert (step.truncated if is_cut else step.terminated).all()
+    assert [episode["l"] for episode in step.episodes] == [3, 3]
+
+
+@pytest.mark.parametrize("kind", ["parallel", "aec"])
+def test_a_game_whose_state_is_data(kind):
+    import pettingzoo
+
+    assert small(Team(lambda: pettingzoo.make(kind, "classic/rps_v2"), 2)).learn(20).num_timesteps >= 20
 
 
 def test_bad_teams_are_refused():

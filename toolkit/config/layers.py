@@ -13,6 +13,8 @@ from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
 
 Config = dict[str, Any]
 PATH_KEYS = ("init_from", "demos", "reward_providers.gail.demos", "cloning.demos")
+# Together they mark a config that a run has written: nobody sets all of these by hand.
+ONLY_IN_RESOLVED = {"seed", "policy", "device", "use_kernels", "use_sde", "sde_sample_freq", "extrinsic_strength"}
 
 
 def read_config(path: Path, behavior: str | None = None, algo: str | None = None) -> tuple[Config, list[str]]:
@@ -32,6 +34,8 @@ def read_config(path: Path, behavior: str | None = None, algo: str | None = None
         config = checked(data if data.get("algo") or not algo else data | {"algo": algo})
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    if config.get("team") and config.keys() >= ONLY_IN_RESOLVED:
+        config.setdefault("credit_after_death", True)  # a run that does not name it was trained so
     for key, text in paths_of(config).items():
         beside = path.parent / text
         if not Path(text).expanduser().exists() and beside.exists():

@@ -8,6 +8,7 @@ from recall_rl.config import ml_agents_schema as theirs
 from recall_rl.config.blocks import Block
 from recall_rl.config.ml_agents_layouts import (
     Unused,
+    is_curriculum_file,
     is_flat_file,
     modernized,
     split_file,
@@ -39,7 +40,7 @@ def is_trainer_file(data: dict[str, Any]) -> bool:
     """Even with a misspelt `behaviors`, so that the error names the right word."""
     strangers = {key: value for key, value in data.items() if not any(key in b.model_fields for b in BLOCKS.values())}
     is_ours = any(isinstance(data.get(key), str | int | float) for key in ("env", "algo", "steps", "version"))
-    return (is_flat_file(strangers) and not is_ours) or any(
+    return ((is_flat_file(strangers) or is_curriculum_file(strangers)) and not is_ours) or any(
         difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
     )
 

@@ -33,6 +33,11 @@ class _OldSettings(Block):
 
 def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str, dict[str, Any]]:
     """The settings of the whole file, and the chosen behaviour's name and settings, with the file's defaults."""
+    if is_curriculum_file(data):
+        raise ValueError(
+            "it is a separate curriculum file of an early ML-Agents, and holds no trainer's settings. Give the trainer "
+            "file, and write these lessons into it as environment_parameters."
+        )
     if is_flat_file(data):
         behaviors = {key: value for key, value in data.items() if key != "default"}
         file, defaults = schema.File(), data.get("default")
@@ -64,6 +69,11 @@ def is_flat_file(data: dict[str, Any]) -> bool:
     if data.keys() & schema.File.model_fields:
         return False
     return "default" in data or any(isinstance(block, dict) and block.keys() & _SIGNS for block in data.values())
+
+
+def is_curriculum_file(data: dict[str, Any]) -> bool:
+    """Up to ML-Agents 0.16: a block for each behaviour, or in JSON just one."""
+    return any(isinstance(one, dict) and one.keys() >= {"measure", "thresholds"} for one in (data, *data.values()))
 
 
 def trainer_of(settings: dict[str, Any]) -> str:

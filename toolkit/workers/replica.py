@@ -10,11 +10,11 @@ import torch
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.checkpoints import attributes, carried
 from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.manifest import open_zip
-from recall_rl.agents.checkpoints.modules import env_modules, own_modules, state_of
-from recall_rl.agents.checkpoints.resume import run_state
+from recall_rl.agents.sb3.checkpoints import attributes, carried
+from recall_rl.agents.sb3.checkpoints.modules import env_modules, own_modules, state_of
+from recall_rl.agents.sb3.checkpoints.resume import run_state
 from recall_rl.base.arrays import named
 from recall_rl.base.peers import Peers
 from recall_rl.workers.group import Group

@@ -32,6 +32,16 @@ class Attributes:
         for owner, name, sampler in self._samplers:
             setattr(owner, name, sampler.draw(self._rng))
 
+    def state_dict(self) -> dict[str, Any]:
+        """With the running episode's values, which the env's own state may lack."""
+        values = {name: getattr(owner, name) for owner, name, _ in self._samplers}
+        return {"generator": self._rng.bit_generator.state, "values": values}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rng.bit_generator.state = state["generator"]
+        for name, value in state["values"].items():
+            setattr(self._owner(name), name, value)
+
     def _owner(self, name: str) -> Any:
         """The env itself, or else the Gymnasium wrapper that has the attribute."""
         layer, inner = self._env, getattr(self._env, "unwrapped", self._env)
@@ -56,6 +66,11 @@ class Parameterized(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         self.attributes = Attributes(env)
+
+    # Checkpoints keep this. With a state_dict, the wrapper would pass for an env that can save its episode.
+    parameter_state = property(
+        lambda self: self.attributes.state_dict(), lambda self, state: self.attributes.load_state_dict(state)
+    )
 
     def reset(self, *, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
         self.attributes.draw(seed)

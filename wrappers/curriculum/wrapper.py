@@ -13,10 +13,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from recall_rl.base.arrays import map_arrays
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter, parameterize
 from recall_rl.wrappers.curriculum.lessons import Lesson, Sampler, read_parameters
+from recall_rl.wrappers.games.game import GamesVecEnv
 from recall_rl.wrappers.games.members import MemberVecEnv
-from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
+from recall_rl.wrappers.vector.serial import monitored
 from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
 COURSE = "Module:Curriculum"  # its name in a checkpoint
@@ -80,6 +81,10 @@ class Curriculum(VecEnvWrapper):
         super().__init__(vectorize(env))
         if any(isinstance(layer, Curriculum) for layer in layers_of(self.venv)):
             raise ValueError("This env has a Curriculum already. Give all of its env_parameters to one.")
+        if isinstance(base := self.unwrapped, DummyVecEnv) and any(
+            self._course.lessons[name][1:] for name in env_parameters
+        ):
+            base.envs[:] = map(monitored, base.envs)  # lessons count the episodes that Monitor reports
         self._learner: BaseAlgorithm | None = None
         self._sent: dict[str, Sampler] = {}
         self._steps_seen = -1
@@ -142,7 +147,7 @@ class Curriculum(VecEnvWrapper):
 
 
 def _set_parameters(base: VecEnv, samplers: dict[str, Sampler]) -> None:
-    if isinstance(base, MemberVecEnv | SelfPlay):
+    if isinstance(base, MemberVecEnv | GamesVecEnv):
         base.set_parameters(samplers)
     elif isinstance(base, WorkerVecEnv):
         base.in_workers(partial(parameterize, samplers=samplers))

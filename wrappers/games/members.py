@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,8 @@ from recall_rl.wrappers.vector.conversion import copy_info
 
 # A dead member stops waiting for its team's rewards once the discount has brought them down to this share.
 LEAST_CREDIT = 0.01
+# All that one step leaves for the next.
+_STATE = "active pending _obs _masks _last _last_infos _owed _returns _lengths _dead _shown _must_restart".split()  # noqa: SIM905
 
 
 class Reader(Protocol):
@@ -41,8 +44,8 @@ class MemberVecEnv(BatchedVecEnv):
     privileged_size = 0  # the width of `privileged()`; 0 if the critic is offered nothing
     model: BaseAlgorithm | None = None  # the one that learns here
 
-    def __init__(self, num_envs: int, reader: Reader, credit_after_death: bool = True) -> None:
-        self._reader, self._credits_the_dead = reader, credit_after_death
+    def __init__(self, num_envs: int, reader: Reader) -> None:
+        self._reader = reader
         self._rng, self._began = np.random.default_rng(), time.time()
         self._teams = np.arange(num_envs)  # each row's team, numbered below num_envs
         self._is_running = self._must_restart = False
@@ -80,6 +83,7 @@ class MemberVecEnv(BatchedVecEnv):
         self._owed, self._returns, self._lengths = [0.0] * n, [0.0] * n, np.zeros(n, np.int64)
         self._dead: dict[int, float] = {}  # by row, the weight of its team's next reward
         self._last_infos: dict[int, Info] = {}
+        self._shown: np.ndarray | None = None  # the latest `privileged()`
         self._is_running = self._must_restart = False
         self._begin_step()
         self._start()
@@ -114,10 +118,19 @@ class MemberVecEnv(BatchedVecEnv):
         return BatchStep(obs, self._rewards, self._terminated, self._truncated, final, infos, self._episodes)
 
     def privileged(self, final: bool = False) -> np.ndarray:
-        """Float32 [n, privileged_size] for the critic: the mean of the teammates' observations, and their number.
+        """Float32 [n, privileged_size] for the critic. With `final`, it goes with the latest step's final observations.
 
-        With `final`, it goes with the latest step's final observations.
+        A pending row keeps what it had when it acted.
         """
+        values = self._privileged(final)
+        if not final:
+            if self.pending is not None and self._shown is not None:
+                values = np.where(self.pending[:, None], self._shown, values)
+            self._shown = values
+        return values
+
+    def _privileged(self, final: bool) -> np.ndarray:
+        """The mean of the teammates' observations, and their number."""
         obs, is_present = (self._final, self._truncated.copy()) if final else (self._obs, self.active.copy())
         if final:
             is_present |= self.active & ~self._terminated
@@ -139,6 +152,14 @@ class MemberVecEnv(BatchedVecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         """It reports episodes just as Monitor does."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def _members_state(self) -> dict[str, Any]:
+        return deepcopy({name: getattr(self, name) for name in _STATE}) | {"generator": self._rng.bit_generator.state}
+
+    def _load_members_state(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(deepcopy({name: state[name] for name in _STATE}))
+        self._rng.bit_generator.state, self._is_running = state["generator"], True
+        self._reset_seeds()
 
     def _pooled_keys(self) -> list[str]:
         """A mean of pictures says little, and would dwarf the critic."""
@@ -162,11 +183,11 @@ class MemberVecEnv(BatchedVecEnv):
         if self._dead[row] < LEAST_CREDIT:
             self._close(row, is_truncated=False)
 
-    def _leave(self, row: int, observation: Any, info: Info, is_truncated: bool) -> None:
+    def _leave(self, row: int, observation: Any, info: Info, is_truncated: bool, is_credited: bool = True) -> None:
         """A member's episode ends. With None for `observation`, it ends where it last acted."""
         self._put_last(row, observation)
         self._last_infos[row] = copy_info(info)
-        if is_truncated or not self._credits_the_dead:
+        if is_truncated or not is_credited:
             self._close(row, is_truncated)
         else:
             self._dead[row] = self._discount()

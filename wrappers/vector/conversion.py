@@ -12,10 +12,13 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 
 def copy_info(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: value if type(value) in _IMMUTABLE else _copy(value) for key, value in info.items()}
+    return {key: value if type(value) in _IMMUTABLE else copy_value(value) for key, value in info.items()}
 
 
-def _copy(value: Any) -> Any:
+def copy_value(value: Any) -> Any:
+    """As `deepcopy`, but quicker for what envs usually return."""
+    if type(value) is dict:
+        return copy_info(value)
     if type(value) is tuple and _IMMUTABLE.issuperset(map(type, value)):
         return value
     return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from recall_rl.wrappers.games.members import MemberVecEnv
-from recall_rl.wrappers.vector.batched import pending_rows
 
 # A larger state is a picture in all likelihood, which one dense layer would learn little from, and slowly.
 LARGEST_STATE = 4096
@@ -17,9 +16,14 @@ LARGEST_STATE = 4096
 def flat_state(game: Any) -> np.ndarray | None:
     """A PettingZoo game's `state()` as float32 [size], or None if it has none."""
     try:
-        return _flat(game.state()) if callable(getattr(game, "state", None)) else None
+        state = game.state()
     except NotImplementedError:
         return None
+    except (AttributeError, TypeError):  # PettingZoo's wrappers call the game's, even where that is data
+        if callable(getattr(getattr(game, "unwrapped", game), "state", None)):
+            raise
+        return None
+    return None if state is None else _flat(state)
 
 
 def _flat(state: Any) -> np.ndarray:
@@ -61,8 +65,6 @@ class PrivilegedReader:
             values = self._base.privileged()
         else:
             values = np.array([spaces.flatten(self._space, one) for one in self._base.env_method("state")], np.float32)
-        if (pending := pending_rows(venv)) is not None and self.latest is not None:  # as it was when they acted
-            values = np.where(pending[:, None], self.latest, values)
         self.latest = self._checked(values)
         return values
 

@@ -1,4 +1,5 @@
 import inspect
+from pathlib import Path
 
 import pytest
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -105,3 +106,22 @@ def test_a_stock_algorithm_takes_its_own_arguments():
     assert layered({"steps": 1}, config) == config
     with pytest.raises(ValueError, match="Unknown algo 'os:system'"):
         checked({"algo": "os:system"})
+
+
+@pytest.mark.parametrize(
+    "text", ["Walker: {measure: reward, thresholds: [1]}", '{"measure": "reward", "thresholds": [1]}']
+)
+def test_an_early_curriculum_file_is_named(tmp_path, text):
+    (tmp_path / "lessons").write_text(text)
+    with pytest.raises(ValueError, match="separate curriculum file"):
+        read_config(tmp_path / "lessons")
+
+
+def test_a_stored_run_of_a_team_keeps_its_credit_after_death(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("team: true\n")
+    assert "credit_after_death" not in read_config(path)[0]
+    path.write_text(
+        "team: true\n" + (Path(__file__).parents[2] / "release/0.1.0-b6ce62a/run_ppo/config.yaml").read_text()
+    )
+    assert read_config(path)[0]["credit_after_death"] is True

@@ -161,7 +161,10 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--algo", "sac", "--workers", 2], "SAC cannot train with several workers; only PPO can. To use more cores"),
+        (
+            ["--algo", "sac", "--workers", 2],
+            "algo=sac cannot train with several workers; only Recall's PPO can. To use more cores",
+        ),
         (["--set", "framework=tensorflow", "--workers", 2], "with env_workers"),
         (["--workers", 0], "workers"),
         (["--workers", 10**6], "more than this machine's memory holds"),

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.matching import arranged_like, mask_columns
 from recall_rl.wrappers.games.self_play.table import Table
-from recall_rl.wrappers.games.self_play.teams import Side
+from recall_rl.wrappers.games.sides import Side
 
 Seats = list[tuple[Table, Any]]
 
@@ -32,12 +34,13 @@ class AgentPlayer(Player):
         super().__init__(team)
         self.agent, self._deterministic = agent, deterministic
         self._blank = np.zeros(agent._policy.state_size, np.float32)
+        self._columns = mask_columns(team.actions, ActionSpec(agent.action_space))  # its Dict may have another order
 
     def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
         observations = [table.observations[seat] for table, seat in seats]
         batch = self.team.stack(observations, [table.index for table, _ in seats])
         self.agent._state = np.array([table.memories.get(seat, self._blank) for table, seat in seats])
-        actions = self.agent.act(batch, masks, self._deterministic)
+        actions = self.agent.act(batch, masks[:, self._columns], self._deterministic)
         for (table, seat), memory in zip(seats, self.agent._state, strict=True):
             table.memories[seat] = memory
         return self._split(actions)
@@ -67,8 +70,12 @@ def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Tabl
 
 def misfit(agent: Any, team: Side) -> str | None:
     """Why the agent cannot play for the team, if it cannot."""
-    theirs, ours = agent._policy, team.actions
-    if (theirs.actions.branches, theirs.actions.continuous) != (ours.branches, ours.continuous):
+    theirs, ours = agent._policy, ActionSpec(arranged_like(team.actions.space, agent.action_space))
+    if (theirs.actions.branches, theirs.actions.continuous, *theirs.actions.parts) != (
+        ours.branches,
+        ours.continuous,
+        *ours.parts,
+    ):
         return f"it acts in {theirs.actions.space}, and team {team.name!r} in {ours.space}"
     shapes = [
         # SB3 moves an image's channels to the front, and an Agent takes them at either end.

@@ -1,32 +1,30 @@
 """A two-team game as a VecEnv."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays
+from recall_rl.wrappers.games.game import GamesVecEnv
 from recall_rl.wrappers.games.self_play.league import League, Settings
 from recall_rl.wrappers.games.self_play.match import Match, restore_matches, store_matches
 from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, choose_moves, misfit
 from recall_rl.wrappers.games.self_play.pool import Pool, Snapshot
-from recall_rl.wrappers.games.self_play.table import Table, check_result, open_tables
-from recall_rl.wrappers.games.self_play.teams import Lineup, Side, find_teams, team_index
+from recall_rl.wrappers.games.self_play.table import Table, check_result
+from recall_rl.wrappers.games.self_play.teams import Lineup, find_teams, team_index
+from recall_rl.wrappers.games.sides import Side
 
 # Once the learner is out, a game is played on for this many moves at most to find its result. Twice as many moves
 # with no turn for the learner, over any number of games, are an error.
 MOST_IDLE_MOVES = 10_000
-STATE_METHODS = ("state_dict", "load_state_dict")
 RESULT_NAMES = {1.0: "win", 0.5: "draw", 0.0: "loss", None: None}
 
 
-class SelfPlay(VecEnv):
+class SelfPlay(GamesVecEnv):
     """The model that learns in it takes one seat in each game, and its frozen snapshots take the others.
 
     :param make_game: Returns a new PettingZoo game, parallel or turn-based.
@@ -56,9 +54,9 @@ class SelfPlay(VecEnv):
     ) -> None:
         self._league = League(Settings(save_steps, swap_steps, window, play_against_latest_model_ratio, initial_elo))
         self._result = check_result(result)
-        self._tables = open_tables(make_game, check_integer("n_envs", n_envs, 1))
-        game = self._tables[0].game
-        self._teams = first, second = find_teams(game, teams)
+        self._open(make_game, check_integer("n_envs", n_envs, 1))
+        self._tables = [Table(game) for game in self._games]
+        self._teams = first, second = find_teams(self.games[0], teams)
         self._is_symmetric = first.spaces == second.spaces
         if team is None and not self._is_symmetric:
             raise ValueError(
@@ -71,7 +69,6 @@ class SelfPlay(VecEnv):
         self._matches: list[Match] = []
         self._players: dict[tuple[Snapshot | None, Side], Player] = {}
         self._started = time.time()
-        self.spec = SimpleNamespace(id=getattr(game, "metadata", {}).get("name"))  # presets are found by it
         super().__init__(len(self._tables), self._team.observations.space, self._team.actions.space)
 
     @property
@@ -84,7 +81,7 @@ class SelfPlay(VecEnv):
 
     def state_dict(self) -> dict[str, Any] | None:
         """The running games, with the opponents' memories. None unless the games have a `state_dict` too."""
-        if not self._matches or not all(hasattr(self._tables[0].game, name) for name in STATE_METHODS):
+        if not self._matches or not self._has_state():
             return None
         return {
             "sides": self._sides,
@@ -143,37 +140,6 @@ class SelfPlay(VecEnv):
         """Bool [n_envs, choices] for the learner's next moves. True means allowed."""
         infos = [table.infos.get(match.seat, {}) for table, match in zip(self._tables, self._matches, strict=True)]
         return self._team.masks(self._views(), infos)
-
-    def set_parameters(self, samplers: Mapping[str, Any]) -> None:
-        """A curriculum's values for the games to come."""
-        for table in self._tables:
-            table.attributes.choose(samplers)
-
-    def close(self) -> None:
-        for table in self._tables:
-            table.game.close()
-
-    def get_images(self) -> list[Any]:
-        return self.env_method("render")
-
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        games = self._games(indices)
-        if attr_name == "spec":
-            return [self.spec] * len(games)
-        return [getattr(game, attr_name, *[None] if attr_name == "render_mode" else []) for game in games]
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        for game in self._games(indices):
-            setattr(getattr(game, "unwrapped", game), attr_name, value)
-
-    def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
-        if method_name == "action_masks":  # as sb3-contrib asks for them
-            return list(self.action_masks()[list(self._get_indices(indices))])
-        return [getattr(game, method_name)(*method_args, **method_kwargs) for game in self._games(indices)]
-
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        """It reports episodes just as Monitor does."""
-        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def attach(self, model: Any, rival: League | None = None) -> None:
         """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
@@ -276,6 +242,3 @@ class SelfPlay(VecEnv):
 
     def _observe(self) -> Any:
         return self._team.stack(self._views(), range(self.num_envs))
-
-    def _games(self, indices: Any) -> list[Any]:
-        return [self._tables[index].game for index in self._get_indices(indices)]
