@@ -1,7 +1,6 @@
 """Find a game's program, run it, and be sure that it ends."""
 
 import contextlib
-import logging
 import os
 import platform
 import shutil
@@ -10,10 +9,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
+
+from recall_rl.envs.output import GameLog, GameOutput
 
 GamePath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -88,15 +88,14 @@ def _start_apart(command: list[str], stdin: int, stdout: int) -> subprocess.Pope
 class GameProcess:
     """A game in a process group of its own, so Ctrl-C reaches only the trainer and `stop` reaches any children."""
 
-    def __init__(self, command: list[str], engine: str) -> None:
-        self._log = logging.getLogger(f"recall_rl.{engine}")
+    def __init__(self, command: list[str], log: GameLog) -> None:
         self._process = _start_apart(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         self._undertaker = None
         if sys.platform != "win32":
             watch = [*_UNDERTAKER, str(self._process.pid)]
             self._undertaker = _start_apart(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-        self._last_lines: deque[str] = deque(maxlen=20)
-        # A full pipe would block the game, and a log file would grow for as long as training lasts.
+        self.output = GameOutput(log, self._process.pid)
+        # A full pipe would block the game.
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._reader.start()
 
@@ -109,9 +108,6 @@ class GameProcess:
         if status < 0:
             return f"was killed by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
-
-    def last_output(self) -> str:
-        return "\n".join(self._last_lines.copy())
 
     def stop(self, grace: float) -> None:
         """Give the game `grace` seconds to end by itself, then kill whatever is left of it."""
@@ -139,9 +135,7 @@ class GameProcess:
         assert output is not None
         with output:
             while data := output.readline(1000):
-                if line := data.decode(errors="replace").rstrip():
-                    self._last_lines.append(line)
-                    self._log.debug("[%d] %s", self._process.pid, line)
+                self.output.add(data)
 
 
 class Stoppable(Protocol):

@@ -12,12 +12,12 @@ from torch import nn
 from recall_rl.agents.acting.predict import requires_masks
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.acting.snapshot import frozen_copy
-from recall_rl.agents.checkpoints.carried import channels_last, normalizer_of
 from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.network import Network
 from recall_rl.agents.networks.timelines import OneStep
+from recall_rl.agents.sb3.checkpoints.carried import channels_last, normalizer_of
 from recall_rl.base.arrays import SINGLE, unnamed
 from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
 

@@ -118,9 +118,9 @@ class Unity(Interface):
         return rows if 1 <= len(shape) <= 3 else rows.reshape(-1, *shape)
 
     def _has_channels_last(self, key: str) -> bool:
-        """Still so in the model: SB3 moves only those of byte images."""
-        shape = self.actor.sensors[key].shape
-        return len(shape) == 3 and shape[2] <= 4 < shape[0]
+        """In the model, which turns only images of bytes."""
+        sensor = self.actor.sensors[key]
+        return len(sensor.shape) == 3 and not sensor.channels_first
 
 
 def _largest(rows: torch.Tensor) -> torch.Tensor:

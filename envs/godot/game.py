@@ -5,14 +5,19 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from recall_rl.envs.godot.channel import WAIT_SLICE, Channel, Disconnected, GameFault
+from recall_rl.envs.output import GameLog
 from recall_rl.envs.process import GameProcess
 
 Result = TypeVar("Result")
 
 LOOPBACK = "127.0.0.1"
+# Godot plays on after an error in a script. If it then stays silent for this many seconds, it will not answer.
+SILENCE_AFTER_ERROR = 5.0
+IMPORT_TIMEOUT = 1800
 
 _HANDSHAKE = {"type": "handshake", "major_version": "0", "minor_version": "7"}
 _REPLY_TYPES = {"env_info": "env_info", "reset": "reset", "action": "step", "call": "call"}
@@ -20,6 +25,24 @@ _REPLY_TYPES = {"env_info": "env_info", "reset": "reset", "action": "step", "cal
 
 class GodotError(RuntimeError):
     """A game failed, and has been stopped."""
+
+
+def import_project(command: list[str]) -> None:
+    """A project that the editor has never opened has no list of its classes, so none of its scripts would load."""
+    if "--path" not in command[:-1]:
+        return
+    project = Path(command[command.index("--path") + 1])
+    if (project / "project.godot").is_file() and not any(project.glob("*godot/global_script_class_cache.cfg")):
+        engine = command[: command.index("--path")]
+        process = GameProcess(
+            [*engine, "--headless", "--path", str(project), "--import"], GameLog("godot", warns=False)
+        )
+        try:
+            ending = process.ending(IMPORT_TIMEOUT)
+        finally:
+            process.stop(0)
+        if ending is None:
+            raise GodotError(f"Godot did not import {project} within {IMPORT_TIMEOUT} s. Open it in the editor once.")
 
 
 class Game:
@@ -42,9 +65,9 @@ class Game:
             ) from error
         self.port: int = self._listener.getsockname()[1]
 
-    def launch(self, command: list[str]) -> None:
+    def launch(self, command: list[str], log: GameLog) -> None:
         try:
-            self._process = GameProcess([*command, f"--port={self.port}"], "godot")
+            self._process = GameProcess([*command, f"--port={self.port}"], log)
         except OSError as error:
             raise GodotError(
                 f"{self.name} could not be started: {error}. Was it exported for this system and processor?"
@@ -111,25 +134,45 @@ class Game:
         while True:
             with contextlib.suppress(TimeoutError):
                 connection, _ = self._listener.accept()
+                self._forgive_errors()
                 self._listener.close()
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 return connection
             if self._process and (ending := self._process.ending()):
                 raise GameFault(f"{ending} before it connected")
+            self._check_for_error("did not connect")
             if time.monotonic() > deadline:
                 raise GameFault(
                     f"did not connect to {LOOPBACK}:{self.port} within {timeout:g} s (connect_timeout=). "
                     "Its main scene needs a Sync node and at least one AIController in Training mode"
                 )
 
+    def _check_for_error(self, silence: str) -> None:
+        since = self._process.output.failing_since if self._process else None
+        if since and time.monotonic() > since + SILENCE_AFTER_ERROR:
+            raise GameFault(f"{silence} after an error in one of its scripts")
+
+    def _forgive_errors(self) -> None:
+        if self._process:
+            self._process.output.failing_since = None
+
     def _send(self, kind: str, **fields: Any) -> None:
         assert self._channel is not None
         self._awaited = kind
+        self._forgive_errors()
         self._channel.send({"type": kind, **fields}, self._timeout)
 
     def _receive(self, request: str, timeout: float) -> dict[str, Any]:
         assert self._channel is not None
-        message = self._channel.receive(timeout)
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                message = self._channel.receive(min(deadline - time.monotonic(), 1))
+                break
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise
+                self._check_for_error(f"did not answer the {request!r} message")
         self._awaited = None
         if message.get("type") != _REPLY_TYPES[request]:
             raise GameFault(f"sent a message of type {message.get('type')!r:.40} in place of {_REPLY_TYPES[request]!r}")
@@ -155,5 +198,4 @@ class Game:
             elif isinstance(fault, Disconnected) and process and (ending := process.ending(wait=2)):
                 cause = f"{cause} and {ending}"
             self.stop()
-            output = process.last_output() if process else ""
-            raise GodotError(f"{self.name} {cause}." + f" Its last output:\n{output}" * bool(output)) from None
+            raise GodotError(f"{self.name} {cause}.{process.output.quote() if process else ''}") from None

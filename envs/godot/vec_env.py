@@ -16,9 +16,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
 from recall_rl.envs.godot.actions import actions_per_agent
-from recall_rl.envs.godot.game import LOOPBACK, Game, GodotError
+from recall_rl.envs.godot.game import LOOPBACK, Game, GodotError, import_project
 from recall_rl.envs.godot.layout import Layout, read_layout
 from recall_rl.envs.godot.replies import Observations, read_reset, read_step
+from recall_rl.envs.output import GameLog
 from recall_rl.envs.process import GamePath, close_games, find_command
 
 # Where the plugin connects when nobody gives it a port.
@@ -33,7 +34,8 @@ class GodotVecEnv(VecEnv):
     :param env_path: An exported game, or a list of a program and its arguments. None waits for Play in the editor.
     :param n_parallel: How many copies of the game to run.
     :param seed: Game i seeds Godot's global generator with `seed + i`. None picks one at random.
-    :param speedup: Game seconds for each real second. None keeps the Sync node's setting.
+    :param speedup: Game seconds for each real second. None is as fast as the game can go, or with a window the Sync
+        node's setting.
     :param action_repeat: Physics frames for each step. None keeps the Sync node's setting.
     :param show_window: Render the games, which camera sensors need.
     :param port: Game i connects to `port + i`. None means free ports, or 11008 for the editor.
@@ -64,7 +66,13 @@ class GodotVecEnv(VecEnv):
         if env_path is None:
             _check_editor_arguments(n_parallel, seed=seed, speedup=speedup, action_repeat=action_repeat)
         self._command = None if env_path is None else find_command(env_path) + flags
+        if self._command is not None:
+            import_project(self._command)
+            if speedup is None and not show_window and "--fixed-fps" not in self._command:
+                # The engine then never waits for the clock, and its physics step stays as it is.
+                self._command += ["--fixed-fps", "60"]
 
+        self.game_log = GameLog("godot")
         self._games: list[Game] = []
         # Also runs when the env is collected or Python exits.
         self._close = weakref.finalize(self, close_games, self._games)
@@ -122,6 +130,7 @@ class GodotVecEnv(VecEnv):
 
     def close(self) -> None:
         self._close()
+        self.game_log.report()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """An env has its spaces, `policy_name`, `render_mode`, `spec`, and the methods of its AIController."""
@@ -194,7 +203,7 @@ class GodotVecEnv(VecEnv):
         name = f"Godot game {number} ({Path(self._command[0]).name})"
         game = Game(name, self._port + number if self._port else 0, self._timeout)
         self._games.append(game)
-        game.launch([*self._command, f"--env_seed={seed}"])
+        game.launch([*self._command, f"--env_seed={seed}"], self.game_log)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

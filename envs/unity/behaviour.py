@@ -1,4 +1,4 @@
-"""A behaviour's spaces, and its agents' messages as arrays. Keys and shapes are those of its `.demo` files."""
+"""A behaviour's spaces, and its agents' messages as arrays. Images have their channels first."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from recall_rl.base.arrays import SINGLE, Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.layout import with_layout
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.envs.unity.messages import PNG
 from recall_rl.episodes.demos.ml_agents_records import CONTINUOUS, DISCRETE
@@ -69,7 +70,8 @@ class Controls:
 class Behaviour:
     """The `Reader` of its agents' messages, built from the first of them."""
 
-    def __init__(self, name: str, controls: Controls, agent: Any) -> None:
+    def __init__(self, name: str, controls: Controls, agent: Any, package: str) -> None:
+        """`package` is the version of ML-Agents in the game."""
         if not agent.sensors or not (controls.continuous or controls.branches):
             raise BadAgent(f"has a behaviour {name!r} with no {'actions' if agent.sensors else 'sensors'}")
         self.name, self._forms = name, _forms(agent)
@@ -77,12 +79,7 @@ class Behaviour:
         if len({one for one in names if one and one.isprintable() and "." not in one}) < len(names):
             names = [f"obs_{index}" for index in range(len(names))]
         self._keys = names if len(names) > 1 else [SINGLE]
-        boxes = [
-            spaces.Box(0, 255, array.shape, np.uint8)
-            if array.dtype == np.uint8
-            else spaces.Box(-np.inf, np.inf, array.shape, np.float32)
-            for array in self._arrays(agent)
-        ]
+        boxes = [_box(array, package) for array in self._arrays(agent)]
         # From pairs, since a Dict would sort its keys, and an export must number the sensors as the game does.
         space = spaces.Dict(list(zip(names, boxes, strict=True))) if len(boxes) > 1 else boxes[0]
         self.observations, self.actions = ObservationSpec(space), ActionSpec(controls.space())
@@ -106,13 +103,21 @@ class Behaviour:
             raise BadAgent(f"sent an observation of {self.name!r} that cannot be read: {error}") from None
 
 
+def _box(array: np.ndarray, package: str) -> spaces.Space:
+    if array.dtype == np.uint8:
+        return with_layout(spaces.Box(0, 255, array.shape, np.uint8), channels_first=True)
+    box = spaces.Box(-np.inf, np.inf, array.shape, np.float32)
+    # Before package 3, an image that is not compressed comes with its channels last.
+    return with_layout(box, channels_first=not package.startswith(("1.", "2."))) if array.ndim == 3 else box
+
+
 def _forms(agent: Any) -> list[tuple[list[int], int]]:
     return [(sensor.shape[:], sensor.compression) for sensor in agent.sensors]
 
 
 def _array(sensor: Any, shape: list[int]) -> np.ndarray:
     if sensor.compression == PNG:
-        return decode_image(sensor.png, shape, sensor.mapping[:])
+        return decode_image(sensor.png, shape, sensor.mapping[:]).transpose(2, 0, 1)
     data = sensor.floats.data
     if len(data) != 4 * math.prod(shape):
         raise ValueError(f"a sensor of shape {tuple(shape)} has {len(data) // 4} values")

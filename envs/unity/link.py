@@ -18,6 +18,7 @@ try:
 except ModuleNotFoundError:
     raise ModuleNotFoundError("Training a Unity game needs two packages: pip install grpcio protobuf") from None
 
+from recall_rl.envs.output import GameLog
 from recall_rl.envs.process import GameProcess
 from recall_rl.envs.unity.messages import METHOD, OK, QUIT, SERVICE, VERSION, Message
 
@@ -54,9 +55,9 @@ class Link:
             ) from None
         self._server.start()
 
-    def launch(self, command: list[str]) -> None:
+    def launch(self, command: list[str], log: GameLog) -> None:
         try:
-            self._process = GameProcess([*command, "--mlagents-port", str(self.port)], "unity")
+            self._process = GameProcess([*command, "--mlagents-port", str(self.port)], log)
         except OSError as error:
             self.fail(f"could not be started: {error}. Was it built for this system and processor")
 
@@ -67,7 +68,7 @@ class Link:
             "agent whose Behavior Type is Default, and HTTP_PROXY must not send localhost elsewhere"
         )
         greeting = self._next(timeout, silence).greeting
-        self._is_connected = True
+        self._is_connected, self.package = True, greeting.package
         if greeting.version.partition(".")[0] != VERSION.partition(".")[0]:
             self.fail(
                 f"speaks version {greeting.version!r:.40} of ML-Agents' protocol, and Recall speaks {VERSION}. "
@@ -94,8 +95,7 @@ class Link:
     def fail(self, cause: str) -> NoReturn:
         process = self._process
         self.stop()
-        output = process.last_output() if process else ""
-        raise UnityError(f"{self.name} {cause}." + f" Its last output:\n{output}" * bool(output)) from None
+        raise UnityError(f"{self.name} {cause}.{process.output.quote() if process else ''}") from None
 
     def ask_to_quit(self) -> None:
         self._is_closing = True

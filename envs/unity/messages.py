@@ -4,9 +4,7 @@ The names are Recall's own: only the numbers and types of the fields travel. A p
 declared as bytes, which is the same on the wire and lets NumPy read it without a loop.
 """
 
-from typing import Any
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from recall_rl.episodes.demos.protobuf import message_classes
 
 SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
 VERSION = "1.5.0"
@@ -45,22 +43,4 @@ _SCHEMA = {
     "Action": "old_values 1 *float, continuous 6 *float, discrete 7 *int32",
 }
 
-
-def _build() -> Any:
-    """In a pool of its own, so that it cannot clash with another copy of the protocol in this process."""
-    file = descriptor_pb2.FileDescriptorProto(name="unity.proto", package="unity", syntax="proto3")
-    for name, fields in _SCHEMA.items():
-        message = file.message_type.add(name=name)
-        for field_name, number, kind in map(str.split, fields.split(", ")):
-            field = message.field.add(name=field_name, number=int(number))
-            field.label = field.LABEL_REPEATED if kind.startswith("*") else field.LABEL_OPTIONAL
-            if (kind := kind.lstrip("*")) in _SCHEMA:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".unity.{kind}"
-            else:
-                field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("unity.Message"))
-
-
-Message = _build()
+Message = message_classes(_SCHEMA)["Message"]

@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
+from recall_rl.envs.output import GameLog
 from recall_rl.envs.process import GamePath, close_games, find_command
 from recall_rl.envs.unity import side_channels
 from recall_rl.envs.unity.behaviour import BadAgent, Behaviour
@@ -92,6 +93,7 @@ class UnityVecEnv(MemberVecEnv):
         rivals = Rivals(self_play if isinstance(self_play, Mapping) else {})
         self._command = None if env_path is None else _command(env_path, check_flag("no_graphics", no_graphics))
 
+        self.game_log = GameLog("unity")
         self._links: list[Link] = []
         self._games: list[Game] = []
         self._close_links = weakref.finalize(self, close_games, self._links)  # also when collected, or Python exits
@@ -100,7 +102,7 @@ class UnityVecEnv(MemberVecEnv):
         self._has_played = self._is_stale = False
         with self._stopped_on_failure(BaseException):
             self.behavior, census = self._launch(behavior)
-            self._behaviour = Behaviour(self.behavior, census.controls, census.first)
+            self._behaviour = Behaviour(self.behavior, census.controls, census.first, self._links[0].package)
             self._sides = sorted(census.most)
             if len(self._sides) != 2 and self_play not in (None, False):
                 raise ValueError(f"Self-play needs two teams, but {self.behavior!r} has the Team Ids {self._sides}")
@@ -174,7 +176,7 @@ class UnityVecEnv(MemberVecEnv):
             self._links.append(link)
             self._games.append(Game(link, record))
             if self._command is not None:
-                link.launch(self._command)
+                link.launch(self._command, self.game_log)
         found = []
         for number, game in enumerate(self._games):
             game.link.greet(self._seed + number, self._areas, self._connect_timeout)

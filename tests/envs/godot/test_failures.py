@@ -68,8 +68,8 @@ def test_a_fault_at_the_start(start, tmp_path, fault, message):
 def test_a_game_that_stays_silent(start, tmp_path, monkeypatch, fault, message):
     launch = game.Game.launch
 
-    def launch_and_let_it_load(self, words):
-        launch(self, words)
+    def launch_and_let_it_load(self, *arguments):
+        launch(self, *arguments)
         while not started(tmp_path):
             assert self._process.ending(0.01) is None
 
@@ -188,8 +188,8 @@ def test_a_hung_game_ends_with_a_trainer_that_is_killed(tmp_path, number):
     game = ["sh", "-c", f'sleep 60 & touch "{tmp_path}/$!" "{tmp_path}/$$"; wait']
     code = (
         "import os, signal, time\n"
-        "from recall_rl.envs.process import GameProcess\n"
-        f"game = GameProcess({game!r}, 'godot')\n"
+        "from recall_rl.envs.process import GameLog, GameProcess\n"
+        f"game = GameProcess({game!r}, GameLog('godot'))\n"
         f"while len(os.listdir({str(tmp_path)!r})) < 2: time.sleep(0.01)\n"
         f"os.kill(os.getpid(), signal.{number})"
     )

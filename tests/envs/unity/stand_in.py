@@ -92,6 +92,16 @@ class Gazer(Diced):
             self.end_episode()
 
 
+MAPS = {"Camera": ((3, 20, 20), "u1"), "Floats": ((12, 4, 3), "f4"), "Grid": ((7, 5, 5), "u1")}
+
+
+class Mapper(Diced):
+    behaviour, branches, max_step = "Mapper", (3,), 5
+
+    def observe(self):
+        return {name: np.full(shape, 255 * (self.age % 2), kind) for name, (shape, kind) in MAPS.items()}
+
+
 class Member(Diced):
     behaviour, branches = "Dungeon", (2,)
 
@@ -155,8 +165,8 @@ class Duel:
 def build(academy, scenes, count):
     for scene in scenes.split("+"):
         for number in range(count):
-            if scene in ("hallway", "gazer"):
-                (Walker if scene == "hallway" else Gazer)(academy, number).enable()
+            if kind := {"hallway": Walker, "gazer": Gazer, "mapper": Mapper}.get(scene):
+                kind(academy, number).enable()
             else:
                 {"dungeon": Dungeon, "duel": Duel}[scene](academy, number)
 

@@ -14,14 +14,14 @@ from tests.agents.export.models import Session
 from tests.envs.godot.watch import assert_all_ended, free_port, posix_only, started
 from tests.envs.unity.engine import Academy
 from tests.envs.unity.script import COUNTS, EPISODES, SCENES, SEED, choose, summary
-from tests.envs.unity.stand_in import build, command
+from tests.envs.unity.stand_in import MAPS, build, command
 
 # What the real mlagents_envs saw of the stand-in: see reference.py.
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 
 def sensors_of(obs, row):
-    return [np.moveaxis(rows[row], -1, 0) if rows.dtype == np.uint8 else rows[row] for rows in named(obs).values()]
+    return [rows[row] for rows in named(obs).values()]
 
 
 def episodes_of(env, numbering):
@@ -80,6 +80,14 @@ def test_the_game_is_told_what_mlagents_envs_tells_it(start, tmp_path):
     told = max((json.loads((tmp_path / str(pid)).read_text()) for pid in started(tmp_path)), key=len)
     assert told.pop("arguments") == ["-nographics", "-batchmode", "-logFile", "-"]
     assert told == REFERENCE["told"]
+
+
+def test_images_keep_the_games_layout_from_the_link_to_the_export(start, tmp_path):
+    """Among them are a grid with more channels than columns, and one of floats."""
+    model = recall_rl.make(start("mapper"), core="none", memory_horizon=5, seed=0)
+    model.export(tmp_path / "policy.onnx", target="unity")
+    taken = [tuple(shape[1:]) for name, (_, shape) in Session(tmp_path / "policy.onnx").inputs.items() if "obs" in name]
+    assert taken == [box.shape for box in model.observation_space.values()] == [shape for shape, _ in MAPS.values()]
 
 
 class Inference:
@@ -210,8 +218,9 @@ def test_a_program_that_never_connects():
 @posix_only
 def test_python_exits_and_the_game_ends_though_nobody_closed_the_link(tmp_path):
     script = (
-        "from recall_rl.envs.unity.link import Link\n"
-        f"link = Link('game', 0, 60); link.launch({command('hallway', pids=tmp_path)!r}); link.greet(0, 1, 60)"
+        "from recall_rl.envs.unity.link import GameLog, Link\n"
+        f"link = Link('game', 0, 60); link.launch({command('hallway', pids=tmp_path)!r}, GameLog('unity'))\n"
+        "link.greet(0, 1, 60)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
     assert_all_ended(tmp_path, 1)
