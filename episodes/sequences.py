@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arrays import map_arrays, named
+from recall_rl.base.spaces.layout import guess_channels_first
 from recall_rl.episodes.columns import MASKS
 from recall_rl.episodes.store import EpisodeStore
-
-CHANNEL_COUNTS = (1, 3, 4)
 
 
 def generator(rng: np.random.Generator | int | None) -> np.random.Generator:
@@ -45,16 +44,10 @@ def to_torch(batch: Mapping[str, Any], device: Any) -> dict[str, Any]:
     import torch
 
     def convert(field: str, array: np.ndarray) -> torch.Tensor:
-        if field == "obs" and array.ndim == 5 and _has_channels_last(*array.shape[2:]):
+        if field == "obs" and array.ndim == 5 and not guess_channels_first(array.shape[2:], None):
             array = np.moveaxis(array, -1, 2)
         elif field == "actions" and array.dtype.kind != "f":
             array = array.astype(np.int64, copy=False)
         return torch.as_tensor(np.ascontiguousarray(array), device=device)
 
     return {field: map_arrays(partial(convert, field), arrays) for field, arrays in batch.items()}
-
-
-def _has_channels_last(first: int, middle: int, last: int) -> bool:
-    if first in CHANNEL_COUNTS and first < last:
-        return False
-    return last in CHANNEL_COUNTS or last < min(first, middle)

@@ -72,39 +72,44 @@ class EpisodeStore:
         action_masks: np.ndarray | None = None,
         next_action_masks: np.ndarray | None = None,
         active: np.ndarray | None = None,
-    ) -> None:
+        starts: np.ndarray | None = None,
+    ) -> np.ndarray:
         """Add one step of each env; all arrays are [n_envs, ...], and a mask of None allows everything.
 
-        An env whose `obs` is not its last `next_obs` has been reset, so its episode is closed as truncated first.
+        An env that `starts`, or whose `obs` is not its last `next_obs`, was reset: its episode is closed as truncated.
         One that is not `active` adds no step, whether it is between episodes or waits in the middle of one.
+        Returns the handle of the episode that each env's step joined.
         """
         count = self.n_envs
         rows, finals = to_columns("obs", obs), to_columns("obs", next_obs)
-        lengths = self._take_running(rows) + (1 if active is None else active)
+        lengths = self._take_running(rows, starts) + (1 if active is None else active)
         rows |= to_columns("actions", actions) | {"rewards": rewards}
         if action_masks is not None:
             rows[MASKS] = action_masks
         if next_action_masks is not None:
             finals[MASKS] = next_action_masks
         self._align_masks(rows, finals)
-        starts = self.steps.tail + np.arange(count) - (lengths - 1) * count
+        firsts = self.steps.tail + np.arange(count) - (lengths - 1) * count
         for env in () if active is None else np.flatnonzero(~active & (lengths > 0)):
-            self._postpone(rows, env, starts[env] - count)
+            self._postpone(rows, env, firsts[env] - count)
         if self.capacity is not None and len(self.steps) == self.capacity:
             self._forget_vector_step()
         self.steps.push(rows)
 
-        table = finals | {"start": starts, "length": lengths, "ending": _endings(terminated, truncated)}
-        if np.count_nonzero(table["ending"]):
+        table = finals | {"start": firsts, "length": lengths, "ending": _endings(terminated, truncated)}
+        handles = self.episodes.tail + np.arange(count)
+        if endings := np.count_nonzero(table["ending"]):
             ended = table["ending"] > 0
+            handles = np.where(ended, self.episodes.tail + ended.cumsum() - 1, handles + endings)
             self._push_episodes({name: column[ended] for name, column in table.items()})
             table |= {"length": np.where(ended, 0, lengths), "ending": np.zeros(count, np.uint8)}
         self._push_episodes(table)
         self._running = count
+        return handles
 
     def close_running(self) -> None:
         """End every running episode as truncated."""
-        self._take_running(None)
+        self._take_running({}, np.ones(self.n_envs, np.bool_))
 
     def extend(
         self, rows: Columns, finals: Columns, lengths: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
@@ -179,7 +184,7 @@ class EpisodeStore:
             self._names[field] = names_of(field, self.steps.layout())
         return self._names[field]
 
-    def _take_running(self, obs: Columns | None) -> np.ndarray:
+    def _take_running(self, obs: Columns, starts: np.ndarray | None) -> np.ndarray:
         """Remove the running rows, close the episodes that `obs` does not continue, and return the others' lengths."""
         if not self._running:
             return np.zeros(self.n_envs, np.int64)
@@ -188,8 +193,8 @@ class EpisodeStore:
         table.tail -= self._running
         self._running = 0
         lengths = table.take("length", slots)
-        cut = np.full(self.n_envs, obs is None)
-        for name, array in (obs or {}).items():
+        cut = np.zeros(self.n_envs, np.bool_) if starts is None else starts.copy()
+        for name, array in obs.items():
             if np.count_nonzero(differs := table.take(name, slots) != array):
                 cut |= differs.reshape(self.n_envs, -1).any(axis=1)
         cut &= lengths > 0

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arrays import SINGLE, Arrays, named, unnamed
-from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.actions import MASK_KEYS, ActionSpec
+from recall_rl.base.spaces.matching import mask_columns
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.episodes.demos.endings import finished_episode
@@ -43,6 +44,15 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
         raise ValueError(
             f"{subject} have action masks of shape {masks.shape[1:]}, but {action_space} needs shape ({choices},)"
         )
+    # A flat mask has no names: its columns follow the order of the action's parts.
+    recorded = list(named(episodes[0].actions))
+    order = (
+        spaces.Dict([(key, leaves[key].space) for key in recorded])
+        if len(leaves) > 1 and {*recorded} == {*leaves}
+        else action_space
+    )
+    columns = mask_columns(ActionSpec(order), ActionSpec(action_space)) if choices else np.zeros(0, np.int64)
+    obs |= {key: obs[key][:, columns] for key in MASK_KEYS if key in obs and obs[key].shape[1:] == (choices,)}
 
     fitted = EpisodeBuffer(None, source.sequence_length, source.batch_size, split_fractions=source.split_fractions)
     start = 0
@@ -56,7 +66,7 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
             episode.rewards,
             terminated=episode.terminated[-1],
             truncated=episode.truncated[-1],
-            action_masks=_usable_masks(masks, taken, specs) if choices and masks is not None else None,
+            action_masks=_usable_masks(masks[:, columns], taken, specs) if choices and masks is not None else None,
         )
         add_episode(fitted, result, episode_id)
         start = stop
@@ -129,7 +139,7 @@ def _whole(array: np.ndarray, leaf: Sensor, low: np.ndarray | int, high: np.ndar
 
 def _usable_masks(masks: np.ndarray, actions: Parts, specs: Mapping[str, ActionSpec]) -> np.ndarray:
     """A person at the keyboard can take a masked action, whose log-probability would be minus infinity."""
-    masks, steps, offset = masks.copy(), np.arange(len(masks) - 1), 0
+    steps, offset = np.arange(len(masks) - 1), 0
     for key, spec in specs.items():
         for size, taken in zip(spec.branches, spec.from_env(actions[key]).astype(np.int64).T, strict=True):
             masks[steps, offset + taken] = True

@@ -24,7 +24,10 @@ class BonusScale(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, raw: torch.Tensor) -> torch.Tensor:
-        return raw * (TYPICAL_BONUS / self.mean.clamp(min=1e-8))
+        return raw * self.factor()
+
+    def factor(self) -> float:
+        return TYPICAL_BONUS / max(self.mean.item(), 1e-8)
 
     def observe(self, raw: torch.Tensor) -> None:
         self.count += len(raw)

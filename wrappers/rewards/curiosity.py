@@ -5,8 +5,17 @@ import torch
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.rewards.bonus import BonusScale, InverseModel
-from recall_rl.wrappers.rewards.networks import NeuralProvider, Standardizer, Steps, Trainable, mlp
+from recall_rl.wrappers.rewards.networks import (
+    NeuralProvider,
+    Standardizer,
+    Steps,
+    StepScorer,
+    Trainable,
+    in_numpy,
+    mlp,
+)
 from recall_rl.wrappers.rewards.provider import Batch
+from recall_rl.wrappers.rewards.steps import Step, both_observations
 
 FEATURES = 32
 FORWARD_SHARE = 0.2
@@ -55,6 +64,24 @@ class Curiosity(NeuralProvider):
         module.inverse = InverseModel(self._observations, self._actions, self.hidden_size, FEATURES)
         module.predict = mlp(FEATURES + self._actions.encoded_size, self.hidden_size, FEATURES)
         return module
+
+    def _step_scorer(self) -> StepScorer:
+        module = self._module
+        standardize, features, predict = (
+            module.standardize.in_numpy(),
+            in_numpy(module.inverse.features),
+            in_numpy(module.predict),
+        )
+        scale = np.full(FEATURES, module.scale.factor() / FEATURES if module.scale.count else 0, np.float32)
+
+        def score(step: Step, _: np.ndarray) -> np.ndarray:
+            count = len(step["done"])
+            both = features(standardize(both_observations(step)))
+            errors = predict(np.concatenate([both[:count], self._encoded(step)], axis=1)) - both[count:]
+            bonus = np.square(errors).dot(scale)
+            return np.minimum(bonus, 1 / abs(self.strength)) if self.strength else bonus
+
+        return score
 
     def _features(self, steps: Steps, learn: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Those before and after each step, and its encoded action."""

@@ -10,8 +10,20 @@ from torch.nn.functional import softplus
 from recall_rl.base.arguments import check_finite, check_flag, check_integer
 from recall_rl.episodes.demos.fit import Demos
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations, as_buffer
-from recall_rl.wrappers.rewards.networks import NeuralProvider, Senses, Standardizer, Steps, Trainable, as_numpy, mlp
+from recall_rl.wrappers.rewards.gru import run_gru, step_gru
+from recall_rl.wrappers.rewards.networks import (
+    NeuralProvider,
+    Senses,
+    Standardizer,
+    Steps,
+    StepScorer,
+    Trainable,
+    as_numpy,
+    in_numpy,
+    mlp,
+)
 from recall_rl.wrappers.rewards.provider import Batch, Traits
+from recall_rl.wrappers.rewards.steps import Step, both_observations
 
 WINDOW = 32  # with a memory, the expert's steps come this many at a time
 # The bottleneck's width, the information in nats that it lets through, and how fast its weight adapts.
@@ -62,7 +74,7 @@ class GAIL(NeuralProvider):
     :param hidden_size: The width of its layers.
     """
 
-    _traits = Traits(is_centred=True, learns_first=True)
+    _traits = Traits(is_centred=True, learns_first=True, has_baseline=True)
 
     def __init__(
         self,
@@ -134,6 +146,25 @@ class GAIL(NeuralProvider):
         module.standardize, module.senses = Standardizer(self._observations), senses
         return module
 
+    def _step_scorer(self) -> StepScorer:
+        module = self._module
+        standardize, baseline = module.standardize.in_numpy(), module.baseline.item()
+        judge = in_numpy(*filter(None, [module.body, module.latent, module.head]))
+        weights = [as_numpy(weight) for weight in module.memory.parameters()] if module.memory else []
+
+        def score(step: Step, state: np.ndarray) -> np.ndarray:
+            if self.use_actions:
+                parts = [standardize(step["obs"]), self._encoded(step)]
+            else:
+                parts = np.split(standardize(both_observations(step)), 2)
+            inputs = np.concatenate([*parts, step["terminated"][:, None]], axis=1)
+            if weights:
+                state[:] = step_gru(inputs.dot(weights[0].T) + weights[2], state, weights[1], weights[3])[0]
+                inputs = np.concatenate([inputs, state], axis=1)
+            return judge(inputs)[:, 0] - baseline
+
+        return score
+
     def _inputs(self, batch: Batch, steps: Steps, learn: bool) -> torch.Tensor:
         """For each step: its observation, its action or outcome, whether it terminated, and any memory after it."""
         module, before = self._module, self._tensor(steps.before)
@@ -145,7 +176,8 @@ class GAIL(NeuralProvider):
             return inputs
         mask = self._tensor(steps.mask)
         padded = inputs.new_zeros(*mask.shape, inputs.shape[1]).index_put((mask,), inputs)
-        memory, _ = module.memory(padded, self._tensor(batch["state"])[None] if "state" in batch else None)
+        state = self._tensor(batch["state"]) if "state" in batch else inputs.new_zeros(len(mask), self.memory_size or 0)
+        memory = run_gru(module.memory, padded, state)
         return torch.cat([inputs, memory[mask]], dim=1)
 
     def _expert_inputs(self, count: int) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The parts that the built-in providers share: their inputs, their layers and their optimiser."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -12,27 +13,36 @@ from torch.optim.adam import adam
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.layout import stated_layout, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, Traits
+from recall_rl.wrappers.rewards.steps import Step
 
 SMALLEST_IMAGE = 16  # a smaller grid is flattened
 IMAGE_FEATURES = 64
 STANDARD_LIMIT = 5.0
 
+# Rewards [envs] for one step of each env. It advances the provider's state [envs, its size] in place.
+StepScorer = Callable[[Step, np.ndarray], np.ndarray]
+
 
 def channels_first(space: spaces.Space, floats: bool = True) -> spaces.Space:
-    """The flat space with its images as SB3 turns them, so that a wrapper and its model mean the same networks.
+    """The flat space with its images turned, so that a wrapper and its model mean the same networks.
+
+    A Box that states no layout is turned as SB3 would turn it, which stored networks rely on.
 
     :param floats: Also turn the images of floats that VecNormalize makes of pixels, which SB3 leaves as they are.
     """
     parts: dict[str, spaces.Space] = {}
     for key, sensor in ObservationSpec(space).sensors.items():
-        smallest = np.argmin(sensor.shape) if len(sensor.shape) == 3 else 0
-        if (sensor.is_pixels and smallest) or (floats and sensor.dtype.kind == "f" and smallest == 2):
-            low, high = (np.moveaxis(bound, 2, 0) for bound in (sensor.low, sensor.high))
-            parts[key] = spaces.Box(low, high, dtype=sensor.dtype.type)
-        else:
-            parts[key] = sensor.space
+        stated, parts[key] = stated_layout(sensor.space), sensor.space
+        if len(sensor.shape) == 3 and (sensor.is_pixels or (floats and sensor.dtype.kind == "f")):
+            by_sb3 = np.argmin(sensor.shape) in ((1, 2) if sensor.is_pixels else (2,))
+            if by_sb3 if stated is None else not stated:
+                low, high = (np.moveaxis(bound, 2, 0) for bound in (sensor.low, sensor.high))
+                parts[key] = with_layout(
+                    spaces.Box(low, high, dtype=sensor.dtype.type), None if stated is None else True
+                )
     flat = unnamed(parts)
     return spaces.Dict(list(flat.items())) if isinstance(flat, dict) else flat
 
@@ -83,18 +93,25 @@ class Standardizer(nn.Module):
         self.register_buffer("is_pixels", torch.tensor([sensor.is_pixels for sensor in sensors]))
 
     def forward(self, obs: Arrays, learn: bool = False) -> torch.Tensor:
-        rows, moments = self._rows(obs), as_numpy(self.moments)
         if learn:
-            mean, variance, count = merge_moments(moments[0], moments[1], moments[2, 0], rows)
+            moments = as_numpy(self.moments)
+            mean, variance, count = merge_moments(moments[0], moments[1], moments[2, 0], self._rows(obs))
             moments = np.stack([mean * self._is_box, np.where(self._is_box, variance, 1), np.full_like(mean, count)])
             self.moments.copy_(torch.from_numpy(moments))
-        standard = (rows - moments[0].astype(np.float32)) / deviation_of(*moments[:2]).astype(np.float32)
-        return torch.as_tensor(standard, device=self.moments.device).clamp_(-STANDARD_LIMIT, STANDARD_LIMIT)
+        return torch.as_tensor(self.in_numpy()(obs), device=self.moments.device)
+
+    def in_numpy(self) -> Callable[[Arrays], np.ndarray]:
+        """With the moments as they are now."""
+        mean, variance, _ = as_numpy(self.moments)
+        mean, deviation = mean.astype(np.float32), deviation_of(mean, variance).astype(np.float32)
+        return lambda obs: np.minimum(np.maximum((self._rows(obs) - mean) / deviation, -STANDARD_LIMIT), STANDARD_LIMIT)
 
     def _rows(self, obs: Arrays) -> np.ndarray:
         parts = [sensor.features(named(obs)[key], scale_pixels=False) for key, sensor in self.spec.sensors.items()]
-        for index in np.flatnonzero(as_numpy(self.is_pixels)):
-            parts[index] = parts[index] / np.float32(255)
+        parts = [
+            part / np.float32(255) if is_pixels else part
+            for part, is_pixels in zip(parts, self.is_pixels.tolist(), strict=True)
+        ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
@@ -105,7 +122,7 @@ class Senses(nn.Module):
         super().__init__()
         sensors = spec.sensors.values()
         self._widths = [sensor.width for sensor in sensors]
-        self.parts = nn.ModuleList(_Convolutions(one.shape) if _is_image(one) else nn.Identity() for one in sensors)
+        self.parts = nn.ModuleList(_Convolutions(one) if _is_image(one) else nn.Identity() for one in sensors)
         self.width = sum(IMAGE_FEATURES if _is_image(sensor) else sensor.width for sensor in sensors)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
@@ -114,10 +131,10 @@ class Senses(nn.Module):
 
 
 class _Convolutions(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, sensor: Sensor) -> None:
         super().__init__()
-        self._shape, self._axis = shape, 0 if shape[0] <= shape[2] else 2
-        channels, sides = shape[self._axis], shape[:2] if self._axis else shape[1:]
+        self._shape, self._axis = sensor.shape, _channel_axis(sensor)
+        channels, sides = self._shape[self._axis], self._shape[:2] if self._axis else self._shape[1:]
         layers: list[nn.Module] = []
         while min(sides) > 6:
             wider = 32 if layers else 16
@@ -135,13 +152,18 @@ class Trainable(nn.Module):
 
     def add_optimizer(self) -> None:
         """Once every parameter exists."""
-        self.adam = nn.Module()
+        self.adam, self.version = nn.Module(), object()  # a new version stands for each change
         for index, tensor in enumerate(self._trained()):
             self.adam.register_buffer(f"exp_avg_{index}", torch.zeros_like(tensor))
             self.adam.register_buffer(f"exp_avg_sq_{index}", torch.zeros_like(tensor))
             self.adam.register_buffer(f"step_{index}", torch.zeros(()))
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.version = object()
+        return super().load_state_dict(*args, **kwargs)
+
     def descend(self, loss: torch.Tensor, learning_rate: float, name: str) -> None:
+        self.version = object()
         if not torch.isfinite(loss):
             raise FloatingPointError(f"The loss of {name} is NaN or infinite, so its update was not applied")
         weights, state = self._trained(), list(self.adam.buffers())
@@ -178,6 +200,13 @@ class NeuralProvider(RewardProvider):
     def _build(self) -> Trainable:
         raise NotImplementedError
 
+    def _step_scorer(self) -> StepScorer | None:
+        """`evaluate`'s twin in NumPy, good until the next update. On a few rows, torch is mostly overhead."""
+        return None
+
+    def _encoded(self, step: Step) -> np.ndarray:
+        return self._actions.encode(self._actions.from_env(step["actions"]))
+
     def _steps(self, batch: Batch) -> Steps:
         if self._module is None:
             raise RuntimeError(f"{self.name} has no networks yet: call setup(), or give it to a model or RewardWrapper")
@@ -185,6 +214,39 @@ class NeuralProvider(RewardProvider):
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, device=self.device)
+
+
+def version_of(provider: RewardProvider) -> object:
+    return provider._module.version if isinstance(provider, NeuralProvider) else None
+
+
+def step_scorer(provider: Any) -> StepScorer | None:
+    """A NeuralProvider's, unless `evaluate` is a user's, or it reads images or runs on a GPU."""
+    is_plain = provider.device.type == "cpu" and not any(map(_is_image, provider._observations.sensors.values()))
+    return provider._step_scorer() if is_plain and provider.evaluate.__module__.startswith(f"{__package__}.") else None
+
+
+def in_numpy(*modules: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
+    """Their linear layers, ReLUs and layer norms in a row, with the same weights."""
+    layers = [layer for module in modules for layer in module.modules()]
+    stages = [_stage(layer) for layer in layers if isinstance(layer, nn.Linear | nn.ReLU | nn.LayerNorm)]
+
+    def run(rows: np.ndarray) -> np.ndarray:
+        for stage in stages:
+            rows = stage(rows)
+        return rows
+
+    return run
+
+
+def _stage(layer: nn.Linear | nn.ReLU | nn.LayerNorm) -> Callable[[np.ndarray], np.ndarray]:
+    if isinstance(layer, nn.Linear):
+        weight, bias = as_numpy(layer.weight).T, as_numpy(layer.bias)
+        return lambda rows: rows.dot(weight) + bias
+    if isinstance(layer, nn.ReLU):
+        return lambda rows: np.maximum(rows, np.float32(0))
+    average, epsilon = np.full((layer.normalized_shape[0], 1), 1 / layer.normalized_shape[0], np.float32), layer.eps
+    return lambda rows: (centred := rows - rows.dot(average)) / np.sqrt(np.square(centred).dot(average) + epsilon)
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -207,6 +269,12 @@ def _initialized(layer: nn.Linear | nn.Conv2d) -> nn.Module:
     return layer
 
 
+def _channel_axis(sensor: Sensor) -> int:
+    """Where the Box states no layout, the smaller end, which stored networks rely on."""
+    is_first = sensor.shape[0] <= sensor.shape[2] if stated_layout(sensor.space) is None else sensor.channels_first
+    return 0 if is_first else 2
+
+
 def _is_image(sensor: Sensor) -> bool:
-    shape = sensor.shape
-    return sensor.counts is None and len(shape) == 3 and min(shape[1], max(shape[0], shape[2])) >= SMALLEST_IMAGE
+    is_grid = sensor.counts is None and len(sensor.shape) == 3
+    return is_grid and min(np.delete(sensor.shape, _channel_axis(sensor))) >= SMALLEST_IMAGE

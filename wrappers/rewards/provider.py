@@ -24,8 +24,9 @@ class Traits(NamedTuple):
 
     # Floats of memory for each episode. `evaluate` starts each row from `batch["state"]`, and advances that in place.
     state_size: int = 0
-    is_centred: bool = False  # Recall's algorithms subtract the mean reward, so that neither living nor dying pays
+    is_centred: bool = False  # the mean reward is subtracted, so that neither living nor dying pays
     learns_first: bool = False  # a fresh rollout is learned from before it is scored
+    has_baseline: bool = False  # its rewards have a mean of zero over the steps that it learns from
 
 
 class Configurable:
@@ -61,6 +62,9 @@ class RewardProvider(Configurable):
     `rewards`, `terminated`, `truncated`, `done` and `mask` [B, L, ...]. Each row is a stretch of one episode, and
     `mask` is False on the padding after it. Images are laid out as in the space that `setup` was given.
 
+    For SB3's own algorithms, a step is scored in a row with the `context_steps` before it. By default those are 256,
+    or 32 if an observation has more than 64 values. Set it to 0 in a subclass that needs none, to save time.
+
     :param strength: The weight of this reward beside the task's.
     :param gamma: Its discount.
     :param learning_rate: For whatever `update` trains.
@@ -70,6 +74,7 @@ class RewardProvider(Configurable):
     observation_space: spaces.Space
     action_space: spaces.Space
     device: torch.device
+    context_steps: int | None = None
 
     _traits = Traits()  # private, so that no name in a user's subclass can clash with it
 
@@ -89,7 +94,7 @@ class RewardProvider(Configurable):
     def setup(
         self, observation_space: spaces.Space, action_space: spaces.Space, device: torch.device | str = "cpu"
     ) -> None:
-        """Build any networks. A model or wrapper calls it once, before anything else."""
+        """Build any networks. It is called before anything else; a RewardWrapper starts over with its model's seed."""
         self.observation_space, self.action_space = observation_space, action_space
         self.device = torch.device(device)
 

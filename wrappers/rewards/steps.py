@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.arrays import SINGLE, Arrays, map_arrays, named, unnamed
 from recall_rl.base.spaces.observations import ObservationSpec
 
 Step = dict[str, Any]  # by field, arrays with a row for each env
@@ -20,8 +20,10 @@ class StepReader:
         self._observations, self._actions = ObservationSpec(observation_space), ObservationSpec(action_space)
 
     def observations(self, obs: Any) -> Arrays:
+        if not self._observations.is_dict:
+            return self._observations.sensors[SINGLE].rows(obs)[0].copy()
         parts, sensors = self._observations.flatten(obs), self._observations.sensors
-        return unnamed({key: np.array(sensor.rows(parts[key])[0]) for key, sensor in sensors.items()})
+        return {key: sensor.rows(parts[key])[0].copy() for key, sensor in sensors.items()}
 
     def actions(self, actions: Any) -> Arrays:
         spec = self._actions
@@ -35,8 +37,8 @@ class StepReader:
         """`obs` and `actions` come from the methods above, and `result` from the env's `step`."""
         new_obs, rewards, dones, infos = result
         reached, dones = self.observations(new_obs), np.array(dones, np.bool_)
-        truncated = np.zeros_like(dones)
-        for row in np.flatnonzero(dones).tolist():
+        truncated = np.zeros(len(dones), np.bool_)
+        for row in dones.nonzero()[0].tolist():
             final = infos[row].get("terminal_observation")
             # An env that does not tell is taken to have stayed where it was, not to have jumped to its next start.
             final = map_arrays(lambda rows, row=row: rows[row], obs) if final is None else final  # type: ignore[misc]
@@ -46,16 +48,27 @@ class StepReader:
         return step_of(obs, starts, actions, rewards, reached, dones, truncated)
 
     def find_fault(self, step: Step) -> tuple[int, str] | None:
-        return self._observations.find_fault(step["obs"]) or self._observations.find_fault(step["reached"])
+        # Within an episode, a step begins with what the last one reached.
+        first = self._observations.find_fault(step["obs"]) if np.count_nonzero(step["starts"]) else None
+        return first or self._observations.find_fault(step["reached"])
 
 
 def step_of(
     obs: Arrays, starts: np.ndarray, actions: Arrays, rewards: np.ndarray, reached: Arrays, dones: np.ndarray,
     truncated: np.ndarray,
 ) -> Step:  # fmt: skip
-    ends = {"terminated": dones & ~truncated, "truncated": truncated, "done": dones}
-    fields = {"obs": obs, "reached": reached, "actions": actions, "rewards": np.array(rewards, np.float32)}
-    return fields | ends | {"starts": np.array(starts, np.bool_)}
+    return {
+        "obs": obs, "reached": reached, "actions": actions, "rewards": np.array(rewards, np.float32),
+        "terminated": dones > truncated, "truncated": truncated, "done": dones, "starts": np.array(starts, np.bool_),
+    }  # fmt: skip
+
+
+def both_observations(step: Step) -> Arrays:
+    """[2 * envs, ...]: those that it began with, and then those that it reached."""
+    obs, reached = step["obs"], step["reached"]
+    if isinstance(obs, dict):
+        return {key: np.concatenate([part, reached[key]]) for key, part in obs.items()}
+    return np.concatenate([obs, reached])
 
 
 class Stretches:
@@ -101,5 +114,7 @@ class Stretches:
         return result
 
 
-def _stack(rows: list[Arrays]) -> Any:
-    return unnamed({key: np.array([named(row)[key] for row in rows]) for key in named(rows[0])})
+def _stack(rows: list[Any]) -> Any:
+    return (
+        {key: np.array([row[key] for row in rows]) for key in rows[0]} if isinstance(rows[0], dict) else np.array(rows)
+    )

@@ -1,6 +1,7 @@
 """Several providers, set up, consulted, trained and logged together."""
 
 import contextlib
+import math
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,16 +12,19 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.utils import set_random_seed
 
+from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.peers import Peers
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.wrappers.rewards.demonstrations import rows_of
+from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, rows_of
 from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of, turned
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, traits_of
 
 # Fresh steps are learned from this many times, in minibatches of about this many.
 PASSES, MINIBATCH_STEPS = 4, 256
 EPISODES_AVERAGED = 100
+# Observations of more values than the first come with a context of only the second.
+LARGE_OBSERVATION, SHORT_CONTEXT = 64, 32
 
 
 def check_providers(providers: Iterable[RewardProvider] | None) -> list[RewardProvider]:
@@ -38,11 +42,15 @@ def check_providers(providers: Iterable[RewardProvider] | None) -> list[RewardPr
     return listed
 
 
+def is_set_up(provider: RewardProvider) -> bool:
+    return "device" in vars(provider) and "action_space" in vars(provider)
+
+
 def set_up(
     provider: RewardProvider, observation_space: spaces.Space, action_space: spaces.Space, device: torch.device | str
 ) -> None:
     """Unless it has been, so that what it has learned is kept."""
-    if "device" not in vars(provider) or "action_space" not in vars(provider):
+    if not is_set_up(provider):
         provider.setup(observation_space, action_space, torch.device(device))
         defaults = {"observation_space": observation_space, "action_space": action_space, "device": device}
         for name, value in defaults.items():  # a subclass need not call the base's `setup`
@@ -76,6 +84,16 @@ def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -
     return modules
 
 
+def context_of(provider: RewardProvider) -> int:
+    """How many earlier steps of its episode a step is scored with, where no `state` stands in for them."""
+    if provider.context_steps is not None:
+        return check_integer("context_steps", provider.context_steps, 0)
+    if _is_built_in(provider) and not traits_of(provider).state_size:
+        return 0
+    size = sum(math.prod(sensor.shape) for sensor in ObservationSpec(provider.observation_space).sensors.values())
+    return SHORT_CONTEXT if size > LARGE_OBSERVATION else LONGEST_HISTORY
+
+
 def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = None) -> np.ndarray:
     """The provider's checked rewards [B, L], zero on the padding. Advances `state` [B, its size] in place."""
     mask = batch["mask"]
@@ -88,8 +106,11 @@ def score(provider: RewardProvider, batch: Batch, state: np.ndarray | None = Non
             f"{provider.name}.evaluate must return numbers of shape {mask.shape}, one for each step, "
             f"not {rewards.dtype} of shape {rewards.shape}"
         )
-    rewards = np.where(mask, rewards, 0).astype(np.float32)
-    if not np.isfinite(rewards).all():
+    return checked_rewards(provider, np.where(mask, rewards, 0).astype(np.float32))
+
+
+def checked_rewards(provider: RewardProvider, rewards: np.ndarray) -> np.ndarray:
+    if np.count_nonzero(np.isfinite(rewards)) < rewards.size:
         raise ValueError(f"{provider.name} gave a NaN or infinite reward. It has not reached the model.")
     return rewards
 
@@ -118,7 +139,10 @@ class Report:
             totals[starts[step]] = 0
             totals += rewards[step]
             if np.count_nonzero(ended):
-                self._returns[name].extend(totals[ended].tolist())
+                self.add_returns(name, totals[ended])
+
+    def add_returns(self, name: str, returns: np.ndarray) -> None:
+        self._returns[name].extend(returns.tolist())
 
     def update(self, provider: RewardProvider, batch: Batch) -> None:
         statistics = provider.update(_batch_for(provider, batch))
@@ -139,7 +163,7 @@ class Report:
 
 def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report) -> None:
     """Several shuffled passes over fresh rows, which begin from `state`."""
-    if not _learns(provider) or not len(state):
+    if not learns(provider) or not len(state):
         return
     batch = batch | {"state": state} if traits_of(provider).state_size else batch
     rows = len(batch["mask"])
@@ -157,7 +181,7 @@ def train_together(
     A built-in one learns from this worker's rows, and its copies are then averaged. What a user's keeps may not be
     fit for averaging, so every copy of it learns from all the rows, with the same random numbers.
     """
-    if peers.count == 1 or not _learns(provider):
+    if peers.count == 1 or not learns(provider):
         train(provider, batch, state, report)
     elif _is_built_in(provider):
         train(provider, batch, state, report)
@@ -168,7 +192,7 @@ def train_together(
             train(provider, joined(batches), np.concatenate(states), report)
 
 
-def _learns(provider: RewardProvider) -> bool:
+def learns(provider: RewardProvider) -> bool:
     return type(provider).update is not RewardProvider.update or "update" in vars(provider)
 
 

@@ -172,3 +172,9 @@ def test_parts_are_matched_by_name_whatever_their_order():
     space = Dict([("a", box(1)), ("z", box(1))])
     episode = fit_one({"z": [1.0], "a": [0.0]}, space, {"z": [0.5], "a": [-0.5]}, space)
     assert (first_row(episode.obs), first_row(episode.actions)) == ({"a": [0], "z": [1]}, {"a": [-0.5], "z": [0.5]})
+
+
+def test_flat_masks_follow_their_parts_into_another_order():
+    space, masks = Dict([("a", Discrete(3)), ("z", Discrete(2))]), [[1, 0, 0, 1, 1]] * 2
+    episode = fit_one(action={"z": 0, "a": 2}, action_space=space, masks=masks)
+    assert episode.action_masks.tolist() == [[0, 1, 1, 1, 0]] * 2

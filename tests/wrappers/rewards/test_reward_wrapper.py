@@ -19,7 +19,9 @@ STOCK = {
     "RecurrentPPO": lambda env: sb3_contrib.RecurrentPPO(
         "MlpLstmPolicy", env, n_steps=64, n_epochs=1, policy_kwargs={"lstm_hidden_size": 4}, seed=0
     ),
-    "SAC": lambda env: sb3.SAC("MlpPolicy", env, train_freq=32, buffer_size=999, policy_kwargs={"net_arch": [8]}),
+    "SAC": lambda env: sb3.SAC(
+        "MlpPolicy", env, train_freq=32, gradient_steps=4, buffer_size=999, policy_kwargs={"net_arch": [8]}
+    ),
 }
 
 
@@ -32,7 +34,7 @@ def test_the_reward_is_the_weighted_sum_and_rows_are_true_stretches_of_episodes(
     spy = Spy(100, strength=0.5)
     venv = RewardWrapper(make_vec_env(Stairs, 4), [spy, Spy(3, name="Other")], extrinsic_strength=2)
     assert (run(venv, 70) == 2 + 50 + 3).all()
-    assert sum(batch["mask"].sum() for batch in spy.scored) == 4 * 70
+    assert [batch["mask"].shape for batch in spy.scored] == [(4, 1 + step % 5) for step in range(70)]
     assert sum(batch["mask"].sum() for batch in spy.trained) == 4 * 256  # passes × steps
     check_rows(spy.scored)
     check_rows(spy.trained)
@@ -40,7 +42,7 @@ def test_the_reward_is_the_weighted_sum_and_rows_are_true_stretches_of_episodes(
 
 def test_a_provider_remembers_each_episode_and_no_more():
     provider = EpisodicNovelty()
-    venv = RewardWrapper(make_vec_env(Stairs, 1), [provider], extrinsic_strength=0)
+    venv = RewardWrapper(make_vec_env(Stairs, 1), [provider], extrinsic_strength=0, center_bonuses=False)
     whole = provider.evaluate(random_demos(Stairs(), 1).sample_sequences(None, 1))[0, :5]
     for _ in range(2):  # the second reset falls in mid-episode
         np.testing.assert_allclose(run(venv, 12)[:, 0], np.tile(whole, 3)[:12], rtol=1e-3)
@@ -52,7 +54,7 @@ def test_stock_algorithms_learn_from_the_bonus_and_log_it_beside_the_task(algori
     model = STOCK[algorithm](VecNormalize(RewardWrapper(make_vec_env(Stairs, 4), providers), norm_reward=False))
     log, before = logged(model), tensors(providers[1].get_modules())
     model.learn(300)
-    stored = model.replay_buffer.rewards[:75] if algorithm == "SAC" else model.rollout_buffer.rewards
+    stored = model.replay_buffer.sample(99).rewards if algorithm == "SAC" else model.rollout_buffer.rewards
     assert stored.min() > 99
     assert (log["rollout/ep_rew_mean"], log["rollout/ep_Spy_mean"]) == (5, 500)
     assert {"Curiosity/forward_loss", "Curiosity/inverse_loss", "Spy/calls"} <= log.keys()

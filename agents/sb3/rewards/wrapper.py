@@ -1,0 +1,148 @@
+"""Reward providers for algorithms that know nothing of them."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecTransposeImage, unwrap_vec_normalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
+
+from recall_rl.agents.sb3.rewards.callers import Caller, find_caller, is_recall_s
+from recall_rl.agents.sb3.rewards.evaluation import match_eval_envs
+from recall_rl.agents.sb3.rewards.replay import Rescorer
+from recall_rl.agents.sb3.rewards.seeding import FreshProvider
+from recall_rl.base.arguments import check_finite, check_flag
+from recall_rl.base.spaces.matching import arranged_like
+from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
+from recall_rl.wrappers.rewards.provider import RewardProvider
+from recall_rl.wrappers.rewards.training import check_providers, is_set_up
+from recall_rl.wrappers.rewards.wrapper import BonusWrapper, find_wrapper
+from recall_rl.wrappers.vector.vectorize import layers_of
+
+SEEDING = frozenset({"set_random_seed", "_setup_model"})
+
+
+class RewardWrapper(BonusWrapper):
+    """Adds each provider's reward, times its strength, to the task's, and trains the providers as steps go by.
+
+    It goes outside Monitor and inside VecNormalize. Each step's info has the `"task_reward"`, and the `"bonuses"` by
+    provider. It only passes steps on during evaluation, or while `training` is False. Recall's own algorithms take
+    over its providers, and give each a value head.
+
+    :param extrinsic_strength: The weight of the task's reward.
+    :param center_bonuses: Subtract each built-in provider's recent mean, so that neither stalling nor ending pays.
+    :param rescore: Keep only the task's reward in a replay buffer, and score each batch as it is drawn.
+    """
+
+    def __init__(
+        self,
+        venv: VecEnv,
+        providers: Iterable[RewardProvider],
+        *,
+        extrinsic_strength: float = 1.0,
+        center_bonuses: bool = True,
+        rescore: bool = True,
+    ) -> None:
+        if not isinstance(venv, VecEnv):
+            raise TypeError(f"RewardWrapper wraps an SB3 VecEnv, not a {type(venv).__name__}: use make_vec_env")
+        if unwrap_vec_normalize(venv) is not None:
+            raise ValueError(
+                "RewardWrapper must go inside VecNormalize, as VecNormalize(RewardWrapper(venv, providers)). "
+                "Outside it, SAC would store the reward without the bonus."
+            )
+        if find_wrapper(venv) is not None:
+            raise ValueError("This env has a RewardWrapper already. Give all the providers to one.")
+        super().__init__(venv)
+        self.extrinsic_strength = check_finite("extrinsic_strength", extrinsic_strength, 0)
+        self.center_bonuses, self.rescore = check_flag("center_bonuses", center_bonuses), check_flag("rescore", rescore)
+        self._joined: tuple[object, ...] = ()  # which call of which model's `learn`
+        self._logger: Any = None
+        self._spaces = channels_first(self.observation_space, floats=False), self.action_space
+        self.set_providers(providers)
+
+    def set_providers(self, providers: Iterable[RewardProvider]) -> None:
+        """They join the running episodes with an empty memory."""
+        providers = check_providers(providers)
+        self._fresh = [FreshProvider(provider, *self._spaces) for provider in providers if not is_set_up(provider)]
+        super().set_providers(providers)
+
+    def match_order(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        """Have untrained providers read Dict parts in the order of these spaces, as those saved with them did."""
+        own = channels_first(self.observation_space, floats=False)
+        self._spaces = arranged_like(own, observation_space), arranged_like(self.action_space, action_space)
+        for fresh in self._fresh:
+            fresh.start_over(*self._spaces, seed=None)
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """A model's seed also decides the networks of providers that have learned nothing yet."""
+        model = find_caller(SEEDING).model
+        if self._serves(model) and not model.num_timesteps:
+            for fresh in self._fresh:
+                fresh.start_over(*self._spaces, seed)
+        return self.venv.seed(seed)
+
+    def reset(self) -> VecEnvObs:
+        self._join(find_caller())
+        return super().reset()
+
+    def _is_wanted(self) -> bool:
+        caller = find_caller()
+        is_learning = self._join(caller)
+        if caller.is_evaluating or (caller.is_frozen and not is_learning):
+            return False
+        self._fresh = []
+        self._logger = caller.model.logger if is_learning else None
+        self._learns_from_steps = not (is_learning and self._rescores(caller.model))
+        return True
+
+    def _log(self) -> None:
+        if self._logger is not None:
+            self.report.write(self._logger)
+
+    def _serves(self, model: BaseAlgorithm | None) -> bool:
+        return self in layers_of(getattr(model, "env", None))
+
+    def _rescores(self, model: BaseAlgorithm) -> bool:
+        return self.rescore and getattr(model, "replay_buffer", None) is not None
+
+    def _join(self, caller: Caller) -> bool:
+        """Whether a stock model is learning in this env. As it begins, it is given all that it needs."""
+        if (model := caller.model) is None:
+            return False
+        if (call := (id(model), model.start_time, id(getattr(model, "replay_buffer", None)))) == self._joined:
+            return True
+        if not self._serves(model) or is_recall_s(model):
+            return False
+        self._check_outer_layers(model)
+        match_eval_envs(caller.callback, model.env)
+        if self._rescores(model):
+            Rescorer(model).attach()
+        self._joined = call
+        return True
+
+    def _check_outer_layers(self, model: BaseAlgorithm) -> None:
+        layers = layers_of(model.env)
+        layers = layers[: layers.index(self)]
+        if any(isinstance(layer, VecMonitor) for layer in layers):
+            raise ValueError(
+                "VecMonitor must go inside RewardWrapper, as RewardWrapper(VecMonitor(venv), providers). "
+                "Outside it, rollout/ep_rew_mean would count the bonus as the task's return."
+            )
+        own = shapes_of(self.observation_space), shapes_of(self.action_space)
+        for layer in reversed(layers) if self.providers else ():
+            if (
+                isinstance(layer, VecTransposeImage)
+                or (shapes_of(layer.observation_space), shapes_of(layer.action_space)) == own
+            ):
+                continue
+            fault = f"{type(layer).__name__} changes the spaces outside RewardWrapper"
+            if self._rescores(model):
+                raise ValueError(f"{fault}, so the providers cannot score the replay buffer. Put it inside.")
+            warnings.warn(
+                f"{fault}, so this model's checkpoint will load only with an env that is wrapped in just this way. "
+                "Put it inside RewardWrapper.",
+                stacklevel=2,
+            )
+            break
