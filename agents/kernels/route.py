@@ -14,7 +14,7 @@ from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.linear import Averages, advance
 from recall_rl.agents.kernels.recurrent import Recurrent
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.tower import Heads, Layer
+from recall_rl.agents.kernels.tower import Heads, Layer, Tower
 from recall_rl.agents.kernels.vectors import load, store, zeros
 
 COPY, LAYER, CELL, MARK, AVERAGE = range(5)
@@ -50,7 +50,7 @@ class Route:
             column += part.shape[1]
         return whole
 
-    def through(self, layers: Iterable[Layer], x: np.ndarray) -> np.ndarray:
+    def through(self, layers: Iterable[Layer | Tower], x: np.ndarray) -> np.ndarray:
         for layer in layers:
             if x.shape[1] != layer.input_size or self.state.shape[1] < layer.state_end:
                 raise ValueError(
@@ -65,14 +65,11 @@ class Route:
             elif isinstance(layer, Averages):
                 x = self._averages(layer, x)
             else:
-                seen = self.through([layer.sees], x)
-                x = self.joined(self.through([layer.stores], x), self.through([layer.computes], seen), seen)
+                x = layer.wire(self, x)
         return x
 
     def heads(self, heads: Heads, x: np.ndarray) -> list[np.ndarray]:
-        """The body's output, and then each tip's."""
-        latent = self.through(heads.body, x)
-        return [latent, *(self.through(tip, latent) for tip in heads.tips)]
+        return heads.wire(self, x)
 
     def _affine(self, affine: Affine, x: np.ndarray, activation: int = IDENTITY) -> np.ndarray:
         y, weights = self.new(affine.output_size), map(_address, (affine.weight, affine.bias, affine.forward_panels))

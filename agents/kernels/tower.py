@@ -1,8 +1,12 @@
-"""Chains of torch modules, run forward and backward by kernels."""
+"""Fast twins of torch modules, chosen by the module's type, and chains of them.
 
-from collections.abc import Iterable, Sequence
+A twin that is made of others says once, in `wire`, how they connect. A `Pass` runs that wiring for training,
+and a `Route` records it for acting.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +24,29 @@ from recall_rl.agents.kernels.recurrent import Recurrent
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
 
 
+class Wiring(Protocol):
+    def through(self, layers: Iterable[Any], x: np.ndarray) -> np.ndarray: ...
+    def joined(self, *parts: np.ndarray) -> np.ndarray: ...
+
+
+class Pass(NamedTuple):
+    """Runs layers over packed pieces, from each piece's first state. Dense layers need neither."""
+
+    state: np.ndarray | None = None
+    sizes: np.ndarray | None = None
+
+    def through(self, layers: Iterable[Any], x: np.ndarray) -> np.ndarray:
+        for layer in layers:
+            x = layer.forward(x, *self)
+        return x
+
+    def joined(self, *parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+
+
+_STATELESS = Pass()
+
+
 class Branches:
     """A `Dual`, whose state lies in the columns from `column` on."""
 
@@ -34,9 +61,12 @@ class Branches:
         self.output_size: int = sum(part.output_size for part in parts)
         self.state_end: int = self.computes.state_end
 
+    def wire(self, wiring: Wiring, x: np.ndarray) -> np.ndarray:
+        seen = wiring.through([self.sees], x)
+        return wiring.joined(wiring.through([self.stores], x), wiring.through([self.computes], seen), seen)
+
     def forward(self, x: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
-        seen = self.sees.forward(x, *pieces)
-        return np.concatenate([self.stores.forward(x, *pieces), self.computes.forward(seen, *pieces), seen], axis=1)
+        return self.wire(Pass(*pieces), x)
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
         first, last = self.stores.output_size, self.output_size - self.sees.output_size
@@ -77,9 +107,10 @@ class Tower:
         if sizes[0] != len(state):
             raise ValueError(f"Got {len(state)} states for {sizes[0]} pieces")
         self._output_shape = len(x), self.output_size
-        for layer in self.layers:
-            x = layer.forward(x, state, sizes)
-        return x
+        return self.wire(Pass(state, sizes), x)
+
+    def wire(self, wiring: Wiring, x: np.ndarray) -> np.ndarray:
+        return wiring.through(self.layers, x)
 
     def backward(self, d_y: Any, to_input: bool, to_weights: bool = True) -> np.ndarray | None:
         """Once, straight after `forward`. Returns the input's gradient if asked; the first state gets none."""
@@ -110,8 +141,12 @@ class Heads:
         """Each tip's output."""
         if x.shape[1] != self.input_size:
             raise ValueError(f"Expected {self.input_size} inputs, not {x.shape[1]}")
-        latent = _through(self.body, x)
-        return [_through(tip, latent) for tip in self.tips]
+        return self.wire(_STATELESS, x)[1:]
+
+    def wire(self, wiring: Wiring, x: np.ndarray) -> list[np.ndarray]:
+        """The body's output, and then each tip's."""
+        latent = wiring.through(self.body, x)
+        return [latent, *(wiring.through(tip, latent) for tip in self.tips)]
 
     def backward(self, d_outputs: Iterable[np.ndarray], to_weights: bool = True) -> np.ndarray:
         """The input's gradient, from a contiguous one for each output."""
@@ -130,25 +165,31 @@ class Heads:
         return gradients_of(self.layers)
 
 
+def _recurrent(module: nn.RNNBase, column: int) -> list[Layer]:
+    layers: list[Layer] = []
+    for index in range(module.num_layers if is_ordinary(module) and module.bias and not module.dropout else 0):
+        layers.append(Recurrent(module, index, layers[-1].state_end if layers else column))
+    return layers
+
+
+# From a module of just this type and the first column of its state, to its twins. An empty list is none.
+TWINS: dict[type, Callable[[Any, int], list[Layer]]] = {
+    nn.Linear: lambda module, _: [Dense(module.weight, module.bias)],
+    **dict.fromkeys([nn.LSTM, nn.GRU, nn.RNN], _recurrent),
+    LinearRecurrence: lambda core, column: [Averages(core, column)] if type(core.projection) is nn.Linear else [],
+    Dual: lambda core, column: [Branches(core, column)],
+}
+
+
 def layers_for(modules: Sequence[nn.Module], column: int = 0) -> list[Layer]:
     check_modules(part for module in modules for part in module.modules())
     layers: list[Layer] = []
     for module in chained(modules):
         last = layers[-1] if layers else None
-        if type(module) is nn.Linear:
-            layers.append(Dense(module.weight, module.bias))
-        elif type(module) in _ACTIVATIONS and isinstance(last, Dense) and last.activation == IDENTITY:
+        if type(module) in _ACTIVATIONS and isinstance(last, Dense) and last.activation == IDENTITY:
             last.activation = _ACTIVATIONS[type(module)]
-        elif isinstance(module, nn.RNNBase) and is_ordinary(module) and module.bias and not module.dropout:
-            for index in range(module.num_layers):
-                layers.append(Recurrent(module, index, column))
-                column = layers[-1].state_end
-        elif type(module) is LinearRecurrence and type(module.projection) is nn.Linear:
-            layers.append(Averages(module, column))
-            column = layers[-1].state_end
-        elif type(module) is Dual:
-            layers.append(Branches(module, column))
-            column = layers[-1].state_end
+        elif type(module) in TWINS and (twins := TWINS[type(module)](module, column)):
+            layers, column = layers + twins, max(column, twins[-1].state_end)
         else:
             raise Obstacle(f"there is no kernel for {type(module).__name__}({module.extra_repr():.80})")
     return layers
@@ -165,12 +206,6 @@ def _dense_layers(modules: Sequence[nn.Module]) -> list[Dense]:
     if len(dense) < len(layers):
         raise Obstacle("a head has a recurrent layer")
     return dense
-
-
-def _through(layers: list[Dense], x: np.ndarray) -> np.ndarray:
-    for layer in layers:
-        x = layer.forward(x)
-    return x
 
 
 def _back(layers: list[Dense], d_y: Any, to_weights: bool) -> np.ndarray:

@@ -12,10 +12,11 @@ from torch import nn
 from recall_rl.agents.kernels.autograd import as_array
 from recall_rl.agents.kernels.obstacles import is_altered
 from recall_rl.agents.kernels.route import Route
-from recall_rl.agents.kernels.tower import Tower
+from recall_rl.agents.kernels.tower import Pass, Tower, Wiring
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
-from recall_rl.agents.networks.trunk import Trunk, as_tensors
+from recall_rl.agents.networks.standardizer import Standardizer
+from recall_rl.agents.networks.trunk import Trunk
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.spaces.observations import ObservationSpec
@@ -48,28 +49,22 @@ class KernelTrunk:
             trains = trains and any(tensor.requires_grad for tensor in self.encoder.parameters)
             return Features(self.encoder(obs, trains), self.encoder if trains else None)
         with torch.set_grad_enabled(trains):
-            tensor = self.trunk.encode(as_tensors(obs))
+            tensor = self.trunk.encode(obs)
         return Features(as_array(tensor), tensor if tensor.requires_grad else None)
 
     def lay_out(self, route: Route, features: np.ndarray) -> np.ndarray:
         """What heads read, for one step. It writes the core's columns of the route's next state."""
-        if self.tower is None:
-            return features
-        memory = route.through(self.tower.layers, route.joined(features, route.state[:, self.previous]))
-        return route.joined(memory, features) if self.trunk.shows_features else memory
+        return self._wire(route, features, route.state[:, self.previous])
 
     def forward(
         self, features: Features, state: np.ndarray, pieces: Pieces, taken: np.ndarray, rows: np.ndarray | None = None
     ) -> np.ndarray:
         """What heads read along packed pieces, at `rows` or at all. `taken` is each row's encoded action."""
         self._features, self._rows = features, rows
-        seen = inputs = features.array
-        if self.tower is not None:
-            if self.trunk.action_size:
-                previous = np.concatenate([state[:, self.previous], taken.take(pieces.previous_rows(), axis=0)])
-                inputs = np.concatenate([inputs, previous], axis=1)
-            memory = self.tower.forward(inputs, state, pieces.sizes)
-            seen = np.concatenate([memory, seen], axis=1) if self.trunk.shows_features else memory
+        previous = None
+        if self.trunk.action_size:
+            previous = np.concatenate([state[:, self.previous], taken.take(pieces.previous_rows(), axis=0)])
+        seen = self._wire(Pass(state, pieces.sizes), features.array, previous)
         return seen if rows is None else seen.take(rows, axis=0)
 
     def backward(self, d_seen: np.ndarray) -> FeatureGradients:
@@ -89,6 +84,13 @@ class KernelTrunk:
 
     def gradients(self) -> list[torch.Tensor]:
         return [] if self.tower is None else self.tower.gradients()
+
+    def _wire(self, wiring: Wiring, features: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
+        """The twin of `Trunk.recall`."""
+        if self.tower is None:
+            return features
+        memory = wiring.through([self.tower], features if previous is None else wiring.joined(features, previous))
+        return wiring.joined(memory, features) if self.trunk.shows_features else memory
 
     def _to_all_rows(self, gradient: np.ndarray, count: int) -> np.ndarray:
         if self._rows is None:
@@ -111,7 +113,7 @@ def finish_backward(features: FeatureGradients, trunks: Iterable[KernelTrunk]) -
 def _flattener(trunk: Trunk) -> Callable[[Arrays], np.ndarray] | None:
     """A NumPy function that does what the extractor does, if that only flattens and standardises."""
     extractor, (_, *parts) = trunk.extractor, trunk.extractor.modules()
-    is_bare = all(type(part) in (nn.Flatten, nn.ModuleDict, nn.ModuleList) for part in parts)
+    is_bare = all(type(part) in (nn.Flatten, nn.ModuleDict, nn.ModuleList, Standardizer) for part in parts)
     if not is_bare or any(map(is_altered, [extractor, *parts])):
         return None
     if type(extractor) is Encoder:
