@@ -20,12 +20,15 @@ def merge_moments(
     mean: Any, variance: Any, count: float, rows: np.ndarray, peers: Peers = ALONE
 ) -> tuple[Any, Any, float]:
     """The mean, variance and count once every worker's `rows` have been seen too. A worker may have none."""
-    new_mean, new_variance, size = moments_of(rows, peers)
-    if not size:
-        return mean, variance, count
+    new = moments_of(rows, peers)
+    return merged(mean, variance, count, *new) if new[2] else (mean, variance, count)
+
+
+def merged(mean: Any, variance: Any, count: Any, new_mean: Any, new_variance: Any, size: int) -> tuple[Any, Any, Any]:
+    """The mean, variance and count of two sets of rows together."""
     share, shift = size / (count + size), new_mean - mean
-    merged = (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
-    return mean + share * shift, merged, count + size
+    variance = (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
+    return mean + share * shift, variance, count + size
 
 
 def moments_of(rows: np.ndarray, peers: Peers = ALONE) -> tuple[Any, Any, int]:

@@ -7,7 +7,8 @@ from torch import nn
 class Core(nn.Module):
     """Subclass this for a memory of your own, and pass the class as `core`.
 
-    Set `state_size` in the constructor. A state of all zeros must mean a fresh episode.
+    Set `state_size` in the constructor. A state of all zeros must mean a fresh episode. Further arguments of your
+    constructor come from the policy's `core_kwargs`. `recall_rl.check_core` tests a core.
 
     :param input_size: Features per step.
     :param memory_size: Outputs per step.

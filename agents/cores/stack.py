@@ -1,6 +1,8 @@
 """Build a memory from a core's name or class."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,7 +45,13 @@ class Stack(Core):
     """Layers of one kind of core, each feeding the next, with their states side by side."""
 
     def __init__(
-        self, core: str | type[Core], input_size: int, memory_size: int, memory_horizon: int, n_layers: int = 1
+        self,
+        core: str | type[Core],
+        input_size: int,
+        memory_size: int,
+        memory_horizon: int,
+        n_layers: int = 1,
+        core_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         memory_size = check_integer("memory_size", memory_size, 1)
         memory_horizon = check_integer("memory_horizon", memory_horizon, 1)
@@ -52,7 +60,9 @@ class Stack(Core):
             raise ValueError(unknown_name("core", core, CORES))
         if not isinstance(core, str) and not (isinstance(core, type) and issubclass(core, Core)):
             raise TypeError(f"core must be one of {list(CORES)} or a subclass of recall_rl.Core, not {core!r:.80}")
-        build = CORES[core] if isinstance(core, str) else core
+        if core_kwargs and isinstance(core, str):
+            raise ValueError(f"core_kwargs are for a Core of your own. The core {core!r} takes none.")
+        build = CORES[core] if isinstance(core, str) else partial(core, **core_kwargs or {})
         input_sizes = [input_size] + [memory_size] * (check_integer("n_lstm_layers", n_layers, 1) - 1)
         self.layers = nn.ModuleList(build(size, memory_size, memory_horizon) for size in input_sizes)
         self._sizes = [

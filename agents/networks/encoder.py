@@ -11,6 +11,7 @@ from torch import nn
 
 from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, standardize
 from recall_rl.agents.networks.patches import Patches
+from recall_rl.agents.networks.standardizer import Standardizer, exact_type
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
 from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE, deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
@@ -28,12 +29,13 @@ class Encoder(BaseFeaturesExtractor):
     :param normalize_observations: Standardise the flat Box values by running statistics, which `observe` updates.
     :param patches: Read images and grids with `Patches`, which runs on kernels, and not with convolutions.
     :param codes: With `patches`, the keys of grids that hold codes below 16 though their space allows more.
+    :param adapt_units: Statistics ignore an outlier, follow a lasting change and keep float64's precision. Values
+        beyond the `codes` are read as quantities.
     """
 
     mean: torch.Tensor
     variance: torch.Tensor
     count: torch.Tensor
-    patches = False  # in one that was pickled without it
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class Encoder(BaseFeaturesExtractor):
         normalize_observations: bool = False,
         patches: bool = False,
         codes: Sequence[str] = (),
+        adapt_units: bool = False,
     ) -> None:
         sensors = ObservationSpec(observation_space).sensors
         for key in codes:
@@ -58,10 +61,15 @@ class Encoder(BaseFeaturesExtractor):
         width = sum(sensor.width for sensor in self.flat.values())
         super().__init__(observation_space, width + cnn_output_dim * len(self.images))
         self.normalize_images = normalize_images
-        self.normalize_observations = normalize_observations and width > 0
-        self._has_boxes = any(isinstance(sensor.space, spaces.Box) for sensor in self.flat.values())
+        dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]
+        self._has_boxes = any(dtype is not None for dtype in dtypes)
+        # Without `adapt_units`, the statistics are plain running moments, in this module's own buffers.
+        self.normalize_observations = normalize_observations and width > 0 and not adapt_units
+        self.standardizer = Standardizer(dtypes) if normalize_observations and adapt_units and self._has_boxes else None
+        is_wide = any(dtype is not None and exact_type(dtype) is np.float64 for dtype in set(dtypes))
+        self._dtype = np.float64 if self.standardizer and is_wide else np.float32
         self.cnns = nn.ModuleList(
-            Patches(sensor, cnn_output_dim, key in codes, normalize_images)
+            Patches(sensor, cnn_output_dim, key in codes, normalize_images, adapt_units)
             if patches
             else _convolutions(sensor, cnn_output_dim)
             for key, sensor in self.images.items()
@@ -74,13 +82,16 @@ class Encoder(BaseFeaturesExtractor):
     def forward(self, observations: Rows) -> torch.Tensor:
         observations = named(observations)
         parts = [self._values(sensor, observations[key]) for key, sensor in self.flat.items()]
-        if self.normalize_observations:
+        if self.standardizer:
+            dtype = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
+            parts = [self.standardizer(torch.cat([part.to(dtype) for part in parts], dim=1))]
+        elif self.normalize_observations:
             standard = (torch.cat(parts, dim=1) - self.mean) / deviation_of(self.mean, self.variance)
             parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
             image = observations[key]
             if not self.patches:
-                image = self._values(sensor, image).unflatten(1, sensor.shape)
+                image = self._values(sensor, image).float().unflatten(1, sensor.shape)
                 image = image if sensor.channels_first else image.movedim(3, 1)
             parts.append(cnn(image))
         return torch.cat(parts, dim=1)
@@ -88,6 +99,8 @@ class Encoder(BaseFeaturesExtractor):
     def flat_features(self, observations: Arrays) -> np.ndarray:
         """`forward` in NumPy on the CPU, for the flat sensors."""
         rows = self._flat_values(observations)
+        if self.standardizer:
+            return self.standardizer.of_array(rows)
         if not self.normalize_observations or not self._has_boxes:
             return rows
         standard = np.empty_like(rows)
@@ -97,11 +110,13 @@ class Encoder(BaseFeaturesExtractor):
         standardize(rows, mean, variance, SMALLEST_VARIANCE, ROUNDING, np.empty(len(mean), np.float32), standard)
         return standard
 
-    def observe(self, observations: Arrays, peers: Peers = ALONE) -> None:
-        """Add a batch to the running statistics, which cover the Box sensors alone."""
+    def observe(self, observations: Arrays, peers: Peers = ALONE, starts: int = 0) -> None:
+        """Add a batch, in which `starts` episodes begin, to the statistics. They cover the Box sensors alone."""
         for cnn, key in zip(self.cnns, self.images, strict=True):
             if isinstance(cnn, Patches):
-                cnn.observe(named(observations)[key], peers)
+                cnn.observe(named(observations)[key], peers, starts)
+        if self.standardizer:
+            self.standardizer.observe(self._flat_values(observations), starts, peers)
         if not self.normalize_observations:
             return
         arrays, first, count = named(observations), 0, int(self.count)
@@ -116,25 +131,47 @@ class Encoder(BaseFeaturesExtractor):
 
     def is_fresh(self) -> bool:
         """Whether it keeps statistics, and they have seen nothing."""
-        return any(not count for name, count in self.named_buffers() if name.endswith("count"))
+        is_empty = any(not count for name, count in self.named_buffers() if name.endswith("count"))
+        return is_empty or any(isinstance(part, Standardizer) and part.is_fresh() for part in self.modules())
+
+    def typical(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Made-up float64 [count, *shape] rows like those that it has seen, for each Box that it has statistics of."""
+        rows, first = {}, 0
+        if self.standardizer or self.normalize_observations:
+            if self.standardizer:
+                values = self.standardizer.typical(count, rng)
+            else:
+                mean, deviation = self.mean.cpu().numpy(), self.variance.sqrt().cpu().numpy()
+                values = mean + deviation * rng.uniform(-2, 2, (count, len(mean)))
+            for key, sensor in self.flat.items():
+                columns, first = slice(first, first + sensor.width), first + sensor.width
+                if isinstance(sensor.space, spaces.Box):
+                    rows[key] = values[:, columns] * (255 if self.normalize_images and sensor.is_pixels else 1)
+        for cnn, key in zip(self.cnns, self.images, strict=True):
+            if isinstance(cnn, Patches) and (cnn.span or cnn.standardizer) and cnn.tiling.codes is None:
+                rows[key] = cnn.typical_frames(count, rng)
+        sensors = self.flat | self.images
+        return {key: one.reshape(count, *sensors[key].shape) for key, one in rows.items()}
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)
-        parts = [sensor.features(arrays[key], self.normalize_images) for key, sensor in self.flat.items()]
+        parts = [sensor.features(arrays[key], self.normalize_images, self._dtype) for key, sensor in self.flat.items()]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _values(self, sensor: Sensor, rows: torch.Tensor) -> torch.Tensor:
         flat = rows.reshape(-1, int(np.prod(sensor.shape)))
         if sensor.one_hot is not None:
             return one_hot(flat, sensor.one_hot)
+        if self.standardizer and flat.dtype in (torch.float64, torch.int64, torch.int32) and not sensor.is_pixels:
+            return flat.float() if flat.is_mps else flat.double()
         return flat.float() / 255 if self.normalize_images and sensor.is_pixels else flat.float()
 
 
-def observe(extractors: Iterable[nn.Module], observations: Arrays, peers: Peers = ALONE) -> None:
+def observe(extractors: Iterable[nn.Module], observations: Arrays, peers: Peers = ALONE, starts: int = 0) -> None:
     """Add every worker's batch to the statistics of each that is an `Encoder`, once."""
     for extractor in dict.fromkeys(extractors):
         if isinstance(extractor, Encoder):
-            extractor.observe(observations, peers)
+            extractor.observe(observations, peers, starts)
 
 
 def one_hot(categories: torch.Tensor, table: OneHot) -> torch.Tensor:
@@ -160,6 +197,10 @@ def stand_in(space: spaces.Space, extractor_class: type, options: dict[str, Any]
     else:
         return None
     return None if fits else {"cnn_output_dim": size, "normalize_images": normalize_images}
+
+
+def _box_type(sensor: Sensor) -> np.dtype | None:
+    return sensor.dtype if isinstance(sensor.space, spaces.Box) else None
 
 
 def _sb3_can_flatten(sensor: Sensor) -> bool:

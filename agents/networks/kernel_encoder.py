@@ -13,7 +13,7 @@ from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_te
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
 from recall_rl.agents.networks.encoder import Encoder
-from recall_rl.agents.networks.patches import Patches
+from recall_rl.agents.networks.patches import BEYOND_CODES, Patches
 from recall_rl.base.arrays import Arrays, named
 
 
@@ -45,7 +45,7 @@ class KernelEncoder:
 
 class _KernelPatches:
     def __init__(self, module: nn.Module) -> None:
-        if type(module) is not Patches or any(type(layer) is not nn.Linear for layer in module.children()):
+        if type(module) is not Patches or {type(module.patch), type(module.group), type(module.whole)} != {nn.Linear}:
             raise Obstacle("a layer of the image encoder has been replaced")
         tiling, self.whole = module.tiling, Dense(module.whole.weight, module.whole.bias)
         patch, group = (Affine(layer.weight, layer.bias) for layer in (module.patch, module.group))
@@ -56,7 +56,10 @@ class _KernelPatches:
         check_tensor(module.mean, tiling.table.shape)
         check_tensor(module.scale, tiling.table.shape)
         codes = np.zeros(0, np.float32) if tiling.codes is None else tiling.codes.astype(np.float32)
-        self._reading = codes, module.mean.numpy(), module.scale.numpy()
+        self._module, self._reading = (
+            module,
+            (codes, np.float32(module.last_code), module.mean.numpy(), module.scale.numpy()),
+        )
         self._table, self._frame_size = tiling.table.astype(np.uint32), tiling.frame_size
         # Bytes are gathered four at a time, if they always lie together.
         words = self._table[::4] // 4
@@ -66,6 +69,7 @@ class _KernelPatches:
 
     def __call__(self, frames: np.ndarray, trains: bool) -> np.ndarray:
         (patch, group, _), (patches, groups), count = self.layers, self._rows, len(frames)
+        frames = self._module.standardized(frames)
         is_float = frames.dtype not in (np.uint8, np.bool_)
         kind: Any = np.float32 if is_float else frames.dtype
         frames = np.require(frames, kind, ["C", "W"]).reshape(count, self._frame_size)
@@ -90,16 +94,16 @@ class _KernelPatches:
 @routine
 def _read(source: tuple[Any, ...], index: int, x: np.ndarray) -> None:
     """One frame's patches. Every type of frame comes as bytes, so that the kernels are compiled only once."""
-    frames, table, by_words, is_float, floats, codes, mean, scale = source
+    frames, table, by_words, is_float, floats, codes, last, mean, scale = source
     frame, small, flat = frames[index], floats.view(np.uint8), x.reshape(-1)
     if by_words:
         _gather(frame.view(np.uint32), table, floats.view(np.uint32))
     else:
         _gather(frame, table, small)
     if is_float:
-        _standardize(floats, codes, mean, scale, flat)
+        _standardize(floats, codes, last, mean, scale, flat)
     else:
-        _standardize(small, codes, mean, scale, flat)
+        _standardize(small, codes, last, mean, scale, flat)
 
 
 @routine
@@ -109,9 +113,14 @@ def _gather(frame: np.ndarray, table: np.ndarray, values: np.ndarray) -> None:
 
 
 @routine
-def _standardize(values: np.ndarray, codes: np.ndarray, mean: np.ndarray, scale: np.ndarray, x: np.ndarray) -> None:
+def _standardize(
+    values: np.ndarray, codes: np.ndarray, last: float, mean: np.ndarray, scale: np.ndarray, x: np.ndarray
+) -> None:
     for k in range(len(codes)):
-        x[k] = (np.float32(np.float32(values[k]) == codes[k]) - mean[k]) * scale[k]
+        value = np.float32(values[k])
+        held = last if value > last else value
+        size = np.float32(1) + np.float32(BEYOND_CODES) * (value - held)
+        x[k] = ((size if held == codes[k] else np.float32(0)) - mean[k]) * scale[k]
     for k in range(0 if len(codes) else len(x)):
         x[k] = (np.float32(values[k]) - mean[k]) * scale[k]
 

@@ -11,10 +11,20 @@ from torch import nn
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor, check_untied
-from recall_rl.agents.kernels.tower import Heads
+from recall_rl.agents.kernels.tower import TWINS, Heads, Layer
 from recall_rl.agents.networks.kernel_distribution import KernelDistribution
 from recall_rl.agents.networks.kernel_trunk import KernelTrunk
 from recall_rl.agents.networks.network import LOG_STD_RANGE, PLAIN_DISTRIBUTIONS, Network, PPONetwork
+from recall_rl.agents.networks.scaled_linear import ScaledLinear
+
+
+def _scaled_twins(module: ScaledLinear, column: int) -> list[Layer]:
+    """The fixed scaling is a layer of its own, whose weights are not trained."""
+    is_needed = (module.radius != 1).any() or module.centre.any()
+    return [Dense(module.weight, module.bias), *([Dense(module.radius.diag(), module.centre)] if is_needed else [])]
+
+
+TWINS[ScaledLinear] = _scaled_twins
 
 
 class KernelActor:

@@ -83,10 +83,10 @@ class Sensor:
             f"expected {self.shape}, or that with a batch axis in front"
         )
 
-    def features(self, rows: np.ndarray, scale_pixels: bool) -> np.ndarray:
-        """[n, *shape] as float32 [n, width]."""
+    def features(self, rows: np.ndarray, scale_pixels: bool, dtype: type[np.floating] = np.float32) -> np.ndarray:
+        """[n, *shape] as floats [n, width]."""
         flat = rows.reshape(len(rows), -1 if len(rows) else math.prod(self.shape))
-        flat = np.ascontiguousarray(flat if self.one_hot is None else self.one_hot(flat), np.float32)
+        flat = np.ascontiguousarray(flat if self.one_hot is None else self.one_hot(flat), dtype)
         return flat / np.float32(255) if scale_pixels and self.is_pixels else flat
 
     def find_fault(self, rows: np.ndarray) -> tuple[int, str] | None:

@@ -52,13 +52,18 @@ def as_decided(venv: VecEnv, probed: VecEnv, overrides: dict[str, Any]) -> VecEn
 
 def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[str, Any]) -> dict[str, Any]:
     """MemoryPolicy's arguments, with the patch encoder unless the user, or the weights to start from, have another."""
+    stored = None
+    if overrides.get("init_path") is not None:  # weights mean nothing without the scaling that they were learned with
+        manifest = read_manifest(overrides["init_path"]) or {}
+        stored = manifest.get("settings", {}).get("policy_kwargs") or {}
+        names = ["adapt_units", "normalize_observations"] if manifest else ["adapt_units"]
+        policy_kwargs = {name: stored.get(name, False) for name in names} | policy_kwargs
     sensors = ObservationSpec(venv.observation_space).sensors
     images = {key: sensor for key, sensor in sensors.items() if has_patches(sensor) or may_hold_codes(sensor)}
     own = policy_kwargs.get(_ENCODER) or {}
     if not images or "features_extractor_class" in policy_kwargs or overrides.get("framework") == "tensorflow":
         return policy_kwargs
-    if overrides.get("init_path") is not None:
-        stored = (read_manifest(overrides["init_path"]) or {}).get("settings", {}).get("policy_kwargs") or {}
+    if stored is not None:
         own = {"patches": False, "codes": []} | (stored.get(_ENCODER) or {}) | own
     if own.get("patches", True) and "codes" not in own:
         own = own | {"codes": _grids_of_codes(venv, images, overrides.get("seed"))}

@@ -13,11 +13,11 @@ from torch import nn
 
 from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.networks.distribution import HybridDistribution
 from recall_rl.agents.networks.encoder import Encoder, stand_in
 from recall_rl.agents.networks.network import Outputs, PPONetwork
 from recall_rl.agents.networks.timelines import Grid
+from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
 from recall_rl.base.spaces.actions import ActionSpec
 
 Pair = tuple[torch.Tensor, ...]

@@ -14,6 +14,7 @@ from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.networks.scaled_linear import ScaledLinear
 from recall_rl.agents.networks.states import PairShape
 from recall_rl.agents.sb3.policies.actor_critic import ActorCritic
 from recall_rl.agents.sb3.policies.rates import apply_shares, parameter_groups
@@ -24,6 +25,7 @@ class MemoryPolicy(ActorCritic):
     """An encoder chosen from the observation space, a memory, and then actor and critic heads.
 
     :param core: "lstm", "gru", "rnn", "linear", "dual", "attention", "none" (no memory) or a subclass of `Core`.
+    :param core_kwargs: Further arguments for a `Core` of your own.
     :param memory_size: The core's width.
     :param memory_horizon: How many steps the core should start out able to hold.
     :param n_lstm_layers: How many layers of the core, whichever it is.
@@ -31,6 +33,8 @@ class MemoryPolicy(ActorCritic):
     :param enable_critic_lstm: With False, and no shared memory, the critic has no memory.
     :param previous_action: The memory also sees the last action.
     :param normalize_observations: Standardise Box observations, images aside, by running statistics.
+    :param adapt_units: Those statistics ignore an outlier, follow a lasting change and keep float64's precision, and
+        the actor learns in shares of each action's range. `make` sets it.
     :param privileged_size: How many values the critic reads beside its memory: those that a `Team`, or an env with a
         `state_space` and a `state()`, offers. `make` sets it.
     :param full_rate_width: A layer of the heads that has more inputs than this learns more slowly, in proportion.
@@ -45,6 +49,7 @@ class MemoryPolicy(ActorCritic):
         lr_schedule: Schedule,
         *,
         core: str | type[Core] = "lstm",
+        core_kwargs: dict[str, Any] | None = None,
         memory_size: int = 64,
         memory_horizon: int = 32,
         n_lstm_layers: int = 1,
@@ -52,17 +57,20 @@ class MemoryPolicy(ActorCritic):
         enable_critic_lstm: bool = True,
         previous_action: bool = False,
         normalize_observations: bool = False,
+        adapt_units: bool = False,
         privileged_size: int = 0,
         full_rate_width: int = 0,
         **kwargs: Any,
     ) -> None:
         check_policy_arguments(kwargs, MemoryPolicy, ActorCriticPolicy)
         self.core, self.memory_horizon, self.n_lstm_layers = core, memory_horizon, n_lstm_layers
+        self.core_kwargs = core_kwargs
         self.memory_size = self.lstm_output_dim = check_integer("memory_size", memory_size, 1)
         self.shared_lstm = check_flag("shared_lstm", shared_lstm)
         self.enable_critic_lstm = check_flag("enable_critic_lstm", enable_critic_lstm) and not shared_lstm
         self.previous_action = check_flag("previous_action", previous_action)
         self.normalize_observations = check_flag("normalize_observations", normalize_observations)
+        self.adapt_units = check_flag("adapt_units", adapt_units)
         self.privileged_size = check_integer("privileged_size", privileged_size, 0)
         self.full_rate_width = check_integer("full_rate_width", full_rate_width, 0)
         if shared_lstm and not kwargs.get("share_features_extractor", True):
@@ -78,8 +86,8 @@ class MemoryPolicy(ActorCritic):
         actions = self._actions
         action_size = actions.encoded_size if self.previous_action else 0
         sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
-        self.memory_actor = Stack(self.core, *sizes)
-        self.memory_critic = Stack(self.core, *sizes) if self.enable_critic_lstm else None
+        self.memory_actor = Stack(self.core, *sizes, self.core_kwargs)
+        self.memory_critic = Stack(self.core, *sizes, self.core_kwargs) if self.enable_critic_lstm else None
         for memory in self.memory_actor, self.memory_critic:
             if memory is not None and isinstance(first := memory.layers[0], Dual):
                 first.stores.favour(self.features_dim)
@@ -90,7 +98,10 @@ class MemoryPolicy(ActorCritic):
         self.lstm_actor = PairShape(1, half)  # type: ignore[assignment]
         self.lstm_hidden_state_shape = (1, 1, half)
         if actions.continuous and not self.use_sde:  # explore the whole of the action space, whatever its units
-            self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
+            if self.adapt_units:
+                self.action_net = ScaledLinear(self.action_net, actions.radius, actions.centre)  # type: ignore[arg-type]
+            else:
+                self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
             self.log_std.data += torch.from_numpy(actions.radius).log()
         heads, width = (self.mlp_extractor, self.action_net, self.value_net), self.full_rate_width
         groups = parameter_groups(self, heads, width) if width else self.parameters()
@@ -102,10 +113,20 @@ class MemoryPolicy(ActorCritic):
         if not (self._keeps_extractor and any(module in extractor.modules() for extractor in extractors)):
             super().init_weights(module, gain)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Weights that were learned on another range of actions keep their meaning as shares of the range."""
+        head, count, stored = self.action_net, self._actions.continuous, state.get(f"{prefix}action_net.radius")
+        if isinstance(head, ScaledLinear) and stored is not None and stored.shape == head.radius.shape:
+            state[f"{prefix}log_std"] = state[f"{prefix}log_std"] + (head.radius.to(stored) / stored)[:count].log()
+            state.update({f"{prefix}action_net.{name}": own for name, own in head.named_buffers()})
+        super()._load_from_state_dict(state, prefix, *others)
+
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
         if size := self.privileged_size:
-            self.privileged_encoder = Encoder(spaces.Box(-torch.inf, torch.inf, (size,)), normalize_observations=True)
+            self.privileged_encoder = Encoder(
+                spaces.Box(-torch.inf, torch.inf, (size,)), normalize_observations=True, adapt_units=self.adapt_units
+            )
             wider = MlpExtractor(self.lstm_output_dim + size, self.net_arch, self.activation_fn, self.device)
             self.mlp_extractor.value_net, self.mlp_extractor.latent_dim_vf = wider.value_net, wider.latent_dim_vf
 
@@ -116,7 +137,9 @@ class MemoryPolicy(ActorCritic):
 def make_encoder(policy: Any) -> Encoder | None:
     """The default encoder with the policy's settings, or None if the user chose another extractor."""
     if policy.features_extractor_class is Encoder:
-        options = {"normalize_images": policy.normalize_images, "normalize_observations": policy.normalize_observations}
+        options = {
+            name: getattr(policy, name) for name in ("normalize_images", "normalize_observations", "adapt_units")
+        }
         return Encoder(policy.observation_space, **options | policy.features_extractor_kwargs)
     if policy.normalize_observations:
         raise ValueError("normalize_observations works only with the default features extractor. Use VecNormalize.")

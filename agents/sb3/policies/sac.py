@@ -13,10 +13,10 @@ from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
 from recall_rl.agents.acting.predict import predict
-from recall_rl.agents.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder, stand_in
+from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.sb3.policies.memory import check_policy_arguments, make_encoder
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.spaces.actions import ActionSpec
@@ -119,18 +119,21 @@ class SoftMemoryPolicy(MlpPolicy):
         lr_schedule: Schedule,
         *,
         core: str | type[Core] = "lstm",
+        core_kwargs: dict[str, Any] | None = None,
         memory_size: int = 64,
         memory_horizon: int = 32,
         n_lstm_layers: int = 1,
         previous_action: bool = False,
         normalize_observations: bool = False,
+        adapt_units: bool = False,
         **kwargs: Any,
     ) -> None:
         for name in kwargs.keys() & {"shared_lstm", "enable_critic_lstm"}:
             raise TypeError(f"{name} is for RecurrentPPO. In RecurrentSAC each critic has a memory of its own.")
         check_policy_arguments(kwargs, SoftMemoryPolicy, SACPolicy)
         self.core, self.memory_size, self.memory_horizon = core, memory_size, memory_horizon
-        self.n_lstm_layers = n_lstm_layers
+        self.n_lstm_layers, self.core_kwargs = n_lstm_layers, core_kwargs
+        self.adapt_units = check_flag("adapt_units", adapt_units)
         self.previous_action = check_flag("previous_action", previous_action) and core != "none"
         self.normalize_observations = check_flag("normalize_observations", normalize_observations)
         kwargs.setdefault("features_extractor_class", Encoder)
@@ -142,4 +145,4 @@ class SoftMemoryPolicy(MlpPolicy):
     def _make_core(self, input_size: int) -> Core | None:
         if self.core == "none":
             return None
-        return Stack(self.core, input_size, self.memory_size, self.memory_horizon, self.n_lstm_layers)
+        return Stack(self.core, input_size, self.memory_size, self.memory_horizon, self.n_lstm_layers, self.core_kwargs)

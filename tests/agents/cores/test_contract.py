@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from recall_rl import Core
+from recall_rl import Core, RecurrentPPO, RecurrentSAC
+from recall_rl.agents.cores.contract import check_core
 from recall_rl.agents.cores.stack import CORES, Stack
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.tower import Tower
@@ -32,28 +33,46 @@ def lived_in_state(core, rows=ROWS):
         return core(torch.randn(4, rows, INPUTS), torch.zeros(rows, core.state_size), torch.zeros(4, rows).bool())[1]
 
 
-def test_stepping_equals_unrolling(core):
-    inputs, starts, first = torch.randn(STEPS, ROWS, INPUTS), torch.rand(STEPS, ROWS) < 0.2, lived_in_state(core)
-    outputs, last = core(inputs, first, starts)
-    assert outputs.shape == (STEPS, ROWS, WIDTH)
-    assert last.shape == (ROWS, core.state_size)
-    state = first
-    for step in range(STEPS):
-        output, state = core(inputs[step : step + 1], state, starts[step : step + 1])
-        torch.testing.assert_close(output[0], outputs[step], rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(state, last, rtol=1e-4, atol=1e-5)
+class Leaky(Core):
+    """A fading trace, which makes the `mistake` that it is told to."""
+
+    def __init__(self, input_size, memory_size, memory_horizon, mistake=None, keep=0.9):
+        super().__init__(input_size, memory_size, memory_horizon)
+        self.state_size, self.write = memory_size, nn.Linear(input_size, memory_size)
+        self.mistake, self.keep = mistake, keep
+
+    def forward(self, inputs, state, starts):
+        outputs, mistake = [], self.mistake
+        for written, start in zip(self.write(inputs), starts, strict=True):
+            state = state if mistake == "starts" else state.masked_fill(start[:, None], 0)
+            state = self.keep * (state.detach() if mistake == "detach" else state) + written
+            outputs.append(state - state.mean(dim=0) if mistake == "rows" else state)
+        outputs = torch.stack(outputs)
+        return outputs + (outputs.mean(dim=0) if mistake == "future" else 0), state
 
 
-def test_nothing_crosses_an_episode_start(core):
-    inputs = torch.randn(STEPS, ROWS, INPUTS, requires_grad=True)
-    starts = torch.zeros(STEPS, ROWS).bool()
-    starts[5, 0] = True
-    outputs, _ = core(inputs, lived_in_state(core), starts)
-    fresh, _ = core(inputs[5:], torch.zeros(ROWS, core.state_size), torch.zeros(STEPS - 5, ROWS).bool())
-    torch.testing.assert_close(outputs[5:, 0], fresh[:, 0], rtol=1e-4, atol=1e-5)
-    (gradient,) = torch.autograd.grad((outputs[5:] * torch.randn(WIDTH)).sum(), inputs)
-    assert not gradient[:5, 0].any()
-    assert gradient[:5, 1].any() == (core.state_size > 0)
+@pytest.mark.parametrize("kind", [*CORES, Trace, Leaky])
+def test_every_core_keeps_the_contract(kind):
+    before = torch.get_rng_state()
+    check_core(kind)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("starts", "state of zeros"), ("detach", "earlier steps"), ("rows", "other rows"), ("future", "at a time")],
+)
+def test_the_check_names_a_mistake(mistake, message):
+    with pytest.raises(ValueError, match=f"Leaky breaks.*{message}"):
+        check_core(Leaky, mistake=mistake)
+
+
+@pytest.mark.parametrize("algorithm", [RecurrentPPO, RecurrentSAC])
+def test_a_core_takes_arguments_and_is_loaded_with_them(algorithm, tmp_path):
+    model = algorithm("MemoryPolicy", "CartPole-v1", policy_kwargs={"core": Leaky, "core_kwargs": {"keep": 0.5}})
+    model.save(tmp_path / "model.zip")
+    policy = algorithm.load(tmp_path / "model.zip", custom_objects={"core": Leaky}).policy
+    assert {part.keep for part in policy.modules() if isinstance(part, Leaky)} == {0.5}
 
 
 def test_a_start_clears_even_a_nan_state(core):
