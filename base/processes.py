@@ -1,8 +1,7 @@
-"""Cores, threads and deaths of processes."""
+"""Cores and threads."""
 
 import contextlib
 import os
-import signal
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
@@ -21,17 +20,3 @@ def blas_threads(count: int | None) -> contextlib.AbstractContextManager[object]
 @cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
-
-
-def cause_of_death(code: int) -> str:
-    """From a `Popen`'s return code, to follow the process's name."""
-    if code >= 0:
-        return f"died with exit code {code}"
-    hint = ". The system sends that signal when memory runs out." if code == -signal.SIGKILL else ""
-    return f"died of signal {-code} ({signal.strsignal(-code)}){hint}"
-
-
-def kill_group(leader: int) -> None:
-    if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(leader, signal.SIGKILL)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import recall_rl
-from recall_rl.wrappers.vector.pool_worker import WorkerError
+from recall_rl.base.workers import WorkerError
 from tests.tasks import Gates
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

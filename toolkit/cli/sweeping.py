@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -18,10 +19,11 @@ from recall_rl.config.layers import Config, value_text
 from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, short_name
 from recall_rl.runs.files.folder import locked
 from recall_rl.runs.reports import number
+from recall_rl.runs.results.intervals import Estimate, half_interval
 from recall_rl.sweeps.cluster import RayWorkers
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
 from recall_rl.sweeps.local import LocalWorkers
-from recall_rl.sweeps.results import by_setting, rows_of, score_of, write_results
+from recall_rl.sweeps.results import Row, by_setting, rows_of, score_of, write_results, write_summary
 from recall_rl.sweeps.schedule import Workers, clear_runs, jobs_left, run_jobs
 
 
@@ -82,8 +84,12 @@ def _report(jobs: list[Job], folder: Path) -> None:
     scored = [job for job in jobs if score_of(job) is not None]
     if not scored:
         return
-    _print_table(jobs)
+    rows = rows_of(jobs)
+    _print_table(rows, ["seeds", "score", "95% interval", "min", "max"], [_spread(row) for row in rows])
+    estimates = [[_estimate(row.iqm), _estimate(row.difference)][: len(rows)] for row in rows]
+    _print_table(rows, ["interquartile mean [95%]", "difference from the first [95%]"][: len(rows)], estimates)
     say(f"Table: {table}")
+    say(f"Summary: {write_summary(rows, folder / 'summary.csv')}")
     title = ", ".join(dict.fromkeys(short_name(job.config["env"]) for job in jobs))
     groups = {label or title: [job.folder for job in group] for label, group in by_setting(scored).items()}
     try:
@@ -95,18 +101,23 @@ def _report(jobs: list[Job], folder: Path) -> None:
         notice(text)
 
 
-def _print_table(jobs: list[Job]) -> None:
-    columns = [Column(Text(one_line(key)), overflow="fold") for key in jobs[0].varied]
-    columns += [Column(name, justify="right") for name in ("seeds", "score", "95% interval", "min", "max")]
-    table = Table(*columns, box=box.SIMPLE_HEAD)
-    for row in rows_of(jobs):
-        scores, half = row.scores, row.half_interval
-        cells = [one_line(value_text(value)) for value in row.varied.values()]
-        cells += [str(row.seeds) if len(scores) == row.seeds else f"{len(scores)} of {row.seeds}"]
-        if scores:
-            spread = "" if half is None else f"± {number(half)}"
-            cells += [number(sum(scores) / len(scores)), spread, number(min(scores)), number(max(scores))]
-        table.add_row(*map(Text, cells))
+def _spread(row: Row) -> list[str]:
+    scores = np.array(row.scores)
+    seeds = str(row.seeds) if len(scores) == row.seeds else f"{len(scores)} of {row.seeds}"
+    half = f"± {number(float(half_interval(scores)))}" if len(scores) > 1 else ""
+    return [seeds, number(scores.mean()), half, number(scores.min()), number(scores.max())] if row.scores else [seeds]
+
+
+def _estimate(estimate: Estimate | None) -> str:
+    figures = [number(figure) for figure in estimate or () if figure is not None]
+    return "{} [{}, {}]".format(*figures) if len(figures) > 1 else "".join(figures)
+
+
+def _print_table(rows: list[Row], headings: list[str], figures: list[list[str]]) -> None:
+    columns = [Column(Text(one_line(key)), overflow="fold") for key in rows[0].varied]
+    table = Table(*columns, *(Column(Text(name), justify="right") for name in headings), box=box.SIMPLE_HEAD)
+    for row, cells in zip(rows, figures, strict=True):
+        table.add_row(*(Text(one_line(value_text(value))) for value in row.varied.values()), *map(Text, cells))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as capture:
         console.print(table)

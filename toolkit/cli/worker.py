@@ -4,14 +4,15 @@ import os
 import sys
 import warnings
 
+from recall_rl.base.workers import Parent
 from recall_rl.cli.signals import StopSignals
 from recall_rl.workers.follower import follow
 from recall_rl.workers.sites import Child
 from recall_rl.workers.watch import WorkerLost, report
 
 
-def main(folder: str, rank: str, count: str, parent: str) -> None:
-    site = Child(folder, int(rank), int(count), int(parent))
+def main(parent: Parent) -> None:
+    site = Child(parent)
     warnings.simplefilter("ignore")  # worker 0 gives the same ones
     try:
         with StopSignals().caught() as should_stop:

@@ -1,14 +1,19 @@
 """Workers on a Ray cluster. Files travel with each task and its result, so no disk is shared."""
 
+import contextlib
 import logging
 import os
 import socket
 import tempfile
+import threading
 import warnings
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config, paths_of
@@ -16,7 +21,8 @@ from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome, run_job
 
-CONNECT_SECONDS = 10
+CONNECT_SECONDS, SECONDS_BETWEEN_LOOKS = 10, 0.5
+CLIENT_PORT = 10001  # Ray's default
 Files = dict[str, bytes]  # by relative path
 
 
@@ -33,6 +39,7 @@ class RayWorkers:
         self._count = count
         # The sweep does the retrying, so that it counts and reports as it does locally.
         self._task = self._ray.remote(max_retries=0)(_run_packed)
+        self._stop = self._ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_StopFlag).remote()
         self._busy: dict[Any, Job] = {}
         self._inputs: dict[str, Any] = {}  # by path, stored in the cluster once
 
@@ -49,11 +56,10 @@ class RayWorkers:
         if needs_gpu and not self._ray.cluster_resources().get("GPU"):
             warnings.warn("The Ray cluster has no GPU, so runs with device=cuda wait until one joins.", stacklevel=1)
         task = self._task.options(num_cpus=config["threads"], num_gpus=int(needs_gpu))
-        inputs = [self._inputs[path] for path in paths]
-        self._busy[task.remote(version("recall-rl"), config, _packed_run(job.folder), paths, *inputs)] = job
+        inputs, watch = [self._inputs[path] for path in paths], (self._stop, _attempt_of(job))
+        self._busy[task.remote(version("recall-rl"), config, *watch, _packed_run(job.folder), paths, *inputs)] = job
 
     def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
-        """None for a job whose worker or node has died."""
         results: list[tuple[Job, Outcome | None]] = []
         for task in self._ray.wait(list(self._busy), timeout=seconds)[0]:
             job = self._busy.pop(task)
@@ -69,8 +75,52 @@ class RayWorkers:
         return results
 
     def close(self) -> None:
-        """Ray ends the tasks of a driver that leaves."""
-        self._ray.shutdown()
+        try:
+            if self._busy:  # those that have not started have nothing to lose
+                started = self._ray.get(self._stop.set.remote())
+                self._busy = {task: job for task, job in self._busy.items() if _attempt_of(job) in started}
+            while self._busy:
+                self.collect(SECONDS_BETWEEN_LOOKS)
+        finally:
+            self._ray.shutdown()  # which ends the tasks that are left
+
+
+class _StopFlag:
+    """An actor that the running tasks keep asking."""
+
+    def __init__(self) -> None:
+        self._is_set, self._started = False, set[str]()
+
+    def ask(self, attempt: str) -> bool:
+        self._started.add(attempt)
+        return self._is_set
+
+    def set(self) -> list[str]:
+        self._is_set = True
+        return list(self._started)
+
+
+def _attempt_of(job: Job) -> str:
+    return f"{job.folder.path}:{job.deaths}"
+
+
+@contextlib.contextmanager
+def _watching(flag: Any, attempt: str) -> Iterator[threading.Event]:
+    import ray
+
+    def watch() -> None:
+        while not stop.is_set():
+            with contextlib.suppress(ray.exceptions.RayError):
+                if ray.get(flag.ask.remote(attempt)):
+                    stop.set()
+            stop.wait(SECONDS_BETWEEN_LOOKS)
+
+    stop = threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield stop
+    finally:
+        stop.set()
 
 
 def _check_address(address: str) -> None:
@@ -88,19 +138,28 @@ def _check_address(address: str) -> None:
         socket.create_connection((host, port), CONNECT_SECONDS).close()
     except OSError as error:
         raise ConnectionError(f"No Ray cluster answers at {address}: {error.strerror or error}") from None
+    if "://" not in address and all(
+        one.info["name"] not in ("raylet", "raylet.exe") for one in psutil.process_iter(["name"])
+    ):
+        raise ConnectionError(
+            f"--ray {address} works only on a node of the cluster, and no Ray node runs on this machine. From outside, "
+            f"go through Ray Client: --ray ray://{host}:{CLIENT_PORT}"
+        )
 
 
-def _run_packed(release: str, config: Config, files: Files, paths: list[str], *inputs: Files) -> tuple[Outcome, Files]:
+def _run_packed(
+    release: str, config: Config, flag: Any, attempt: str, files: Files, paths: list[str], *inputs: Files
+) -> tuple[Outcome, Files]:
     if release != version("recall-rl"):
         return Outcome(f"The node has Recall {version('recall-rl')}, and the sweep {release}", []), {}
-    with tempfile.TemporaryDirectory(prefix="recall-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="recall-") as scratch, _watching(flag, attempt) as stop:
         moved = {}
         for number, (path, packed) in enumerate(zip(paths, inputs, strict=True)):
             _unpack(packed, Path(scratch, str(number)))
             moved[path] = str(Path(scratch, str(number), Path(path).name))
         folder = RunFolder(Path(scratch, "run"))
         _unpack(files, folder.path)
-        outcome = run_job(folder, config, lambda: False, moved)
+        outcome = run_job(folder, config, stop.is_set, moved)
         error = outcome.error and outcome.error.replace(f"{folder.path}{os.sep}", "")
         return outcome._replace(error=error), _packed_run(folder)
 

@@ -1,15 +1,15 @@
 """Workers that are processes on this machine. They train in the sweep's own folder."""
 
-import contextlib
-import multiprocessing
+import os
+import pickle
+import queue
 import signal
-from multiprocessing.connection import wait
-from typing import Any
-
-import psutil
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from recall_rl.base.processes import count_cpus
-from recall_rl.runs.watchdog import kill_all
+from recall_rl.base.recipes import from_recipe, recipe
+from recall_rl.base.workers import Parent, Worker, WorkerError, end_workers
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import Outcome, run_job
 
@@ -18,88 +18,65 @@ class LocalWorkers:
     """Not a ProcessPoolExecutor, which fails every run when one worker dies and leaves orphans when its owner does."""
 
     def __init__(self, count: int | None, threads: int) -> None:
-        self._count = count or max(1, count_cpus() // threads)
-        self._processes: dict[Any, Any] = {}  # by our end of each one's pipe
-        self._busy: dict[Any, Job] = {}
+        self._count, self._threads = count or max(1, count_cpus() // threads), threads
+        self._idle: list[Worker] = []
+        self._busy: dict[Future[Outcome | None], tuple[Job, Worker]] = {}
+        self._listeners, self._recipe = ThreadPoolExecutor(self._count), recipe(None)
 
     def has_room(self) -> bool:
         return len(self._busy) < self._count
 
     def submit(self, job: Job) -> None:
-        pipe = next((pipe for pipe in self._processes if pipe not in self._busy), None) or self._start()
-        self._busy[pipe] = job
-        with contextlib.suppress(OSError):  # `collect` finds it dead
-            pipe.send((job.folder, job.config))
+        worker = self._idle.pop() if self._idle else Worker(f"{__name__}:serve", "A worker", self._threads)
+        request = pickle.dumps((self._recipe, job.folder, job.config))
+        self._busy[self._listeners.submit(_ask, worker, request)] = job, worker
 
     def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
-        """None for a job whose worker has died."""
-        results: list[tuple[Job, Outcome | None]] = []
-        wait(list(self._busy), seconds)
-        for pipe, job in list(self._busy.items()):
-            # A process that the env forked can keep a dead worker's pipe open.
-            is_alive = self._processes[pipe].is_alive()
-            try:
-                outcome = pipe.recv() if pipe.poll() else None
-            except (EOFError, OSError):
-                outcome, is_alive = None, False
-            if outcome is not None or not is_alive:
-                results.append((job, outcome))
-                del self._busy[pipe]
-            if not is_alive:
-                pipe.close()
-                self._end(self._processes.pop(pipe))
+        results = []
+        for future in wait(self._busy, seconds, FIRST_COMPLETED).done:
+            job, worker = self._busy.pop(future)
+            results.append((job, future.result()))
+            if future.result() is None:
+                worker.kill()
+            else:
+                self._idle.append(worker)
         return results
 
     def close(self) -> None:
-        """Waits for running jobs to save a checkpoint."""
-        try:
-            for pipe in self._processes:
-                pipe.close()
-            for process in self._processes.values():
-                process.join()
-        finally:
-            for process in self._processes.values():
-                self._end(process)
-
-    def _start(self) -> Any:
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,))
-        process.start()
-        theirs.close()
-        self._processes[ours] = process
-        return ours
-
-    @staticmethod
-    def _end(process: Any) -> None:
-        if process.is_alive():  # its games would outlive it
-            with contextlib.suppress(psutil.Error):
-                kill_all(set(psutil.Process(process.pid).children(recursive=True)))
-        process.kill()
-        process.join()
+        workers = self._idle + [worker for _, worker in self._busy.values()]
+        for worker in workers:
+            worker.dismiss()
+        end_workers(workers, None)
+        self._listeners.shutdown()
 
 
-def _serve(pipe: Any) -> None:
-    """The sweep asks for a stop by closing the pipe, which its death does too."""
-    is_terminated = False
+def _ask(worker: Worker, request: bytes) -> Outcome | None:
+    try:
+        worker.send(request)
+        return pickle.loads(worker.receive())
+    except (WorkerError, ValueError):  # the latter: it was dismissed before the request went out
+        return None
 
-    def on_terminate(number: int, frame: Any) -> None:
-        nonlocal is_terminated
-        is_terminated = True
 
-    def should_stop() -> bool:
-        try:
-            return is_terminated or pipe.poll()
-        except OSError:  # a closed pipe, on Windows
-            return True
+def serve(parent: Parent) -> None:
+    """A run stops, and saves, once the sweep dismisses its worker or dies."""
+    requests, stop = queue.SimpleQueue[bytes](), threading.Event()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):
-        if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), on_terminate)
-    with contextlib.suppress(EOFError, OSError):
-        while not is_terminated:
-            folder, config = pipe.recv()
-            outcome = run_job(folder, config, should_stop)
-            if not is_terminated:  # or it counts as a death, and the run is tried again
-                pipe.send(outcome)
+    def leave(*_: object) -> None:
+        stop.set()
+        requests.put(b"")
+
+    def listen() -> None:
+        for request in iter(parent.receive, b""):
+            requests.put(request)
+        leave()
+
+    threading.Thread(target=listen, daemon=True).start()
+    signal.signal(signal.SIGTERM, leave)
+    for request in iter(requests.get, b""):
+        instructions, folder, config = pickle.loads(request)
+        from_recipe(instructions)
+        outcome = run_job(folder, config, stop.is_set)
+        if not stop.is_set():  # or it counts as a death, and the run is tried again
+            parent.send(pickle.dumps(outcome))
+    os._exit(0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from recall_rl.config.layers import paths_of
+from recall_rl.config.layers import paths_of, value_text
 from recall_rl.config.trees import flattened
 from recall_rl.runs.envs.names import free_settings
 from recall_rl.runs.files.folder import locked
@@ -25,7 +25,8 @@ class Workers(Protocol):
     def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
         """The jobs that end within `seconds`, with None for one whose worker has died."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops the jobs that are running, and waits until each has a checkpoint in its folder."""
 
 
 def jobs_left(jobs: list[Job], force: bool) -> list[Job]:
@@ -88,7 +89,11 @@ def _is_done(job: Job) -> bool:
     resolved = flattened(job.folder.read_config())
     before |= {key: resolved[key] for key in now.keys() - before.keys() if key in resolved}  # what the preset chose
     for key in sorted((before.keys() | now.keys()) - (free_settings(job.config["env"]) - {"steps"})):
-        if before.get(key, ...) != now.get(key, ...):
+        if (
+            key not in before
+            or key not in now
+            or (before[key] != now[key] and value_text(before[key]) != value_text(now[key]))
+        ):
             was, wanted = (f"{side[key]!r:.80}" if key in side else "unset" for side in (before, now))
             raise FileExistsError(
                 f"{job.folder.path} holds a run with {key} {was}, not {wanted}. "

@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from recall_rl.base.recipes import from_recipe
 from recall_rl.config.layers import Config
 from recall_rl.runs.envs.building import is_ready, open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
@@ -31,7 +32,6 @@ from recall_rl.workers.replica import (
 )
 from recall_rl.workers.sites import Site
 from recall_rl.workers.watch import Watch
-from recall_rl.wrappers.vector.pool_worker import from_recipe
 
 
 class Request(enum.IntEnum):

@@ -112,14 +112,15 @@ class Group(Peers):
         if not self.cuts_stragglers or done < SHORTEST_ROLLOUT or (now := time.monotonic()) < self._next_look:
             return False
         self._next_look = now + SECONDS_BETWEEN_LOOKS
-        with self._waiting():
-            finished = self._store.add("finished", 0) - self._rollouts * self.count
-        return finished >= min(math.ceil(FINISHED_SHARE * self.count), self.count - 1)
+        with self._waiting():  # a look must only read: a FileStore grows with every add(), even of 0
+            return self._store.check(["enough"]) and int(self._store.get("enough")) == self._rollouts
 
     def end_rollout(self, steps: int, goes_on: bool) -> tuple[int, bool]:
         if self.cuts_stragglers:
             with self._waiting():
-                self._store.add("finished", 1)
+                finished = self._store.add("finished", 1) - self._rollouts * self.count
+                if finished == min(math.ceil(FINISHED_SHARE * self.count), self.count - 1):
+                    self._store.set("enough", str(self._rollouts))
             self._rollouts += 1
         total, stops = self.sum(np.array([steps, not goes_on])).tolist()
         return total, not stops

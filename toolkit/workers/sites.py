@@ -3,31 +3,27 @@
 import contextlib
 import ipaddress
 import os
+import pickle
 import secrets
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
-import psutil
 from torch import distributed
-from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
-from recall_rl.base.processes import cause_of_death, kill_group
+from recall_rl.base.workers import CLOSING_SECONDS, Parent, Worker, die, end_workers
 from recall_rl.workers import torchrun
 
 LOOPBACK = "127.0.0.1"
-CLOSING_SECONDS = 5.0
 JOINING_SECONDS, SECONDS_BETWEEN_CALLS = 1800, 0.02
 # Looks without a heartbeat until a worker counts as lost; fewer once a connection has broken. They are counted and not
 # timed, so that a machine which has slept does not blame the others.
 SILENT_LOOKS, SUSPECT_LOOKS = 60, 10
-_PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from recall_rl.cli.worker import main; main(*sys.argv[1:5])"
+FOLLOWER = "recall_rl.cli.worker:main"
 
 
 class Site:
@@ -83,67 +79,53 @@ class Site:
         """Once the store is no longer needed."""
 
 
-class Parent(Site):
-    """Starts the others as torchrun would. They meet in a private folder, so only Gloo listens, and on loopback."""
+class Host(Site):
+    """Starts the others itself. They meet in a private folder, so only Gloo listens, and on loopback."""
 
     def __init__(self, count: int, threads: int) -> None:
         self.rank, self.count = 0, count
         self._folder = tempfile.mkdtemp(prefix="recall-workers-")
         self.store = _store_in(self._folder)
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
-        for rank in range(1, count):
-            # Not multiprocessing, which would run the user's script again. Ctrl-C does not reach their sessions.
-            arguments = "-c", _PROGRAM, self._folder, rank, count, os.getpid(), *sys.path
-            self._children[rank] = get_subprocess_handler(sys.executable, arguments, variables, "", "", rank).proc
+        self._children = [Worker(FOLLOWER, f"Worker {rank} (process {{pid}})", threads) for rank in range(1, count)]
+        for rank, child in enumerate(self._children, 1):
+            child.send(pickle.dumps((self._folder, rank, count)))
+
+    def hand_out(self, message: bytes) -> None:
+        for child in self._children:
+            child.send(message)
 
     def name(self, rank: int) -> str:
-        return f"Worker {rank} (process {self._children[rank].pid if rank else os.getpid()})"
+        return self._children[rank - 1].name if rank else f"Worker 0 (process {os.getpid()})"
 
     def find_dead(self, is_suspicious: bool) -> str | None:
-        for rank, child in self._children.items():
-            if (code := child.poll()) is not None:
-                return f"{self.name(rank)} {cause_of_death(code)}"
-        return None
+        return next(filter(None, map(Worker.obituary, self._children)), None)
 
     def release(self) -> None:
-        deadline = time.monotonic() + CLOSING_SECONDS
-        try:
-            for child in self._children.values():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(max(0, deadline - time.monotonic()))
-        finally:
-            for child in self._children.values():
-                kill_group(child.pid)  # with whatever its envs have left running
-                child.kill()
-                child.wait()
+        end_workers(self._children)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class Child(Site):
-    def __init__(self, folder: str, rank: int, count: int, parent: int) -> None:
-        self.rank, self.count = rank, count
-        self._folder, self._parent, self.store = folder, parent, _store_in(folder)
+    def __init__(self, parent: Parent) -> None:
+        self._folder, self.rank, self.count = pickle.loads(parent.receive())
+        self.parent, self.store = parent, _store_in(self._folder)
 
     def name(self, rank: int) -> str:
-        return f"Worker {rank} (process {os.getpid() if rank else self._parent})"
+        return f"Worker {rank} (process {os.getpid() if rank else self.parent.pid})"
 
     def find_dead(self, is_suspicious: bool) -> str | None:
-        with contextlib.suppress(psutil.Error):
-            if psutil.Process(self._parent).status() != psutil.STATUS_ZOMBIE:
-                return None
-        return f"{self.name(0)} died"
+        return None if self.parent.is_alive() else f"{self.name(0)} died"
 
     def is_heard(self) -> bool:
-        return self.rank == 1 and self.find_dead(True) is not None
+        return self.rank == 1 and not self.parent.is_alive()
 
     def close(self) -> None:
         """An orphan clears up what its parent would have."""
-        if self.find_dead(True):
+        if not self.parent.is_alive():
             shutil.rmtree(self._folder, ignore_errors=True)
-            kill_group(os.getpid())
+            die()
 
 
 class Torchrun(Site):
@@ -185,6 +167,16 @@ class Torchrun(Site):
         if self._silences[rank][1] < (SUSPECT_LOOKS if is_suspicious else SILENT_LOOKS):
             return None
         return f"{self.name(rank)} died, or cannot be reached"
+
+
+def check_gloo() -> None:
+    try:
+        distributed.ProcessGroupGloo.create_device(hostname=LOOPBACK)
+    except (AttributeError, RuntimeError) as error:
+        raise RuntimeError(
+            f"This build of torch cannot connect workers, as 2.8 on Windows cannot ({error}). Install another, or "
+            "step the envs in several processes with env_workers (--env-workers N)."
+        ) from None
 
 
 def _store_in(folder: str) -> distributed.Store:

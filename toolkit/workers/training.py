@@ -51,10 +51,12 @@ def train(
         _check_room(count)
     import torch
 
-    from recall_rl.workers.sites import Parent, Torchrun
+    from recall_rl.workers.sites import Host, Torchrun, check_gloo
+
+    check_gloo()
 
     threads = known.get("threads") or max(1, min(torch.get_num_threads(), count_cpus() // count))
-    site = Torchrun() if is_launched else Parent(count, threads)
+    site = Torchrun() if is_launched else Host(count, threads)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(site.close)
         cleanup.callback(site.release)
@@ -79,10 +81,10 @@ def _lead(
     give_up: Callable[[], None],
     call: int | None,
 ) -> "Trained":
+    from recall_rl.base.recipes import recipe
     from recall_rl.runs import training
     from recall_rl.workers.leader import Leader
     from recall_rl.workers.membership import membership
-    from recall_rl.wrappers.vector.pool_worker import recipe
 
     env_recipe = recipe(order.env) if call is None else None
     with membership(site, should_stop) as (group, watch):

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,13 +15,15 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import named, unnamed
+from recall_rl.base.recipes import recipe
 from recall_rl.base.spaces.actions import actions_by_env
+from recall_rl.base.workers import CLOSING_SECONDS, Worker, WorkerError, end_workers
 from recall_rl.wrappers.vector.batched import BatchStep, Info
-from recall_rl.wrappers.vector.pool_worker import Failure, Worker, WorkerError, recipe
+from recall_rl.wrappers.vector.pool_worker import Failure
 from recall_rl.wrappers.vector.serial import Results, RowwiseVecEnv, SerialVecEnv, monitored
 
-# How long workers get to close their envs before they are killed. One that is in the middle of a step may be hung.
-CLOSING_SECONDS, BUSY_CLOSING_SECONDS = 5.0, 1.0
+# How long a worker in the middle of a step, which may be hung, gets to close its envs before it is killed.
+BUSY_CLOSING_SECONDS = 1.0
 
 
 def build_envs(factory: Callable[[], Any], n_envs: int, env_workers: int | None = None) -> VecEnv:
@@ -41,7 +42,7 @@ class WorkerVecEnv(RowwiseVecEnv):
     def __init__(self, factory: Callable[[], Any], n_envs: int, env_workers: int) -> None:
         if check_integer("env_workers", env_workers, 1) > check_integer("n_envs", n_envs, 1):
             raise ValueError(f"env_workers={env_workers} needs at least that many envs, but n_envs is {n_envs}")
-        self._shares = [range(rows[0], rows[-1] + 1) for rows in np.array_split(np.arange(n_envs), env_workers)]
+        self.shares = [range(rows[0], rows[-1] + 1) for rows in np.array_split(np.arange(n_envs), env_workers)]
         self._recipe = recipe(factory)
         self.workers: list[Worker] = []
         self.closed = self.has_episodes = False  # the latter: whether the workers are running, and have been reset
@@ -113,22 +114,25 @@ class WorkerVecEnv(RowwiseVecEnv):
         return [values[row] for row in rows]
 
     def _start(self) -> Any:
-        self.workers.extend(Worker(index, rows) for index, rows in enumerate(self._shares))
-        return self._checked(self._exchange([pickle.dumps((self._recipe, rows)) for rows in self._shares]))[0]
+        for index, rows in enumerate(self.shares):
+            envs = f"envs {rows[0]} to {rows[-1]}" if len(rows) > 1 else f"env {rows[0]}"
+            name, threads = f"Env worker {index} (process {{pid}}, {envs})", os.environ.get("OMP_NUM_THREADS", 1)
+            self.workers.append(Worker(f"{Failure.__module__}:serve", name, threads))
+        return self._checked(self._exchange([pickle.dumps((self._recipe, rows)) for rows in self.shares]))[0]
 
     def _call(self, function: Callable[..., Any], per_env: Sequence[Sequence[Any]]) -> list[Any]:
         if self.closed:
             raise RuntimeError("The env workers are closed")
         if not self.workers:
             self._start()
-        requests = [(function, *(values[rows.start : rows.stop] for values in per_env)) for rows in self._shares]
+        requests = [(function, *(values[rows.start : rows.stop] for values in per_env)) for rows in self.shares]
         return self._exchange([cloudpickle.dumps(request) for request in requests])
 
     def _exchange(self, requests: list[bytes]) -> list[Any]:
         try:
             for worker, request in zip(self.workers, requests, strict=True):
                 worker.send(request)
-            return [worker.receive() for worker in self.workers]
+            return [pickle.loads(worker.receive()) for worker in self.workers]
         except BaseException:
             self._stop()  # a message may be half written or half read
             raise
@@ -147,7 +151,7 @@ class WorkerVecEnv(RowwiseVecEnv):
         _stop(self.workers, self._owner)
 
     def _renumbered(self, parts: Sequence[dict[int, Any]]) -> dict[int, Any]:
-        return {rows[row]: value for rows, part in zip(self._shares, parts, strict=True) for row, value in part.items()}
+        return {rows[row]: value for rows, part in zip(self.shares, parts, strict=True) for row, value in part.items()}
 
 
 def _reset(venv: SerialVecEnv, seeds: list[int | None], options: list[Info]) -> tuple[Any, list[Info]]:
@@ -165,9 +169,7 @@ def _joined(parts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
 def _stop(workers: list[Worker], owner: int) -> None:
     if os.getpid() != owner:  # a fork of the parent, on its way out
         return
-    for worker in workers:
+    leaving, workers[:] = workers[:], []
+    for worker in leaving:
         worker.dismiss()
-    began = time.monotonic()
-    while workers:
-        worker = workers.pop()
-        worker.end(began + (BUSY_CLOSING_SECONDS if worker.is_busy else CLOSING_SECONDS) - time.monotonic())
+    end_workers(leaving, BUSY_CLOSING_SECONDS if any(worker.is_busy for worker in leaving) else CLOSING_SECONDS)

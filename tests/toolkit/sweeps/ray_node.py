@@ -3,6 +3,7 @@
 It prints the head's address once it is up, and ends with its processes when its standard input closes.
 """
 
+import os
 import secrets
 import sys
 
@@ -42,6 +43,10 @@ def main(temp_dir, head=None):
         **{"gcs_address": head} if head else settings,
     )
     node = QuietNode(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=False)
+    if port := os.environ.get("RECALL_TEST_CLIENT_PORT"):  # what `ray start --head` serves at 10001
+        from ray.util.client.server import server
+
+        _running = server.serve("127.0.0.1", int(port), server.create_ray_handler(node.gcs_address, None))
     print(node.gcs_address, flush=True)
     sys.stdin.read()
     node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)

@@ -75,6 +75,37 @@ def test_a_two_node_cluster_loses_a_node_and_gives_the_local_results(tmp_path):
     assert (tmp_path / "sweep/curves.png").is_file()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray supports clusters only on Linux")
+@pytest.mark.long
+def test_through_ray_client_ctrl_c_brings_the_running_runs_home(tmp_path):
+    pytest.importorskip("ray")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    trigger = tmp_path / "fault"
+    trigger.write_text("wait")
+    words = "sweep", FAULTY, *TINY, "--steps", "1e9", "--seeds", 2, "--out", tmp_path / "sweep"
+    with (
+        node(RECALL_TEST_FAULT=str(trigger), RECALL_TEST_CLIENT_PORT=str(port)),
+        started(*words, "--ray", f"ray://127.0.0.1:{port}", variables=ray_node.QUIET) as sweep,
+    ):
+        wait_for(trigger.with_suffix(".waiting").exists, sweep)
+        sweep.send_signal(signal.SIGINT)
+        trigger.with_suffix(".waiting").unlink()
+        printed = sweep.communicate(timeout=300)[0]
+    assert sweep.returncode == 130, printed
+    (folder,) = map(RunFolder, (tmp_path / "sweep").glob("seed-*"))  # the node has one CPU
+    assert folder.read_summary()["status"] == "stopped"
+    assert folder.saved_checkpoints()[0].name == f"model_{folder.read_summary()['steps']}_steps.zip"
+
+
+def test_outside_the_cluster_the_error_gives_the_address_that_works(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", mock.Mock())
+    monkeypatch.setattr("psutil.process_iter", lambda _: [])
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        assert "--ray ray://127.0.0.1:10001" in error_of("sweep", "Memory1D-v0", "--out", tmp_path, "--ray", address)
+
+
 def test_a_bad_address_fails_at_once(tmp_path):
     pytest.importorskip("ray")
     words = "sweep", "Memory1D-v0", "--out", tmp_path / "sweep", "--ray"

@@ -3,9 +3,11 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from recall_rl.runs.files.folder import RunFolder, locked
+from recall_rl.runs.results.intervals import interquartile_mean
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
 from recall_rl.sweeps.results import write_results
 from recall_rl.sweeps.schedule import run_jobs
@@ -45,6 +47,11 @@ def test_a_sweep_survives_a_death_and_a_failure_and_skips_what_is_finished(trigg
     mean = (float(rows[2]["score"]) + float(rows[3]["score"])) / 2
     assert re.search(rf"0\.5 +2 +{mean:.3f} +± ", result.out)
     assert re.search(r"-1 +0 of 2", result.out)
+    first, second, failed = read_results("s/summary.csv")
+    assert float(second["iqm"]) == pytest.approx(mean)
+    assert float(second["difference"]) == pytest.approx(mean - float(first["iqm"]))
+    assert (first["difference"], failed["iqm"]) == ("", "")
+    assert re.search(rf"0\.5 +{mean:.3f} \[.*\] +\S+ \[", result.out)
 
     written = {path: path.stat().st_mtime_ns for path in Path("s").glob("*/*/model.zip")}
     Path("s/curves.png").unlink()
@@ -91,9 +98,20 @@ def test_a_run_that_keeps_killing_its_worker_is_given_up():
     assert (ended, job.error) == ([job], "Its worker died 3 times")
 
 
+def test_the_interquartile_mean_ignores_outliers_and_its_interval_tells_settings_apart():
+    scores = [-900, 1, 2, 3, 4, 5, 6, 900]
+    assert interquartile_mean(scores).value == 3.5
+    assert interquartile_mean([7]) == (7, None, None)
+    rng = np.random.default_rng(1)
+    baseline, alike, better = rng.normal([[0], [0], [2]], 1, (3, 20))
+    assert interquartile_mean(alike, baseline).low < 0 < interquartile_mean(alike, baseline).high
+    assert 1 < interquartile_mean(better, baseline).low < 2 < interquartile_mean(better, baseline).high < 3
+
+
 def test_seeds_and_values():
     assert [read_seeds(text) for text in ("3", "7,", "10-12, 1,10")] == [[0, 1, 2], [7], [10, 11, 12, 1]]
     axes = read_axes(["a.b=[8,8],[4]", "rate=1e-3,3e-4", "core=none,gru"])
+    assert read_axes(["algo=ppo,sb3_contrib:RecurrentPPO"]) == {"algo": ["ppo", "sb3_contrib:RecurrentPPO"]}
     assert axes == {"a.b": [[8, 8], [4]], "rate": [0.001, 0.0003], "core": ["none", "gru"]}
 
 
