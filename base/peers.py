@@ -32,6 +32,9 @@ class Peers:
     def average(self, tensors: Iterable[Any]) -> None:
         """In place."""
 
+    def before_update(self) -> None:
+        """After the callbacks of a rollout, and before the learner is told of the settings that they changed."""
+
     def is_lagging(self, done: float) -> bool:
         """Whether to cut this rollout short, with that share of it done, because the others are waiting."""
         return False

@@ -1,6 +1,6 @@
 """What the Collector, `Agent` and the algorithms know of a network. NumPy alone, so any framework can stand behind."""
 
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -63,8 +63,17 @@ class ComputePath(NamedTuple):
 ON_KERNELS = ComputePath("kernels", "they cover the whole of this network and loss")
 
 
-class Learner(Protocol[Batch]):
+class Update(Protocol[Batch]):
     path: ComputePath
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def __call__(self, batch: Batch) -> dict[str, float]:
         """Take one gradient step and return its statistics."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Logger(Protocol):
+    def record(self, key: str, value: Any, exclude: Any = None) -> None: ...

@@ -11,17 +11,18 @@ from recall_rl.envs import register_tasks
 if TYPE_CHECKING:
     from recall_rl.agents.acting.agent import Agent
     from recall_rl.agents.checkpoints.errors import CheckpointError
-    from recall_rl.agents.checkpoints.loading import load
-    from recall_rl.agents.checkpoints.modules import get_modules
-    from recall_rl.agents.checkpoints.saving import save
     from recall_rl.agents.cores.core import Core
     from recall_rl.agents.imitation.cloning import Cloning
     from recall_rl.agents.imitation.recording import record
     from recall_rl.agents.sb3.checkpoint_callback import CheckpointCallback
+    from recall_rl.agents.sb3.checkpoints.modules import get_modules
+    from recall_rl.agents.sb3.checkpoints.opening import load
+    from recall_rl.agents.sb3.checkpoints.saving import save
     from recall_rl.agents.sb3.evaluation import EvalCallback, evaluate
     from recall_rl.agents.sb3.policies.memory import MemoryPolicy
     from recall_rl.agents.sb3.ppo import RecurrentPPO
     from recall_rl.agents.sb3.replay_buffer import EpisodeReplayBuffer
+    from recall_rl.agents.sb3.rewards.wrapper import RewardWrapper
     from recall_rl.agents.sb3.sac import RecurrentSAC
     from recall_rl.agents.teams.matches import play
     from recall_rl.agents.teams.training import train_teams
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
     from recall_rl.wrappers.rewards.novelty import EpisodicNovelty
     from recall_rl.wrappers.rewards.provider import RewardProvider
     from recall_rl.wrappers.rewards.rnd import RND
-    from recall_rl.wrappers.rewards.wrapper import RewardWrapper
 
 __all__ = [
     "GAIL",
@@ -111,29 +111,33 @@ _MODULES = {
     "RecurrentPPO": "agents.sb3.ppo",
     "RecurrentSAC": "agents.sb3.sac",
     "RewardProvider": "wrappers.rewards.provider",
-    "RewardWrapper": "wrappers.rewards.wrapper",
+    "RewardWrapper": "agents.sb3.rewards.wrapper",
     "SelfPlay": "wrappers.games.self_play.vec_env",
     "Team": "wrappers.games.team",
     "UnityVecEnv": "envs.unity.vec_env",
     "diagnose": "diagnosis.examination",
     "evaluate": "agents.sb3.evaluation",
-    "get_modules": "agents.checkpoints.modules",
-    "load": "agents.checkpoints.loading",
+    "get_modules": "agents.sb3.checkpoints.modules",
+    "load": "agents.sb3.checkpoints.opening",
     "make": "builder",
     "make_env": "runs.envs.single",
     "play": "agents.teams.matches",
     "read_demos": "episodes.demos.read",
     "record": "agents.imitation.recording",
-    "save": "agents.checkpoints.saving",
+    "save": "agents.sb3.checkpoints.saving",
     "train": "trainer",
     "train_teams": "agents.teams.training",
 }
 
 
-def __getattr__(name: str) -> Any:
+def _public(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _public
 
 
 def __dir__() -> list[str]:

@@ -4,12 +4,14 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.cores.core import Core
+from recall_rl.agents.sb3.front import Front
+from recall_rl.agents.sb3.fronts import front_of, name_of
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
 from recall_rl.agents.sb3.ppo import RecurrentPPO
 from recall_rl.agents.sb3.sac import RecurrentSAC
@@ -17,7 +19,14 @@ from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.families import make_registered, register
 from recall_rl.presets.horizon import Horizon, probe, time_limit
-from recall_rl.presets.images import bound_memory, choose_encoder, explain_images, sees_frames
+from recall_rl.presets.images import (
+    as_decided,
+    bound_memory,
+    choose_encoder,
+    decide_layouts,
+    explain_images,
+    sees_frames,
+)
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.presets.sharing import Sharing, shared_out
@@ -32,24 +41,36 @@ ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
     "sac": (RecurrentSAC, fit_sac),
 }
 _MEMORY = "core", "memory_size", "memory_horizon"
+_RECIPES = {"ppo": fit_ppo, "sac": fit_sac}  # for the learners that take an SB3 policy
+DEFAULT_STEPS = 50_000
+Model = TypeVar("Model", bound=Front)
+Env: TypeAlias = str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | gym.vector.VectorEnv | VecEnv
 
 
 @dataclass
 class Plan:
-    algorithm: Any
+    algorithm: type[Front]
     env: VecEnv
     settings: dict[str, Any]  # the constructor's other arguments
     steps: int  # the preset's budget
     probe_steps: int  # env steps spent on finding the horizon
     reasons: list[str]  # what was chosen and why
 
-    def build(self) -> Any:
+    def build(self) -> Front:
         arguments = {name: as_argument(name, value) for name, value in self.settings.items()}
-        return self.algorithm(env=self.env, **arguments)
+        return self.algorithm(env=self.env, **arguments)  # type: ignore[call-arg]
 
 
+@overload
+def make(env: Env, algo: Literal["ppo"] = "ppo", **settings: Any) -> RecurrentPPO: ...
+@overload
+def make(env: Env, algo: Literal["sac"], **settings: Any) -> RecurrentSAC: ...
+@overload
+def make(env: Env, algo: type[Model], **settings: Any) -> Model: ...
+@overload
+def make(env: Env, algo: str | type, **settings: Any) -> Front: ...
 def make(
-    env: str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]] | gym.vector.VectorEnv | VecEnv,
+    env: Env,
     algo: str | type = "ppo",
     *,
     seed: int | None = None,
@@ -61,11 +82,11 @@ def make(
     memory_horizon: int | None = None,
     env_parameters: dict[str, Any] | None = None,
     **overrides: Any,
-) -> Any:
+) -> Front:
     """A model with the task's preset, or with sound defaults for its spaces.
 
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
-    :param algo: "ppo" or "sac", or your own subclass of RecurrentPPO or RecurrentSAC.
+    :param algo: "ppo", "sac" or "predictive", your own subclass of one of their classes, or a learner of your own.
     :param env_kwargs: For the id or the function.
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
     :param memory_horizon: How far back the agent may need to remember. Rollouts and windows then span it. If unset,
@@ -99,21 +120,12 @@ def plan(
     **overrides: Any,
 ) -> Plan:
     """Everything that `make` decides, from the same arguments."""
-    subclass = algo if isinstance(algo, type) else None
-    algo = next((name for name, (own, _) in ALGORITHMS.items() if subclass and issubclass(subclass, own)), str(algo))
-    if algo not in ALGORITHMS:
-        raise ValueError(unknown_name("algo", algo, ALGORITHMS))
-    algorithm, fit = ALGORITHMS[algo]
-    memory = {name: overrides.pop(name, None) for name in _MEMORY}
-    memory = {name: value for name, value in memory.items() if value is not None}
-    known = [name for name in inspect.signature(algorithm).parameters if name[0] != "_"]
-    for name in overrides.keys() - known:
-        if name in inspect.signature(MemoryPolicy).parameters:
-            raise TypeError(f"{name} is a setting of the policy: pass policy_kwargs={{{name!r}: ...}}")
-        raise TypeError(unknown_name("setting", name, [*known, *_MEMORY, "n_envs", "env_workers", "env_parameters"]))
-    for name, value in ("n_envs", n_envs), ("env_workers", env_workers), ("seed", overrides.get("seed")):
+    algorithm, name = front_of(algo), name_of(algo)
+    overrides = {key: value for key, value in overrides.items() if value is not None or key not in _MEMORY}
+    _check_names(algorithm, overrides, name in _RECIPES)
+    for key, value in ("n_envs", n_envs), ("env_workers", env_workers), ("seed", overrides.get("seed")):
         if value is not None:
-            check_integer(name, value, int(name == "n_envs"))
+            check_integer(key, value, int(key == "n_envs"))
 
     factory = env_factory(env, env_kwargs)
     first = factory() if factory else env
@@ -121,11 +133,49 @@ def plan(
         factory = None  # it builds all of its envs at once
     else:
         first = monitored(first)
-    venv = vectorize(first)
+    venv = probed = vectorize(first)
     if not factory and n_envs not in (None, venv.num_envs):
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     if not factory and env_workers:
         raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
+    decide_layouts(venv, overrides.get("seed"))
+    n_envs = n_envs if factory else venv.num_envs
+    if name in _RECIPES:
+        chosen, n_envs = _from_recipe(algorithm, name, venv, overrides, n_envs, env_workers, env_parameters, sharing)
+    else:
+        preset = getattr(algorithm.Learner, "preset", None)
+        settings = dict(preset(venv.observation_space, venv.action_space, time_limit(venv))) if preset else {}
+        steps, preset_envs = settings.pop("steps", DEFAULT_STEPS), settings.pop("n_envs", 1)
+        n_envs = n_envs or max(preset_envs, env_workers or 0)
+        reasons = [f"Settings: the default, with n_envs={n_envs}."]
+        chosen = Plan(algorithm, venv, settings | overrides, steps, 0, reasons)
+    if factory and env_workers:
+        first.close()
+        venv = WorkerVecEnv(factory, n_envs, env_workers)
+    elif factory:
+        venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
+    chosen.env = as_decided(Curriculum(venv, env_parameters) if env_parameters else venv, probed, overrides)
+    return chosen
+
+
+def _check_names(algorithm: type[Front], overrides: dict[str, Any], has_policy: bool) -> None:
+    """A user's subclass takes its own arguments, and those of its parents."""
+    owners = [owner for owner in algorithm.__mro__ if issubclass(owner, Front) and "__init__" in vars(owner)]
+    arguments = [one for owner in owners for one in inspect.signature(owner).parameters.values()]
+    known = [one.name for one in arguments if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    known = [*(name for name in known if name[0] != "_"), *_MEMORY * has_policy]
+    for name in overrides.keys() - known:
+        if has_policy and name in inspect.signature(MemoryPolicy).parameters:
+            raise TypeError(f"{name} is a setting of the policy: pass policy_kwargs={{{name!r}: ...}}")
+        raise TypeError(unknown_name("setting", name, {*known, "n_envs", "env_workers", "env_parameters"}))
+
+
+def _from_recipe(
+    algorithm: type[Front], algo: str, venv: VecEnv, overrides: dict[str, Any], n_envs: int | None,
+    env_workers: int | None, env_parameters: dict[str, Any] | None, sharing: Sharing | None,
+) -> tuple[Plan, int]:  # fmt: skip
+    """PPO's or SAC's settings and number of envs, from a look at `venv`. `n_envs` is None if it is free."""
+    memory = {name: overrides.pop(name) for name in _MEMORY if name in overrides}
     has_frames = sees_frames(venv)
     kinds = venv.action_space, has_frames
     preset = read_preset(algo, env_id := _env_id(venv), *kinds)
@@ -152,23 +202,17 @@ def plan(
     if is_own_critic and (size := privileged_size(venv)):
         policy_kwargs = {"privileged_size": size} | policy_kwargs
 
-    fixed = given | ({"n_envs"} if n_envs or not factory else set())
-    n_envs = (n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)) if factory else venv.num_envs
-    settings = fit(preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
+    fixed = given | ({"n_envs"} if n_envs else set())
+    n_envs = n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)
+    settings = _RECIPES[algo](preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
     if sharing is not None and sharing.workers > 1:
         settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
         n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))
     bound_memory(settings, overrides | memory, venv, n_envs, algo)
     if settings.get("device", "auto") == "auto" and runs_in_kernels(settings, venv.observation_space):
         settings["device"] = "cpu"
-    if factory and env_workers:
-        first.close()
-        venv = WorkerVecEnv(factory, n_envs, env_workers)
-    elif factory:
-        venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
-    venv = Curriculum(venv, env_parameters) if env_parameters else venv
     reasons = explain(settings, given, horizon, n_envs, preset_name) + explain_images(settings["policy_kwargs"], venv)
-    return Plan(subclass or algorithm, venv, settings, steps, horizon.probe_steps, reasons)
+    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons), n_envs
 
 
 def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:

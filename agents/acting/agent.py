@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,12 @@ from recall_rl.agents.acting.masks import masks_for
 from recall_rl.base.arrays import count_rows
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.protocols import Policy
+
+# What opens a file, by its suffix. Each is imported only when it is needed, so an ONNX file needs no torch.
+_LOADERS = {
+    ".onnx": "recall_rl.agents.export.runtime:load_agent",
+    ".zip": "recall_rl.agents.sb3.checkpoints.opening:load_agent",
+}
 
 
 class Agent:
@@ -34,9 +40,8 @@ class Agent:
     ) -> "Agent":
         """From a checkpoint, with the options of `recall_rl.load`, or from an exported .onnx, which needs no torch."""
         if isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(".onnx"):
-            return import_module("recall_rl.agents.export.runtime").load_agent(path)
-        loading = import_module("recall_rl.agents.checkpoints.loading")
-        return loading.load_agent(path, custom_objects=custom_objects or {}, trusted=trusted, max_bytes=max_bytes)
+            return resolve_name(_LOADERS[".onnx"])(path)
+        return resolve_name(_LOADERS[".zip"])(path, custom_objects or {}, trusted, max_bytes)
 
     @property
     def observation_space(self) -> spaces.Space:

@@ -1,50 +1,20 @@
 """Step the envs, for any algorithm. The Collector owns all that one step hands to the next, and knows no model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.protocols import Decision
-from recall_rl.wrappers.rewards.tape import Step, step_of
-from recall_rl.wrappers.vector.batched import Info, pending_rows
-from recall_rl.wrappers.vector.feed import Feed, Sight
+from recall_rl.base.transition import Observed, Transition
+from recall_rl.wrappers.vector.feed import Feed
 
 # From observations, the state and the masks.
 Decide = Callable[[Arrays, np.ndarray, np.ndarray | None], Decision]
 
 
-class Transition(NamedTuple):
-    """One step of every env, a row each. What is `raw` is as it was before VecNormalize."""
-
-    obs: Arrays
-    raw_obs: Arrays
-    starts: np.ndarray  # bool: `obs` is an episode's first
-    state: np.ndarray  # before the step, and zero where an episode starts
-    masks: np.ndarray | None  # None allows everything
-    active: np.ndarray  # bool: the row is a real step. Any other is not learned from, counted or remembered.
-    size: int  # how many rows are active
-    decision: Decision
-    env_actions: Any
-    rewards: np.ndarray
-    raw_rewards: np.ndarray
-    dones: np.ndarray
-    truncated: np.ndarray  # done because of a time limit alone, so `final_obs` still has a value
-    final_obs: Arrays  # what each action led to, before any reset
-    raw_final_obs: Arrays
-    infos: Sequence[Info]
-    episodes: list[Info] | None  # Monitor's figures of those that ended, or None if only `infos` has them
-    following: Sight  # what the next step acts on
-
-    @property
-    def terminated(self) -> np.ndarray:
-        return self.dones & ~self.truncated
-
-    def for_providers(self, actions: Arrays) -> Step:
-        return step_of(
-            self.raw_obs, self.starts, actions, self.raw_rewards, self.raw_final_obs, self.dones, self.truncated
-        )
+__all__ = ["Collector", "Decide", "Transition"]
 
 
 class Collector:
@@ -64,6 +34,19 @@ class Collector:
         self.starts, self.active = np.ones(n_envs, np.bool_), np.ones(n_envs, np.bool_)
         self.state = np.zeros((n_envs, state_size), np.float32)  # a row is zeroed only when it is next used
 
+    @classmethod
+    def started(cls, feed: Feed) -> "Collector":
+        """On new episodes, for play with no memory."""
+        collector = cls(feed.venv.num_envs)
+        collector.feed = feed
+        collector.reset(0)
+        return collector
+
+    def random_step(self, rng: np.random.Generator, steps: int = 0) -> Transition:
+        draw = self.feed.actions.random
+        self.advance(step := self.step(lambda _, state, masks: Decision(draw(len(state), masks, rng), state), steps))
+        return step
+
     def reset(self, step: int) -> None:
         """Start new episodes. `step` is the run's count, for messages."""
         self.abandon()
@@ -75,26 +58,21 @@ class Collector:
         self.obs = self.transition = self._held = None
 
     def step(self, decide: Decide, step: int) -> Transition:
-        obs, state, size = self.obs, self.fresh_state(), int(np.count_nonzero(self.active))
-        decision = decide(obs, state, self.masks)
+        state = self.fresh_state()
+        decision = decide(self.obs, state, self.masks)
         if self._held is not None:
             pending, held = self._held
             decision = Decision._make(
                 np.where(pending, old.T, new.T).T.copy() if len(new) else new
                 for old, new in zip(held, decision, strict=True)
             )
-        env_actions = self.feed.actions.to_env(decision.actions)
+        now = Observed(self.obs, self.raw_obs, self.masks, self.active)
         try:
-            outcome = self.feed.step(env_actions, step + size, obs, self.raw_obs)
+            self.transition = self.feed.take(now, self.starts, state, decision, step)
         except BaseException:
             self.abandon()
             raise
-        active, self._held = self.active, None
-        if self.feed.may_idle and (waiting := pending_rows(self.feed.venv)) is not None:
-            active, self._held = active & ~waiting, (waiting, decision)
-            size = int(np.count_nonzero(active))
-        before = obs, self.raw_obs, self.starts, state, self.masks, active, size, decision, env_actions
-        self.transition = Transition._make(before + outcome)
+        self._held = None if self.feed.pending is None else (self.feed.pending, decision)
         return self.transition
 
     def advance(self, transition: Transition) -> None:
@@ -114,7 +92,8 @@ class Collector:
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, name) for key, name in _STORED.items()}
+        held = self._held and [self._held[0], *self._held[1]]
+        return {key: getattr(self, name) for key, name in _STORED.items()} | {"_last_held": held}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises ValueError, with nothing changed, if the memory has another size."""
@@ -123,6 +102,7 @@ class Collector:
         # The first release stored these only where it needed them.
         defaults = {"_last_masks": None, "_last_active": np.ones(len(self.state), np.bool_)}
         vars(self).update({name: (defaults | dict(state))[key] for key, name in _STORED.items()})
+        self._held = (held[0], Decision(*held[1:])) if (held := state.get("_last_held")) else None
         self.raw_obs = self.feed.unnormalized(self.obs, self.raw_obs)
 
 

@@ -11,7 +11,7 @@ from recall_rl.base.spaces.actions import mask_in
 
 def masks_for(policy: Policy, obs: Arrays, rows: int, given: Any, required: bool) -> np.ndarray | None:
     if given is None:
-        given = mask_in(obs)
+        given = mask_in(obs, policy.actions)
     if given is None and required:
         raise ValueError(
             "This model saw actions forbidden in training, so it needs action_masks=. "

@@ -22,7 +22,7 @@ def predict(
     starts = None if episode_start is None else np.asarray(episode_start, np.bool_).reshape(-1)
     if starts is not None and len(starts) != rows:
         raise ValueError(f"episode_start has {len(starts)} values for {rows} observation(s)")
-    _watch_for_lost_state(policy, state is None and runner.state_size > 0 and (starts is None or not starts.all()))
+    watch_for_lost_state(policy, state is None and runner.state_size > 0 and (starts is None or not starts.all()))
     if state is None:
         before = np.zeros((rows, runner.state_size), np.float32)
     else:
@@ -48,7 +48,7 @@ def requires_masks(policy: Any) -> bool:
     return policy.__dict__.get("requires_masks", False)
 
 
-def _watch_for_lost_state(policy: Any, is_lost: bool) -> None:
+def watch_for_lost_state(policy: Any, is_lost: bool) -> None:
     """One call with no state is an episode's first step. Two in a row is a loop that drops the memory."""
     notes = policy.__dict__
     if is_lost and notes.get("_state_was_lost") and not notes.get("_warned_of_lost_state"):

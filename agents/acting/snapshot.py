@@ -62,6 +62,6 @@ def frozen_copy(policy: Any) -> Any:
                 if isinstance(part, torch.distributions.Distribution):
                     replacements[id(part)] = None
     frozen = copy.deepcopy(policy, replacements)
-    frozen.set_training_mode(False)
+    getattr(frozen, "set_training_mode", frozen.train)(False)
     frozen.zero_grad()
     return frozen

@@ -1,111 +1,99 @@
-"""What PPO and SAC share to learn from more than the task's reward."""
+"""A model's reward providers and demonstrations, for any learner whose settings have them."""
 
-from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+import numpy as np
 
-from recall_rl.agents.checkpoints.carried import normalizer_of
+from recall_rl.agents.imitation.cloner import Cloner, check_normalizer
 from recall_rl.agents.imitation.cloning import Cloning
-from recall_rl.agents.imitation.tutor import Tutor, check_normalizer, pretrain
-from recall_rl.agents.sb3.algorithm import Algorithm
-from recall_rl.base.arguments import check_finite
+from recall_rl.agents.networks.encoder import Encoder
+from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
+from recall_rl.base.arguments import check_finite, check_integer
+from recall_rl.base.arrays import named
 from recall_rl.episodes.demos.fit import Demos
+from recall_rl.wrappers.rewards.demonstrations import Demonstrations
 from recall_rl.wrappers.rewards.gail import GAIL
-from recall_rl.wrappers.rewards.panel import check_providers, modules_of, set_up
-from recall_rl.wrappers.rewards.provider import RewardProvider
+from recall_rl.wrappers.rewards.training import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, refuse_unknown_providers
 
+PASSES, FEWEST_STEPS, REPORTS = 20, 500, 5
 
-class GuidedAlgorithm(Algorithm):
-    reward_providers: list[RewardProvider]
-    extrinsic_strength: float
-    cloning: Cloning | None
-    _signals: Any = None  # the providers' value heads, if there are providers
-    _tutor: Tutor | None = None
-    _built_cloning: Cloning | None = None  # whose demonstrations the tutor has
 
-    def pretrain(
-        self, demos: Demos, *, gradient_steps: int | None = None, batch_size: int = 256, learning_rate: float = 3e-3
-    ) -> Self:
-        """Clone demonstrations into the actor, with no env steps.
-
-        :param demos: An EpisodeBuffer, or a path that `read_demos` takes.
-        :param gradient_steps: By default 20 passes over the demonstrations, and at least 500.
-        :param batch_size: In steps.
-        :param learning_rate: At the start; it falls linearly to zero.
-        """
-        pretrain(self, demos, gradient_steps, batch_size, learning_rate)
-        return self
-
-    def _take_guidance(
-        self, providers: Iterable[RewardProvider] | None, extrinsic_strength: float, cloning: Cloning | None, new: bool
-    ) -> None:
-        """The constructor's arguments. A `new` model, unlike one being loaded, adds its RewardWrapper's."""
-        self.reward_providers, self.extrinsic_strength = check_providers(providers), extrinsic_strength
-        self.cloning, wrapper = cloning, find_wrapper(self.env)
-        if new and wrapper is not None:
-            self.reward_providers += [one for one in wrapper.providers if one not in self.reward_providers]
-            if wrapper.extrinsic_strength not in (1, extrinsic_strength) and extrinsic_strength != 1:
-                raise ValueError(
-                    f"extrinsic_strength is {extrinsic_strength} for the model and {wrapper.extrinsic_strength} for "
-                    "its RewardWrapper. Set it in one place."
-                )
-            self.extrinsic_strength = wrapper.extrinsic_strength if extrinsic_strength == 1 else extrinsic_strength
-
-    def _setup_guidance(self) -> None:
-        """Once the policy exists."""
-        self.reward_providers = check_providers(self.reward_providers)
-        self.extrinsic_strength = check_finite("extrinsic_strength", self.extrinsic_strength, 0)
-        if not (self.cloning is None or isinstance(self.cloning, Cloning)):
-            raise TypeError(f"cloning must be a Cloning, as in cloning=Cloning(demos), not {self.cloning!r:.80}")
-        for provider in self.reward_providers:
-            set_up(provider, self.observation_space, self.action_space, self.device)
-        self._signals = self._make_signals() if self.reward_providers else None
-        if self.cloning is not None:
-            self._tutor, self._built_cloning = Tutor(self, self.cloning.demos), self.cloning
-            self.cloning.demos = self._tutor.demos.buffer  # a copy, so what is saved is what was learned from
-        self.get_modules()  # refuses two of one name
-
-    def _make_signals(self) -> Any:
-        raise NotImplementedError
-
-    def get_modules(self) -> dict[str, Any]:
-        """Everything that learns, by name. Each has `state_dict()` and `load_state_dict()`."""
-        modules = self._algorithm_modules()
-        if self._tutor is not None:
-            modules["Optimizer:Cloning"] = self._tutor.optimizer
-        for provider, head in zip(self._signals.providers if self._signals else (), self._heads(), strict=True):
-            modules |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": head.optimizer}
-        return modules | modules_of(self.reward_providers, taken=modules)
-
-    def _algorithm_modules(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _heads(self) -> list[Any]:
-        return [] if self._signals is None else self._signals.heads
-
-    def _clone(self, gradient_steps: int, batch_size: int) -> None:
-        """Call after as many of the algorithm's own."""
-        if self._tutor is None or self.cloning is None:
-            return
-        rate = self.cloning.share(self.num_timesteps) * self.lr_schedule(self._current_progress_remaining)
-        if rate > 0:
-            self.logger.record("cloning/loss", self._tutor.teach(self, [rate] * gradient_steps, batch_size))
-        self.logger.record("cloning/learning_rate", rate)
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        built = [] if self._signals is None else self._signals.providers
-        if list(self.reward_providers or ()) != built or self.cloning not in (None, self._built_cloning):
+def adopt_providers(model: Any, is_new: bool) -> None:
+    """A new model, unlike one that is being loaded, adds its RewardWrapper's."""
+    if not hasattr(model, "reward_providers"):
+        return
+    model.reward_providers, wrapper = check_providers(model.reward_providers), find_wrapper(model.env)
+    if is_new and wrapper is not None:
+        model.reward_providers += [one for one in wrapper.providers if one not in model.reward_providers]
+        if (strength := getattr(model, "extrinsic_strength", 1)) == 1:
+            model.extrinsic_strength = wrapper.extrinsic_strength
+        elif wrapper.extrinsic_strength not in (1, strength):
             raise ValueError(
-                "reward_providers and cloning cannot change once a model is built. Save it, and pass the new ones to "
-                "load(), or to a new model with init_path=."
+                f"extrinsic_strength is {strength} for the model and {wrapper.extrinsic_strength} for its "
+                "RewardWrapper. Set it in one place."
             )
-        if (wrapper := find_wrapper(self.env)) is not None:
-            refuse_unknown_providers(wrapper, built)
-        if self.cloning is not None or any(isinstance(provider, GAIL) for provider in built):
-            check_normalizer(normalizer_of(self), self.observation_space)
-        return super()._setup_learn(*args, **kwargs)
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_signals", "_tutor", "_built_cloning"]
+
+def prepare(model: Any, settings: Any) -> None:
+    """Just before the learner is built."""
+    if not isinstance(cloning := getattr(model, "cloning", None), Cloning | None):
+        raise TypeError(f"cloning must be a Cloning, as in cloning=Cloning(demos), not {cloning!r:.80}")
+    if hasattr(model, "reward_providers"):
+        settings.reward_providers = model.reward_providers = check_providers(model.reward_providers)
+        for provider in model.reward_providers:
+            set_up(provider, model.observation_space, model.action_space, model.device)
+
+
+def of(model: Any) -> tuple[list[Any], Cloning | None]:
+    return list(getattr(model, "reward_providers", None) or ()), getattr(model, "cloning", None)
+
+
+def check_unchanged(model: Any, built: tuple[list[Any], Cloning | None]) -> None:
+    """As `learn` begins. `built` is what `of` gave when the learner was built."""
+    providers, cloning = of(model)
+    if providers != built[0] or cloning not in (None, built[1]):
+        raise ValueError(
+            "reward_providers and cloning cannot change once a model is built. Save it, and pass the new ones to "
+            "load(), or to a new model with init_path=."
+        )
+    if hasattr(model, "reward_providers") and (wrapper := find_wrapper(model.env)) is not None:
+        refuse_unknown_providers(wrapper, providers)
+    if cloning is not None or any(isinstance(provider, GAIL) for provider in providers):
+        check_normalizer(normalizer_of(model), model.observation_space)
+
+
+def pretrain(model: Any, demos: Demos, gradient_steps: int | None, batch_size: int, learning_rate: float) -> None:
+    batch_size = check_integer("batch_size", batch_size, 1)
+    learning_rate = check_finite("learning_rate", learning_rate, 0)
+    if getattr(model, "framework", "torch") != "torch":
+        raise ValueError('pretrain needs framework="torch"')
+    check_normalizer(normalizer_of(model), model.observation_space)
+    fitted, actor = Demonstrations(demos, model.observation_space, model.action_space), model.learner.actor
+    if hasattr(model.learner, "pretrain"):
+        model.learner.pretrain(fitted, gradient_steps, batch_size, learning_rate)
+        return
+    cloner = Cloner(fitted, getattr(model.policy, "actor", model.policy).parameters(), model)
+    if gradient_steps is None:
+        gradient_steps = max(FEWEST_STEPS, PASSES * fitted.steps // batch_size)
+    rates = np.linspace(learning_rate, 0, check_integer("gradient_steps", gradient_steps, 1), endpoint=False)
+    _start_statistics(model, fitted)
+    done = 0
+    for part in np.array_split(rates, min(REPORTS, len(rates))):
+        loss, done = cloner.teach(actor, part.tolist(), batch_size, normalizer_of(model), model.peers), done + len(part)
+        if model.verbose >= 1:
+            print(f"Cloned {fitted.steps} steps in {done} of {gradient_steps} updates, with a loss of {loss:.3g}")
+
+
+def _start_statistics(model: Any, demos: Demonstrations) -> None:
+    """Normalisers that have seen nothing learn the demonstrations' scale, or the first rollout would undo the work."""
+    scaler, episodes = model.get_vec_normalize_env(), demos.buffer.episodes
+    if scaler is not None and scaler.norm_obs and scaler.training:
+        for key, moments in named(scaler.obs_rms).items():
+            for episode in episodes.values() if moments.count < 1 else ():
+                moments.update(named(episode.obs)[key])
+    normalize = normalizer_of(model) or (lambda obs: obs)
+    for module in model.policy.modules():
+        if isinstance(module, Encoder) and module.is_fresh():
+            for episode in episodes.values():
+                module.observe(normalize(episode.obs))

@@ -3,10 +3,10 @@
 from typing import Any
 
 from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.tensorflow.learner import TensorFlowLearner
 from recall_rl.agents.tensorflow.runner import TensorFlowRunner
 from recall_rl.agents.tensorflow.support import check_training, supported_network
 from recall_rl.agents.tensorflow.twin import Twin
+from recall_rl.agents.tensorflow.update import TensorFlowUpdate
 
 
 class Backend:
@@ -21,14 +21,14 @@ class Backend:
         # A policy keeps its network until a module or parameter is replaced.
         if self._twin is None or self._twin.network is not network_of(self._model.policy):
             twin = Twin(supported_network(self._model))
-            self._runner, self._learner, self._twin = TensorFlowRunner(twin), TensorFlowLearner(twin), twin
+            self._runner, self._update, self._twin = TensorFlowRunner(twin), TensorFlowUpdate(twin), twin
         self._twin.mirror.pull()
         return self._runner
 
-    def learner(self) -> TensorFlowLearner:
+    def update(self) -> TensorFlowUpdate:
         self.runner()
-        self._learner.pull()
-        return self._learner
+        self._update.pull()
+        return self._update
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         """Graphs cannot be copied, so a copy of the model builds its own."""

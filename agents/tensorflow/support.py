@@ -7,10 +7,10 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 
 from recall_rl.agents.acting.runners import network_of
-from recall_rl.agents.checkpoints.carried import channels_last
 from recall_rl.agents.kernels.obstacles import is_altered
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.network import PLAIN_DISTRIBUTIONS, PPONetwork, is_overridden
+from recall_rl.agents.sb3.checkpoints.carried import channels_last
 
 CORES = ("lstm", "gru", "rnn", "none")
 

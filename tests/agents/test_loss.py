@@ -7,7 +7,7 @@ import torch
 
 import recall_rl
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.agents.learners.sac.learner import SoftLearner
+from recall_rl.agents.learners.sac.update import SoftUpdate
 from tests.tasks import ACTION_SPACES, Anything, quick_model
 
 WITHOUT_KERNELS = {"attention"}
@@ -17,7 +17,7 @@ WITHOUT_KERNELS = {"attention"}
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_every_core_has_the_gradients_of_plain_torch(algo, core, monkeypatch):
     if algo == "sac":  # its parts are descended in turn, and only their gradients are wanted
-        monkeypatch.setattr(SoftLearner, "descend", lambda *_: None)
+        monkeypatch.setattr(SoftUpdate, "descend", lambda *_: None)
     gradients = []
     for use_kernels in True, False:
         env, options = Anything(action_space=ACTION_SPACES["hybrid tuple"]), {"core": core, "previous_action": True}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from recall_rl.agents.acting.collector import Collector
 from recall_rl.wrappers.vector.batched import BatchedVecEnv, pending_rows
 from recall_rl.wrappers.vector.feed import Feed
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
@@ -61,9 +62,9 @@ def probe(
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
     feed, rng = Feed(venv), np.random.default_rng(seed)
     seen = _Evidence(sees_frames, has_many_choices=max(feed.actions.branches, default=0) > 2)
-    sight, running = feed.reset(0), np.zeros(venv.num_envs, np.int64)
+    collector, running = Collector.started(feed), np.zeros(venv.num_envs, np.int64)
     # The first episodes to end among many envs are the shortest, so a few rows are picked beforehand and waited for.
-    awaited, rounds = sight.active & (sight.active.cumsum() <= PROBE_EPISODES), 0
+    awaited, rounds = collector.active & (collector.active.cumsum() <= PROBE_EPISODES), 0
 
     def is_enough() -> bool:
         if limit:
@@ -79,16 +80,15 @@ def probe(
         return not so_far.is_sparse or so_far.steps > LONGEST_BUSY_HORIZON or seen.steps >= MOST_PROBE_STEPS
 
     while not is_enough():
-        acting = sight.active if (pending := pending_rows(venv)) is None else sight.active & ~pending
+        acting = collector.active if (pending := pending_rows(venv)) is None else collector.active & ~pending
         seen.steps, running = seen.steps + int(acting.sum()), running + acting
-        actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
-        outcome = feed.step(actions, seen.steps, sight.obs, sight.raw_obs)
-        sight, dones = outcome.following, outcome.dones
-        seen.paid += reads_rewards * int(np.count_nonzero(outcome.rewards))
+        step = collector.random_step(rng, seen.steps - int(acting.sum()))
+        dones = step.dones
+        seen.paid += reads_rewards * int(np.count_nonzero(step.rewards))
         if reads_rewards:
-            seen.note_midway(outcome.rewards[~dones])
-        seen.has_ended |= bool((dones & ~outcome.truncated).any())
-        seen.has_timed_out |= bool(outcome.truncated.any())
+            seen.note_midway(step.rewards[~dones])
+        seen.has_ended |= bool((dones & ~step.truncated).any())
+        seen.has_timed_out |= bool(step.truncated.any())
         seen.lengths += running[dones].tolist()
         running[dones], awaited[dones], rounds = 0, False, rounds + 1
     return seen.horizon(int(running.max()), limit)

@@ -3,44 +3,23 @@
 import contextlib
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.protocols import Decision
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.wrappers.vector.batched import BatchedVecEnv, Info, active_rows
+from recall_rl.base.transition import Observed, Transition
+from recall_rl.wrappers.vector.batched import BatchedVecEnv, Info, active_rows, pending_rows
 from recall_rl.wrappers.vector.masks import MaskReader
 
 # Rewards that all stay below this size for this many steps are lost in a critic's noise, unless they are normalised.
 TINY_REWARD, STEPS_BEFORE_DOUBT = 1e-5, 1000
 _NO_TAP = contextlib.nullcontext()
-
-
-class Sight(NamedTuple):
-    """What a step acts on."""
-
-    obs: Arrays
-    raw_obs: Arrays
-    masks: np.ndarray | None
-    active: np.ndarray
-
-
-class Outcome(NamedTuple):
-    """The last fields of the Collector's `Transition`, which describes them."""
-
-    rewards: np.ndarray
-    raw_rewards: np.ndarray
-    dones: np.ndarray
-    truncated: np.ndarray
-    final_obs: Arrays
-    raw_final_obs: Arrays
-    infos: Sequence[Info]
-    episodes: list[Info] | None
-    following: Sight
 
 
 class Feed:
@@ -50,21 +29,28 @@ class Feed:
         self.venv, self.use_masking, self._normalizer = venv, True, unwrap_vec_normalize(venv)
         self.actions, self._spec = ActionSpec(venv.action_space, squashed), ObservationSpec(venv.observation_space)
         self._raw_spec = self._normalizer and ObservationSpec(self._normalizer.venv.observation_space)
+        self.pending: np.ndarray | None = None  # the rows whose last action has no outcome yet
         self._reader: MaskReader | None = None
         self._everyone = np.ones(venv.num_envs, np.bool_)
         self.may_idle = isinstance(venv.unwrapped, BatchedVecEnv)
         self._batched = venv if isinstance(venv, BatchedVecEnv) else None
         self._has_warned, self._largest_reward, self._rewards_seen = False, 0.0, 0
 
-    def reset(self, step: int) -> Sight:
+    def reset(self, step: int) -> Observed:
         statistics = self._statistics()
         obs = map_arrays(np.array, self.venv.reset())
         self._raise_on(self._find_fault(obs, None, None), statistics, f"on its reset at step {step}")
-        return self._sight(obs, None, ())
+        return self._observed(obs, None, ())
 
-    def step(self, actions: Any, step: int, obs: Arrays, raw_obs: Arrays) -> Outcome:
-        """`step` is the count that this step will reach. The observations are those that were acted on."""
-        statistics, episodes, tap = self._statistics(), None, None
+    def step(self, actions: Any, step: int, obs: Arrays, raw_obs: Arrays) -> Transition:
+        nothing = np.zeros(0)
+        now = Observed(obs, raw_obs, None, self._everyone)
+        return self.take(now, nothing, nothing, Decision(self.actions.from_env(actions), nothing), step)
+
+    def take(self, now: Observed, starts: np.ndarray, state: np.ndarray, decision: Decision, steps: int) -> Transition:
+        """Step the envs with `decision`'s actions. `steps` is the run's count so far, for messages."""
+        (obs, raw_obs, masks, active), actions = now, self.actions.to_env(decision.actions)
+        statistics, episodes, tap, size = self._statistics(), None, None, int(np.count_nonzero(active))
         infos: Sequence[Info]
         if self._batched is not None:
             next_obs, rewards, terminated, truncated, final, infos, episodes = self._batched.step_batch(actions)
@@ -77,12 +63,19 @@ class Feed:
                 rewards = rewards if (rewards := np.asarray(rewards)).dtype.kind == "f" else rewards.astype(np.float32)
             final, truncated = _endings(obs, next_obs, dones, infos)
         if fault := self._find_fault(next_obs, rewards, None if final is next_obs else final):
-            self._raise_on(fault, statistics, f"at step {step}")
+            self._raise_on(fault, statistics, f"at step {steps + size}")
         raw_rewards, raw_final = rewards, final
         if self._normalizer is not None and tap is not None:
             raw_rewards, raw_final = self._normalizer.get_original_reward(), self.unnormalized(final, tap.final_obs)
-        following = self._sight(next_obs, dones, infos)
-        return Outcome(rewards, raw_rewards, dones, truncated, final, raw_final, infos, episodes, following)
+        following = self._observed(next_obs, dones, infos)
+        self.pending = pending_rows(self.venv) if self.may_idle else None
+        if self.pending is not None:
+            active = active & ~self.pending
+            size = int(np.count_nonzero(active))
+        return Transition(
+            obs, raw_obs, starts, state, masks, active, size, decision, actions,
+            rewards, raw_rewards, dones, truncated, final, raw_final, infos, episodes, following,
+        )  # fmt: skip
 
     def unnormalized(self, obs: Arrays, original: Arrays) -> Arrays:
         """`obs` with the parts that VecNormalize changed put back. Frames stacked outside it have no original."""
@@ -98,7 +91,7 @@ class Feed:
             return
         for key, rows in named(observations).items():
             sensor = self._spec.sensors[key]
-            if isinstance(sensor.space, spaces.Box) and not sensor.is_pixels:
+            if isinstance(sensor.space, spaces.Box) and not sensor.is_pixels and sensor.width:
                 rows = rows.reshape(-1, *sensor.shape)
                 if np.count_nonzero(rows < sensor.low) or np.count_nonzero(rows > sensor.high):
                     self._has_warned = True
@@ -118,14 +111,14 @@ class Feed:
             )
             self._largest_reward = TINY_REWARD
 
-    def _sight(self, obs: Arrays, dones: np.ndarray | None, infos: Sequence[Info]) -> Sight:
+    def _observed(self, obs: Arrays, dones: np.ndarray | None, infos: Sequence[Info]) -> Observed:
         masks = None
         if self.use_masking:  # not before the first reset: an env's `action_masks()` may need a running episode
             self._reader = self._reader or MaskReader(self.venv)
             masks = self._reader.read(obs, dones, infos)
         raw_obs = obs if self._normalizer is None else self.unnormalized(obs, self._normalizer.get_original_obs())
         active = active_rows(self.venv) if self.may_idle else None
-        return Sight(obs, raw_obs, masks, self._everyone if active is None else active)
+        return Observed(obs, raw_obs, masks, self._everyone if active is None else active)
 
     def _find_fault(self, obs: Arrays, rewards: np.ndarray | None, final: Arrays | None) -> tuple[int, str] | None:
         # One env's NaN spreads to all through VecNormalize's statistics, so what it was given is checked first.

@@ -1,35 +1,45 @@
-"""Checks of RecurrentPPO's arguments."""
+"""PPO's settings. Those before `KW_ONLY` are sb3-contrib's, in its order."""
 
-import math
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
-from recall_rl.base.arguments import check_finite, check_flag, check_integer, check_number, check_window, unknown_name
+from pydantic import Field
 
-FRAMEWORKS = ("torch", "tensorflow")
+from recall_rl.agents.learners.guidance import GuidedSettings
+from recall_rl.base.arguments import check_window
+from recall_rl.base.settings import Amount, Limit, Positive, Rate, Schedule, Share
 
 
-def check_settings(model: Any) -> None:
-    for name in "n_steps", "n_epochs", "rollout_growth":
-        check_integer(name, getattr(model, name), 1)
-    for name, minimum in ("batch_size", 1), ("sequence_length", 1), ("seed", 0):
-        if getattr(model, name) is not None:
-            check_integer(name, getattr(model, name), minimum)
-    for name in "gamma", "gae_lambda":
-        check_number(name, getattr(model, name), 0, 1)
-    for name in "normalize_reward", "adaptive_credit", "center_values", "use_masking", "use_kernels":
-        check_flag(name, getattr(model, name))
-    if model.framework not in FRAMEWORKS:
-        raise ValueError(unknown_name("framework", model.framework, FRAMEWORKS))
-    if model.framework != "torch" and (model.reward_providers or model.cloning):
-        raise ValueError('reward_providers and cloning need framework="torch"')
-    if model.framework != "torch" and (model.adaptive_credit or model.barrier_ratio or model.center_values):
-        raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
-    for name in "novelty_bonus", "barrier_ratio":
-        check_finite(name, getattr(model, name), 0)
-    if not callable(model.ent_coef):
-        check_number("ent_coef", model.ent_coef, -math.inf)
-    for name in "learning_rate", "clip_range", "clip_range_vf", "vf_coef", "max_grad_norm", "target_kl":
-        value, is_optional = getattr(model, name), name in ("clip_range_vf", "target_kl")
-        if not callable(value) and not (value is None and is_optional):
-            check_number(name, value, 0, above=name == "clip_range_vf")
-    check_window(model.sequence_length, model.batch_size)
+@dataclass
+class Settings(GuidedSettings):
+    learning_rate: Rate = 3e-4
+    n_steps: Positive = 128
+    batch_size: Positive | None = 128
+    n_epochs: Positive = 10
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip_range: Rate = 0.2
+    clip_range_vf: Annotated[float, Field(gt=0)] | Schedule | None = None
+    normalize_advantage: bool = True
+    ent_coef: Annotated[float, Field(allow_inf_nan=False)] | Schedule = 0.0
+    vf_coef: Amount = 0.5
+    max_grad_norm: Limit = 0.5
+    use_sde: bool = False
+    sde_sample_freq: int = -1
+    target_kl: Limit | None = None
+    _: KW_ONLY
+    sequence_length: Positive | None = None
+    normalize_reward: bool = False
+    adaptive_credit: bool = False
+    novelty_bonus: Amount = 0.0
+    barrier_ratio: Amount = 0.0
+    rollout_growth: Positive = 1
+    center_values: bool = False
+    framework: Literal["torch", "tensorflow"] = "torch"
+
+    def __post_init__(self) -> None:
+        if self.framework != "torch" and (self.reward_providers or self.cloning):
+            raise ValueError('reward_providers and cloning need framework="torch"')
+        if self.framework != "torch" and (self.adaptive_credit or self.barrier_ratio or self.center_values):
+            raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
+        check_window(self.sequence_length, self.batch_size)

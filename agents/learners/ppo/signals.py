@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.acting.collector import Transition
+from recall_rl.agents.learners.guidance import for_providers
 from recall_rl.agents.learners.ppo.reward_scale import RewardScale
 from recall_rl.agents.learners.ppo.rollout import Rollout
 from recall_rl.base.arrays import map_arrays
 from recall_rl.base.moments import moments_of
 from recall_rl.base.protocols import Explorer
-from recall_rl.wrappers.rewards.panel import Report, joined, score, train_together
+from recall_rl.base.transition import Transition
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
-from recall_rl.wrappers.rewards.tape import Step, StepReader, Stretches
+from recall_rl.wrappers.rewards.steps import Step, StepReader, Stretches
+from recall_rl.wrappers.rewards.training import Report, joined, score, train_together
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
 
 WINDOW = 32
@@ -63,7 +64,7 @@ class RolloutSignals:
             latent = explorer.critic_latent(finals, step.decision.state[rows], privileged.read_final(rows))
             self._cut_short.append((len(self._steps), rows, latent))
         self._latents.append(explorer.critic_latent(step.obs, step.state, privileged.latest))
-        self._steps.append(step.for_providers(self._reader.actions(step.env_actions)))
+        self._steps.append(for_providers(step, self._reader.actions(step.env_actions)))
 
     def abandon(self, rollout: Rollout) -> None:
         """Nothing is learned from a rollout that was stopped, but its episodes go on."""

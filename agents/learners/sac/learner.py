@@ -1,58 +1,176 @@
-"""What SAC's two learners share: the optimisers' steps, and the targets that follow the critics."""
+"""Recurrent SAC: keep every step, and descend three losses over windows that are drawn from them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
-from recall_rl.agents.kernels.adam import ClippedStep
-from recall_rl.agents.learners.sac.signals import QHead
-from recall_rl.agents.networks.network import SACNetwork
+from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.learners.guidance import GuidedLearner, means
+from recall_rl.agents.learners.protocol import Context
+from recall_rl.agents.learners.sac.kernel_update import KernelUpdate
+from recall_rl.agents.learners.sac.sampling import Batch, draw_windows, read_batch
+from recall_rl.agents.learners.sac.settings import Settings, pace_of
+from recall_rl.agents.learners.sac.signals import ReplaySignals
+from recall_rl.agents.learners.sac.temperature import Temperature, target_entropies
+from recall_rl.agents.learners.sac.torch_update import Estimates, TorchUpdate
+from recall_rl.agents.learners.sac.update import Parts
+from recall_rl.agents.networks.encoder import observe
+from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.protocols import Decision, Stateful
+from recall_rl.base.transition import Transition
+from recall_rl.episodes.sequences import generator
 
-_MODELESS = nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Flatten, nn.Sequential, nn.ModuleList, nn.LSTM, nn.GRU, nn.RNN
-
-
-class Parts(NamedTuple):
-    """All that an update changes. A learner is kept for as long as these stay the same objects."""
-
-    network: SACNetwork
-    heads: Sequence[QHead]
-    log_ent_coef: torch.Tensor
-    optimizers: dict[str, list[torch.optim.Optimizer]]  # by the part of the loss that they descend
-
-
-class SoftLearner:
-    def __init__(self, parts: Parts, use_kernels: bool) -> None:
-        self.parts, policy = parts, parts.network.policy
-        self.steps = {part: [ClippedStep(one, use_kernels) for one in own] for part, own in parts.optimizers.items()}
-        # Switching modes twice a step is slow, and only such modules as dropout and cuDNN's recurrences notice.
-        is_modeless = policy.device.type == "cpu" and all(map(_ignores_mode, policy.modules()))
-        self.needs_training_mode = not (use_kernels and is_modeless)
-        targets = nn.ModuleList([policy.critic_target, *(head.targets for head in parts.heads)])
-        sources = nn.ModuleList([policy.critic, *(head.layers for head in parts.heads)])
-        self._averaged: tuple[Any, Any] = list(targets.parameters()), list(sources.parameters())
-        if [tensor.shape for tensor in targets.parameters()] != [tensor.shape for tensor in sources.parameters()]:
-            raise ValueError("The critic's parameters no longer match critic_target's. Make the same change to both.")
-        self._copied = list(zip(targets.buffers(), sources.buffers(), strict=True))
-
-    def is_current(self, parts: Parts) -> bool:
-        is_same = parts.network is self.parts.network and parts.log_ent_coef is self.parts.log_ent_coef
-        steps = (step for own in self.steps.values() for step in own)
-        return is_same and parts.optimizers == self.parts.optimizers and all(step.is_current() for step in steps)
-
-    def descend(self, part: str) -> None:
-        """Once the gradients are there."""
-        for step in self.steps[part]:
-            step(math.inf)
-
-    @torch.no_grad()
-    def update_targets(self, tau: float) -> None:
-        torch._foreach_lerp_(*self._averaged, tau)
-        for target, source in self._copied:
-            target.copy_(source)
+DEFAULT_SEQUENCE_LENGTH = 64
 
 
-def _ignores_mode(module: nn.Module) -> bool:
-    return type(module) in _MODELESS or type(module).__module__.startswith(("recall_rl.", "stable_baselines3."))
+class SAC(GuidedLearner):
+    Settings = Settings
+    settings: "Settings"
+    current_update: KernelUpdate | TorchUpdate | None = None  # kept while the parts stay the same objects
+
+    def __init__(self, settings: Any, context: Context, module: Any, replay_buffer: Any) -> None:
+        super().__init__(settings, context, module)
+        self.replay_buffer, self._actions, self.n_updates = replay_buffer, network_of(module).actions, 0
+        self._temperature = Temperature(settings.ent_coef, self._actions).to(context.device)
+        self.log_ent_coef: torch.Tensor = self._temperature.log_ent_coef
+        self.ent_coef_optimizer = None
+        if self.log_ent_coef.requires_grad:
+            self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], module.actor.optimizer.defaults["lr"])
+        if settings.reward_providers:
+            self.signals = ReplaySignals(settings.reward_providers, module.critic, self._actions, context.n_envs)
+        self.steps_collected = self.episodes_collected = 0  # since the last update; a step is one of every env
+
+    def parts(self) -> dict[str, Stateful]:
+        parts = {
+            "Optimizer:Actor": self.module.actor.optimizer,
+            "Optimizer:Critic": self.module.critic.optimizer,
+            "Module:EntropyCoefficient": self._temperature,
+            "Optimizer:EntropyCoefficient": self.ent_coef_optimizer,
+        }
+        return {name: part for name, part in parts.items() if part is not None} | super().parts()
+
+    def begin(self) -> None:
+        if self.module.training:
+            self.module.set_training_mode(False)
+        self._pace, self.steps_collected, self.episodes_collected = pace_of(self.settings.train_freq), 0, 0
+
+    def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+        settings, n_envs = self.settings, self.context.n_envs
+        if settings.use_sde:  # not in `begin`, so that a checkpoint saved after that need not hold the noise
+            index, every = self.steps_collected, settings.sde_sample_freq
+            for _ in range((index == 0) + (every > 0 and index % every == 0)):  # as often as SB3 draws it
+                self.module.actor.reset_noise(n_envs)
+        # The policy runs during the warm-up too, so that its memory is ready when that ends in mid-episode.
+        runner, self.steps_collected = self.policy(), self.steps_collected + 1
+        actions, state = runner.act(obs, state, masks, False)
+        if self.context.steps < settings.learning_starts and not (settings.use_sde and settings.use_sde_at_warmup):
+            actions = self._actions.random(n_envs, masks, generator(None))
+        if settings.action_noise is not None:
+            actions = np.clip(actions + settings.action_noise(), -1, 1).astype(np.float32)
+        runner.network.layout.remember(state, self._actions, actions)
+        return Decision(actions, state)
+
+    def observe(self, step: Transition) -> bool:
+        """Stores the step as it was before any normalisation."""
+        feed, n_envs, (obs, _, masks, active) = self.context.collector.feed, self.context.n_envs, step.following
+        # An ended episode's last mask is unknown: the env has been reset since.
+        options = {
+            "action_masks": step.masks,
+            "next_action_masks": None if masks is None else masks | step.dones[:, None],
+        }
+        options |= {} if step.size == n_envs else {"active": step.active}
+        self.replay_buffer.add(
+            step.raw_obs, step.raw_final_obs, step.decision.actions, step.raw_rewards, step.dones, step.infos, **options
+        )
+        if self.signals is not None:
+            self.signals.watch(step, self.context.logger)
+        obs = obs if np.count_nonzero(active) == n_envs else map_arrays(lambda rows: rows[active], obs)
+        feed.warn_if_tiny(step.rewards)
+        feed.warn_if_out_of_bounds(obs)
+        observe([self.module.actor.features_extractor, self.module.critic.features_extractor], obs)
+        self.episodes_collected += np.count_nonzero(step.dones)
+        count, counts_episodes = self._pace
+        return (self.episodes_collected if counts_episodes else self.steps_collected) >= count
+
+    def update(self, gradient_steps: int = 1, batch_size: int | None = None) -> dict[str, float]:
+        # By what the buffer holds, not by the step count: a model loaded without its buffer warms up again.
+        settings, store = self.settings, self.replay_buffer.store
+        if len(store) < max(1, min(settings.learning_starts, store.capacity or math.inf)):
+            return {}
+        self._set_learning_rates()
+        if self.current_update is None or not self.current_update.is_current(self._trained_parts()):
+            self.current_update = self.make_update()
+        update, batch_size = self.current_update, batch_size or settings.batch_size
+        if update.needs_training_mode:
+            self.module.set_training_mode(True)
+        history: dict[str, list[float]] = defaultdict(list)
+        for _ in range(gradient_steps):
+            if settings.use_sde:
+                self.module.actor.reset_noise()
+            for name, value in self.descend(update, self.sample(batch_size)).items():
+                history[name].append(value)
+            # Counted over the run. SB3 counts within each call, so its interval does nothing with one step a call.
+            if self.n_updates % settings.target_update_interval == 0:
+                update.update_targets(settings.tau)
+            self.n_updates += 1
+        rate = self.module.actor.optimizer.param_groups[0]["lr"]
+        return means(history) | self._clone(gradient_steps, batch_size, rate)
+
+    def loss(self, part: str, batch: Batch, outputs: Estimates) -> torch.Tensor:
+        if part == "ent_coef":  # a coefficient rises while its entropy is below the target
+            return self.log_ent_coef @ (outputs.entropies.detach().mean(dim=0) - batch.target_entropies)
+
+        if part == "critic":  # the soft Bellman error, in which entropy counts as the task's reward
+            soft_values = outputs.next_values.clone()
+            soft_values[0] += outputs.next_entropies @ outputs.ent_coefs
+            targets = batch.returns + batch.discounts * soft_values
+            return 0.5 * (outputs.values - targets).square().mean(dim=2).sum()
+
+        lowest_values = outputs.sampled_values.sum(dim=1).amin(dim=0)
+        return -(lowest_values + outputs.entropies @ outputs.ent_coefs).mean()
+
+    def make_update(self) -> KernelUpdate | TorchUpdate:
+        """On kernels, unless they would not do just what torch does."""
+        parts, use_kernels = self._trained_parts(), self.settings.use_kernels
+        try:
+            if not use_kernels:
+                raise Obstacle("use_kernels is False")
+            if self.own_loss is not None:
+                raise Obstacle("loss is overridden")
+            return KernelUpdate(parts)
+        except Obstacle as obstacle:
+            return TorchUpdate(parts, self.own_loss or self.loss, use_kernels, str(obstacle))
+
+    def sample(self, batch_size: int) -> Batch:
+        settings, store, length, burn_in = self.settings, self.replay_buffer.store, 1, 0
+        if self.module.actor.memories:
+            length = settings.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, batch_size)
+            burn_in = length if settings.burn_in is None else settings.burn_in
+        windows = draw_windows(store, batch_size, length, generator(None))
+        batch = read_batch(store, windows, burn_in, settings.n_steps)
+        rewards = self.context.normalize_rewards(batch.rewards)[None] * np.float32(settings.extrinsic_strength)
+        if self.signals is not None:
+            rewards = np.concatenate([rewards, self.signals.rewards(store, windows, batch, self.n_updates)])
+        if normalize := self.context.normalizer():
+            batch = batch._replace(observations=normalize(batch.observations))
+        masks = None if batch.masks is None else batch.masks[batch.now]
+        gammas = [settings.gamma, *(provider.gamma for provider in settings.reward_providers or ())]
+        return batch.with_targets(rewards, gammas, target_entropies(self._actions, settings.target_entropy, masks))
+
+    def _trained_parts(self) -> Parts:
+        heads, tuned = self.heads, {"ent_coef": [self.ent_coef_optimizer]} if self.ent_coef_optimizer else {}
+        critics = [self.module.critic.optimizer, *(head.optimizer for head in heads)]
+        optimizers: dict[str, Any] = tuned | {"critic": critics, "actor": [self.module.actor.optimizer]}
+        return Parts(network_of(self.module), heads, self.log_ent_coef, optimizers)
+
+    def _set_learning_rates(self) -> None:
+        optimizers = [self.module.actor.optimizer, self.module.critic.optimizer]
+        others = [self.ent_coef_optimizer, *(head.optimizer for head in self.heads)]
+        self.context.set_learning_rate([*optimizers, *filter(None, others)])
+        if (rate := self.settings.core_learning_rate) is not None:
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups[1:]):
+                group["lr"] = rate(self.context.progress_remaining) if callable(rate) else rate

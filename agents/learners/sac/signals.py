@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.logger import Logger
 from torch import nn
 
-from recall_rl.agents.acting.collector import Transition
+from recall_rl.agents.learners.guidance import for_providers
 from recall_rl.agents.learners.sac.sampling import Batch, Windows
 from recall_rl.base.arrays import map_arrays
+from recall_rl.base.protocols import Logger
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.transition import Transition
 from recall_rl.episodes.sequences import read_sequences
 from recall_rl.episodes.store import EpisodeStore
 from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, shortened
-from recall_rl.wrappers.rewards.panel import Report, score
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
-from recall_rl.wrappers.rewards.tape import Step, Stretches
+from recall_rl.wrappers.rewards.steps import Step, Stretches
+from recall_rl.wrappers.rewards.training import Report, score
 
 UPDATE_INTERVAL = 4  # SAC's gradient steps for each of a provider's
 MEAN_RATE = 0.05
@@ -56,7 +57,7 @@ class ReplaySignals:
 
     def watch(self, step: Transition, logger: Logger) -> None:
         """Keep count of each signal's return."""
-        self._steps.append((step.for_providers(self._actions.to_arrays(step.decision.actions)), step.active))
+        self._steps.append((for_providers(step, self._actions.to_arrays(step.decision.actions)), step.active))
         if len(self._steps) < LOGGED_STEPS and not np.count_nonzero(step.dones):
             return
         (steps, active), self._steps = zip(*self._steps, strict=True), []

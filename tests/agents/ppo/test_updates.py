@@ -62,13 +62,14 @@ def test_kernels_give_the_gradients_of_plain_torch(make_env, options):
     model = quick_model("ppo", make_env(), policy_kwargs=options, n_steps=48, **settings).learn(48)
     for tensor in model.policy.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
-    batch, results = next(model.rollout_buffer.minibatches(40, model._objective())), []
+    batch, results = next(model.rollout_buffer.minibatches(40, model.learner.objective())), []
     for use_kernels in True, False:
         model.use_kernels = use_kernels
         assert model.compute_path().name == ("kernels" if use_kernels and options.get("core") is not Trace else "torch")
-        learner = model._learner = model._make_learner()
-        learner.update(batch)  # the second update must not add to the first's gradients
-        results.append((learner.update(batch), [tensor.grad.clone() for tensor in model.policy.parameters()]))
+        update = model.learner.make_update()
+        update(batch)  # the second update must not add to the first's gradients
+        figures = model.learner.descend(update, batch)
+        results.append((figures, [tensor.grad.clone() for tensor in model.policy.parameters()]))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
@@ -133,11 +134,11 @@ def test_masks_are_never_dropped_for_a_policy_with_its_own_forward_pass():
 
 def test_two_threads_give_the_weights_of_one(monkeypatch):
     monkeypatch.setattr("recall_rl.agents.learners.ppo.second_thread.SMALLEST_SHARED_WORK", 0)
-    monkeypatch.setattr("recall_rl.agents.learners.ppo.kernel_learner.SHARED_ADAM_SIZE", 0)
+    monkeypatch.setattr("recall_rl.agents.learners.ppo.kernel_update.SHARED_ADAM_SIZE", 0)
     weights = []
     for threads in 1, 2:
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         model = quick_model("ppo", make_vec_env(Anything, 3)).learn(96)
-        assert (model._make_learner()._threads._pool is not None) == (threads == 2)
+        assert (model.learner.make_update()._threads._pool is not None) == (threads == 2)
         weights.append(model.policy.parameters_to_vector())
     np.testing.assert_array_equal(*weights)

@@ -77,7 +77,7 @@ def test_training_sees_what_acting_saw(core):
     model.replay_buffer.reset()
     model.learning_starts = model.gradient_steps = 0
     model.learn(40)
-    batch, network = model._sample(64), network_of(model.policy)
+    batch, network = model.learner.sample(64), network_of(model.policy)
     rows, encoded = torch.as_tensor(batch.used[batch.now]), torch.as_tensor(batch.actions)
     features, state = (
         network.trunk.encode(torch.as_tensor(batch.observations)),

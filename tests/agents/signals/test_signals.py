@@ -92,7 +92,7 @@ def test_sac_scores_old_steps_with_the_provider_as_it_is_now():
     spy = Spy(1)
     model = quick_model("sac", Stairs(), reward_providers=[spy]).learn(20)
     spy.value = lambda batch: batch["obs"][:, :-1, 0]
-    batch = model._sample(16)
+    batch = model.learner.sample(16)
     np.testing.assert_array_equal(batch.returns[1], batch.observations[batch.used[batch.now], 0])
     assert (batch.rewards == 1).all()
 
@@ -108,7 +108,7 @@ def test_a_provider_remembers_the_episode_across_rollouts_and_windows(algo):
     if algo == "ppo":
         heights, rewards = model.rollout_buffer.observations, model.rollout_buffer.signals[0, 1]
     else:
-        batch = model._sample(32)
+        batch = model.learner.sample(32)
         heights, rewards = batch.observations[batch.used[batch.now]], batch.returns[1]
     np.testing.assert_allclose(rewards, whole[heights.flatten().astype(int)], rtol=1e-3)
 

@@ -20,7 +20,7 @@ NO_MEMORY = {"core": "none"}
 
 def score(model, deterministic):
     """The mean return of 100 fresh episodes, played side by side in TensorFlow."""
-    agent, envs = Agent(model._explorer()), [gym.make("Memory1D-v0") for _ in range(100)]
+    agent, envs = Agent(model.learner.explorer()), [gym.make("Memory1D-v0") for _ in range(100)]
     obs = np.array([env.reset(seed=1000 + index)[0] for index, env in enumerate(envs)])
     running, total = set(range(len(envs))), 0.0
     while running:
@@ -72,9 +72,9 @@ def test_every_kind_of_change_in_torch_is_noticed():
         lambda: setattr(policy, "value_net", nn.Linear(5, 1)),
     ]
     for change in changes:
-        before = model._explorer().values(obs, state)
+        before = model.learner.explorer().values(obs, state)
         change()
-        after = model._explorer().values(obs, state)
+        after = model.learner.explorer().values(obs, state)
         assert after != before
         np.testing.assert_allclose(after, runner_of(policy).values(obs, state), rtol=1e-4, atol=1e-5)
 
@@ -99,17 +99,19 @@ def test_a_copy_of_the_model_learns_on_its_own():
 @pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 4]), spaces.Box(-3, 1, (2,))], ids=["choices", "box"])
 def test_actions_follow_torchs_distribution(space):
     model = shake(build(lambda: Anything(action_space=space), policy_kwargs=NO_MEMORY), 0.5)
-    rows, spec = 20_000, model._explorer().actions
+    rows, spec = 20_000, model.learner.explorer().actions
     masks = np.tile([True, True, True, False, True, True], (rows, 1)) if spec.branches else None
     inputs = np.ones((rows, 3), np.float32), np.zeros((rows, 0), np.float32), masks
-    ours, theirs = (runner.explore(*inputs) for runner in (model._explorer(), runner_of(model.policy)))
+    ours, theirs = (runner.explore(*inputs) for runner in (model.learner.explorer(), runner_of(model.policy)))
     ours, theirs = (spec.one_hot(one.actions) if spec.branches else one.actions for one in (ours, theirs))
     scale = theirs.std(axis=0)  # zero for the forbidden choice
     assert (np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) <= 0.05 * scale).all()
     assert (np.abs(np.cov(ours.T) - np.cov(theirs.T)) <= 0.15 * np.outer(scale, scale)).all()
-    modes = (runner.act(*inputs, deterministic=True)[0] for runner in (model._explorer(), runner_of(model.policy)))
+    modes = (
+        runner.act(*inputs, deterministic=True)[0] for runner in (model.learner.explorer(), runner_of(model.policy))
+    )
     np.testing.assert_allclose(*modes, rtol=1e-4, atol=1e-5)
 
     model.policy.action_net.bias.data[0] = np.nan
     with pytest.raises(FloatingPointError, match="NaN or infinite"):
-        model._explorer().explore(*inputs)
+        model.learner.explorer().explore(*inputs)

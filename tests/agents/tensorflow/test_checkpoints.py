@@ -31,9 +31,9 @@ def test_a_checkpoint_continues_in_the_other_framework(first, second, tmp_path):
     loaded = recall_rl.load(tmp_path / "run.zip", task(), framework=second)
     assert loaded.framework == second
 
-    batch, before = next(model.rollout_buffer.minibatches(None, model._objective())), deepcopy(learnt(model))
+    batch, before = next(model.rollout_buffer.minibatches(None, model.learner.objective())), deepcopy(learnt(model))
     for one in model, loaded:
-        one._make_learner().update(batch)
+        one.learner.make_update()(batch)
     torch.testing.assert_close(learnt(loaded), learnt(model), rtol=1e-3, atol=2e-6)
     assert learnt(loaded)[1][0]["step"] == before[1][0]["step"] + 1 == 9
     assert loaded.learn(32, reset_num_timesteps=False).num_timesteps == 96

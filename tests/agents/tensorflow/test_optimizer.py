@@ -47,15 +47,14 @@ def pair(env=Anything, policy="MemoryPolicy", options=None, **settings):
 def compare_updates(model, reference):
     reference.use_kernels = False
     assert [one.compute_path().name for one in (model, reference)] == ["tensorflow", "torch"]
-    ours, theirs = model._make_learner(), reference._make_learner()
-    reference._learner = theirs  # which takes what `loss` logs
+    ours, theirs = model.learner.make_update(), reference.learner.make_update()
     history, rng = [], np.random.default_rng(0)
-    for batch in model.rollout_buffer.minibatches(12, model._objective()):
+    for batch in model.rollout_buffer.minibatches(12, model.learner.objective()):
         # As if the policy had moved since, so that the ratio is clipped on both sides.
         noise = rng.normal(0, 0.2, len(batch.returns)).astype(np.float32)
         batch = batch._replace(old_log_probs=batch.old_log_probs + noise)
-        history.append(ours.update(batch))
-        assert history[-1] == pytest.approx(theirs.update(batch), rel=1e-4, abs=1e-6)
+        history.append(ours(batch))
+        assert history[-1] == pytest.approx(reference.learner.descend(theirs, batch), rel=1e-4, abs=1e-6)
         torch.testing.assert_close(learnt(model), learnt(reference), rtol=1e-3, atol=2e-6)
     return history
 
@@ -72,8 +71,8 @@ def test_losses_weights_and_moments_agree_with_torch(name):
     model.learn(32, reset_num_timesteps=False)
     reference.use_kernels, seen = False, []
     reference.loss = lambda _, outputs: seen.append(outputs) or 0 * outputs.values.sum()
-    for batch in model.rollout_buffer.minibatches(None, model._objective()):
-        reference._make_learner().update(batch)
+    for batch in model.rollout_buffer.minibatches(None, model.learner.objective()):
+        reference.learner.make_update()(batch)
         np.testing.assert_allclose(batch.old_values, seen[-1].values.detach(), rtol=1e-4, atol=1e-5)
         np.testing.assert_allclose(batch.old_log_probs, seen[-1].log_probs.detach(), rtol=1e-4, atol=1e-5)
 
@@ -92,13 +91,13 @@ def test_frozen_weights_and_parameter_groups():
 
 def test_a_step_that_is_not_taken_changes_nothing(monkeypatch):
     model, reference = pair(options={"core": "none"})
-    optimizer, before = model._make_learner(), deepcopy(learnt(model))
-    batch = next(model.rollout_buffer.minibatches(None, model._objective()))
+    optimizer, before = model.learner.make_update(), deepcopy(learnt(model))
+    batch = next(model.rollout_buffer.minibatches(None, model.learner.objective()))
 
     strict = batch.objective._replace(target_kl=0.01)
-    assert optimizer.update(batch._replace(old_log_probs=batch.old_log_probs + 1, objective=strict))["approx_kl"] > 0.1
+    assert optimizer(batch._replace(old_log_probs=batch.old_log_probs + 1, objective=strict))["approx_kl"] > 0.1
     with pytest.raises(FloatingPointError, match="gradient is NaN or infinite"):
-        optimizer.update(batch._replace(returns=batch.returns * np.float32(1e30)))
+        optimizer(batch._replace(returns=batch.returns * np.float32(1e30)))
 
     def interrupt(_):
         raise KeyboardInterrupt
@@ -106,6 +105,6 @@ def test_a_step_that_is_not_taken_changes_nothing(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("recall_rl.agents.tensorflow.mirror.Mirror.push", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            optimizer.update(batch)
+            optimizer(batch)
     torch.testing.assert_close(learnt(model), before, rtol=0, atol=0)
     compare_updates(model, reference)

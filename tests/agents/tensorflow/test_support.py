@@ -81,7 +81,7 @@ def test_reward_providers_and_cloning_are_refused():
         model = build()
         setattr(model, name, value)
         with pytest.raises(ValueError, match=f'{name}.*framework="torch"'):
-            model._explorer()
+            model.learner.explorer()
 
 
 @needs_tensorflow

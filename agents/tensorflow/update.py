@@ -18,7 +18,7 @@ from recall_rl.base.protocols import ComputePath
 _STATISTICS = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
 
 
-class TensorFlowLearner:
+class TensorFlowUpdate:
     """Takes Adam's settings and moments from the policy's torch optimiser, and leaves weights and moments there."""
 
     path = ComputePath("tensorflow", "that is the framework")
@@ -50,7 +50,7 @@ class TensorFlowLearner:
             self._trained = trained
         self._moments.pull()
 
-    def update(self, batch: Minibatch) -> dict[str, float]:
+    def __call__(self, batch: Minibatch) -> dict[str, float]:
         twin, objective = self._twin, batch.objective
         previous = twin.previous(batch.state)
         if twin.layout.action_size:

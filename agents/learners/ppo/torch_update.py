@@ -15,7 +15,7 @@ from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ComputePath
 
 
-class TorchLearner:
+class TorchUpdate:
     """With `use_kernels`, the cores and Adam still run on kernels where they can."""
 
     def __init__(
@@ -32,21 +32,20 @@ class TorchLearner:
         self._device, self._peers = network.policy.device, peers
         self._steps = [ClippedStep(owner.optimizer, use_kernels) for owner in (network.policy, *heads)]
 
-    def update(self, batch: Minibatch) -> dict[str, float]:
+    def __call__(self, batch: Minibatch) -> dict[str, float]:
         tensors = Minibatch(*(as_tensors(field, self._device) for field in batch))
         outputs = self._evaluate_own(batch) if self._network.own_forward else self._evaluate(tensors)
         log_ratio = outputs.log_probs.detach() - tensors.old_log_probs
         approx_kl = batch.whole_kl((log_ratio.exp() - 1 - log_ratio).mean().item(), self._peers)
-        self.statistics = {"approx_kl": approx_kl}  # `log_terms` adds to them
         loss = checked_loss(self._loss(tensors, outputs))
-        if not batch.objective.has_diverged(self.statistics["approx_kl"]):
+        if not batch.objective.has_diverged(approx_kl):
             for step in self._steps:
                 step.clear_gradients()
             loss.backward()
             self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
                 step(batch.objective.max_grad_norm)
-        return self.statistics | {"loss": loss.item()}
+        return {"approx_kl": approx_kl, "loss": loss.item()}
 
     def _evaluate(self, batch: Minibatch) -> Evaluation:
         network = self._network

@@ -7,8 +7,8 @@ from torch import nn
 
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_untied
 from recall_rl.agents.kernels.tower import Heads
-from recall_rl.agents.learners.sac.learner import Parts, SoftLearner
 from recall_rl.agents.learners.sac.sampling import Batch
+from recall_rl.agents.learners.sac.update import Parts, SoftUpdate
 from recall_rl.agents.networks.kernel_network import Gradients, KernelActor
 from recall_rl.agents.networks.kernel_trunk import KernelTrunk, finish_backward
 from recall_rl.agents.networks.network import LOG_STD_RANGE
@@ -56,8 +56,8 @@ class KernelCritics:
         return zip(self.heads, np.ascontiguousarray(d_values[..., None] * self._shares, np.float32), strict=True)
 
 
-class KernelLearner(SoftLearner):
-    """Raises `Obstacle` if it would not do what the torch learner does."""
+class KernelUpdate(SoftUpdate):
+    """Raises `Obstacle` if it would not do what `TorchUpdate` does."""
 
     path = ON_KERNELS
 
@@ -76,7 +76,7 @@ class KernelLearner(SoftLearner):
         check_untied([tensor for gradients in self._gradients.values() for tensor in gradients.parameters])
         super().__init__(parts, use_kernels=True)
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def __call__(self, batch: Batch) -> dict[str, float]:
         actor, critics, count = self._actor, self._critics, self._spec.continuous
         now, ahead, share = batch.now, batch.ahead, np.float32(1 / len(batch.now))
         taken = self._spec.encode(batch.actions)

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from recall_rl.agents.learners.sac.learner import Parts, SoftLearner
 from recall_rl.agents.learners.sac.sampling import Batch
+from recall_rl.agents.learners.sac.update import Parts, SoftUpdate
 from recall_rl.agents.networks.distribution import encode_actions
 from recall_rl.agents.networks.network import checked_loss
 from recall_rl.agents.networks.timelines import Packed
@@ -77,7 +77,7 @@ class Estimates:
         return (stacked * shares).sum(dim=3) / len(spec.branches) if spec.branches else stacked.squeeze(dim=3)
 
 
-class TorchLearner(SoftLearner):
+class TorchUpdate(SoftUpdate):
     """With `use_kernels`, the cores and Adam still run on kernels where they can."""
 
     def __init__(
@@ -86,11 +86,11 @@ class TorchLearner(SoftLearner):
         super().__init__(parts, use_kernels)
         self.path, self._loss, self._use_kernels = ComputePath("torch", reason), loss, use_kernels
 
-    def update(self, batch: Batch) -> dict[str, float]:
+    def __call__(self, batch: Batch) -> dict[str, float]:
         device = self.parts.log_ent_coef.device
         batch = Batch(*(as_tensors(field, device) for field in batch))
         estimates = Estimates(self.parts, batch, self._use_kernels)
-        self.statistics = {"ent_coef": estimates.ent_coefs.mean().item()}  # `log_terms` adds to them
+        statistics = {"ent_coef": estimates.ent_coefs.mean().item()}
         for part, steps in self.steps.items():
             loss = checked_loss(self._loss(part, batch, estimates))
             for step in steps:
@@ -99,5 +99,5 @@ class TorchLearner(SoftLearner):
             if trained and loss.requires_grad:
                 loss.backward(inputs=trained, retain_graph=True)  # a user's terms may share a part of the graph
                 self.descend(part)
-            self.statistics[f"{part}_loss"] = loss.item()
-        return self.statistics
+            statistics[f"{part}_loss"] = loss.item()
+        return statistics

@@ -19,8 +19,8 @@ SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second t
 _POLICY_FIGURES = "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
 
 
-class KernelLearner:
-    """Lives for one `train`. Raises `Obstacle` if it would not do what the torch learner does."""
+class KernelUpdate:
+    """Lives for one `train`. Raises `Obstacle` if it would not do what `TorchUpdate` does."""
 
     path = ON_KERNELS
 
@@ -37,7 +37,7 @@ class KernelLearner:
         self._threads, self._weight_count = SecondThread(), self._gradients.size
         self._is_shown, self._peers = False, peers
 
-    def update(self, batch: Minibatch) -> dict[str, float]:
+    def __call__(self, batch: Minibatch) -> dict[str, float]:
         actor, critic, objective = self._actor, self._critic, batch.objective
         features = critic_features = actor.trunk.encode(batch.observations, trains=True)
         if critic.trunk is not None and not self._network.policy.share_features_extractor:

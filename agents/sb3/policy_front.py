@@ -1,0 +1,109 @@
+"""What RecurrentPPO and RecurrentSAC add to a front: an SB3 policy that holds the weights, and a `loss` to override."""
+
+import inspect
+import os
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.collector import Collector
+from recall_rl.agents.acting.predict import predict
+from recall_rl.agents.acting.runners import choose_anew, network_of
+from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.networks.network import is_overridden
+from recall_rl.agents.sb3 import guidance
+from recall_rl.agents.sb3.checkpoints import carried
+from recall_rl.agents.sb3.front import Front
+from recall_rl.base.arguments import unknown_name
+from recall_rl.base.protocols import ComputePath
+from recall_rl.base.spaces.actions import ActionSpec
+
+
+@dataclass
+class FirstArguments:
+    """SB3's constructors take these, then the algorithm's settings, and then `LastArguments`."""
+
+    policy: str | type[BasePolicy]
+    env: GymEnv | str | None
+
+
+@dataclass
+class LastArguments:
+    stats_window_size: int = 100
+    tensorboard_log: str | None = None
+    policy_kwargs: dict[str, Any] | None = None
+    verbose: int = 0
+    seed: int | None = None
+    device: torch.device | str = "auto"
+    _init_setup_model: bool = True
+    _: KW_ONLY
+    init_path: str | os.PathLike[str] | None = None
+
+
+class PolicyFront(Front):
+    use_kernels: bool
+
+    def agent(self) -> Agent:
+        """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
+        return snapshot(self.policy, carried.normalizer_of(self))
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3. In `action_masks`, True means allowed."""
+        if not is_overridden(self.policy.predict):
+            return predict(self.policy, observation, state, episode_start, deterministic, action_masks)
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        if masks and "action_masks" not in inspect.signature(self.policy.predict).parameters:
+            raise TypeError(f"{type(self.policy).__name__}.predict takes no action_masks")
+        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+
+    def compute_path(self) -> ComputePath:
+        self._look_again()
+        return self.learner.make_update().path
+
+    def log_terms(self, **terms: torch.Tensor | float) -> None:
+        """Call in `loss`, to log numbers under "train/". Each is averaged over the gradient steps of an update."""
+        self._learner.log_terms(**terms)
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        if policy_name not in self.policy_aliases:
+            raise ValueError(unknown_name("policy", policy_name, self.policy_aliases))
+        return self.policy_aliases[policy_name]
+
+    def _build_policy(self, policy_class: Any, **options: Any) -> None:
+        if self.use_sde and ActionSpec(self.action_space).branches:
+            raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
+        spaces = self.observation_space, self.action_space
+        self.policy = self._kept_policy or policy_class(*spaces, self.lr_schedule, **options).to(self.device)
+        choose_anew(self.policy, self.use_kernels)
+        self.collector = Collector(self.n_envs, network_of(self.policy).layout.joint_size)
+        guidance.prepare(self, self._settings)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._look_again()
+        return super()._setup_learn(*args, **kwargs)
+
+    def _look_again(self) -> None:
+        """Forget every choice between kernels and torch, since a user may have changed anything."""
+        choose_anew(self.policy, self.use_kernels)
+        self._learner.current_update, self._learner.own_loss = None, self._own_loss()
+
+    def _own_loss(self) -> Any:
+        """A script may keep a number or a torch criterion in `self.loss`, which is no override."""
+        loss: Any = vars(self).get("loss")
+        if not (inspect.isroutine(loss) or isinstance(loss, partial)):
+            loss = type(self).loss.__get__(self)  # type: ignore[attr-defined]
+        return loss if is_overridden(loss) else None
