@@ -1,29 +1,30 @@
 """Take demonstrations from an agent."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.imitation.tutor import check_normalizer
-from recall_rl.agents.sb3.evaluation import MOST_IDLE_STEPS, MaskTracker, ModelPlayer
+from recall_rl.agents.acting.episodes import EpisodeLoop, Player, TimeStep
+from recall_rl.agents.acting.players import AgentPlayer, ModelPlayer
+from recall_rl.agents.imitation.cloner import check_normalizer
+from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
+from recall_rl.agents.sb3.playing import borrowed, frozen
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.spaces.actions import nested
+from recall_rl.base.spaces.actions import ActionSpec, nested
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.wrappers.rewards.tape import Step, StepReader
-from recall_rl.wrappers.rewards.wrapper import without_bonus
-from recall_rl.wrappers.vector.batched import pending_rows
-from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
+from recall_rl.wrappers.families import make_by_id
+from recall_rl.wrappers.rewards.steps import Step, StepReader
+from recall_rl.wrappers.vector.fitting import fit_spaces
+from recall_rl.wrappers.vector.vectorize import vectorize
 
 FIELDS = "actions", "rewards", "terminated", "truncated"
-Actor = Callable[[Any, np.ndarray], Any]  # from a batch of observations and their episode starts, to actions
 
 
 def record(
@@ -49,63 +50,48 @@ def record(
     if isinstance(owner, Agent | BaseAlgorithm) and method in ("act", "predict"):
         agent = owner
     with contextlib.ExitStack() as stack:
-        source = stack.enter_context(gym.make(env)) if isinstance(env, str) else env
-        scaler = unwrap_vec_normalize(source) if isinstance(source, VecEnv) else None
-        source = source if scaler is None else stack.enter_context(_without(scaler, source))
-        venv = MaskTracker(vectorize(source, monitor=False))
-        stack.enter_context(without_bonus(venv))
+        source = stack.enter_context(make_by_id(env)) if isinstance(env, str) else env
+        venv = vectorize(source, monitor=False)
+        if isinstance(agent, Agent | BaseAlgorithm):  # its masks may be in another order
+            venv = fit_spaces(venv, venv.observation_space, agent.action_space)
+        player = _player(agent, source.observation_space, venv, deterministic)
+        stack.enter_context(borrowed(agent, venv))
+        stack.enter_context(frozen(venv))
         if seed is not None:
             venv.seed(check_integer("seed", seed, 0))
-        if isinstance(agent, Agent) or hasattr(agent, "predict"):
-            return _play(venv, _model_actor(agent, venv, scaler, deterministic), episodes)
-        return _play(venv, _function_actor(agent, source.observation_space, venv), episodes)
+        return _play(player, venv, episodes)
 
 
-@contextlib.contextmanager
-def _without(scaler: VecNormalize, venv: Any) -> Iterator[VecEnv]:
-    """`venv` with that layer taken out meanwhile. Those outside it still apply."""
-    if venv is scaler:
-        yield scaler.venv
-        return
-    layers = layers_of(venv)
-    outer = layers[layers.index(scaler) - 1]
-    outer.venv = scaler.venv
-    try:
-        yield venv
-    finally:
-        outer.venv = scaler
-
-
-def _play(venv: MaskTracker, act: Actor, episodes: int) -> EpisodeBuffer:
+def _play(player: Player, venv: VecEnv, episodes: int) -> EpisodeBuffer:
     buffer, reader = EpisodeBuffer(), StepReader(venv.observation_space, venv.action_space)
-    # A share for each env, as the first episodes to end would be the shortest.
-    wanted = np.bincount(np.arange(episodes) % venv.num_envs, minlength=venv.num_envs)
-    running: list[list[Step]] = [[] for _ in wanted]
+    everything = np.ones((venv.num_envs, ActionSpec(venv.action_space).mask_size), np.bool_)
+    running: list[list[Step]] = [[] for _ in everything]
     finished: list[list[Step]] = []
-    starts: np.ndarray = np.ones(venv.num_envs, np.bool_)
-    obs = venv.reset()
+    seen: Any = None
     held: Any = None
-    everything = np.ones((venv.num_envs, venv.reader.spec.mask_size), np.bool_)
-    while wanted.any():
-        before, masks, actions = reader.observations(obs), venv.masks, act(obs, starts)
-        if (pending := pending_rows(venv)) is not None:  # their steps belong to the actions that they took first
-            for row in np.flatnonzero(pending).tolist():
-                actions[row] = held[row]
-        held, taken, result = actions, reader.actions(actions), venv.step(actions)
-        step = reader.step(before, starts, taken, result) | {"masks": everything if masks is None else masks}
-        obs, starts = result[0], step["done"]
-        if (is_empty := venv.idle_steps > MOST_IDLE_STEPS).any():  # no member comes to play those rows' shares
-            wanted[venv.idle_steps.argmin()] += wanted[is_empty].sum()
-            wanted[is_empty] = 0
-        is_real = ~venv.was_idle if (pending := pending_rows(venv)) is None else ~venv.was_idle & ~pending
-        for row in np.flatnonzero(is_real).tolist():
+
+    def act(now: TimeStep) -> Any:
+        nonlocal seen, held
+        seen, actions = reader.observations(now.obs), player(now)  # a copy, as the env may write into `obs`
+        for row in () if now.waiting is None else np.flatnonzero(now.waiting).tolist():
+            actions[row] = held[row]  # its step belongs to the action that it took first
+        held = actions
+        return actions
+
+    has_masks = False
+    for played in EpisodeLoop(act, venv, episodes, uses_monitor=False):
+        has_masks = played.before.masks is not None
+        step = reader.step(seen, played.before.ages == 0, reader.actions(played.actions), played.outcome)
+        step["masks"] = played.before.masks if has_masks else everything
+        for row in np.flatnonzero(played.counted).tolist():
             running[row].append({field: _row(arrays, row) for field, arrays in step.items()})
-            if starts[row]:
-                finished += [running[row]] if wanted[row] else []
-                running[row], wanted[row] = [], max(wanted[row] - 1, 0)
-        if not wanted.any() or venv.reader.is_offered or not everything.size:  # else a mask may yet turn up
-            while finished:
-                _add(buffer, finished.pop(0), venv.reader.is_offered)
+            if step["done"][row]:
+                finished.append(running[row])
+                running[row] = []
+        while finished and (has_masks or not everything.size):  # else a mask may yet turn up
+            _add(buffer, finished.pop(0), has_masks)
+    for steps in finished:
+        _add(buffer, steps, has_masks)
     return buffer
 
 
@@ -115,29 +101,27 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
     buffer.add_episode(obs, **fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
 
 
-def _model_actor(agent: Any, venv: MaskTracker, scaler: Any, deterministic: bool) -> Actor:
-    player, state = ModelPlayer(agent, venv), None
-    player.normalizer = player.normalizer or Normalizer.of(scaler)
-    if scaler is not None:
-        check_normalizer(Normalizer.of(scaler), venv.observation_space)
-
-    def act(obs: Any, starts: np.ndarray) -> Any:
-        nonlocal state
-        actions, state = player.predict(obs, state, starts, deterministic)
-        return actions
-
-    return act
+def _player(agent: Any, space: gym.Space[Any], venv: VecEnv, deterministic: bool) -> Player:
+    """It gets raw observations, so a model's are normalised here: by its own statistics, or else by the env's."""
+    if not isinstance(agent, Agent) and not hasattr(agent, "predict"):
+        return _function_player(agent, space, venv)
+    normalizer = Normalizer.of(unwrap_vec_normalize(venv))
+    check_normalizer(normalizer, venv.observation_space)
+    if isinstance(agent, Agent):
+        return AgentPlayer(agent, deterministic)
+    own = normalizer_of(agent) if isinstance(agent, BaseAlgorithm) else None
+    return ModelPlayer(agent, deterministic, own or normalizer)
 
 
-def _function_actor(function: Any, space: gym.Space[Any], venv: VecEnv) -> Actor:
+def _function_player(function: Any, space: gym.Space[Any], venv: VecEnv) -> Player:
     if hasattr(function, "reset") and venv.num_envs > 1:
         raise ValueError("A function with a reset method remembers one episode, so it needs a single env")
     is_hybrid = isinstance(venv.action_space, gym.spaces.Dict | gym.spaces.Tuple)
 
-    def act(obs: Any, starts: np.ndarray) -> Any:
-        if starts[0] and hasattr(function, "reset"):
+    def act(now: TimeStep) -> Any:
+        if now.ages[0] == 0 and hasattr(function, "reset"):
             function.reset()
-        rows = [named(_row(obs, row)) for row in range(venv.num_envs)]
+        rows = [named(_row(now.obs, row)) for row in range(venv.num_envs)]
         actions = [function(nested(space, iter(row.values()))) for row in rows]
         actions = [_checked(action, venv.action_space) for action in actions]
         return actions if is_hybrid else np.array(actions)

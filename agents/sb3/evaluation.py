@@ -1,28 +1,23 @@
-"""SB3's evaluation, with masks and observation normalisation supplied."""
+"""SB3's `evaluate_policy` and `EvalCallback`, with masks and observation normalisation supplied."""
 
 import contextlib
-import inspect
+import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import callbacks
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.checkpoints.carried import normalizer_of
-from recall_rl.agents.checkpoints.normalization import is_unused
-from recall_rl.agents.checkpoints.saving import save
+from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep
+from recall_rl.agents.sb3.checkpoints.saving import save
+from recall_rl.agents.sb3.playing import borrowed, fitted, player_in, seeded, trains_in
 from recall_rl.base.arguments import check_integer
-from recall_rl.wrappers.vector.batched import active_rows, pending_rows
-from recall_rl.wrappers.vector.masks import MaskReader
 from recall_rl.wrappers.vector.vectorize import vectorize
 
-MOST_IDLE_STEPS = 1000
+StepCallback = Callable[[dict[str, Any], dict[str, Any]], None]
 
 
 def evaluate(
@@ -31,131 +26,128 @@ def evaluate(
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
-    callback: Callable[[dict[str, Any], dict[str, Any]], None] | None = None,
+    callback: StepCallback | None = None,
     reward_threshold: float | None = None,
     return_episode_rewards: bool = False,
     warn: bool = True,
+    *,
+    seed: int | None = None,
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
-    """SB3's `evaluate_policy`, for a model or an `Agent`.
+    """SB3's `evaluate_policy`, for a model or an `Agent`. Returns are in the task's own reward.
 
     It passes on action masks. A model trained under VecNormalize uses its own statistics, unless `env` has some.
+
+    :param seed: For the env and for sampled actions, so that two models meet the same episodes.
     """
     check_integer("n_eval_episodes", n_eval_episodes, 1)
-    venv = MaskTracker(vectorize(env))
-    player: Any = ModelPlayer(model, venv)
-
-    def on_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
-        row, pending = variables["i"], pending_rows(venv)
-        if venv.was_idle[row] or (pending is not None and pending[row]):
-            variables["current_lengths"][row] -= 1
-            if venv.idle_steps[row] > MOST_IDLE_STEPS:  # no member comes to play this row's share of the episodes
-                targets, done = variables["episode_count_targets"], variables["episode_counts"][row]
-                targets[venv.idle_steps.argmin()] += targets[row] - done
-                targets[row] = done
-        elif callback is not None:
-            callback(variables, names)
-
-    options = deterministic, render, on_step, reward_threshold, return_episode_rewards, warn
-    return evaluate_policy(player, venv, n_eval_episodes, *options)
+    venv = vectorize(env)
+    with contextlib.nullcontext(True) if seed is None else seeded(venv, check_integer("seed", seed, 0)) as is_seeded:
+        if not is_seeded:
+            warnings.warn("The env cannot be seeded, so the seed decides only the sampled actions.", stacklevel=2)
+        results = _play(model, venv, n_eval_episodes, deterministic, render, callback, warn)
+    returns, lengths = [result.total for result in results], [result.length for result in results]
+    mean = float(np.mean(returns))
+    if reward_threshold is not None and not mean > reward_threshold:
+        raise AssertionError(f"The mean return, {mean:.2f}, is below the threshold of {reward_threshold:.2f}")
+    return (returns, lengths) if return_episode_rewards else (mean, float(np.std(returns)))
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """SB3's, with its arguments. It passes on masks, and `eval_env` need not be wrapped as the training env is."""
+    """SB3's, with its arguments. It passes on masks, and `eval_env` need not be wrapped as the training env is.
+
+    In the training env itself, an evaluation waits for the end of the rollout, and new episodes start after it.
+    """
 
     def __init__(self, eval_env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv, *args: Any, **kwargs: Any) -> None:
-        self._tracker = MaskTracker(vectorize(eval_env))
-        super().__init__(self._tracker, *args, **kwargs)
+        super().__init__(vectorize(eval_env), *args, **kwargs)
         check_integer("n_eval_episodes", self.n_eval_episodes, 1)
+        self._is_due, self._goes_on = False, True
 
     def _init_callback(self) -> None:
+        self._is_due, self._goes_on = False, True
+        if trains_in(self.model, self.eval_env) and (self.parent is not None or not hasattr(self.model, "collector")):
+            raise ValueError("eval_env is the training env, and evaluating would splice its episodes. Build a second.")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
             super()._init_callback()
 
     def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
-            return True
-        model = self.model
-        self.model = ModelPlayer(model, self._tracker, follows_training=True)  # type: ignore[assignment]
-        try:
-            return super()._on_step()
-        finally:
-            self.model = model
+        if self.eval_freq > 0 and self.n_calls % self.eval_freq == 0:
+            self._is_due = trains_in(self.model, self.eval_env)
+            if not self._is_due:
+                return self._evaluate()
+        return self._goes_on
+
+    def _on_rollout_end(self) -> None:
+        if self._is_due:
+            self._is_due, self._goes_on = False, self._evaluate()
+
+    def _evaluate(self) -> bool:
+        """Whether the training goes on."""
+        options = self.n_eval_episodes, self.deterministic, self.render, self._log_success_callback, self.warn
+        self._is_success_buffer = []
+        results = _play(self.model, self.eval_env, *options, prefers_model=True)
+        self._log([result.total for result in results], [result.length for result in results])
+        if self.last_mean_reward > self.best_mean_reward:
+            self.best_mean_reward = self.last_mean_reward
+            if self.verbose:
+                print("New best mean reward!")
+            if self.best_model_save_path is not None:
+                save(self.model, os.path.join(self.best_model_save_path, "best_model"))
+            if self.callback_on_new_best is not None and not self.callback_on_new_best.on_step():
+                return False
+        return self._on_event()
+
+    def _log(self, returns: list[float], lengths: list[int]) -> None:
+        """Under SB3's names, in the logger and in evaluations.npz."""
+        self.last_mean_reward, successes = float(np.mean(returns)), self._is_success_buffer
+        if self.log_path is not None:
+            self.evaluations_timesteps.append(self.num_timesteps)
+            self.evaluations_results.append(returns)
+            self.evaluations_length.append(lengths)
+            self.evaluations_successes += [successes] if successes else []
+            arrays: dict[str, Any] = {"results": self.evaluations_results, "ep_lengths": self.evaluations_length}
+            arrays |= {"successes": self.evaluations_successes} if successes else {}
+            np.savez(self.log_path, timesteps=self.evaluations_timesteps, **arrays)
+        if self.verbose:
+            mean, spread = self.last_mean_reward, np.std(returns)
+            print(f"Eval num_timesteps={self.num_timesteps}, episode_reward={mean:.2f} +/- {spread:.2f}")
+        for name, values in ("mean_reward", returns), ("mean_ep_length", lengths), ("success_rate", successes):
+            if values:
+                self.logger.record(f"eval/{name}", float(np.mean(values)))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
 
 
-@contextlib.contextmanager
-def memory_held(agent: Agent, venv: VecEnv) -> Iterator[None]:
-    """Around `agent.act`: a row that waits for its last action's outcome makes no decision, so it remembers none."""
-    pending = pending_rows(venv)
-    before = agent.state_dict()["memory"] if pending is not None else None
-    yield
-    if pending is not None and before is not None:
-        agent.load_state_dict({"memory": np.where(pending[:, None], before, agent.state_dict()["memory"])})
+def _play(
+    model: Any,
+    venv: VecEnv,
+    episodes: int,
+    deterministic: bool,
+    render: bool,
+    callback: StepCallback | None,
+    warn: bool,
+    prefers_model: bool = False,
+) -> list[EpisodeResult]:
+    venv = fitted(venv, model)
+    with borrowed(model, venv), player_in(venv, model, deterministic, prefers_model) as player:
+        loop = EpisodeLoop(player, venv, episodes)
+        if warn and not loop.is_monitored:
+            warnings.warn(
+                "This env has no Monitor, so wrappers that change its rewards change the score.", stacklevel=3
+            )
+        for step in loop:
+            if callback is not None:
+                _call_for_each_env(callback, step, {"model": model, "env": venv, "episode_counts": loop.counts})
+            if render:
+                venv.render()
+    return loop.results
 
 
-class MaskTracker(VecEnvWrapper):
-    masks: np.ndarray | None = None
-    was_idle: np.ndarray  # [n] bool: the rows that spent the latest step on a reset, and now start an episode
-
-    def reset(self) -> Any:
-        obs, self.was_idle = self.venv.reset(), np.zeros(self.num_envs, np.bool_)
-        self.idle_steps = np.zeros(self.num_envs, np.int64)  # in a row
-        self.reader = MaskReader(self.venv)
-        self.masks = self.reader.read(obs)
-        return obs
-
-    def step_wait(self) -> Any:
-        active = active_rows(self.venv)
-        self.was_idle = np.zeros(self.num_envs, np.bool_) if active is None else ~active
-        self.idle_steps = (self.idle_steps + 1) * self.was_idle
-        obs, rewards, dones, infos = self.venv.step_wait()
-        self.masks = self.reader.read(obs, dones, infos)
-        return obs, rewards, dones, infos
-
-
-class ModelPlayer:
-    """Stands in for the model before SB3's evaluation loop."""
-
-    def __init__(self, model: Any, venv: MaskTracker, follows_training: bool = False) -> None:
-        if not isinstance(model, Agent) and not hasattr(model, "predict"):
-            raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
-        self._model, self._venv, self.normalizer = model, venv, None
-        if isinstance(model, BaseAlgorithm):
-            self.normalizer = normalizer_of(model)
-        # The env's own VecNormalize is bypassed where the model has the statistics that count.
-        self._bypassed = unwrap_vec_normalize(venv)
-        prefers_model = self.normalizer and self._bypassed and (follows_training or is_unused(self._bypassed))
-        if self._bypassed and not (isinstance(model, Agent) or prefers_model):
-            self._bypassed = self.normalizer = None
-        self._takes_masks = isinstance(model, Agent) or "action_masks" in inspect.signature(model.predict).parameters
-
-    def predict(self, obs: Any, state: Any, episode_start: np.ndarray, deterministic: bool) -> tuple[Any, Any]:
-        if self._bypassed is not None:
-            obs = self._bypassed.get_original_obs()
-        episode_start = episode_start | self._venv.was_idle
-        masks = self._venv.masks if self._takes_masks else None
-        if masks is None and self._takes_masks and self._venv.reader.is_offered:
-            masks = np.ones((self._venv.num_envs, self._venv.reader.spec.mask_size), np.bool_)
-        if isinstance(self._model, Agent):
-            self._model.reset(None if state is None else episode_start)
-            with memory_held(self._model, self._venv):
-                return self._model.act(obs, masks, deterministic), ()
-        if self.normalizer is not None:
-            obs = self.normalizer(obs)
-        options = {} if masks is None else {"action_masks": masks}
-        actions, after = self._model.predict(
-            obs, state=state, episode_start=episode_start, deterministic=deterministic, **options
-        )
-        if state and (pending := pending_rows(self._venv)) is not None:
-            after = tuple(np.where(pending[:, None], *pair) for pair in zip(state, after, strict=True))
-        return actions, after
-
-    def save(self, path: str) -> None:
-        """The best model is a checkpoint, whatever the algorithm."""
-        save(self._model, path)
-
-    def get_vec_normalize_env(self) -> None:
-        """None, or SB3 would walk both stacks of wrappers and fail where they differ."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+def _call_for_each_env(callback: StepCallback, step: PlayedStep, names: dict[str, Any]) -> None:
+    """With the local variables of SB3's loop."""
+    obs, rewards, dones, infos = step.outcome
+    names |= {"observations": step.before.obs, "actions": step.actions, "new_observations": obs, "rewards": rewards}
+    names |= {"dones": dones, "infos": infos, "current_rewards": step.returns, "current_lengths": step.lengths}
+    for row in np.flatnonzero(step.counted).tolist():
+        callback(names | {"i": row, "reward": rewards[row], "done": dones[row], "info": infos[row]}, {})
