@@ -1,32 +1,30 @@
 """`train`: what `recall train` does, from Python."""
 
-import functools
 import inspect
 import os
 import signal
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.base.arguments import unknown_name
-from recall_rl.builder import ALGORITHMS, env_factory
-from recall_rl.cli.progress import reporter
-from recall_rl.cli.request import requested_config
-from recall_rl.cli.signals import StopSignals
-from recall_rl.cli.training import train_aloud
+from recall_rl.builder import ALGORITHMS
 from recall_rl.config.layers import Config, checked
 from recall_rl.config.schema import PYTHON_ONLY
 from recall_rl.config.trees import flattened, merged
-from recall_rl.runs.envs.given import check_given, is_plain, name_and_arguments
-from recall_rl.runs.envs.names import check_is_env, short_name
+from recall_rl.config.yaml_text import is_plain
+from recall_rl.foreground import train_in_foreground
+from recall_rl.runs.console.progress import reporter
+from recall_rl.runs.console.signals import StopSignals
+from recall_rl.runs.envs.given import named_env
+from recall_rl.runs.envs.names import short_name
+from recall_rl.runs.envs.traits import fingerprint
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
-from recall_rl.workers import torchrun
+from recall_rl.runs.request import RunRequest, requested_config
 
 
 def train(
@@ -62,15 +60,14 @@ def train(
     if algo is not None and algo not in ALGORITHMS:
         raise ValueError(unknown_name("algo", algo, ALGORITHMS))
     _check_arguments(callback, settings)
-    env, named = _named(env, settings.pop("env_kwargs", None) or {})
+    env, named = named_env(env, settings.pop("env_kwargs", None) or {})
     folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
-    if not torchrun.is_launched({"workers": workers}):  # where it may be a restart, or another worker's folder
-        _check_folder(folder, resume, force)
     if algo is None and resume and folder.config.is_file():
         algo = folder.read_config().get("algo")
     plain, objects = _split(settings | {"steps": steps, "workers": workers}, algo or "ppo")
-    plain |= named | ({"algo": algo} if algo else {}) | ({"from_python": sorted(flattened(objects))} if objects else {})
-    order = Order(requested_config(plain), resume, force, {}, env, eval_env, objects, callback, keeps_envs=True)
+    entries = sorted(f"{name}={fingerprint(value)}" for name, value in flattened(objects).items())
+    plain |= named | ({"algo": algo} if algo else {}) | ({"from_python": entries} if objects else {})
+    request = RunRequest(requested_config(plain), resume, force, {}, env, eval_env, objects, callback, keeps_envs=True)
     signals = StopSignals()
 
     def give_up() -> None:
@@ -78,7 +75,7 @@ def train(
             signals.exit()
 
     try:
-        trained = train_aloud(folder, order, reporter() if verbose else Reporter(), signals, give_up)
+        trained = train_in_foreground(folder, request, reporter() if verbose else Reporter(), signals, give_up)
     finally:
         if signals.number not in (None, signal.SIGINT):  # now it does what it would have done
             signal.raise_signal(signals.number)
@@ -97,30 +94,6 @@ def _check_arguments(callback: Any, settings: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be a dict, not {settings[name]!r:.80}")
     if "total_timesteps" in settings:
         raise ValueError("train takes steps=, not total_timesteps=")
-
-
-def _check_folder(folder: RunFolder, resume: bool, force: bool) -> None:
-    if resume and force:
-        raise ValueError("resume=True continues a run and force=True replaces it, so give only one of them")
-    if not resume and not force and folder.summary.exists():
-        raise FileExistsError(
-            f"{folder.path} holds a run already. Continue it with resume=True, replace it with force=True, "
-            "or choose another out=."
-        )
-
-
-def _named(env: Any, env_kwargs: dict[str, Any]) -> tuple[Any, Config]:
-    """What builds the envs, unless their name does, and how the run's config records them."""
-    check_given(env)
-    env_factory(env, env_kwargs)  # it refuses arguments for an env that is built
-    plain = {key: value for key, value in env_kwargs.items() if is_plain(value)}
-    if others := {key: value for key, value in env_kwargs.items() if key not in plain}:
-        env = functools.partial(gym.make, env, **others) if isinstance(env, str) else functools.partial(env, **others)
-    if isinstance(env, str):
-        check_is_env(env)
-        return None, {"env": env, "env_kwargs": plain}
-    name, arguments = name_and_arguments(env)
-    return env, {"env": name, "env_kwargs": arguments | plain}
 
 
 def _split(settings: dict[str, Any], algo: str) -> tuple[Config, dict[str, Any]]:

@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 import recall_rl
-from recall_rl.runs import evaluations as exams
+from recall_rl.runs import evaluations
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS, columns
 from recall_rl.runs.results.curves import run_figure
@@ -150,7 +150,7 @@ def test_evaluation_uses_its_own_arguments_and_keeps_the_best_model():
 
 
 def test_an_env_that_never_ends_has_a_reward_per_step(monkeypatch, capsys):
-    monkeypatch.setattr(exams, "cut_for", lambda length: 50)
+    monkeypatch.setattr(evaluations, "cut_for", lambda length: 50)
     recall_rl.train(Coins, steps=128, n_envs=2, env_kwargs={"length": None}, eval_seconds=0.05, **TINY)
     assert [(row[STEPS], row["rollout/reward_per_step"]) for row in FOLDER.read_rows()] == [(64, 0.5), (128, 0.5)]
     score, printed = FOLDER.read_summary()["score"], capsys.readouterr().out

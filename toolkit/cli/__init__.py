@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from recall_rl.cli.app import app
-from recall_rl.cli.output import complain, notice
+from recall_rl.runs.console.output import complain, notice
 from recall_rl.runs.errors import describe_error
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -30,8 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except typer.TyperException as error:
             complain(getattr(error, "format_message", error.__str__)())
             return MISUSED
-        except KeyboardInterrupt:
-            return INTERRUPTED
+        except KeyboardInterrupt as stop:
+            return next((status for status in stop.args if isinstance(status, int)), INTERRUPTED)
         except (Exception, SystemExit) as error:
             if os.environ.get("RECALL_DEBUG"):
                 raise

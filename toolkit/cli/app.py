@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from recall_rl.cli import options as o
-from recall_rl.cli.output import say
+from recall_rl.runs.console.output import say
 
 # Plain help, since loading Rich's would nearly double its time.
 app = typer.Typer(

@@ -5,11 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from recall_rl.cli.output import notice, say, write
-from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import assignments
 from recall_rl.diagnosis.report import check_page_name, report_lines
-from recall_rl.runs.envs.stored import stage_for
+from recall_rl.runs.console.output import notice, say, write
+from recall_rl.runs.console.signals import stoppable
+from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import find_model
 
 
@@ -24,10 +24,10 @@ def run_diagnosis(
     wrappers: list[str] | None,
 ) -> None:
     """With an empty `html`, the page goes into the run's folder, or beside the checkpoint."""
-    if html:
-        check_page_name(Path(html))
+    page = Path(html) if html else (run if run.is_dir() else run.parent) / "diagnosis.html"
+    check_page_name(place := page.absolute())  # an env may change the working folder
     env_kwargs = assignments(env_args or (), "--env-arg")
-    stage_for(find_model(run), env, env_kwargs, wrappers=wrappers)  # a mistake shows before torch has loaded
+    env_config_for(find_model(run), env, env_kwargs, wrappers=wrappers)  # a mistake shows before torch has loaded
     from recall_rl.diagnosis.examination import diagnose
 
     # What an env prints must not get into the report.
@@ -39,6 +39,5 @@ def run_diagnosis(
         for line in report_lines(diagnosis):
             say(line)
     if html is not None:
-        page = Path(html) if html else (run if run.is_dir() else run.parent) / "diagnosis.html"
-        diagnosis.write_html(page)
+        diagnosis.write_html(place)
         (notice if as_json else say)(f"Page: {page}")

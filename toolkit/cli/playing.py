@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import recall_rl
-from recall_rl.cli.output import notice, say, score_line, write
-from recall_rl.cli.signals import stoppable
 from recall_rl.config.layers import Config, assignments
+from recall_rl.runs.console.output import notice, say, score_line, write
+from recall_rl.runs.console.signals import stoppable
 from recall_rl.runs.envs.names import kind_of
-from recall_rl.runs.envs.stored import stage_for, usual_length
+from recall_rl.runs.envs.stored import env_config_for, usual_length
 from recall_rl.runs.files.folder import find_model
 from recall_rl.runs.reports import number
 
@@ -30,19 +30,21 @@ class Play:
     def find(self, is_watched: bool = False) -> tuple[Path, Config]:
         """The model's file, and the config of the env to play in."""
         path = find_model(self.model)
-        return path, stage_for(path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched, self.wrappers)
+        return path, env_config_for(
+            path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched, self.wrappers
+        )
 
 
 def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: bool, gif: Path | None) -> None:
     path, config = play.find(is_watched=window)
     from stable_baselines3.common.vec_env import VecEnv
 
-    from recall_rl.cli.progress import Lines
+    from recall_rl.runs.console.progress import Lines
     from recall_rl.runs.envs.building import Cut
     from recall_rl.runs.scoring import cut_for, score_agent
     from recall_rl.runs.viewing import Viewer
 
-    viewer, lines = Viewer(window, gif), Lines()
+    viewer, lines = Viewer(window, gif and gif.absolute()), Lines()  # an env may change the working folder
     _check_cut(play, config)
 
     def watch(venv: VecEnv, episodes: int) -> None:
@@ -76,18 +78,17 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
     path, config = play.find()
     _check_free(out, force)
     _check_cut(play, config)
-    from stable_baselines3.common.utils import set_random_seed
-
+    from recall_rl.agents.sb3.playing import seeded
     from recall_rl.runs.envs.building import Cut, open_envs
-    from recall_rl.runs.scoring import check_fit, cut_for
+    from recall_rl.runs.scoring import cut_for, fitted_to
 
+    place = out.absolute()  # an env may change the working folder
     agent, cut = recall_rl.Agent.load(path), Cut(play.max_steps or cut_for(usual_length(path)), bool(play.max_steps))
     with stoppable(), contextlib.closing(open_envs(config | {"seed": play.seed}, 1, cut)) as venv:
-        check_fit(agent, venv, config["env"])
-        venv.seed(play.seed)
-        set_random_seed(play.seed)
-        buffer = recall_rl.record(venv, agent, play.episodes, deterministic=not play.sample)
-    buffer.save(out)
+        fitted_to(agent, venv, config["env"])
+        with seeded(venv, play.seed):
+            buffer = recall_rl.record(venv, agent, play.episodes, deterministic=not play.sample)
+    buffer.save(place)
     episodes = list(buffer.episodes.values())
     mean = sum(float(episode.rewards.sum()) for episode in episodes) / len(episodes)
     steps = sum(episode.length for episode in episodes)

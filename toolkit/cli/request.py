@@ -1,15 +1,14 @@
 """The config that a command line asks for."""
 
-from pathlib import Path
 from typing import Any
 
-from recall_rl.cli.output import notice
-from recall_rl.config.layers import Config, assignments, checked, layered, paths_of, read_config, read_value
+from recall_rl.config.layers import Config, assignments, checked, read_config, read_value
 from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
 from recall_rl.config.wrappers import chosen_wrappers
+from recall_rl.runs.console.output import notice
 from recall_rl.runs.envs.names import check_is_env, check_named_by_file, kind_of
-from recall_rl.runs.files.folder import find_model
+from recall_rl.runs.request import requested_config  # noqa: F401
 
 
 def read_layers(given: dict[str, Any], command: str, algo: str | None = None) -> list[Config]:
@@ -50,17 +49,6 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
     elif given["behavior"] is not None:
         raise ValueError("--behavior picks from an ML-Agents file, so it needs --config")
     return [{"algo": algo} if algo else {}, file, flags, overrides]
-
-
-def requested_config(*layers: Config) -> Config:
-    """With absolute paths, so that the run can be resumed from any folder."""
-    config = layered(*layers)
-    for key, text in paths_of(config).items():
-        path = Path(text).expanduser()
-        if key == "init_from" and not path.is_file() and (path.is_dir() or Path(f"{path}.zip").is_file()):
-            path = find_model(path)
-        config = merged(config, nested(key, path.resolve().as_posix()))
-    return config
 
 
 def require_env(config: Config, command: str) -> str:

@@ -1,5 +1,7 @@
 """Every check, causes before symptoms, and those that a run can make as it ends."""
 
+import shlex
+
 import numpy as np
 
 from recall_rl.agents.checkpoints.manifest import read_manifest
@@ -7,7 +9,7 @@ from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.diagnosis import env_checks, learning_checks
 from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample
 from recall_rl.diagnosis.report import Finding, finding_lines
-from recall_rl.diagnosis.stored import best_checkpoint, threshold_of
+from recall_rl.diagnosis.stored import from_files, threshold_of
 from recall_rl.runs.envs.names import needs_naming
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import MEAN_RETURN, STEP_REWARD, columns
@@ -35,7 +37,8 @@ def findings_in(evidence: Evidence) -> list[Finding]:
 
 def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
     """The findings that follow from the log and from the episodes that the run has played already."""
-    model, config, rows = trained.model, trained.config, folder.read_rows()
+    model, config, logged = trained.model, trained.config, from_files(folder, trained.model.num_timesteps)
+    rows = logged["rows"]
     plays = {name: one for name, one in (("random", trained.random), ("deterministic", trained.final)) if one}
     if not plays:
         return []
@@ -45,22 +48,19 @@ def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
         model.num_timesteps,
         model.n_envs,
         ActionSpec(model.action_space),
-        rows,
         is_endless=not has_ended,
         longest_unended=max(max(one.lengths) for one in plays.values()),
-        env_workers=config.get("env_workers") or 1,
-        workers=config.get("workers") or 1,
         threshold=threshold_of(config),
         plays=plays,
-        best_checkpoint=best_checkpoint(folder),
+        **logged,
     )
     if all(one.n_envs == model.n_envs or evidence.env_workers == 1 for one in plays.values()):
         evidence.env_seconds = min(one.env_seconds / one.steps for one in plays.values())
     recent = [episode["r"] for episode in model.ep_info_buffer] if has_ended else columns(rows, STEP_REWARD)[1, -10:]
-    if len(recent) >= FEWEST_EPISODES and not evidence.is_self_play:
+    if len(recent) >= FEWEST_EPISODES and not evidence.is_self_play and evidence.task_rows:
         evidence.in_training = Sample(np.array(recent, np.float64))
     lines = finding_lines(findings_in(evidence))
     if not evidence.is_compared:
         lines.append("Too few episodes were played to tell whether the agent is better than random.")
-    command = f"recall diagnose {folder.path}" + " --env ENV" * needs_naming(config["env"])
+    command = f"recall diagnose {shlex.quote(str(folder.name))}" + " --env ENV" * needs_naming(config["env"])
     return [*lines, f"To look deeper: {command}"] if lines else []

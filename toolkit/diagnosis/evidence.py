@@ -53,9 +53,9 @@ class Sample(NamedTuple):
 
 def sample_of(played: Played | None, is_endless: bool) -> Sample | None:
     """None if there is too little to go by: few episodes, or some that the clock has ended."""
-    if played is None or len(played.endings) < FEWEST_EPISODES or (played.is_rushed and not is_endless):
+    if played is None or len(played.episodes) < FEWEST_EPISODES or (played.is_rushed and not is_endless):
         return None
-    places = tuple(ending.place for ending in played.endings)
+    places = tuple(episode.place for episode in played.episodes)
     return Sample(played.returns / played.lengths if is_endless else played.returns, places)
 
 
@@ -68,7 +68,8 @@ class Evidence:
     n_envs: int
     actions: ActionSpec
     rows: Rows
-    is_endless: bool  # then scores are rewards per step
+    task_rows: Rows  # without those of a curriculum's earlier lessons
+    is_endless: bool = False  # then scores are rewards per step
     longest_unended: int = 0  # steps, if it is endless
     is_normalized: bool = False  # by VecNormalize
     env_workers: int = 1
@@ -124,7 +125,7 @@ class Evidence:
 
     @property
     def best_episode(self) -> float:
-        logged = [] if self.is_self_play else columns(self.rows, HIGH_RETURN)[1].tolist()
+        logged = [] if self.is_self_play else columns(self.task_rows, HIGH_RETURN)[1].tolist()
         return max([*logged, *(float(one.values.max()) for one in self.samples.values())], default=math.nan)
 
     @cached_property
@@ -138,7 +139,7 @@ class Evidence:
     @property
     def curve(self) -> np.ndarray:
         """[2, rows]: the steps, and the score in training."""
-        return columns([] if self.is_self_play else self.rows, STEP_REWARD if self.is_endless else MEAN_RETURN)
+        return columns([] if self.is_self_play else self.task_rows, STEP_REWARD if self.is_endless else MEAN_RETURN)
 
     @property
     def cpu_share(self) -> float:

@@ -11,9 +11,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.episodes import Player
+from recall_rl.agents.acting.players import AgentPlayer, RandomPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, read_manifest
-from recall_rl.agents.checkpoints.saving import save
+from recall_rl.agents.sb3.checkpoints.saving import save
 from recall_rl.base.arguments import check_integer, check_number
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
@@ -23,15 +25,15 @@ from recall_rl.diagnosis.evidence import Evidence, Sample, sample_of
 from recall_rl.diagnosis.memory import memory_use
 from recall_rl.diagnosis.recording import Recording
 from recall_rl.diagnosis.report import Diagnosis
-from recall_rl.diagnosis.stored import best_checkpoint, threshold_of
-from recall_rl.runs.envs.building import Cut, is_ready, open_envs
-from recall_rl.runs.envs.given import check_given, name_and_arguments
+from recall_rl.diagnosis.stored import from_files, threshold_of
+from recall_rl.runs.envs.building import Cut, open_envs
+from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.envs.names import is_engine
-from recall_rl.runs.envs.stored import stage_for, usual_length
+from recall_rl.runs.envs.stored import env_config_for, usual_length
 from recall_rl.runs.files.folder import RunFolder, find_model
-from recall_rl.runs.files.progress import MEAN_RETURN, STEPS
-from recall_rl.runs.playing import AgentPlayer, Budget, Played, Player, RandomPlayer, play
-from recall_rl.runs.scoring import check_fit, cut_for
+from recall_rl.runs.files.progress import MEAN_RETURN
+from recall_rl.runs.playing import Budget, Played, play
+from recall_rl.runs.scoring import cut_for, fitted_to
 
 MOST_ENVS = 32
 # One way of playing gets this many episodes, unless they take more than these steps; then it gets the fewer.
@@ -77,40 +79,33 @@ def _examine(
         raise ValueError(
             f"{path} does not say how it was trained. Name a run folder, or a checkpoint that Recall saved."
         )
-    given = None if isinstance(env, str) else env
-    if given is not None:
-        check_given(given)
-        if is_ready(given) and env_kwargs:
-            raise ValueError("env_kwargs cannot reach an env that is already built")
-        env = name_and_arguments(given)[0]
+    given, named = (None, {"env": None, "env_kwargs": env_kwargs}) if env is None else named_env(env, env_kwargs)
     run, steps = RunFolder.around(path), manifest["num_timesteps"]
-    config = stage_for(path, env, env_kwargs, wrappers=wrappers)
-    workers = (run.read_config().get("env_workers") or 1) if run and not is_ready(given) else 1
-    config |= {"seed": seed} | ({"env_workers": workers} if workers > 1 else {})
-    rows = [row for row in run.read_rows() if row[STEPS] <= steps] if run else []
+    config = env_config_for(path, named["env"], named["env_kwargs"], wrappers=wrappers) | {"seed": seed}
+    if is_ready(given):  # it is the user's choice, just as it is
+        config.pop("expected_env", None)
+    logged = from_files(run, steps) | ({"env_workers": 1} if is_ready(given) else {})
+    rows, workers = logged["rows"], logged.get("env_workers", 1)
+    config |= {"env_workers": workers} if workers > 1 else {}
     with generators_kept(), contextlib.ExitStack() as cleanup:
         agent = Agent.load(path)
         n_envs = manifest["n_envs"] if workers > 1 else min(manifest["n_envs"], MOST_ENVS)
-        arena = _Arena(config, given, n_envs, Cut(cut_for(usual_length(path))), seed, seconds, cleanup)
-        check_fit(agent, arena.venv, config["env"])
-        unended = 0 if any(MEAN_RETURN in row for row in rows) else arena.look_for_an_ending(agent)
+        trials = _Trials(agent, config, given, n_envs, Cut(cut_for(usual_length(path))), seconds, cleanup)
+        unended = 0 if any(MEAN_RETURN in row for row in rows) else trials.look_for_an_ending()
         evidence = Evidence(
             manifest["settings"],
             steps,
             manifest["n_envs"],
             ActionSpec(agent.action_space),
-            rows,
             is_endless=unended > 0,
             longest_unended=unended,
             is_normalized=manifest["vec_normalize"],
-            env_workers=workers,
-            workers=(run.read_config().get("workers") or 1) if run else 1,
-            threshold=None if given is not None else threshold_of(config),
-            best_checkpoint=best_checkpoint(run) if run else None,
+            threshold=threshold_of(config) if given is None else None,
+            **logged,
         )
-        arena.gather(agent, evidence)
+        trials.gather(agent, evidence)
         findings = findings_in(evidence)
-        memory = memory_use(agent, evidence, lambda player: arena.trial(player, evidence), seed)
+        memory = memory_use(agent, evidence, lambda player: trials.run(player, evidence), seed)
     if not rows:
         evidence.notes.append("There is no log, so the course of the training was not checked.")
     if missing := [name for name in evidence.plays if name not in evidence.samples]:
@@ -122,30 +117,30 @@ def _examine(
     )
 
 
-class _Arena:
+class _Trials:
     """The envs, and the time that is left to play in them."""
 
     def __init__(
         self,
+        agent: Agent,
         config: Config,
         given: Any,
         n_envs: int,
         cut: Cut,
-        seed: int,
         seconds: float,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self._config, self._given, self._n_envs, self._cut = config, given, n_envs, cut
-        self._seed, self._seconds = seed, seconds
+        self._agent, self._seed, self._seconds = agent, config["seed"], seconds
         self._is_game = given is None and is_engine(config["env"])  # which would restart for each seed
         self._envs = cleanup.enter_context(contextlib.ExitStack())
         self.venv = self._open()
         self._deadline = time.monotonic() + seconds
 
-    def look_for_an_ending(self, agent: Agent) -> int:
+    def look_for_an_ending(self) -> int:
         """How long episodes went on, if none ended. Play then goes in stretches."""
         budget, longest = Budget(self.venv.num_envs, patience=self._seconds / 8, longest=self._cut.steps + 1), 0
-        for player in RandomPlayer(self.venv.action_space, self._seed), AgentPlayer(agent, deterministic=False):
+        for player in RandomPlayer(self.venv.action_space, self._seed), AgentPlayer(self._agent, deterministic=False):
             played = play(player, self.venv, budget, None if self._is_game else self._seed)
             if not played.is_endless:
                 return 0
@@ -166,18 +161,17 @@ class _Arena:
             evidence.plays[name], evidence.recordings[name] = self._play(recording, recording), recording
         evidence.env_seconds = min(played.env_seconds / played.steps for played in evidence.plays.values())
 
-    def trial(self, player: Player, evidence: Evidence) -> Sample | None:
+    def run(self, player: Player, evidence: Evidence) -> Sample | None:
         return sample_of(self._play(player), evidence.is_endless) if time.monotonic() < self._deadline else None
 
     def _play(self, player: Player, recording: Recording | None = None) -> Played:
-        budget = Budget(
-            EPISODES, self._seconds / 10, PLAY_STEPS, self._seconds / 4, self._cut.steps + 1, FEWER_EPISODES
-        )
-        seed, on_reward = None if self._is_game else self._seed, None if recording is None else recording.note_reward
-        return play(player, self.venv, budget, seed, on_reward=on_reward)
+        limits = self._seconds / 10, PLAY_STEPS, self._seconds / 4, self._cut.steps + 1
+        budget = Budget(EPISODES, *limits, FEWER_EPISODES, warms_up=not self._cut.is_forced)
+        seed, on_step = None if self._is_game else self._seed, None if recording is None else recording.note_rewards
+        return play(player, self.venv, budget, seed, on_step=on_step)
 
     def _open(self) -> VecEnv:
         venv = open_envs(self._config, self._n_envs, self._cut, self._given)
         if not is_ready(self._given):
             self._envs.callback(venv.close)
-        return venv
+        return fitted_to(self._agent, venv, self._config["env"])

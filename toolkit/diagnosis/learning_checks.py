@@ -124,7 +124,7 @@ def _errors(evidence: Evidence) -> np.ndarray:
     steps, values = evidence.curve
     if evidence.is_endless:
         return np.full(len(steps), np.abs(np.diff(values)).mean())
-    logged = columns(evidence.rows, MEAN_RETURN, LOW_RETURN, HIGH_RETURN, MEAN_LENGTH)
+    logged = columns(evidence.task_rows, MEAN_RETURN, LOW_RETURN, HIGH_RETURN, MEAN_LENGTH)
     if logged.shape[1] != len(steps):
         return np.full(len(steps), math.inf)
     _, _, low, high, length = logged

@@ -11,11 +11,12 @@ from collections.abc import Callable
 import numpy as np
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.episodes import Player, TimeStep
+from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.base.arrays import Arrays
 from recall_rl.diagnosis.evidence import Evidence, Sample
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import MemoryUse
-from recall_rl.runs.playing import AgentPlayer, Player
 from recall_rl.runs.reports import number
 
 MOST_DONORS = 4096
@@ -58,7 +59,8 @@ class Forgetful(AgentPlayer):
         self._period, self._donors, self._rng = period, donors, rng
         self._phases = np.zeros(1, np.int64)
 
-    def prepare(self, obs: Arrays, ages: np.ndarray) -> None:
+    def prepare(self, now: TimeStep) -> None:
+        obs, ages = now.obs, now.ages
         self._phases = np.where(ages == 0, self._rng.integers(self._period, size=len(ages)), self._phases)
         if (rows := (ages > 0) & (ages % self._period == self._phases)).any():
             memory = self.agent.state_dict()["memory"]

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.episodes import PlayedStep, Player, TimeStep
 from recall_rl.base.arrays import Arrays, map_arrays, named
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.runs.playing import Player
 
 MOST_ROWS, MOST_VALUES = 30_000, 8_000_000
 
@@ -24,23 +24,23 @@ class Recording:
         self._rows = self._values = 0
         self._is_full = False
 
-    def act(self, obs: Arrays, masks: np.ndarray | None, ages: np.ndarray) -> Any:
+    def __call__(self, now: TimeStep) -> Any:
+        obs, ages = now.obs, now.ages
         self._is_full = self._rows >= MOST_ROWS or self._values >= MOST_VALUES
         if not self._is_full:
             self._obs.append(map_arrays(np.array, obs))
-            self.ages.append(ages.copy())
-            self.rewards.append(np.full(len(ages), np.nan))
+            self.ages.append(ages)
             self._rows += len(ages)
             self._values += sum(array.size for array in named(obs).values())
             if self._agent is not None:
                 memory = self._agent.state_dict()["memory"]
                 self.memories.append(memory if len(memory) else np.zeros((len(ages), memory.shape[1]), np.float32))
                 self._values += memory.size
-        return self._player.act(obs, masks, ages)
+        return self._player(now)
 
-    def note_reward(self, env: int, reward: float) -> None:
+    def note_rewards(self, step: PlayedStep) -> None:
         if not self._is_full:
-            self.rewards[-1][env] = reward
+            self.rewards.append(np.where(step.counted, step.outcome[1], np.nan).astype(np.float64))
 
     def observations(self) -> dict[str, np.ndarray]:
         """By sensor, [steps × envs, *shape]."""

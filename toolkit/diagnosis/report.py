@@ -3,10 +3,10 @@
 import dataclasses
 import os
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from recall_rl.diagnosis.page import tag, write_page
 from recall_rl.runs.files.progress import Rows
 from recall_rl.runs.reports import number
 
@@ -60,7 +60,15 @@ class Diagnosis:
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """One page with the findings and the curves, which needs no other file."""
-        import_module("recall_rl.diagnosis.page").write_page(self, self._rows, Path(path))
+        check_page_name(Path(path))
+        body = [tag("h1", self.run), tag("p", f"{self.steps:,} steps on {self.env}. {scores_line(self)}.")]
+        body += [tag("h2", "Findings")] + [tag("p", line) for line in verdict_lines(self)]
+        for finding in self.findings:
+            texts = tag("h3", finding.code), tag("p", finding.message), tag("p", f"Try: {finding.advice}")
+            body += ["<section>", *texts, "</section>"]
+        body += [tag("h2", "Memory"), tag("p", self.memory.message)]
+        body += [tag("h2", "Notes")] * bool(self.notes) + [tag("p", note) for note in self.notes]
+        write_page(Path(path), f"Diagnosis of {self.run}", body, self._rows, self.scores.get("random"))
 
     def __str__(self) -> str:
         return "\n".join(report_lines(self))

@@ -22,7 +22,7 @@ def heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
     if (updates := count_updates(model, config["steps"])) is not None:
         choices.append(f"{updates:,} update{'s' * (updates != 1)}")
     return [
-        f"Training on {config['env']} ({settings}) {start} {config['steps']:,} steps in {folder.path}",
+        f"Training on {config['env']} ({settings}) {start} {config['steps']:,} steps in {folder.name}",
         f"Chosen: {', '.join(choices)}. It computes in {model.compute_path()}.",
     ]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.agents.acting.collector import Transition
-from recall_rl.runs.envs.building import WAS_CUT
+from recall_rl.agents.acting.episodes import WAS_CUT
 from recall_rl.runs.files.progress import HIGH_REWARD, INFO, INFO_PER_STEP, LOW_REWARD, STEP_REWARD
 from recall_rl.runs.reports import RECENT_EPISODES
 

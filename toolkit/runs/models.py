@@ -9,19 +9,21 @@ from typing import Any
 
 from recall_rl.agents.imitation import cloning as imitation
 from recall_rl.builder import Plan, plan
-from recall_rl.config.layers import Config, checked, paths_of
+from recall_rl.config.layers import ONLY_IN_RESOLVED, Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
-from recall_rl.families import check_preprocessing, usual_preprocessing
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
-from recall_rl.runs.envs.building import gym_factory, is_ready, loaded_kind, open_bare_envs
+from recall_rl.runs.envs.building import gym_factory, loaded_kind, open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
-from recall_rl.runs.envs.names import is_engine, kind_of
-from recall_rl.runs.order import Order
+from recall_rl.runs.envs.given import is_ready
+from recall_rl.runs.envs.names import is_engine, is_unnamed, kind_of
+from recall_rl.runs.envs.traits import KIND, common_traits
 from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.request import RunRequest
 from recall_rl.wrappers.attaching import attach
+from recall_rl.wrappers.families import check_preprocessing, usual_preprocessing
 from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
 
@@ -33,34 +35,35 @@ PROVIDERS: dict[str, type] = {
 }
 MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
-# Together they mark a config that a run has written: nobody sets all of these by hand.
-_ONLY_IN_RESOLVED = {"seed", "policy", "device", "use_kernels", "use_sde", "sde_sample_freq", "extrinsic_strength"}
 _NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
 _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
-def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) -> tuple[Any, Config, list[str]]:
+def build_model(requested: Config, request: RunRequest, cleanup: contextlib.ExitStack) -> tuple[Any, Config, list[str]]:
     """A new model, every setting that made it, and why. `cleanup` closes the envs that were built for it."""
-    if lost := [name for name in requested.get("from_python", ()) if name not in flattened(order.objects)]:
+    names = [entry.partition("=")[0] for entry in requested.get("from_python", ())]
+    if lost := [name for name in names if name not in flattened(request.objects)]:
         raise ValueError(
             f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
             "Call recall_rl.train again, or go without by --set from_python=null."
         )
     config = _with_teachers({"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested)
-    if order.env is None and not config.keys() >= _ONLY_IN_RESOLVED:  # a run's own config says whether it had any
+    is_given = is_ready(request.env) or is_unnamed(config["env"])
+    if not is_given and not config.keys() >= ONLY_IN_RESOLVED:  # a run's own config says whether it had any
         usual = usual_preprocessing(config["env"], config.get("env_kwargs", {}), names_of(config.get("wrappers", [])))
         config = ({"preprocessing": usual} if usual else {}) | config
-    check_preprocessing(config.get("preprocessing", "none"), config["env"], is_given=order.env is not None)
+    check_preprocessing(config.get("preprocessing", "none"), config["env"], is_given)
     local = config
     for key, path in paths_of(config).items():
-        local = merged(local, nested(key, order.moved.get(path, path)))
+        local = merged(local, nested(key, request.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
-    chosen = _plan(config, order, cleanup, local.get("init_from"))
+    config.pop("built_env", None)
+    chosen = _plan(config, request, cleanup, local.get("init_from"))
     if "unity" in config:
         chosen.env, config = with_curriculum(chosen.env, config)
-    if config.keys() >= _ONLY_IN_RESOLVED:
+    if config.keys() >= ONLY_IN_RESOLVED:
         chosen.reasons = []  # nothing is left to choose
-        chosen.settings = _without_preset(chosen.settings, merged(config, order.objects))
+        chosen.settings = _without_preset(chosen.settings, merged(config, request.objects))
     resolved = _resolved(config, chosen)
     settings = chosen.settings | from_totals(config, chosen.env.num_envs)
     chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
@@ -73,28 +76,42 @@ def build_model(requested: Config, order: Order, cleanup: contextlib.ExitStack) 
     }
     defaults["activation_fn"] = model.policy.activation_fn.__name__
     resolved |= {"policy_kwargs": defaults | resolved["policy_kwargs"]}
-    return model, checked(_without_objects(resolved, order.objects)), chosen.reasons
+    return model, checked(_without_objects(resolved, request.objects)), chosen.reasons
 
 
-def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: str | None) -> Plan:
-    kind, n_envs = "gymnasium" if order.env is not None else loaded_kind(config["env"]), config.get("n_envs")
+def _plan(config: Config, request: RunRequest, cleanup: contextlib.ExitStack, start: str | None) -> Plan:
+    kind, n_envs = "gymnasium" if request.env is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
-    if config.get("team") and kind not in ("pettingzoo", "unity") and not is_ready(order.env):
+    if config.get("team") and kind not in ("pettingzoo", "unity") and not is_ready(request.env):
         warnings.warn(f"team has no effect: {config['env']} is not a PettingZoo id or module.", stacklevel=1)
     if kind == "unity" and config.get("unity", {}).keys() & {"n_parallel", "num_areas"}:
         n_envs = None  # a trainer file's count of games and areas, which is not that of their agents
     elif kind != "unity" and (idle := sorted(config.get("unity", {}).keys() - _NOT_ONLY_FOR_UNITY)):
         warnings.warn(f"{', '.join(idle)}: no effect, as {config['env']} is not a Unity game.", stacklevel=1)
-    if n_envs is None and "rollout_size" in config and kind not in ("godot", "unity") and not is_ready(order.env):
+    if n_envs is None and "rollout_size" in config and kind not in ("godot", "unity") and not is_ready(request.env):
         # Each env's share should hold a window.
         n_envs = max(
             1,
             config.get("env_workers", 0),
             min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)),
         )
-    is_built_by_plan = kind == "gymnasium" and not is_ready(order.env)
-    env: Any = gym_factory(config, order.env) if is_built_by_plan else open_bare_envs(config, n_envs, given=order.env)
+    is_built_by_plan = kind == "gymnasium" and not is_ready(request.env)
+
+    def note(built: Any) -> None:
+        """What all the copies have in common. Of a class, the config holds the arguments already."""
+        if is_unnamed(config["env"]):
+            traits = common_traits(config.get("built_env"), built)
+            is_class, varied = isinstance(request.env, type), config.get("env_parameters", {})
+            config["built_env"] = {k: v for k, v in traits.items() if k == KIND or not (is_class or k in varied)}
+
+    if is_ready(request.env):
+        note(request.env)
+    env: Any = (
+        gym_factory(config, request.env, note)
+        if is_built_by_plan
+        else open_bare_envs(config, n_envs, given=request.env)
+    )
     if kind != "gymnasium":
         cleanup.callback(env.close)
         n_envs = None if isinstance(env, Team) else n_envs  # it counted games
@@ -111,9 +128,11 @@ def _plan(config: Config, order: Order, cleanup: contextlib.ExitStack, start: st
         overrides["env_parameters"] = config.get("env_parameters")
     sharing = Sharing(config.get("workers", 1), config.get("steps"))
     chosen = plan(
-        env, config["algo"], n_envs=n_envs, sharing=sharing, init_path=start, **merged(overrides, order.objects)
+        env, config["algo"], n_envs=n_envs, sharing=sharing, init_path=start, **merged(overrides, request.objects)
     )
     del chosen.settings["init_path"]  # a config has it as init_from
+    if not config.get("built_env"):
+        config.pop("built_env", None)
     if is_built_by_plan:
         cleanup.callback(chosen.env.close)
     return chosen
@@ -160,7 +179,7 @@ def _resolved(config: Config, chosen: Plan) -> Config:
         resolved.setdefault("save_replay_buffer", True)
     base = chosen.env.unwrapped
     if isinstance(base, Team) and kind_of(config["env"]) == "pettingzoo":
-        resolved |= {"team": True, "n_envs": len(base.games)}
+        resolved |= {"team": True, "n_envs": len(base.games), "credit_after_death": base.credit_after_death}
     elif not is_engine(config["env"]):
         resolved["n_envs"] = chosen.env.num_envs
     if kind_of(config["env"]) != "unity":

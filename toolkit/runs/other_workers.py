@@ -6,7 +6,7 @@ from typing import Any
 from recall_rl.config.layers import Config
 
 
-class Crew:
+class OtherWorkers:
     """This one has nobody in it. `recall_rl.workers.leader` has the other."""
 
     def brief(self, model: Any, config: Config, checkpoint: Path | None) -> None:
@@ -34,3 +34,6 @@ class Crew:
 
     def dismiss(self, is_finished: bool) -> None:
         """Learning is over."""
+
+
+Crew = OtherWorkers

@@ -1,26 +1,20 @@
-"""Play episodes within a budget."""
+"""Play episodes within a budget of time and steps."""
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.sb3.evaluation import evaluate, memory_held
-from recall_rl.base.arrays import Arrays
-from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.runs.envs.building import WAS_CUT
-from recall_rl.wrappers.vector.batched import pending_rows
-
-_MONITOR_ROUNDING = 1e-6
+from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep, Player, TimeStep
+from recall_rl.agents.sb3.playing import frozen, seeded
+from recall_rl.wrappers.curriculum.wrapper import COURSE, Curriculum
+from recall_rl.wrappers.vector.vectorize import layers_of
 
 
 class Budget(NamedTuple):
@@ -32,20 +26,13 @@ class Budget(NamedTuple):
     patience: float = math.inf  # the most seconds that one round may take
     longest: float = math.inf  # the most steps of each env that one round may take
     fewest: int = 0  # episodes, before `steps` counts
-
-
-class Ending(NamedTuple):
-    total: float  # the return
-    length: int
-    is_cut: bool  # by whoever was playing, and not by the task
-    info: dict[str, Any]
-    place: tuple[int, int]  # its env, and how many episodes that had before
+    warms_up: bool = False  # with a round that counts only if no other ends: a game's first episodes can be untypical
 
 
 @dataclass
 class Played:
     n_envs: int
-    endings: list[Ending] = field(default_factory=list)
+    episodes: list[EpisodeResult] = field(default_factory=list)
     is_complete: bool = True  # whether it has all the episodes of its budget
     is_rushed: bool = False  # whether the clock has cut some of them
     steps: int = 0
@@ -56,53 +43,29 @@ class Played:
 
     @property
     def returns(self) -> np.ndarray:
-        return np.array([ending.total for ending in self.endings], np.float64)
+        return np.array([episode.total for episode in self.episodes], np.float64)
 
     @property
     def lengths(self) -> list[int]:
-        return [ending.length for ending in self.endings]
-
-    @property
-    def is_endless(self) -> bool:
-        return self.cut_short == len(self.endings)
-
-    @property
-    def level(self) -> float:
-        """The mean return, or the reward per step if no episode ended."""
-        return float(self.returns.sum()) / (sum(self.lengths) if self.is_endless else len(self.endings))
+        return [episode.length for episode in self.episodes]
 
     @property
     def cut_short(self) -> int:
-        return sum(ending.is_cut for ending in self.endings)
+        return sum(episode.is_cut for episode in self.episodes)
 
+    @property
+    def is_endless(self) -> bool:
+        return self.cut_short == len(self.episodes)
 
-class Player(Protocol):
-    def act(self, obs: Arrays, masks: np.ndarray | None, ages: np.ndarray) -> Any:
-        """Actions for the envs. `ages` [envs] counts the steps that each episode has had."""
+    @property
+    def reward_per_step(self) -> float:
+        return float(self.returns.sum()) / sum(self.lengths)
 
-
-class RandomPlayer:
-    def __init__(self, space: spaces.Space, seed: int) -> None:
-        self._spec, self._rng = ActionSpec(space), np.random.default_rng(seed)
-
-    def act(self, obs: Arrays, masks: np.ndarray | None, ages: np.ndarray) -> Any:
-        return self._spec.to_env(self._spec.random(len(ages), masks, self._rng))
-
-
-class AgentPlayer:
-    """`forget_every` clears the memory before steps N, 2N and so on of each episode."""
-
-    def __init__(self, agent: Agent, deterministic: bool = True, forget_every: int | None = None) -> None:
-        self.agent, self._deterministic, self._forget_every = agent, deterministic, forget_every
-        agent.reset()
-
-    def act(self, obs: Arrays, masks: np.ndarray | None, ages: np.ndarray) -> Any:
-        self.agent.reset(ages % self._forget_every == 0 if self._forget_every else ages == 0)
-        self.prepare(obs, ages)
-        return self.agent.act(obs, masks, self._deterministic)
-
-    def prepare(self, obs: Arrays, ages: np.ndarray) -> None:
-        """A subclass may read or change the agent's memory here."""
+    @property
+    def typical_return(self) -> float | None:
+        """The mean. None if any episode was cut off, since those that end are the short ones, or was an env's first."""
+        is_typical = not self.cut_short and all(episode.place[1] for episode in self.episodes)
+        return float(self.returns.mean()) if is_typical else None
 
 
 def play(
@@ -112,121 +75,68 @@ def play(
     seed: int | None,
     *,
     watch: Callable[[int], None] | None = None,
-    on_reward: Callable[[int, float], None] | None = None,
+    on_step: Callable[[PlayedStep], None] | None = None,
 ) -> Played:
-    """The global random generators are left as they were, so a run in training does not notice.
+    """With raw observations, the task's own rewards, and any curriculum at its last lessons.
 
     :param seed: With None, the envs are not seeded.
-    :param watch: Called before each step, with the number of episodes so far.
-    :param on_reward: Called with an env's index and its reward.
+    :param watch: Called before each action, with the number of episodes so far.
     """
-    match = _Match(player, venv, budget, watch, on_reward)
-    with generators_kept(), _unnormalized(venv):
-        if seed is not None:
-            set_random_seed(seed)
-            with contextlib.suppress(NotImplementedError):
-                venv.seed(seed)
-        try:
-            evaluate(match, venv, budget.episodes, callback=match.note, warn=False)
-        except _Spent:
-            match.settle()
-    return match.played
+    played, skipped, acted_at = Played(venv.num_envs), int(budget.warms_up), 0.0
 
-
-class _Spent(Exception):
-    """Leaves `evaluate`, which has no other way to end early."""
-
-
-class _Match:
-    """Stands where `evaluate` expects a model, and keeps the books."""
-
-    def __init__(
-        self,
-        player: Player,
-        venv: VecEnv,
-        budget: Budget,
-        watch: Callable[[int], None] | None,
-        on_reward: Callable[[int, float], None] | None,
-    ) -> None:
-        self._player, self._budget, self._watch, self._on_reward = player, budget, watch, on_reward
-        self._venv, n_envs = venv, venv.num_envs
-        self.played = Played(n_envs)
-        self._ages = np.zeros(n_envs, np.int64)
-        self._running = [[0.0, 0] for _ in range(n_envs)]  # each env's return and length so far
-        self._ended: list[list[Ending]] = [[] for _ in range(n_envs)]
-        self._rounds, self._round_began = 0, (math.inf, 0)  # its time and step
-        self._began = self._acted_at = math.inf
-
-    def predict(
-        self, obs: Arrays, state: Any, episode_start: np.ndarray, deterministic: bool, action_masks: Any = None
-    ) -> tuple[Any, tuple[()]]:
-        now, played, budget = time.monotonic(), self.played, self._budget
-        if played.steps:
-            played.env_seconds += now - self._acted_at
-            has_steps = played.steps >= budget.steps and self._rounds * played.n_envs >= budget.fewest
-            is_enough = self._rounds and (has_steps or now - self._began > budget.seconds)
-            since, step = self._round_began
-            if now - since > budget.patience:
-                played.is_rushed = not self._rounds
-                raise _Spent
-            if is_enough or played.steps - step >= budget.longest * len(self._ages):
-                raise _Spent
-        if self._watch is not None:
-            self._watch(len(played.endings))
-        self._ages[np.asarray(episode_start, np.bool_)] = 0
-        player, pending, cpu_time = self._player, pending_rows(self._venv), time.thread_time()
-        with memory_held(player.agent, self._venv) if isinstance(player, AgentPlayer) else contextlib.nullcontext():
-            actions = player.act(obs, action_masks, self._ages)
-        self._ages += 1 if pending is None else ~pending
-        self._acted_at = time.monotonic()
-        played.player_seconds += self._acted_at - now
+    def timed(now: TimeStep) -> Any:
+        nonlocal acted_at
+        if watch is not None:
+            watch(max(0, len(loop.results) - skipped * venv.num_envs))
+        asked_at, cpu_time = time.monotonic(), time.thread_time()
+        actions = player(now)
+        acted_at = time.monotonic()
+        played.player_seconds += acted_at - asked_at
         played.player_cpu_seconds += time.thread_time() - cpu_time
-        if not played.steps:  # only now, as the first action may wait for the compiler
-            self._began, self._round_began = self._acted_at, (self._acted_at, 0)
-        played.steps += len(self._ages)
-        return actions, ()
+        return actions
 
-    def note(self, names: dict[str, Any], _: dict[str, Any]) -> None:
-        env, reward, info, played = names["i"], float(names["reward"]), names["info"], self.played
-        running = self._running[env]
-        running[0] += reward
-        running[1] += 1
-        if not played.rewards[0] <= reward <= played.rewards[1]:
-            played.rewards = min(played.rewards[0], reward), max(played.rewards[1], reward)
-        if self._on_reward is not None:
-            self._on_reward(env, reward)
-        if not (names["done"] and ("episode" in info or WAS_CUT in info)):
-            return
-        total, length = (info["episode"]["r"], info["episode"]["l"]) if "episode" in info else running
-        if abs(total) < 1000 * _MONITOR_ROUNDING and abs(total - running[0]) < _MONITOR_ROUNDING:
-            total = running[0]
-        played.endings.append(Ending(float(total), int(length), WAS_CUT in info, info, (env, len(self._ended[env]))))
-        self._ended[env].append(played.endings[-1])
-        self._running[env] = [0.0, 0]
-        if (rounds := min(map(len, self._ended))) > self._rounds:
-            self._rounds, self._round_began = rounds, (time.monotonic(), played.steps)
+    loop = EpisodeLoop(timed, venv, budget.episodes + skipped * venv.num_envs)
+    rounds, began, round_began, round_steps = 0, 0.0, 0.0, 0
+    with seeded(venv, seed), frozen(venv), _at_last_lessons(venv):
+        for step in loop:
+            now = time.monotonic()
+            if not played.steps:  # only now, as the first action may wait for the compiler
+                began = round_began = acted_at
+            played.steps, round_steps = played.steps + venv.num_envs, round_steps + 1
+            played.env_seconds += now - acted_at
+            if len(rewards := np.asarray(step.outcome[1])[step.counted].tolist()):
+                played.rewards = min(played.rewards[0], *rewards), max(played.rewards[1], *rewards)
+            if on_step is not None:
+                on_step(step)
+            if loop.counts.min() > rounds:
+                rounds, round_began, round_steps = rounds + 1, now, 0
+            has_steps = played.steps >= budget.steps and (rounds - skipped) * venv.num_envs >= budget.fewest
+            is_late = now - round_began > budget.patience
+            if (
+                is_late
+                or round_steps >= budget.longest
+                or (rounds > skipped and (has_steps or now - began > budget.seconds))
+            ):
+                played.is_complete = not (loop.counts < loop.shares).any()
+                played.is_rushed = is_late and not rounds and not played.is_complete
+                break
+    played.episodes = _whole_rounds(loop, skipped, None if played.is_complete else rounds)
+    return played
 
-    def settle(self) -> None:
-        """Keep the whole rounds, or else the first one as far as it got."""
-        self.played.is_complete = False
-        self.played.endings = [
-            ending
-            for env, (ended, (total, length)) in enumerate(zip(self._ended, self._running, strict=True))
-            for ending in ended[: max(1, self._rounds)] or [Ending(total, int(length), True, {}, (env, 0))]
-            if ending.length
-        ]
+
+def _whole_rounds(loop: EpisodeLoop, skipped: int, rounds: int | None) -> list[EpisodeResult]:
+    """The episodes after the `skipped` rounds. If no round after those is whole, the first as far as it got."""
+    if rounds is None or rounds > skipped:
+        return [episode for episode in loop.results if skipped <= episode.place[1] < (rounds or sys.maxsize)]
+    running = [loop.unfinished(env) for env in np.flatnonzero(loop.counts == 0).tolist()]
+    return [episode for episode in [*loop.results, *running] if episode.place[1] == 0 and episode.length]
 
 
 @contextlib.contextmanager
-def _unnormalized(venv: VecEnv) -> Iterator[None]:
-    """A VecNormalize neither learns from the play nor changes it: an Agent has the statistics inside."""
-    normalizer = unwrap_vec_normalize(venv)
-    if normalizer is None:
+def _at_last_lessons(venv: VecEnv) -> Iterator[None]:
+    """They are the task itself. A course that is loaded with too high a lesson takes its last."""
+    with contextlib.ExitStack() as undo:
+        for course in (layer.get_modules()[COURSE] for layer in layers_of(venv) if isinstance(layer, Curriculum)):
+            undo.callback(course.load_state_dict, state := course.state_dict())
+            course.load_state_dict(state | {"lessons": dict.fromkeys(state["lessons"], sys.maxsize)})
         yield
-        return
-    before = normalizer.training, normalizer.norm_obs, normalizer.norm_reward
-    normalizer.training = normalizer.norm_obs = normalizer.norm_reward = False
-    try:
-        yield
-    finally:
-        normalizer.training, normalizer.norm_obs, normalizer.norm_reward = before

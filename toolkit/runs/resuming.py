@@ -2,25 +2,29 @@
 
 import contextlib
 import inspect
+import shlex
 import warnings
 from pathlib import Path
 from typing import Any
 
 from recall_rl.agents.checkpoints.errors import DamagedCheckpoint
-from recall_rl.agents.checkpoints.loading import load
 from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.agents.sb3.checkpoints.opening import load
 from recall_rl.base.atomic import replace
 from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
-from recall_rl.runs.envs.building import is_ready, open_bare_envs
+from recall_rl.runs.envs.building import open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
-from recall_rl.runs.envs.names import free_settings, is_engine, is_same_env
+from recall_rl.runs.envs.given import is_ready
+from recall_rl.runs.envs.names import bare_name, free_settings, is_engine, is_same_env, is_unnamed
+from recall_rl.runs.envs.traits import KIND
 from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import STEPS
 from recall_rl.runs.models import from_totals
-from recall_rl.runs.order import Order
+from recall_rl.runs.request import RunRequest
 
 
 def resumed_config(folder: RunFolder, requested: Config) -> Config:
@@ -35,12 +39,19 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
         requested = requested | {
             "wrappers": chosen_wrappers(stored["wrappers"], requested.get("wrappers"), folder.config)
         }
+    had = stored.get("from_python", [])
+    for entry in requested.get("from_python", ()):
+        if entry not in had and (name := entry.partition("=")[0]) not in had:  # the first release kept only names
+            raise ValueError(
+                f"Cannot resume {folder.name} with this {name}: it was trained with another. {_instead(folder)}"
+            )
+    requested = {key: value for key, value in requested.items() if key not in ("from_python", "built_env")}
     free = free_settings(stored["env"])
     if is_same_env(stored["env"], requested.get("env", "")):
         free |= {"env"}
         if is_engine(stored["env"]) and requested["env"] != stored["env"]:
             warnings.warn(
-                f"{folder.path} was trained on {stored['env']}, and goes on with {requested['env']}.", stacklevel=1
+                f"{folder.name} was trained on {stored['env']}, and goes on with {requested['env']}.", stacklevel=1
             )
     before = flattened(stored)
     if "eval_every" not in stored:  # no best model has been chosen by them yet
@@ -51,11 +62,41 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
         if key not in free and not is_switch and not is_idle and before.get(key) != value:
             was = f"{key}={before[key]!r:.80}" if key in before else f"no {key}"
             raise ValueError(
-                f"Cannot resume {folder.path} with {key}={value!r:.80}: it was trained with {was}. "
-                f"To carry its weights into a new run, use --init-from {folder.path} and another --out."
+                f"Cannot resume {folder.name} with {key}={value!r:.80}: it was trained with {was}. {_instead(folder)}"
             )
     config = layered(stored, requested)
     return config | _shared_anew(folder, config, stored.get("workers", 1))
+
+
+def _instead(folder: RunFolder) -> str:
+    return f"To carry its weights into a new run, use --init-from {shlex.quote(str(folder.name))} and another --out."
+
+
+def steps_between_checkpoints(config: Config) -> int:
+    return config.get("checkpoint_every", max(1000, config["steps"] // 10))
+
+
+def check_untrained(folder: RunFolder) -> None:
+    """A run with no model may start again only if it never had one."""
+    steps, rows = folder.read_summary()["steps"] if folder.summary.exists() else 0, folder.read_rows()
+    # A row is logged just before each checkpoint.
+    if steps or sum(row[STEPS] >= steps_between_checkpoints(folder.read_config()) for row in rows) > 1:
+        raise FileNotFoundError(
+            f"Cannot resume {folder.name}: it has been trained, but holds neither model.zip nor checkpoints. "
+            "Put its model back as model.zip, or start again with --force."
+        )
+
+
+def _expected_env(stored: Config, name: str) -> dict[str, str]:
+    """The traits of the run's env. Without a record of them, its name tells if that is an id or a class."""
+    if "built_env" in stored:
+        return stored["built_env"]
+    before, is_hidden = bare_name(stored["env"]), is_unnamed(stored["env"]) or is_unnamed(name)
+    return (
+        {KIND: before}
+        if is_hidden and before != bare_name(name) and before[:1].isupper() and "Vec" not in before
+        else {}
+    )
 
 
 def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
@@ -67,13 +108,14 @@ def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
     return shared_out(Sharing(config["workers"], config["steps"], before), config, config["n_envs"], fixed)
 
 
-def load_model(folder: RunFolder, config: Config, order: Order, cleanup: contextlib.ExitStack) -> Any:
+def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: contextlib.ExitStack) -> Any:
     """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
-    venv = open_bare_envs(config, config.get("n_envs"), given=order.env)
-    if not is_ready(order.env):
+    expected = {"expected_env": _expected_env(folder.read_config(), config["env"])}
+    venv = open_bare_envs(config | expected, config.get("n_envs"), given=request.env)
+    if not is_ready(request.env):
         cleanup.callback(venv.close)
     venv, _ = with_curriculum(venv, config)
-    functions: dict[str, Any] = {name: value for name, value in order.objects.items() if inspect.isfunction(value)}
+    functions: dict[str, Any] = {name: value for name, value in request.objects.items() if inspect.isfunction(value)}
     if isinstance(ramp := config.get("ent_coef"), dict):  # the first release's checkpoints hold only its latest value
         functions["ent_coef"] = as_argument("ent_coef", ramp)
     failures = {}

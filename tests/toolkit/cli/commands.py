@@ -16,6 +16,7 @@ from recall_rl.cli import main
 from recall_rl.runs.files.progress import read_progress
 
 ROOT = Path(__file__).parents[3]
+PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 FAULTY = "tests.toolkit.cli.faulty:Faulty-v0"
 # Small enough for a fraction of a second, and independent of the presets.
 TINY = [
@@ -61,7 +62,7 @@ def started(*words, variables=(), **options):
     """In a process of its own."""
     command = [sys.executable, "-m", "recall_rl", *map(str, words)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)} | dict(variables), **options) as process:
+    with subprocess.Popen(command, env=os.environ | PATH | dict(variables), **options) as process:
         try:
             yield process
         finally:

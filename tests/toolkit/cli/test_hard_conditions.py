@@ -13,7 +13,7 @@ import recall_rl
 from recall_rl.runs import resuming, watchdog
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS, read_progress
-from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, run, succeed
+from tests.toolkit.cli.commands import FAULTY, PATH, TINY, error_of, run, succeed
 
 TRAIN = "train", FAULTY, *TINY, "--steps", 320, "--checkpoint-every", 128, "--out", "a"
 FOLDER = RunFolder(Path("a"))
@@ -48,7 +48,7 @@ def test_so_it_does_if_the_env_swallows_the_interruption(fault):
         "from recall_rl.runs import watchdog; watchdog.HUNG_SECONDS = watchdog.DEAF_SECONDS = 0.2;"
         "from recall_rl.cli import main; main()"
     )
-    command, variables = [sys.executable, "-c", script, *map(str, TRAIN)], os.environ | {"PYTHONPATH": str(ROOT)}
+    command, variables = [sys.executable, "-c", script, *map(str, TRAIN)], os.environ | PATH
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert result.returncode == 143, result.stderr
     assert "does not respond" in result.stderr
@@ -83,7 +83,7 @@ def test_only_damage_gets_a_checkpoint_renamed(monkeypatch, error):
     files, load = sorted(Path("a").rglob("*.zip")), resuming.load
 
     def fail_on_the_newest(path, *arguments, **options):
-        if path == FOLDER.model:
+        if path == FOLDER.model.absolute():
             raise error
         return load(path, *arguments, **options)
 
@@ -98,7 +98,7 @@ def test_a_log_that_is_open_in_excel_does_not_end_the_run(monkeypatch):
     plain_open = open
 
     def locked_open(file, mode="r", *arguments, **options):
-        if file == FOLDER.progress and "r" not in mode:
+        if file == FOLDER.progress.absolute() and "r" not in mode:
             raise PermissionError(13, "Permission denied", str(file))
         return plain_open(file, mode, *arguments, **options)
 

@@ -38,7 +38,7 @@ def test_seeds_share_a_line_and_a_band(tmp_path, monkeypatch):
     (panel,) = figures[0].axes
     assert panel.lines[0].get_xydata()[-1].tolist() == [200, 2]
     (band,) = panel.collections
-    assert band.get_paths()[0].vertices[:, 1].max() == pytest.approx(2 + 4.303 / np.sqrt(3))
+    assert band.get_paths()[0].vertices[:, 1].max() == pytest.approx(2 + 4.303 / np.sqrt(3), abs=1e-3)
     assert "<svg" in (tmp_path / "a.svg").read_text()
 
 

@@ -13,24 +13,33 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecMonitor,
+    VecNormalize,
+    is_vecenv_wrapped,
+)
 
+from recall_rl.agents.acting.episodes import WAS_CUT
 from recall_rl.base.arguments import unknown_name
-from recall_rl.builder import env_factory
 from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import KNOWN_WRAPPERS, split_wrapper
 from recall_rl.envs.godot.vec_env import GodotVecEnv
-from recall_rl.families import PREPROCESSING, make_registered, register
 from recall_rl.runs.envs.games import open_pettingzoo, open_unity
-from recall_rl.runs.envs.names import KNOWN_MODULES, game_command, game_id, is_engine, kind_of
+from recall_rl.runs.envs.given import arguments_for, is_ready
+from recall_rl.runs.envs.names import KNOWN_MODULES, game_command, game_id, is_engine, is_unnamed, kind_of
+from recall_rl.runs.envs.traits import check_traits
 from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
+from recall_rl.wrappers.families import PREPROCESSING, make_registered, register
 from recall_rl.wrappers.previous_reward import PreviousReward
+from recall_rl.wrappers.rewards.wrapper import RewardWrapper
 from recall_rl.wrappers.vector.pool import build_envs
 from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, monitored
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
-WAS_CUT = "recall/cut"  # in the last info of an episode that a Cut has ended
 _VECTORS = gym.vector.VectorEnv, VecEnv
 Wrap = Callable[[Any], Any]
 
@@ -47,10 +56,11 @@ def open_envs(
 ) -> VecEnv:
     """Envs to play in, with each env parameter at its last lesson. The arguments are those of `open_bare_envs`."""
     venv = open_bare_envs(config, n_envs, cut, given, wrap)
-    if is_ready(given) or "env_parameters" not in config:
+    if not config.get("env_parameters") or any(isinstance(layer, Curriculum) for layer in layers_of(venv)):
         return venv
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(venv.close)
+        if not is_ready(given):
+            on_failure.callback(venv.close)
         venv = Curriculum(venv, last_lessons(config["env_parameters"]))
         on_failure.pop_all()
     return venv
@@ -61,12 +71,14 @@ def open_bare_envs(
 ) -> VecEnv:
     """A Godot or Unity game decides its number of envs itself, and a team has one for each member of each game.
 
+    :param config: With "expected_env", an env that has other traits than those is refused.
     :param given: A class, a function or a ready env, in place of the config's name.
     :param wrap: Put around each Gymnasium env or PettingZoo game that is built.
     """
-    name, kwargs = config["env"], config.get("env_kwargs", {})
     if is_ready(given):
+        check_traits(config.get("expected_env", {}), given)
         return vectorize(ready_env(config, given))
+    name, kwargs = config["env"], arguments_for(config, given)
     kind = "gymnasium" if given is not None else loaded_kind(name)
     if kind == "gymnasium":
         return _copies(_then(gym_factory(config, given), wrap), n_envs or 1, config.get("env_workers"), cut)
@@ -86,21 +98,20 @@ def _then(factory: Callable[[], Any], wrap: Wrap | None) -> Callable[[], Any]:
     return factory if wrap is None else lambda: wrap(factory())
 
 
-def is_ready(env: Any) -> bool:
-    """Whether it is built already, so that there is no way to a second one."""
-    return env is not None and not callable(env)
-
-
 def ready_env(config: Config, env: Any) -> Any:
     """As the config wants it, and reporting its episodes."""
     for wrapper in config.get("wrappers", ()):
         env = _wrapped(env, *split_wrapper(wrapper))
     if config.get("previous_reward"):
         return PreviousReward(env)
-    if isinstance(env, VecEnv) and not is_vecenv_wrapped(env, VecMonitor):
-        is_plain = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | GodotVecEnv)
-        return VecMonitor(env) if is_plain and not env.env_is_wrapped(Monitor)[0] else env
-    return env
+    if not isinstance(env, VecEnv) or not isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | GodotVecEnv):
+        return env
+    if is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]:
+        return env
+    if changers := [layer for layer in layers_of(env) if isinstance(layer, VecNormalize | RewardWrapper)]:
+        changers[-1].venv = VecMonitor(changers[-1].venv)  # inside them, where the reward is the task's own
+        return env
+    return VecMonitor(env)
 
 
 def loaded_kind(name: str) -> str:
@@ -111,17 +122,24 @@ def loaded_kind(name: str) -> str:
     return kind_of(name)
 
 
-def gym_factory(config: Config, given: Callable[..., Any] | None = None) -> Callable[[], Any]:
-    name, kwargs = config["env"], config.get("env_kwargs", {})
+def gym_factory(
+    config: Config, given: Callable[..., Any] | None = None, on_build: Callable[[Any], None] | None = None
+) -> Callable[[], Any]:
+    """`on_build` sees each env before the config's wrappers do."""
+    name, kwargs = config["env"], arguments_for(config, given)
+    register(name)
     maker = given or _attribute(name)
-    factory = env_factory(maker or name, kwargs)
-    assert factory is not None
-    if given is None and (preprocess := PREPROCESSING.get(config.get("preprocessing", "none"))):
-        factory = functools.partial(preprocess, maker or functools.partial(make_registered, name), **kwargs)
+    factory = maker or functools.partial(make_registered, name)
+    if not is_unnamed(name) and (preprocess := PREPROCESSING.get(config.get("preprocessing", "none"))):
+        factory = functools.partial(preprocess, factory)
 
     def build() -> Any:
         with _arguments_blamed(name, kwargs, lambda: maker or _constructor(name)):
-            env = factory()
+            env = factory(**kwargs)
+        if "expected_env" in config:
+            check_traits(config["expected_env"], env)
+        if on_build is not None:
+            on_build(env)
         return ready_env(config, env)
 
     return build

@@ -44,7 +44,7 @@ def open_pettingzoo(config: Config, make_game: Callable[[], Any], n_envs: int | 
         if hasattr(game, "close"):
             game.close()
     if is_team:
-        return Team(make_game, **count, credit_after_death=config.get("credit_after_death", True))
+        return Team(make_game, **count, credit_after_death=config.get("credit_after_death", "auto"))
     return SelfPlay(make_game, **config.get("self_play", {}) | count)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import gymnasium as gym
 
-from recall_rl.families import family_of
+from recall_rl.wrappers.families import family_of
 
 EDITOR, UNITY_EDITOR = "godot-editor", "unity-editor"
 UNITY = "unity:"  # before a program, it says that this is a Unity game
@@ -115,16 +115,16 @@ def check_named_by_file(config: dict[str, Any], file: Path, how: str) -> None:
 def is_same_env(first: str, second: str) -> bool:
     """A game may move, or go from the editor to an export, and an id may gain or lose its module.
 
-    Of an env with no name, only the user knows.
+    An env with no name shows what it is only once it is built.
     """
     if first and second and (is_unnamed(first) or is_unnamed(second)):
         return True
-    return (is_engine(first) and kind_of(first) == kind_of(second)) or _bare(first) == _bare(second)
+    return (is_engine(first) and kind_of(first) == kind_of(second)) or bare_name(first) == bare_name(second)
 
 
-def _bare(env: str) -> str:
-    """PettingZoo's modules, such as pettingzoo.classic.go_v6, are the former names of its ids."""
-    env = re.sub(r"^pettingzoo\.(\w+)\.", r"\1/", env)
+def bare_name(env: str) -> str:
+    """Without its module. PettingZoo's modules, such as pettingzoo.classic.go_v6, are the former names of its ids."""
+    env = re.sub(r"^pettingzoo\.(\w+)\.", r"\1/", env.strip("<>"))
     return game_id(env) or env.rpartition(":")[2]
 
 

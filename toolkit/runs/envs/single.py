@@ -9,10 +9,10 @@ import gymnasium as gym
 
 from recall_rl.config.layers import checked
 from recall_rl.config.wrappers import Wrapper, names_of
-from recall_rl.families import usual_preprocessing
 from recall_rl.runs.envs.building import gym_factory, loaded_kind
-from recall_rl.runs.envs.stored import stage_for
+from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import find_model
+from recall_rl.wrappers.families import usual_preprocessing
 from recall_rl.wrappers.vector.serial import as_env
 
 
@@ -32,7 +32,7 @@ def make_env(
     """
     named = [wrappers] if isinstance(wrappers, str) else list(wrappers)
     if run is not None:
-        config = stage_for(find_model(Path(run).expanduser()), env, env_kwargs, wrappers=named)
+        config = env_config_for(find_model(Path(run).expanduser()), env, env_kwargs, wrappers=named)
     elif env is None or Path(env).is_dir():
         raise ValueError('make_env takes an id, or a run folder as run="runs/mine"')
     else:

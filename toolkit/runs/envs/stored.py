@@ -5,23 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.base.spaces.images import sides_of
-from recall_rl.base.spaces.observations import leaf_spaces
+from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.config.layers import Config, checked
 from recall_rl.config.trees import merged
 from recall_rl.config.wrappers import chosen_wrappers, names_of
-from recall_rl.families import RESIZED, usual_preprocessing
-from recall_rl.runs.envs.names import EDITOR, check_named_by_file, is_same_env, kind_of
+from recall_rl.runs.envs.names import EDITOR, bare_name, check_named_by_file, is_same_env, kind_of
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import MEAN_LENGTH
+from recall_rl.wrappers.families import RESIZED, usual_preprocessing
 
 _WATCHED_UNITY = {"n_parallel": 1, "time_scale": 1, "no_graphics": False, "resolution": [1280, 720]}
 
 
-def stage_for(
+def env_config_for(
     model: Path, env: str | None, env_kwargs: dict[str, Any], is_watched: bool = False, wrappers: Any = None
 ) -> Config:
-    """The env's config: that of the model's run, unless `env` names another."""
+    """The config of the env that a model plays in: that of its run, unless `env` names another."""
     run = RunFolder.around(model)
     stored = run.read_config() if run else {}
     name = env or stored.get("env")
@@ -29,9 +28,17 @@ def stage_for(
         raise ValueError(f"{model} is not in a run folder, so name its env with --env")
     if run and not env:
         check_named_by_file(stored, run.config, "--env")
-    own = ["env_kwargs", "env_parameters", "self_play", "team", "unity"]
+    own = ["env_kwargs", "env_parameters", "self_play", "team", "credit_after_death", "unity"]
     kept = ["previous_reward", "preprocessing", *own * is_same_env(name, stored.get("env", ""))]
     config: Config = {"env": name} | {key: stored[key] for key in kept if key in stored}
+    config["env_kwargs"] = {  # what stands in for an object is replaced, where a block would be merged
+        key: value
+        for key, value in config.get("env_kwargs", {}).items()
+        if not (key in env_kwargs and isinstance(value, dict) and "$object" in value)
+    }
+    if (traits := stored.get("built_env", {})).get("env") == bare_name(name):  # but perhaps built in another way
+        chosen_by_user = {*env_kwargs, *["wrappers"] * bool(wrappers)}
+        config["expected_env"] = {key: text for key, text in traits.items() if key not in chosen_by_user}
     typed = checked({"wrappers": wrappers or None}).get("wrappers")
     if chosen := chosen_wrappers(stored.get("wrappers", []), typed, run.config) if run else typed:
         config["wrappers"] = chosen
@@ -48,8 +55,8 @@ def stage_for(
 
 def _sees_frames_of(model: Path, sides: tuple[int, int]) -> bool:
     """Outside a run, only its observations tell whether a model was trained on preprocessed frames."""
-    shapes = [space.shape or () for _, space in leaf_spaces(Agent.load(model).observation_space)]
-    return any(len(shape) > 2 and sides_of(shape) == sides for shape in shapes)
+    sensors = ObservationSpec(Agent.load(model).observation_space).sensors.values()
+    return any(len(sensor.shape) > 2 and sensor.sides == sides for sensor in sensors)
 
 
 def usual_length(model: Path) -> float:

@@ -1,12 +1,14 @@
 """What a file holds, as plain data."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, open_zip
+from recall_rl.agents.checkpoints.errors import CheckpointError
+from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, open_zip, read_manifest
 from recall_rl.base.arrays import Arrays, named
 from recall_rl.runs.files.folder import RunFolder, find_model
 
@@ -34,10 +36,18 @@ def describe(path: Path) -> dict[str, Any]:
     return _demonstrations(path)
 
 
+def noted_score(checkpoint: Path, measure: str = "mean_return") -> float:
+    """What the run that saved it noted, or minus infinity."""
+    with contextlib.suppress(FileNotFoundError, CheckpointError):
+        if (score := ((read_manifest(checkpoint) or {}).get("note") or {}).get(measure)) is not None:
+            return float(score)
+    return -math.inf
+
+
 def _checkpoint(path: Path) -> dict[str, Any]:
     """From the manifest, so that it works without the user's own classes."""
     from recall_rl.agents.checkpoints.archive import reader_of
-    from recall_rl.agents.checkpoints.loading import load
+    from recall_rl.agents.sb3.checkpoints.opening import load
 
     facts = {"kind": "checkpoint", "file": str(path), "bytes": path.stat().st_size}
     with open_zip(path) as source, source.blamed():

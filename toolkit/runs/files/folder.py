@@ -1,7 +1,9 @@
 """The files of a run."""
 
 import contextlib
+import itertools
 import json
+import os
 import re
 import shutil
 import warnings
@@ -20,10 +22,15 @@ FORMAT, VERSION = "recall-run", 1
 STATUSES = "running", "stopped", "crashed", "finished"
 CHECKPOINT_PREFIX = "model"
 _CHECKPOINT = re.compile(rf"{CHECKPOINT_PREFIX}_(\d+)_steps(_\d+)?\.zip")
+_EXPORT = re.compile(r".*\.onnx|diagnosis\.html|(best_)?model\w*(_tensorflow|_policy\.py|\.gd|\.h)")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
+        self.name = path  # as the user gave it, for messages
+        self._point_at(path)
+
+    def _point_at(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
         self.summary = path / "run.json"
@@ -44,6 +51,29 @@ class RunFolder:
         folder = cls(parent.parent if parent.name == "checkpoints" else parent)
         return folder if folder.summary.is_file() else None
 
+    def pin(self) -> None:
+        """From now on it is this very folder, though an env may change the working folder."""
+        self._point_at(self.path.absolute())
+        self._identity = self.path.stat()
+
+    def follow(self) -> bool:
+        """Go along with a pinned folder that has been renamed. If it is gone, begin another and return False."""
+        for path in itertools.chain([self.path], self.path.parent.glob("*")):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(path.stat(), self._identity):
+                    self.name = self.name if path == self.path else path
+                    self._point_at(path)
+                    return True
+        names = (Path(f"{self.path}-{number}") if number > 1 else self.path for number in itertools.count(1))
+        self.name = next(path for path in names if not path.exists())
+        self.name.mkdir(parents=True)
+        self._point_at(self.name)
+        self.pin()
+        return False
+
+    def shown(self, file: Path) -> Path:
+        return self.name / file.relative_to(self.path)
+
     def files(self) -> list[Path]:
         """Those that training writes, the summary last. Whatever else is in the folder belongs to the user."""
         events = sorted(self.tensorboard.glob("events.out.tfevents.*"))
@@ -62,18 +92,31 @@ class RunFolder:
         is_overtaken = self.summary.is_file() and self.read_summary()["status"] == "running"
         return self.saved_checkpoints() + model if is_overtaken else model + self.saved_checkpoints()
 
-    def check_for(self, resume: bool, force: bool) -> None:
+    def check_for(self, resume: bool, force: bool, init_from: str | None = None) -> None:
         if resume and force:
             raise ValueError("--resume continues a run and --force replaces it, so give only one of them")
         if resume and not self.config.is_file():
-            raise FileNotFoundError(f"There is no run to resume in {self.path}")
+            raise FileNotFoundError(f"There is no run to resume in {self.name}")
         if not resume and self.config.exists() and not self.summary.exists():
             raise FileExistsError(f"{self.config} is not a run's, and training would overwrite it. Change --out.")
         if not resume and not force and (files := self.files()):
             raise FileExistsError(
-                f"{self.path} holds a run already ({files[-1].name}). "
-                "Continue it with --resume, replace it with --force, or change --out."
+                f"{self.name} holds a run already ({files[-1].name}). Continue it with --resume, replace it with "
+                "--force, or change --out. In Python, those are resume=True, force=True and out=."
             )
+        if force and init_from and Path(init_from) in map(Path.resolve, self.files()):
+            raise ValueError("--force would delete the checkpoint that --init-from names. Choose another --out.")
+
+    def put_exports_away(self) -> Path | None:
+        """Into a new folder inside this one, which is returned: they must not pass for a later model's."""
+        found = [path for place in (self.path, self.checkpoints) for path in place.glob("*")]
+        if not (exports := [path for path in found if _EXPORT.fullmatch(path.name)]):
+            return None
+        names = (self.path / f"old_exports_{number}" for number in itertools.count(1))
+        (target := next(path for path in names if not path.exists())).mkdir()
+        for path in exports:
+            path.rename(target / path.name)
+        return self.shown(target)
 
     def clear(self) -> None:
         for path in self.files():
@@ -91,6 +134,7 @@ class RunFolder:
                 target = self.replaced / path.relative_to(self.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 (shutil.copy if path.suffix in (".csv", ".png") else replace)(path, target)
+        self.put_exports_away()
         self.clear()
 
     def drop_replaced(self) -> None:
@@ -136,7 +180,7 @@ class RunFolder:
         """`requested` is what the user set, before the preset filled in the rest."""
         header = {"format": FORMAT, "version": VERSION, "recall": version("recall-rl")}
         fields = {"status": status, "steps": steps, "score": score, "requested": requested}
-        write_text(self.summary, json.dumps(header | fields, indent=2) + "\n")
+        write_text(self.summary, json.dumps(header | fields, indent=2, default=lambda number: number.item()) + "\n")
 
     def publish(self, checkpoint: Path) -> None:
         with open(checkpoint, "rb") as source, atomic_write(self.model) as target:

@@ -3,8 +3,9 @@
 import contextlib
 import csv
 import io
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +20,36 @@ STEP_REWARD, LOW_REWARD, HIGH_REWARD = (f"rollout/reward_{name}" for name in ("p
 EVAL_RETURN, EVAL_LENGTH = "eval/mean_reward", "eval/mean_ep_length"  # the names that SB3 gives them
 INFO, INFO_PER_STEP = "info/", "info_per_step/"
 SPEED, UPDATES, CLONING_LOSS = "time/fps", "train/n_updates", "cloning/loss"
+LESSON = "lesson/"
+_OWN_GROUPS = "time", "rollout", "train", "eval", "info", "info_per_step"  # where text is damage, and not a note
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]*,\d+([eE][-+]?\d+)?\s*")
 Rows = list[dict[str, float]]
 
 
 def read_progress(path: Path) -> Rows:
-    """Rows without their empty cells, also after a spreadsheet has saved the file.
+    """The numbers of each row, also after a spreadsheet has saved the file."""
+    return [numbers for numbers, _ in _read(path)]
 
-    A last line that a killed run left short of cells is skipped.
-    """
+
+def read_notes(path: Path) -> dict[float, dict[str, str]]:
+    """By step, the cells of the columns that a user has added, just as they were written."""
+    return {numbers[STEPS]: notes for numbers, notes in _read(path)}
+
+
+def column_name(name: object) -> str:
+    """Fit for one cell of the header, and the same once it has been read back."""
+    return " ".join("".join(one if one.isprintable() else " " for one in str(name)).split())
+
+
+def _read(path: Path) -> Iterator[tuple[dict[str, float], dict[str, str]]]:
+    """A last line that a killed run left short of cells is skipped."""
     text = path.read_bytes().decode("utf-8-sig", errors="replace").rstrip("\0")
     lines = io.StringIO(text, newline="").readlines()
     first = next((index for index, line in enumerate(lines) if STEPS in line.lower()), None)
     if first is None:
         raise ValueError(f"Cannot read {path}: no line names the column {STEPS}")
-    separator = max(",;\t", key=lines[first].count)
+    beside = re.search(rf'([,;\t]?)[" ]*{STEPS}[" ]*([,;\t]?)', lines[first].lower())
+    separator = (beside[2] or beside[1] or ",") if beside else ","
     try:
         header, *table = csv.reader(lines[first:], delimiter=separator)
     except csv.Error as error:
@@ -42,19 +59,23 @@ def read_progress(path: Path) -> Rows:
         raise ValueError(f"Cannot read {path}: line {first + 1} should have commas between its names")
     if table and not text.endswith(("\n", "\r")) and len(table[-1]) < len(header):
         table.pop()
+    rows = [{name: cell for name, cell in zip(header, line, strict=False) if cell.strip()} for line in table]
     # Where the comma is the decimal mark, a point may group thousands, and is refused.
-    has_commas = separator != "," and any("," in cell for line in table for cell in line)
+    has_commas = separator != "," and any(_DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row.values())
     marks = str.maketrans(",.", ".,") if has_commas else {}
-    rows = []
-    for number, line in enumerate(table, first + 2):
-        try:
-            row = {name: float(cell.translate(marks)) for name, cell in zip(header, line, strict=False) if cell.strip()}
-            if row.get(STEPS, 0) % 1:
-                raise ValueError(f"{row[STEPS]} is no whole number of steps")
-        except ValueError as error:
-            raise ValueError(f"Cannot read {path}: line {number}: {error}") from None
-        rows += [row] if STEPS in row else []
-    return rows
+    for number, row in enumerate(rows, first + 2):
+        numbers, notes = {}, {name: cell for name, cell in row.items() if "/" not in name}
+        for name, cell in row.items():
+            try:
+                numbers[name] = float(cell.translate(marks))
+            except ValueError as error:
+                if name.partition("/")[0] in _OWN_GROUPS and "/" in name:
+                    raise ValueError(f"Cannot read {path}: line {number}: {error}") from None
+                notes[name] = cell
+        if numbers.get(STEPS, 0) % 1:
+            raise ValueError(f"Cannot read {path}: line {number}: {numbers[STEPS]} is no whole number of steps")
+        if STEPS in numbers:
+            yield numbers, notes
 
 
 def columns(rows: Rows, *names: str) -> np.ndarray:

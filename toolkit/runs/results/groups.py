@@ -1,5 +1,6 @@
 """Find runs, and put those together that differ only in their seed."""
 
+import warnings
 from pathlib import Path
 
 from recall_rl.config.layers import Config, value_text
@@ -26,7 +27,30 @@ def find_runs(paths: list[Path]) -> list[RunFolder]:
         found |= {run.path.resolve(): run for run in runs}
     if not found:
         raise FileNotFoundError("Name run folders, not files")
-    return list(found.values())
+    readable = [run for run in found.values() if _is_readable(run, is_only=len(found) == 1)]
+    if not readable:
+        raise ValueError("None of these runs can be read")
+    return readable
+
+
+def _is_readable(run: RunFolder, is_only: bool) -> bool:
+    try:
+        run.read_summary(), run.read_config(), run.read_rows()
+    except (ValueError, OSError) as error:
+        if is_only:
+            raise
+        warnings.warn(f"{run.path} is left out. {error}", stacklevel=1)
+        return False
+    return True
+
+
+def _one_for_each_seed(runs: list[RunFolder]) -> list[RunFolder]:
+    """The longest. A copy, or a repeat with the same seed, is no further sample."""
+    seeds = {run: run.read_config().get("seed", run) for run in runs}
+    kept = {seeds[run]: run for run in sorted(runs, key=lambda run: -len(run.read_rows()))[::-1]}
+    for run in (run for run in runs if kept[seeds[run]] is not run):
+        warnings.warn(f"{run.path} is left out: it has the seed and settings of {kept[seeds[run]].path}.", stacklevel=1)
+    return [run for run in runs if kept[seeds[run]] is run]
 
 
 def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
@@ -49,7 +73,7 @@ def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
         if len(label) > LONGEST_LABEL:
             label = str(members[0].path) + (" and others" if len(members) > 1 else "")
         label = label or ("defaults" if differing else str(resolved.get("algo", "")).upper())
-        labelled[f"{label} ({members[0].path})" if label in labelled else label] = members
+        labelled[f"{label} ({members[0].path})" if label in labelled else label] = _one_for_each_seed(members)
     return ", ".join(dict.fromkeys(short_name(resolved.get("env", "")) for _, resolved, _ in groups)), labelled
 
 

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from recall_rl.cli.output import say
+from recall_rl.runs.console.output import say
 from recall_rl.runs.reports import Reporter, Status, number
 
 SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_PLAY_LINES = 30, 2

@@ -1,0 +1,61 @@
+"""Results go to standard output, and notices and errors to standard error."""
+
+import contextlib
+import re
+import sys
+from typing import Any, TextIO
+
+from recall_rl.runs.reports import number
+
+MOST_SHOWN_NUMBERS = 8
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+
+
+def say(text: str) -> None:
+    write(one_line(text) + "\n", sys.stdout)
+
+
+def notice(text: str) -> None:
+    write(f"notice: {one_line(text).removeprefix('WARN: ')}\n", sys.stderr)
+
+
+def complain(text: str) -> None:
+    write(f"error: {one_line(text)}\n", sys.stderr)
+
+
+def one_line(text: str) -> str:
+    """Names from files are shown too, and must not steer the terminal."""
+    return _CONTROLS.sub(" ", _COLOURS.sub("", text)).rstrip()
+
+
+def write(text: str, stream: TextIO) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    # A closed pipe or terminal must not end a run.
+    with contextlib.suppress(OSError):
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+def score_line(score: dict[str, Any] | None) -> str:
+    if score is None:
+        return "No episode ended, so there is no score."
+    if score.get("from_training"):
+        episodes = f"the last {score['episodes']} training episodes"
+    else:
+        manner = "deterministic actions" if score["deterministic"] else "sampled actions"
+        manner += f", memory cleared every {score['forget_every']} step(s)" if score["forget_every"] else ""
+        episodes = f"{score['episodes']} episodes with {manner}"
+    line = f"Score: {number(score['mean_return'])} mean return over {episodes}"
+    line += f" (min {number(score['min_return'])}, max {number(score['max_return'])})."
+    if "wins" in score:
+        line += f" Against random moves: {score['wins']} won, {score['draws']} drawn, {score['losses']} lost."
+    if score.get("cut_short"):
+        line += f" {score['cut_short']} were cut off at {max(score['lengths']):,} steps"
+        line += f"; the reward per step is {number(score['reward_per_step'])}." if "reward_per_step" in score else "."
+    if score.get("out_of_time"):
+        line += " The time for scoring ran out: raise eval_seconds, or use recall eval."
+    if shown := list(score.get("info", {}).items())[:MOST_SHOWN_NUMBERS]:
+        rest = ", and more" if len(score["info"]) > len(shown) else ""
+        line += f" At an episode's end: {', '.join(f'{name} {number(value)}' for name, value in shown)}{rest}."
+    return line

@@ -1,0 +1,42 @@
+"""What a run is asked to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from recall_rl.config.layers import Config, layered, paths_of
+from recall_rl.config.trees import merged, nested
+from recall_rl.runs.files.folder import find_model
+from recall_rl.runs.other_workers import OtherWorkers
+
+
+@dataclass
+class RunRequest:
+    requested: Config  # what the user set, before the preset fills in the rest
+    resume: bool = False
+    force: bool = False
+    moved: dict[str, str] = field(default_factory=dict)  # where the files that it names are on this machine
+    # Only Python can give the rest.
+    env: Any = None  # a class, a function or a ready env, in place of the one that the config names
+    eval_env: Any = None
+    objects: dict[str, Any] = field(default_factory=dict)  # arguments of `make` that a config cannot hold
+    callback: Any = None
+    keeps_envs: bool = False  # whether the model's envs stay open once it has finished
+    # `recall_rl.workers` adds these.
+    others: OtherWorkers = field(default_factory=OtherWorkers)
+    launchers: list[str] = field(default_factory=list)  # the torchruns whose restarts are to resume it
+    crew: OtherWorkers | None = None
+
+    def __post_init__(self) -> None:
+        self.others = self.crew or self.others
+
+
+def requested_config(*layers: Config) -> Config:
+    """With absolute paths, so that the run can be resumed from any folder."""
+    config = layered(*layers)
+    for key, text in paths_of(config).items():
+        path = Path(text).expanduser()
+        if key == "init_from" and not path.is_file() and (path.is_dir() or Path(f"{path}.zip").is_file()):
+            path = find_model(path)
+        config = merged(config, nested(key, path.resolve().as_posix()))
+    return config
