@@ -6,7 +6,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from recall_rl.agents.sb3.algorithm import Algorithm
+from recall_rl.agents.sb3.front import Front
 from recall_rl.base.arguments import check_steps, unknown_name
 from recall_rl.wrappers.games.self_play.league import League
 from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
@@ -102,7 +102,7 @@ def _check_callbacks(callbacks: Any, names: list[str]) -> Sequence[MaybeCallback
 
 def _check_models(models: Any) -> tuple[list[Any], list[SelfPlay]]:
     pair = list(models.values()) if isinstance(models, Mapping) else models
-    if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Algorithm) for one in pair):
+    if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Front) for one in pair):
         raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
     envs = [model.env and model.env.unwrapped for model in pair]
     if not all(isinstance(env, SelfPlay) and len(env._sides) == 1 for env in envs):

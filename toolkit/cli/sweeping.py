@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from recall_rl.cli.output import notice, one_line, say, write
-from recall_rl.cli.request import read_layers, requested_config, require_env
-from recall_rl.cli.signals import StopSignals
+from recall_rl.cli.request import read_layers, require_env
 from recall_rl.config.layers import Config, value_text
+from recall_rl.runs.console.output import notice, one_line, say, write
+from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, short_name
 from recall_rl.runs.files.folder import locked
 from recall_rl.runs.reports import number
+from recall_rl.runs.request import requested_config
 from recall_rl.runs.results.intervals import Estimate, half_interval
 from recall_rl.sweeps.cluster import RayWorkers
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from recall_rl.base.workers import Parent
-from recall_rl.cli.signals import StopSignals
+from recall_rl.runs.console.signals import StopSignals
 from recall_rl.workers.follower import follow
 from recall_rl.workers.sites import Child
 from recall_rl.workers.watch import WorkerLost, report

@@ -1,1 +1,1 @@
-"""Run configs: our YAML, and ML-Agents trainer files. Nothing here imports torch."""
+"""Run configs: our YAML, and ML-Agents trainer files."""

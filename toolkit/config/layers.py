@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recall_rl.config import ml_agents
-from recall_rl.config.schema import ALTERNATIVES, BLOCKS, MEMORY_SETTINGS, VERSION, Stock, read_algo
+from recall_rl.config.schema import ALTERNATIVES, MEMORY_SETTINGS, VERSION, Run, block_of, read_algo
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
 
@@ -49,8 +49,10 @@ def checked(data: Config) -> Config:
     if isinstance(version, int | float) and version > VERSION:
         raise ValueError(f"this is a version {version} config, and this Recall reads up to {VERSION}. Upgrade Recall.")
     algo = read_algo(data.get("algo"))
-    data = data | {"algo": algo} if data.get("algo") else data
-    config = (BLOCKS[algo].read(_with_memory_on_top(data)) if algo in BLOCKS else Stock.read(data)).given()
+    data = _with_memory_on_top(data | {"algo": algo} if data.get("algo") else data)
+    config = (
+        (Run if data.keys() <= Run.model_fields.keys() else block_of(algo)).read(data).given()
+    )  # Run needs no torch
     config.pop("version", None)
     # A part that is off is written as false, since a key with nothing under it turns it on.
     for key, value in flattened(config).items():

@@ -5,19 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from recall_rl.config import ml_agents_schema as theirs
-from recall_rl.config.blocks import Block
-from recall_rl.config.ml_agents_layouts import (
-    Unused,
-    is_curriculum_file,
-    is_flat_file,
-    modernized,
-    split_file,
-    trainer_of,
-    with_current_names,
-)
+from recall_rl.config.ml_agents_layouts import is_curriculum_file, is_flat_file, modernized, split_file, trainer_of
 from recall_rl.config.ml_agents_leniency import as_ml_agents_reads
 from recall_rl.config.ml_agents_parameters import ParameterReader
-from recall_rl.config.schema import BLOCKS
+from recall_rl.config.ml_agents_schema import Unused, unused_in
+from recall_rl.config.schema import Run
 
 # Where ML-Agents' linear schedules end.
 _LAST_LEARNING_RATE, _LAST_BETA, _LAST_EPSILON = 1e-10, 1e-5, 0.1
@@ -29,16 +21,11 @@ _GAME_SETTINGS = {
     "time_scale": "time_scale",
     "no_graphics": "no_graphics",
 }
-_NETWORK_REASONS = {
-    "vis_encode_type": "the encoder follows from the size of each image",
-    "goal_conditioning_type": "goals are ordinary observations",
-    "deterministic": "training samples its actions, and `recall eval` does not",
-}
 
 
 def is_trainer_file(data: dict[str, Any]) -> bool:
     """Even with a misspelt `behaviors`, so that the error names the right word."""
-    strangers = {key: value for key, value in data.items() if not any(key in b.model_fields for b in BLOCKS.values())}
+    strangers = {key: value for key, value in data.items() if key not in Run.model_fields}
     is_ours = any(isinstance(data.get(key), str | int | float) for key in ("env", "algo", "steps", "version"))
     return ((is_flat_file(strangers) or is_curriculum_file(strangers)) and not is_ours) or any(
         difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
@@ -52,24 +39,22 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
     file, name, settings = split_file(as_ml_agents_reads(theirs.File, data, oddities), name)
     try:
         algo = trainer_of(settings)
-        settings = with_current_names(modernized(settings, unused))
+        settings = modernized(settings, unused)
         behavior = theirs.Behavior.read(as_ml_agents_reads(theirs.Behavior, settings, oddities))
         given = as_ml_agents_reads(theirs.TRAINERS[algo], behavior.hyperparameters, oddities, "hyperparameters.")
         trainer = theirs.TRAINERS[algo].read(given, "hyperparameters")
-        config: dict[str, Any] = (
-            {"algo": "ppo" if algo == "poca" else algo}
-            | _run(behavior, unused)
-            | _network(behavior.network_settings, trainer, unused)
-        )
+        config: dict[str, Any] = {"algo": "ppo" if algo == "poca" else algo}
+        config |= _run(behavior, unused) | _network(behavior.network_settings, trainer)
     except ValueError as error:
         raise ValueError(f"behaviour {name}: {error}") from None
     if isinstance(trainer, theirs.PPO):
         config |= _ppo(trainer)
         config["policy_kwargs"] |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True}
     else:
-        config |= _sac(trainer, unused)
-    config |= _signals(behavior.reward_signals, unused) | _teachers(behavior, unused) | _whole_file(file, unused)
-    config |= _game(file, name, behavior, unused)
+        config |= _sac(trainer)
+    config |= _signals(behavior.reward_signals, unused) | _teachers(behavior) | _whole_file(file)
+    config |= _game(file, name, behavior)
+    unused |= unused_in(behavior) | unused_in(trainer, "hyperparameters.") | unused_in(file)
     if parameters := ParameterReader(name, unused, oddities).read(file.environment_parameters):
         config["env_parameters"] = parameters
     if algo == "poca":
@@ -88,16 +73,11 @@ def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], l
 
 
 def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
-    reasons = {
-        "time_horizon": "returns run to the end of the episode or rollout",
-        "threaded": "acting and learning take turns",
-        "framework": "ML-Agents dropped it too",
-    }
-    _note(behavior, "", reasons, unused)
     keep, interval = max(0, behavior.keep_checkpoints), behavior.checkpoint_interval
     if behavior.even_checkpoints and keep:
         interval = max(1, behavior.max_steps // keep)
-        _note(behavior, "", {"checkpoint_interval": "even_checkpoints replaces it"}, unused)
+        if "checkpoint_interval" in behavior.model_fields_set:
+            unused["checkpoint_interval"] = "even_checkpoints replaces it"
     elif behavior.even_checkpoints:
         unused["even_checkpoints"] = "it needs keep_checkpoints above 0"
     config: dict[str, Any] = {"steps": behavior.max_steps, "checkpoint_every": interval, "keep_checkpoints": keep}
@@ -110,8 +90,7 @@ def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
     return config
 
 
-def _network(network: theirs.Network, trainer: theirs.PPO | theirs.SAC, unused: Unused) -> dict[str, Any]:
-    _note(network, "network_settings.", _NETWORK_REASONS, unused)
+def _network(network: theirs.Network, trainer: theirs.PPO | theirs.SAC) -> dict[str, Any]:
     layers = [network.hidden_units] * network.num_layers
     policy = {"net_arch": layers, "normalize_observations": network.normalize, "previous_action": False}
     if (memory := network.memory) is None:
@@ -143,8 +122,7 @@ def _ppo(trainer: theirs.PPO) -> dict[str, Any]:
     }
 
 
-def _sac(trainer: theirs.SAC, unused: Unused) -> dict[str, Any]:
-    _note(trainer, "hyperparameters.", {"reward_signal_steps_per_update": "providers learn with each update"}, unused)
+def _sac(trainer: theirs.SAC) -> dict[str, Any]:
     return {
         "buffer_size": trainer.buffer_size,
         "batch_size": trainer.batch_size,
@@ -166,22 +144,13 @@ def _signals(signals: theirs.Signals, unused: Unused) -> dict[str, Any]:
     present = {name: signal for name, signal in signals if signal is not None}
     providers = {}
     for name, signal in present.items():
-        where = f"reward_signals.{name}."
-        network = signal.network_settings
         if not isinstance(signal, theirs.Curiosity):
-            _note(signal, where, {"network_settings": "the env's reward needs no network"}, unused)
             continue
-        reasons = _NETWORK_REASONS | {
-            "memory": "ML-Agents ignores it too",
-            "normalize": "providers always standardise their inputs",
-            "num_layers": "a provider's depth is fixed",
-        }
-        _note(network, f"{where}network_settings.", reasons, unused)
-        width = network.hidden_units
-        if "network_settings" in signal.model_fields_set:
-            _note(signal, where, {"encoding_size": "network_settings replaces it"}, unused)
-        else:
+        width = signal.network_settings.hidden_units
+        if "network_settings" not in signal.model_fields_set:
             width = signal.encoding_size or width
+        elif signal.encoding_size:
+            unused[f"reward_signals.{name}.encoding_size"] = "network_settings replaces it"
         providers[name] = signal.model_dump(include={"strength", "gamma", "learning_rate", "use_actions", "use_vail"})
         providers[name]["hidden_size"] = width
         if isinstance(signal, theirs.GAIL):
@@ -194,13 +163,9 @@ def _signals(signals: theirs.Signals, unused: Unused) -> dict[str, Any]:
     } | ({"reward_providers": providers} if providers else {})
 
 
-def _teachers(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+def _teachers(behavior: theirs.Behavior) -> dict[str, Any]:
     config: dict[str, Any] = {}
     if cloning := behavior.behavioral_cloning:
-        reasons = dict.fromkeys(
-            ("samples_per_update", "num_epoch", "batch_size"), "cloning follows the trainer's updates"
-        )
-        _note(cloning, "behavioral_cloning.", reasons, unused)
         config["cloning"] = {"demos": cloning.demo_path, "strength": cloning.strength, "steps": max(cloning.steps, 0)}
     if self_play := behavior.self_play:
         config["self_play"] = self_play.model_dump(exclude={"team_change"}) | {
@@ -212,7 +177,7 @@ def _teachers(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
     return config
 
 
-def _whole_file(file: theirs.File, unused: Unused) -> dict[str, Any]:
+def _whole_file(file: theirs.File) -> dict[str, Any]:
     config: dict[str, Any] = {}
     envs = file.env_settings
     if envs.model_fields_set & {"num_envs", "num_areas"}:
@@ -221,13 +186,10 @@ def _whole_file(file: theirs.File, unused: Unused) -> dict[str, Any]:
         config["seed"] = envs.seed
     if file.torch_settings.device:
         config["device"] = str(file.torch_settings.device)
-    flags = dict.fromkeys(theirs.CheckpointSettings.model_fields, "use --out, --resume, --force and --init-from")
-    _note(file.checkpoint_settings, "checkpoint_settings.", flags, unused)
-    _note(file, "", {"debug": "set RECALL_DEBUG=1 for tracebacks"}, unused)
     return config
 
 
-def _game(file: theirs.File, name: str, behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+def _game(file: theirs.File, name: str, behavior: theirs.Behavior) -> dict[str, Any]:
     """The settings that take effect if the env is a Unity game."""
     envs, engine = file.env_settings, file.engine_settings
     given = envs.given() | engine.given()
@@ -240,20 +202,7 @@ def _game(file: theirs.File, name: str, behavior: theirs.Behavior, unused: Unuse
         game["self_play"] = False
     elif behavior.self_play.team_change is not None:
         game["team_change"] = max(behavior.self_play.team_change, 1)
-    restarts = "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s"
-    reasons = dict.fromkeys(restarts, "a game that fails ends the run, and --resume continues it")
-    reasons |= dict.fromkeys(("env_path", "env_args"), "a config starts no program, so type the build as ENV")
-    _note(envs, "env_settings.", reasons, unused)
-    reasons = dict.fromkeys(
-        ("quality_level", "target_frame_rate", "capture_frame_rate"), "ML-Agents' defaults are used"
-    )
-    _note(engine, "engine_settings.", reasons | {"no_graphics_monitor": "all games run alike"}, unused)
     return {"unity": game}
-
-
-def _note(block: Block, where: str, reasons: dict[str, str], unused: Unused) -> None:
-    """Only of those that the file sets."""
-    unused |= {where + name: reason for name, reason in reasons.items() if name in block.model_fields_set}
 
 
 def _grouped(unused: Unused) -> list[str]:

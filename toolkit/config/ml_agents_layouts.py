@@ -4,12 +4,10 @@ import difflib
 from typing import Any
 
 from recall_rl.base.arguments import unknown_name
+from recall_rl.base.settings import Positive
 from recall_rl.config import ml_agents_schema as schema
-from recall_rl.config.blocks import Block, Positive
+from recall_rl.config.blocks import Block
 from recall_rl.config.trees import merged, without_nulls
-
-# The dotted name of each setting that has no effect, and the reason.
-Unused = dict[str, str]
 
 _REFUSED = dict.fromkeys(
     ("offline_bc", "online_bc", "imitation"),
@@ -21,6 +19,7 @@ _OLD_CURIOSITY = {"curiosity_strength": "strength", "curiosity_enc_size": "encod
 _OLD_NAMES = {"trainer", "use_recurrent", "pretraining", "num_update", "train_interval", "use_curiosity", "gamma"}
 FLAT_KEYS = {*_HYPERPARAMETERS, *_NETWORK, *schema.Memory.model_fields, *_OLD_CURIOSITY, *_OLD_NAMES}
 _SIGNS = {"trainer", "max_steps", "batch_size", "buffer_size", "hidden_units", "reward_signals", "use_recurrent"}
+_OLD_RATIO, _RATIO = "play_against_current_self_ratio", "play_against_latest_model_ratio"
 _ONLY_CURRENT = {"trainer_type", "hyperparameters", "network_settings"}
 
 
@@ -85,8 +84,10 @@ def trainer_of(settings: dict[str, Any]) -> str:
     return trainer
 
 
-def modernized(settings: dict[str, Any], unused: Unused) -> dict[str, Any]:
+def modernized(settings: dict[str, Any], unused: schema.Unused) -> dict[str, Any]:
     """A behaviour in the current layout, whichever it came in."""
+    if isinstance(block := settings.get("self_play"), dict) and _RATIO not in block:
+        settings = settings | {"self_play": {_RATIO if key == _OLD_RATIO else key: block[key] for key in block}}
     trainer, misplaced = trainer_of(settings), sorted(settings.keys() & FLAT_KEYS)
     if not misplaced:
         return settings
@@ -136,12 +137,3 @@ def modernized(settings: dict[str, Any], unused: Unused) -> dict[str, Any]:
     elif "pretraining" in settings:
         behavior["behavioral_cloning"] = settings["pretraining"]
     return behavior
-
-
-def with_current_names(behavior: dict[str, Any]) -> dict[str, Any]:
-    """Inside `self_play`, in any layout."""
-    block, names = behavior.get("self_play"), {"play_against_current_self_ratio": "play_against_latest_model_ratio"}
-    if not isinstance(block, dict):
-        return behavior
-    names = {old: new for old, new in names.items() if new not in block}
-    return behavior | {"self_play": {names.get(key, key): value for key, value in block.items()}}

@@ -4,14 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from recall_rl.config.blocks import Block, Integer, Number, one_of
-from recall_rl.config.ml_agents_layouts import Unused
+from recall_rl.config.blocks import Block, Number, one_of
 from recall_rl.config.ml_agents_leniency import as_ml_agents_reads
-from recall_rl.config.ml_agents_schema import Lenient
+from recall_rl.config.ml_agents_schema import Lenient, Unused
 
 
 class _Sampled(Block):
-    seed: Integer = -1
+    seed: int = -1
 
 
 class _Constant(_Sampled):
@@ -49,7 +48,7 @@ class _Criteria(Lenient):
     behavior: Any
     measure: Annotated[str, one_of("reward", "progress")] = "reward"
     threshold: Number = 0.0
-    min_lesson_length: Integer = 0
+    min_lesson_length: int = 0
     signal_smoothing: bool = True
     require_reset: bool = False
 

@@ -1,16 +1,38 @@
 """The current layout of ML-Agents' trainer files, with the defaults of ML-Agents 1.1.
 
-A setting that has no effect here may hold anything.
+A setting that has no effect here says why, and may hold anything.
 """
 
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathText, Positive, Share, one_of
+from recall_rl.base.settings import Amount, Count, Positive, Share
+from recall_rl.config.blocks import Block, Interval, Number, PathText, one_of
+
+_FOLLOWS = "cloning follows the trainer's updates"
+_NO_PROGRAM = "a config starts no program, so type the build as ENV"
+_NO_RESTART = "a game that fails ends the run, and --resume continues it"
+_THEIR_DEFAULT = "ML-Agents' defaults are used"
+_FLAGS = "use --out, --resume, --force and --init-from"
 
 Schedule = Annotated[str, one_of("constant", "linear")]
-Interval = Annotated[Number, Field(gt=0)]
+Unused = dict[str, str]  # the dotted name of each setting that has no effect, and the reason
+
+
+def unused(reason: str, default: object = None) -> Any:
+    return Field(default, description=reason)
+
+
+def unused_in(block: Block, where: str = "") -> Unused:
+    """Of the settings that the file gives."""
+    found: Unused = {}
+    for name, field in type(block).model_fields.items():
+        if name in block.model_fields_set and field.description:
+            found[where + name] = field.description
+        elif isinstance(part := getattr(block, name), Block):
+            found |= unused_in(part, f"{where}{name}.")
+    return found
 
 
 class Lenient(Block):
@@ -41,7 +63,7 @@ class SAC(Block):
     steps_per_update: Interval = 1
     init_entcoef: Interval = 1.0
     save_replay_buffer: bool = False
-    reward_signal_steps_per_update: Any = None
+    reward_signal_steps_per_update: Any = unused("providers learn with each update")
 
 
 class Memory(Lenient):
@@ -53,19 +75,26 @@ class Network(Lenient):
     normalize: bool = False
     hidden_units: Positive = 128
     num_layers: Annotated[Count, Field(le=1000)] = 2
-    vis_encode_type: Annotated[str, one_of("simple", "nature_cnn", "resnet", "match3", "fully_connected")] = "simple"
+    vis_encode_type: Any = unused("the encoder follows from the size of each image", "simple")
     memory: Memory | None = None
-    goal_conditioning_type: Annotated[str, one_of("hyper", "none")] = "hyper"
-    deterministic: Any = False
+    goal_conditioning_type: Any = unused("goals are ordinary observations", "hyper")
+    deterministic: Any = unused("training samples its actions, and `recall eval` does not", False)
+
+
+class ProviderNetwork(Network):
+    memory: Any = unused("ML-Agents ignores it too")
+    normalize: Any = unused("providers always standardise their inputs", False)
+    num_layers: Any = unused("a provider's depth is fixed", 2)
 
 
 class Extrinsic(Block):
     gamma: Share = 0.99
     strength: Number = 1.0
-    network_settings: Network = Field(default_factory=Network)
+    network_settings: Network = Field(default_factory=Network, description="the env's reward needs no network")
 
 
 class Curiosity(Extrinsic):
+    network_settings: ProviderNetwork = Field(default_factory=ProviderNetwork)
     learning_rate: Amount = 3e-4
     encoding_size: Positive | None = None
 
@@ -89,17 +118,17 @@ class Signals(Block):
 
 class Cloning(Lenient):
     demo_path: PathText
-    steps: Integer = 0
+    steps: int = 0
     strength: Amount = 1.0
-    samples_per_update: Any = 0
-    num_epoch: Any = None
-    batch_size: Any = None
+    samples_per_update: Any = unused(_FOLLOWS, 0)
+    num_epoch: Any = unused(_FOLLOWS)
+    batch_size: Any = unused(_FOLLOWS)
 
 
 class SelfPlay(Lenient):
-    save_steps: Integer = 20000
-    team_change: Integer | None = None
-    swap_steps: Integer = 2000
+    save_steps: int = 20000
+    team_change: int | None = None
+    swap_steps: int = 2000
     window: Positive = 10
     play_against_latest_model_ratio: Number = 0.5
     initial_elo: Number = 1200.0
@@ -114,48 +143,48 @@ class Behavior(Block):
     self_play: SelfPlay | None = None
     init_path: Any = None
     max_steps: Positive = 500000
-    time_horizon: Any = 64
+    time_horizon: Any = unused("returns run to the end of the episode or rollout", 64)
     summary_freq: Positive = 50000
     checkpoint_interval: Positive = 500000
-    keep_checkpoints: Integer = 5
+    keep_checkpoints: int = 5
     even_checkpoints: bool = False
-    threaded: Any = False
-    framework: Any = None
+    threaded: Any = unused("acting and learning take turns", False)
+    framework: Any = unused("ML-Agents dropped it too")
 
 
 class EnvSettings(Block):
     num_envs: Positive = 1
     num_areas: Positive = 1
-    seed: Integer = -1
-    env_path: Any = None
-    env_args: Any = None
+    seed: int = -1
+    env_path: Any = unused(_NO_PROGRAM)
+    env_args: Any = unused(_NO_PROGRAM)
     base_port: Positive = 5005
     timeout_wait: Interval = 60
-    max_lifetime_restarts: Any = None
-    restarts_rate_limit_n: Any = None
-    restarts_rate_limit_period_s: Any = None
+    max_lifetime_restarts: Any = unused(_NO_RESTART)
+    restarts_rate_limit_n: Any = unused(_NO_RESTART)
+    restarts_rate_limit_period_s: Any = unused(_NO_RESTART)
 
 
 class EngineSettings(Block):
     width: Positive = 84
     height: Positive = 84
-    quality_level: Any = None
+    quality_level: Any = unused(_THEIR_DEFAULT)
     time_scale: Interval = 20
-    target_frame_rate: Any = None
-    capture_frame_rate: Any = None
+    target_frame_rate: Any = unused(_THEIR_DEFAULT)
+    capture_frame_rate: Any = unused(_THEIR_DEFAULT)
     no_graphics: bool = False
-    no_graphics_monitor: Any = None
+    no_graphics_monitor: Any = unused("all games run alike")
 
 
 class CheckpointSettings(Block):
-    run_id: Any = None
-    results_dir: Any = None
-    initialize_from: Any = None
-    load_model: Any = None
-    resume: Any = None
-    force: Any = None
-    train_model: Any = None
-    inference: Any = None
+    run_id: Any = unused(_FLAGS)
+    results_dir: Any = unused(_FLAGS)
+    initialize_from: Any = unused(_FLAGS)
+    load_model: Any = unused(_FLAGS)
+    resume: Any = unused(_FLAGS)
+    force: Any = unused(_FLAGS)
+    train_model: Any = unused(_FLAGS)
+    inference: Any = unused(_FLAGS)
 
 
 class TorchSettings(Lenient):
@@ -170,7 +199,7 @@ class File(Block):
     engine_settings: EngineSettings = Field(default_factory=EngineSettings)
     checkpoint_settings: CheckpointSettings = Field(default_factory=CheckpointSettings)
     torch_settings: TorchSettings = Field(default_factory=TorchSettings)
-    debug: Any = False
+    debug: Any = unused("set RECALL_DEBUG=1 for tracebacks")
 
 
 TRAINERS: dict[str, type[PPO | SAC]] = {"ppo": PPO, "sac": SAC, "poca": PPO}

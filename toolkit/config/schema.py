@@ -1,110 +1,47 @@
-"""Every setting of a run config. Values are plain data, and a name can only pick from a list, so nothing runs code."""
+"""Every setting of a run config. Values are plain data, and a name can only pick from a list, so nothing runs code.
 
+The command's own settings are declared here. A learner's come from its `Settings`, and a policy's from its constructor.
+"""
+
+import inspect
 import re
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
+from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.base.arguments import unknown_name
-from recall_rl.config.blocks import Amount, Block, Count, Integer, Number, PathText, Positive, Share, one_of
+from recall_rl.base.settings import Amount, Count, Positive, Share, setting_names
+from recall_rl.config.blocks import Block, Interval, Number, PathText, Ramp, one_of
 from recall_rl.config.wrappers import read_wrappers
 from recall_rl.wrappers.curriculum.lessons import read_parameters
+from recall_rl.wrappers.games.self_play import league
 
 VERSION = 1
 STOCK = re.compile(r"(stable_baselines3|sb3_contrib):\w+")
-# Classes of torch.nn and torch.optim.
-ACTIVATIONS = ("Tanh", "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU")
-OPTIMIZERS = ("Adam", "AdamW", "RMSprop", "SGD")
 MEMORY_SETTINGS = ("core", "memory_size", "memory_horizon")
-
-
-class Ramp(Block):
-    """From `start` at the first step to `end` at the last, in a straight line."""
-
-    start: Amount
-    end: Amount
-
-
-class _Constant(Block):
-    value: Amount
-
-
-def _rate(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Ramp.read(value).given()
-    try:
-        return _Constant.read({"value": value}).value
-    except ValueError:
-        raise ValueError(f"should be a number of at least 0, or {{start: A, end: B}}, not {value!r:.60}") from None
-
-
-def _switch(value: Any) -> Any:
-    """`true`, or a key with nothing under it, turns a part on with its defaults; `false` turns it off."""
-    return {} if value is None or value is True else None if value is False else value
-
-
-class _Layers(Block):
-    layers: list[Positive]
-
-
-def _net_arch(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return _Layers.read({"layers": value}).layers
-    for key in value.keys() - {"pi", "vf", "qf"}:
-        raise ValueError(unknown_name("network", key, ["pi", "vf", "qf"]))
-    return {key: _Layers.read({"layers": layers}).layers for key, layers in value.items()}
-
-
-def _auto_or_number(value: Any) -> Any:
-    if not isinstance(value, str | int | float) or isinstance(value, bool):
-        raise ValueError(f"should be a number or auto, not {value!r:.60}")
-    return value
-
-
-def _frequency(value: Any) -> Any:
-    count, unit = value if isinstance(value, list) and len(value) == 2 else (value, "step")
-    if type(count) is not int or count < 1 or unit not in ("step", "episode"):
-        raise ValueError(f"should be a number of steps, or [N, episode], not {value!r:.60}")
-    return value
-
-
-Rate = Annotated[Any, PlainValidator(_rate)]
-Automatic = Annotated[Any, PlainValidator(_auto_or_number)]
-Switch = BeforeValidator(_switch)
-Seed = Annotated[Count, Field(lt=2**32)]
+# Settings that count the steps of all envs together, and the constructor's arguments that each of them decides.
+ALTERNATIVES = {"rollout_size": ("n_steps",), "steps_per_update": ("train_freq", "gradient_steps")}
+# Arguments of SB3's constructors that a config does not have.
+_LOGGING = "tensorboard_log", "verbose", "stats_window_size"
+PYTHON_ONLY = {
+    "init_path": "it is called init_from",
+    **dict.fromkeys(_LOGGING, "the command does its own logging"),
+    **dict.fromkeys(
+        ("action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
+        "pass it to recall_rl.make in Python",
+    ),
+}
+# `true`, or a key with nothing under it, turns a part on with its defaults; `false` turns it off.
+Switch = BeforeValidator(lambda value: {} if value is None or value is True else None if value is False else value)
 
 
 class _Policy(Block):
-    nullable = ("net_arch",)
-    net_arch: Annotated[Any, AfterValidator(lambda value: value if value is None else _net_arch(value))] = None
-    activation_fn: Annotated[str, one_of(*ACTIVATIONS)] | None = None
-    n_lstm_layers: Positive | None = None
-    previous_action: bool | None = None
-    normalize_observations: bool | None = None
-    normalize_images: bool | None = None
-    log_std_init: Number | None = None
-    use_expln: bool | None = None
-    share_features_extractor: bool | None = None
-    features_extractor_kwargs: dict[str, Any] | None = None
-    optimizer_class: Annotated[str, one_of(*OPTIMIZERS)] | None = None
-    optimizer_kwargs: dict[str, Any] | None = None
-
-
-class PPOPolicy(_Policy):
-    shared_lstm: bool | None = None
-    enable_critic_lstm: bool | None = None
-    privileged_size: Count | None = None
-    full_rate_width: Count | None = None
-    ortho_init: bool | None = None
-    full_std: bool | None = None
-    squash_output: bool | None = None
-    lstm_hidden_size: Positive | None = None
-    lstm_kwargs: dict[str, Any] | None = None
-
-
-class SACPolicy(_Policy):
-    n_critics: Positive | None = None
-    clip_mean: Amount | None = None
+    net_arch: list[Positive] | dict[Literal["pi", "vf", "qf"], list[Positive]] | None = None
+    # Classes of torch.nn and torch.optim.
+    activation_fn: Annotated[str, one_of("Tanh", "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU")] | None = None
+    optimizer_class: Annotated[str, one_of("Adam", "AdamW", "RMSprop", "SGD")] | None = None
 
 
 class Provider(Block):
@@ -137,15 +74,13 @@ class Cloning(Block):
     steps: Count | None = None
 
 
-class SelfPlay(Block):
-    save_steps: Positive | None = None
-    swap_steps: Positive | None = None
-    window: Positive | None = None
-    play_against_latest_model_ratio: Share | None = None
-    initial_elo: Number | None = None
+class _Lineup(Block):
     result: Annotated[str, one_of("final_reward", "return")] | None = None
     team: str | Count | None = None
     teams: dict[str, list[str]] | None = None
+
+
+SelfPlay: Any = _Lineup.extended(get_type_hints(league.Settings, include_extras=True))
 
 
 class Unity(Block):
@@ -155,8 +90,8 @@ class Unity(Block):
     n_parallel: Positive | None = None
     num_areas: Positive | None = None
     port: Positive | None = None
-    timeout: Annotated[Number, Field(gt=0)] | None = None
-    time_scale: Annotated[Number, Field(gt=0)] | None = None
+    timeout: Interval | None = None
+    time_scale: Interval | None = None
     no_graphics: bool | None = None
     resolution: list[Positive] | None = None
     self_play: Literal[False] | None = None  # both of two teams learn
@@ -171,6 +106,7 @@ def _parameters(value: dict[str, Any]) -> dict[str, Any]:
 class Run(Block):
     """What the command itself reads. The rest goes to the algorithm's constructor."""
 
+    nullable = ("cloning",)
     version: Positive | None = None
     env: Annotated[str, Field(min_length=1)] | None = None
     env_kwargs: dict[str, Any] | None = None
@@ -191,7 +127,7 @@ class Run(Block):
     keep_checkpoints: Count | None = None
     log_every: Positive | None = None
     eval_episodes: Count | None = None
-    eval_seconds: Annotated[Number, Field(gt=0)] | None = None
+    eval_seconds: Interval | None = None
     eval_every: Positive | None = None
     eval_env_kwargs: dict[str, Any] | None = None
     threads: Positive | None = None
@@ -208,108 +144,93 @@ class Run(Block):
 
 
 class _Algorithm(Run):
-    seed: Seed | None = None
-    policy: str | None = None
-    learning_rate: Rate = None
-    batch_size: Positive | None = None
-    sequence_length: Positive | None = None
-    n_steps: Positive | None = None
-    gamma: Share | None = None
-    extrinsic_strength: Number | None = None
-    use_sde: bool | None = None
-    sde_sample_freq: Integer | None = None
+    algo_name: ClassVar[str]
+    seed: Annotated[Count, Field(lt=2**32)] | None = None
     device: str | None = None
-    use_kernels: bool | None = None
-    use_masking: bool | None = None
 
     @model_validator(mode="after")
-    def _one_way_to_say_it(self) -> Any:
-        for total, parts in ALTERNATIVES.items():
-            for part in self.model_fields_set.intersection(parts) if total in self.model_fields_set else ():
+    def _has_no_conflict(self) -> Self:
+        for name in self.model_fields_set & {*_LOGGING, "init_path"}:
+            raise ValueError(self.complaint(name))
+        for total in self.model_fields_set & ALTERNATIVES.keys():
+            for part in self.model_fields_set.intersection(ALTERNATIVES[total]):
                 raise ValueError(f"{total} decides {part}, so set only one of them")
         return self
 
     @classmethod
     def complaint(cls, key: str) -> str:
-        for algo, block in BLOCKS.items():
-            if key in block.model_fields:
-                origin = f". A {algo} trainer file of ML-Agents sets it" if key in ALTERNATIVES else ""
-                return f"{key} is a setting of algo: {algo} only{origin}"
-            if key in POLICY_BLOCKS[algo].model_fields:
-                return f"Unknown setting {key!r}. Did you mean 'policy_kwargs.{key}'?"
         if key in PYTHON_ONLY:
             return f"{key} cannot be set in a config: {PYTHON_ONLY[key]}"
+        if key in policy_block_of(cls.algo_name).model_fields:
+            return f"Unknown setting {key!r}. Did you mean 'policy_kwargs.{key}'?"
+        if others := [algo for algo in LEARNERS if key in block_of(algo).model_fields]:
+            origin = ". A trainer file of ML-Agents sets it" if key in ALTERNATIVES else ""
+            return f"{key} is a setting of algo: {' and '.join(others)} only{origin}"
         return super().complaint(key)
 
 
-class PPO(_Algorithm):
-    nullable = ("cloning", "batch_size", "sequence_length", "clip_range_vf", "target_kl")
-    rollout_size: Positive | None = None
-    n_epochs: Positive | None = None
-    gae_lambda: Share | None = None
-    clip_range: Rate = None
-    clip_range_vf: Annotated[Any, AfterValidator(lambda value: value if value is None else _rate(value))] = None
-    ent_coef: Rate = None
-    vf_coef: Amount | None = None
-    max_grad_norm: Amount | None = None
-    target_kl: Amount | None = None
-    normalize_advantage: bool | None = None
-    normalize_reward: bool | None = None
-    adaptive_credit: bool | None = None
-    novelty_bonus: Amount | None = None
-    barrier_ratio: Amount | None = None
-    rollout_growth: Positive | None = None
-    center_values: bool | None = None
-    framework: Annotated[str, one_of("torch", "tensorflow")] | None = None
-    policy_kwargs: PPOPolicy | None = None
-
-
-class SAC(_Algorithm):
-    nullable = ("cloning", "sequence_length", "burn_in", "core_learning_rate")
-    steps_per_update: Annotated[Number, Field(gt=0)] | None = None
-    save_replay_buffer: bool | None = None
-    buffer_size: Positive | None = None
-    learning_starts: Count | None = None
-    tau: Share | None = None
-    train_freq: Annotated[Any, PlainValidator(_frequency)] = None
-    gradient_steps: Annotated[Integer, Field(ge=-1)] | None = None
-    ent_coef: Automatic = None
-    target_entropy: Automatic = None
-    target_update_interval: Positive | None = None
-    use_sde_at_warmup: bool | None = None
-    burn_in: Count | None = None
-    core_learning_rate: Annotated[Any, AfterValidator(lambda value: value if value is None else _rate(value))] = None
-    policy_kwargs: SACPolicy | None = None
-
-
-class Stock(Run):
-    """Any other key goes to the constructor, which is known only once its package is imported."""
+class _AnyClass(_Algorithm):
+    """For a stock algorithm or a user's class. Any other key goes to the constructor, which checks it."""
 
     model_config = ConfigDict(extra="allow")
-    seed: Seed | None = None
-    device: str | None = None
-    learning_rate: Rate = None
+    learning_rate: Amount | Ramp | None = None
     save_replay_buffer: bool | None = None
 
 
 def read_algo(value: object) -> str:
-    """A learner's name in any case, or a stock algorithm as "stable_baselines3:PPO"."""
+    """A learner's name in any case, or a class as "module:Class", which nothing here imports."""
     name = str(value or "ppo").strip()
-    if not STOCK.fullmatch(name) and name.lower() not in BLOCKS:
-        raise ValueError(unknown_name("algo", name, [*BLOCKS, "stable_baselines3:PPO", "sb3_contrib:RecurrentPPO"]))
-    return name if STOCK.fullmatch(name) else name.lower()
+    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return name
+    if name.lower() not in LEARNERS:
+        raise ValueError(unknown_name("algo", name, [*LEARNERS, "stable_baselines3:PPO", "sb3_contrib:RecurrentPPO"]))
+    return name.lower()
 
 
-BLOCKS: dict[str, type[_Algorithm]] = {"ppo": PPO, "sac": SAC}
-POLICY_BLOCKS: dict[str, type[_Policy]] = {"ppo": PPOPolicy, "sac": SACPolicy}
-# Settings that count the steps of all envs together, and the constructor's arguments that each of them decides.
-ALTERNATIVES = {"rollout_size": ("n_steps",), "steps_per_update": ("train_freq", "gradient_steps")}
-# Constructor arguments that a config does not have.
-PYTHON_ONLY = {
-    "init_path": "it is called init_from",
-    **dict.fromkeys(("tensorboard_log", "verbose", "stats_window_size"), "the command does its own logging"),
-    **dict.fromkeys(
-        ("action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
-        "pass it to recall_rl.make in Python",
-    ),
-}
+def _front_named(algo: str) -> Any:
+    """The class of a learner's models. Only now is torch imported."""
+    from recall_rl.agents.sb3.fronts import front_of
+
+    return front_of(algo)
+
+
+@cache
+def block_of(algo: str) -> type[Run]:
+    """Every setting of a run, for a name that `read_algo` gave."""
+    if algo not in LEARNERS:
+        return _AnyClass
+    settings = _front_named(algo).Learner.Settings
+    declared = get_type_hints(settings, include_extras=True)
+    hints = {name: declared[name] for name in setting_names(settings) if name not in PYTHON_ONLY}
+    if "n_steps" in hints and "train_freq" not in hints:  # as in SB3, that makes it the length of a rollout
+        hints["rollout_size"] = Positive
+    else:
+        hints |= {"save_replay_buffer": bool} | ({"steps_per_update": Interval} if "train_freq" in hints else {})
+    if (policy := policy_block_of(algo)).model_fields:
+        hints |= {"policy": str, "policy_kwargs": policy}
+    block = _Algorithm.extended(hints)
+    block.algo_name = algo
+    return block
+
+
+@cache
+def policy_block_of(algo: str) -> type[Block]:
+    """`policy_kwargs`: the optional arguments of the learner's SB3 policies. Empty if it has none."""
+    hints: dict[str, object] = {}
+    for policy in _front_named(algo).policy_aliases.values():
+        for owner in [one for one in policy.__mro__ if one.__name__.endswith("Policy")]:
+            arguments, declared = inspect.signature(owner.__init__).parameters, get_type_hints(owner.__init__)
+            hints = {name: declared[name] for name, one in arguments.items() if one.default is not one.empty} | hints
+    if not hints:
+        return Block
+    block = _Policy.extended({name: hints[name] for name in hints if name not in ("use_sde", *MEMORY_SETTINGS)})
+    block.nullable = ("net_arch",)
+    return block
+
+
+class _ByAlgo(dict[str, Any]):  # until toolkit/runs/models.py has moved
+    def __missing__(self, algo: str) -> Any:
+        return self["of"](algo)
+
+
+BLOCKS, POLICY_BLOCKS = _ByAlgo(of=block_of), _ByAlgo(of=policy_block_of)

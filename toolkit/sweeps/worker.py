@@ -8,8 +8,8 @@ from typing import NamedTuple
 from recall_rl.config.layers import Config
 from recall_rl.runs.errors import describe_error
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
+from recall_rl.runs.request import RunRequest
 from recall_rl.workers.training import train
 
 
@@ -27,8 +27,8 @@ def run_job(
     with warnings.catch_warnings(record=True) as caught:
         error = None
         try:
-            order = Order(config, resume=folder.config.is_file(), moved=moved or {})
-            train(folder, order, Reporter(), should_stop, lambda: os._exit(1))
+            request = RunRequest(config, resume=folder.config.is_file(), moved=moved or {})
+            train(folder, request, Reporter(), should_stop, lambda: os._exit(1))
         except KeyboardInterrupt:
             if not should_stop():
                 raise

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.config.layers import Config
-from recall_rl.runs.other_workers import Crew
+from recall_rl.runs.other_workers import OtherWorkers
 from recall_rl.workers.follower import Briefing, Request
 from recall_rl.workers.group import Group
 from recall_rl.workers.replica import (
@@ -25,7 +25,7 @@ from recall_rl.workers.replica import (
 from recall_rl.workers.watch import Watch, WorkerLost
 
 
-class Leader(Crew):
+class Leader(OtherWorkers):
     """Outside a meeting the others are busy or gone, so the log and a checkpoint then hold this worker's part alone."""
 
     def __init__(self, group: Group, watch: Watch, recipe: bytes | None) -> None:

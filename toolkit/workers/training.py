@@ -13,8 +13,8 @@ from recall_rl.base.processes import count_cpus
 from recall_rl.config.layers import Config
 from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, is_engine
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.order import Order
 from recall_rl.runs.reports import Reporter
+from recall_rl.runs.request import RunRequest
 from recall_rl.runs.watchdog import Watchdog
 from recall_rl.workers import torchrun
 
@@ -27,26 +27,30 @@ _calls = itertools.count()  # a script under torchrun may train several times
 
 
 def train(
-    folder: RunFolder, order: Order, reporter: Reporter, should_stop: Callable[[], bool], give_up: Callable[[], None]
+    folder: RunFolder,
+    request: RunRequest,
+    reporter: Reporter,
+    should_stop: Callable[[], bool],
+    give_up: Callable[[], None],
 ) -> "Trained":
     """As `runs.training.train`. Imports wait until they are needed, so that the workers load theirs side by side."""
-    is_launched = torchrun.is_launched(order.requested)
-    known = (folder.read_config() if order.resume and folder.config.is_file() else {}) | order.requested
+    is_launched = torchrun.is_launched(request.requested)
+    known = (folder.read_config() if request.resume and folder.config.is_file() else {}) | request.requested
     count, call = torchrun.world_size() if is_launched else known.get("workers", 1), next(_calls)
-    if is_launched and order.requested.get("workers", count) != count:
+    if is_launched and request.requested.get("workers", count) != count:
         warnings.warn(
             f"torchrun has started {count} worker(s), so workers={known['workers']} is ignored.", stacklevel=1
         )
     if is_launched and (count > 1 or "workers" in known):
-        order = dataclasses.replace(order, requested=order.requested | {"workers": count})
+        request = dataclasses.replace(request, requested=request.requested | {"workers": count})
     if count == 1:
         from recall_rl.runs import training
 
         if is_launched:
-            order = _after_restart(folder, order, [f"{torchrun.launcher()}:{call}"])
-        return training.train(folder, order, reporter, Watchdog(should_stop, give_up))
+            request = _after_restart(folder, request, [f"{torchrun.launcher()}:{call}"])
+        return training.train(folder, request, reporter, Watchdog(should_stop, give_up))
 
-    _check(known, order, is_launched)
+    _check(known, request, is_launched)
     if not is_launched:
         _check_room(count)
     import torch
@@ -66,16 +70,16 @@ def train(
         if site.rank:
             from recall_rl.workers.follower import follow
 
-            model, is_finished = follow(site, order.env, should_stop, order.keeps_envs)
+            model, is_finished = follow(site, request.env, should_stop, request.keeps_envs)
             summary = {"status": "finished" if is_finished else "stopped", "steps": model.num_timesteps}
             return training.Trained(summary, model, known)
-        return _lead(site, folder, order, reporter, should_stop, give_up, call if is_launched else None)
+        return _lead(site, folder, request, reporter, should_stop, give_up, call if is_launched else None)
 
 
 def _lead(
     site: "Site",
     folder: RunFolder,
-    order: Order,
+    request: RunRequest,
     reporter: Reporter,
     should_stop: Callable[[], bool],
     give_up: Callable[[], None],
@@ -86,7 +90,7 @@ def _lead(
     from recall_rl.workers.leader import Leader
     from recall_rl.workers.membership import membership
 
-    env_recipe = recipe(order.env) if call is None else None
+    env_recipe = recipe(request.env) if call is None else None
     with membership(site, should_stop) as (group, watch):
 
         def end_all() -> None:
@@ -97,34 +101,36 @@ def _lead(
 
         launchers = [f"{name}:{call}" for name in group.collect(site.launcher)]
         leader = Leader(group, watch, env_recipe)
-        order = dataclasses.replace(order if call is None else _after_restart(folder, order, launchers), crew=leader)
-        trained = training.train(folder, order, reporter, Watchdog(watch.should_stop, end_all))
+        request = dataclasses.replace(
+            request if call is None else _after_restart(folder, request, launchers), others=leader
+        )
+        trained = training.train(folder, request, reporter, Watchdog(watch.should_stop, end_all))
         if watch.ending is not None and watch.ending.text:  # it was saved as if it had been stopped
             watch.check()
         return trained
 
 
-def _after_restart(folder: RunFolder, order: Order, launchers: list[str]) -> Order:
+def _after_restart(folder: RunFolder, request: RunRequest, launchers: list[str]) -> RunRequest:
     """A run that one of these torchruns has begun is resumed, whatever the command says."""
     earlier = folder.launchers.read_text(encoding="utf-8").splitlines() if folder.launchers.is_file() else []
     is_restart = folder.config.is_file() and not set(earlier).isdisjoint(launchers)
-    if not is_restart and not order.resume and torchrun.has_restarted():
+    if not is_restart and not request.resume and torchrun.has_restarted():
         warnings.warn(
             f"torchrun has restarted, but no earlier attempt's run is in {folder.path}. If rank 0 has moved to "
             "another machine, the run is there: use a folder that the machines share.",
             stacklevel=1,
         )
-    order = dataclasses.replace(order, launchers=launchers)
-    return dataclasses.replace(order, resume=True, force=False) if is_restart else order
+    request = dataclasses.replace(request, launchers=launchers)
+    return dataclasses.replace(request, resume=True, force=False) if is_restart else request
 
 
-def _check(config: Config, order: Order, is_launched: bool) -> None:
+def _check(config: Config, request: RunRequest, is_launched: bool) -> None:
     instead = "To use more cores, step the envs in several processes with env_workers (--env-workers N)."
     if (algo := config.get("algo", "ppo")) != "ppo":
         raise ValueError(f"algo={algo} cannot train with several workers; only Recall's PPO can. {instead}")
-    if (config | order.objects).get("framework") == "tensorflow":
+    if (config | request.objects).get("framework") == "tensorflow":
         raise ValueError(f"TensorFlow cannot train with several workers; only torch can. {instead}")
-    if not is_launched and order.env is not None and not callable(order.env):
+    if not is_launched and request.env is not None and not callable(request.env):
         raise ValueError("Each worker builds envs of its own: pass an id, a class or a function, not a ready env")
     if config.get("env") in (EDITOR, UNITY_EDITOR):
         raise ValueError("The editor runs one game, and each worker needs its own. Export the game.")

@@ -2,12 +2,11 @@ import inspect
 from pathlib import Path
 
 import pytest
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.sac.policies import SACPolicy
 
 import recall_rl
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.builder import ALGORITHMS
+from recall_rl.agents.learners.registry import LEARNERS
+from recall_rl.agents.sb3.fronts import front_of
 from recall_rl.config import schema
 from recall_rl.config.layers import assignments, checked, config_text, layered, read_config
 from recall_rl.config.yaml_text import parse_yaml
@@ -18,14 +17,29 @@ def parameters_of(*classes):
     return {name for owner in classes for name in inspect.signature(owner).parameters if name[0] != "_"} - {"kwargs"}
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", LEARNERS)
 def test_every_argument_of_the_algorithms_can_be_set(algo):
-    algorithm = ALGORITHMS[algo][0]
-    assert parameters_of(algorithm) - schema.PYTHON_ONLY.keys() <= schema.BLOCKS[algo].model_fields.keys()
-    policies = algorithm.policy_aliases["MemoryPolicy"], ActorCriticPolicy if algo == "ppo" else SACPolicy
-    elsewhere = {"observation_space", "action_space", "lr_schedule", "use_sde", "features_extractor_class"}
-    wanted = parameters_of(*policies) - elsewhere - set(schema.MEMORY_SETTINGS)
-    assert wanted <= schema.POLICY_BLOCKS[algo].model_fields.keys()
+    assert parameters_of(front_of(algo)) - schema.PYTHON_ONLY.keys() <= schema.block_of(algo).model_fields.keys()
+
+
+def test_a_new_learner_s_settings_are_read_and_checked(monkeypatch):
+    monkeypatch.setitem(LEARNERS, "toy", "tests.agents.learners.toy:Toy")
+    assert checked({"algo": "Toy", "width": "4", "seed": 1}) == {"algo": "toy", "width": 4, "seed": 1}
+    for setting, message in [
+        ({"width": 0}, "width should be greater than or equal to 1"),
+        ({"widht": 1}, "Did you mean 'width'"),
+        ({"learning_rate": {"start": 1, "end": 0}}, "should be a valid number"),  # it takes no schedule
+        ({"policy_kwargs": {}}, "is a setting of algo: ppo and sac"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            checked({"algo": "toy"} | setting)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_every_setting_of_the_first_release_is_read_as_it_was(algo):
+    """Settings follow the learners' declarations, so renaming one there would break stored configs."""
+    config = parse_yaml((Path(__file__).parent / "first_release.yaml").read_text())[algo]
+    assert checked(config) == config
 
 
 def test_every_argument_of_the_other_parts_can_be_set():
@@ -44,15 +58,21 @@ def test_every_argument_of_the_other_parts_can_be_set():
         ("policy_kwargs: {net_ach: [1]}", "policy_kwargs: Unknown setting 'net_ach'. Did you mean 'net_arch'"),
         ("reward_providers: {curiosty: }", "Did you mean 'curiosity'"),
         ("net_arch: [1]", "Did you mean 'policy_kwargs.net_arch'"),
-        ("tau: 0.1", "tau is a setting of algo: sac only"),
+        ("tau: 0.1", "tau is a setting of algo: sac"),
         ("core: lsmt", "Did you mean 'lstm'"),
         ("algo: poca", "Unknown algo"),
         ("steps: 1.5", "steps should be a valid integer"),
         ("steps: yes", "steps should be a number, not true"),
         ("steps: 1,000", "steps should be a valid integer, not '1,000'"),
         ("gamma: .nan", "gamma should be"),
-        ("learning_rate: fast", "learning_rate should be a number"),
-        ("learning_rate: {start: 1}", "end is missing"),
+        ("learning_rate: fast", "learning_rate should be a valid number"),
+        ("learning_rate: {start: 1}", "learning_rate.end is missing"),
+        ("learning_rate: yes", "learning_rate should be a number, not true"),
+        ("policy_kwargs: {net_arch: [8, 0]}", "policy_kwargs.net_arch.1 should be greater"),
+        ("policy_kwargs: {net_arch: {p: [8]}}", "policy_kwargs.net_arch.p should be 'pi', 'vf' or 'qf'"),
+        ("policy_kwargs: {features_extractor_class: os.system}", "Unknown setting"),
+        ("algo: sac\nrollout_size: 8", "rollout_size is a setting of algo: ppo only"),
+        ("algo: stable_baselines3:PPO\ntensorboard_log: x", "cannot be set in a config"),
         ("policy_kwargs: 3", "policy_kwargs should be a block"),
         ("policy_kwargs: {activation_fn: os.system}", "Unknown value 'os.system'"),
         ("tensorboard_log: x", "cannot be set in a config"),
@@ -104,8 +124,7 @@ def test_a_path_is_looked_for_in_the_working_folder_and_then_beside_the_config(t
 def test_a_stock_algorithm_takes_its_own_arguments():
     config = {"algo": "stable_baselines3:DQN", "exploration_fraction": 0.5, "replay_buffer_class": None, "steps": 9}
     assert layered({"steps": 1}, config) == config
-    with pytest.raises(ValueError, match="Unknown algo 'os:system'"):
-        checked({"algo": "os:system"})
+    assert checked({"algo": "no_such_module:Mine", "width": 1})["width"] == 1  # which is not imported
 
 
 @pytest.mark.parametrize(

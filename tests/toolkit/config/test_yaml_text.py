@@ -108,4 +108,4 @@ def test_env_arguments_keep_their_types(value):
 
 
 def test_short_text_in_utf_8_is_not_taken_for_another_encoding(tmp_path):
-    assert read(tmp_path, "demos: /home/aнн/€µ") == {"demos": "/home/aнн/€µ"}  # noqa: RUF001
+    assert read(tmp_path, "demos: /home/aнн/€µ") == {"demos": "/home/aнн/€µ"}

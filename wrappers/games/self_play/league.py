@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import FiniteFloat
 
-from recall_rl.base.arguments import check_integer, check_number
+from recall_rl.base.settings import Positive, Share, read_settings
 from recall_rl.wrappers.games.self_play.pool import Pool, Snapshot
 
 VERSION = 1
@@ -20,18 +21,11 @@ TEAMMATE_STEPS = 1000
 
 @dataclass(frozen=True)
 class Settings:
-    save_steps: int
-    swap_steps: int
-    window: int
-    play_against_latest_model_ratio: float
-    initial_elo: float
-
-    def __post_init__(self) -> None:
-        for name in "save_steps", "swap_steps", "window":
-            check_integer(name, getattr(self, name), 1)
-        check_number("play_against_latest_model_ratio", self.play_against_latest_model_ratio, 0, 1)
-        if not math.isfinite(check_number("initial_elo", self.initial_elo, -math.inf)):
-            raise ValueError(f"initial_elo must be finite, not {self.initial_elo!r}")
+    save_steps: Positive
+    swap_steps: Positive
+    window: Positive
+    play_against_latest_model_ratio: Share
+    initial_elo: FiniteFloat
 
 
 @dataclass
@@ -66,7 +60,7 @@ class League:
 
     def __init__(self, settings: Settings) -> None:
         self.team: str | None = None  # the learner's, unless it plays for both
-        self.settings, self.rng = settings, np.random.default_rng()
+        self.settings, self.rng = read_settings(Settings, settings), np.random.default_rng()
         self._is_restored = False
         self._start_afresh()
 
