@@ -10,6 +10,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.cores.core import Core
+from recall_rl.agents.sb3 import random_streams
 from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.fronts import front_of, name_of
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
@@ -127,6 +128,7 @@ def plan(
         if value is not None:
             check_integer(key, value, int(key == "n_envs"))
 
+    random_streams.put_aside()  # the envs may draw from the global generators too
     factory = env_factory(env, env_kwargs)
     first = factory() if factory else env
     if isinstance(first, gym.vector.VectorEnv | VecEnv):

@@ -7,6 +7,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
 
 from recall_rl.agents.networks.network import is_overridden
+from recall_rl.agents.sb3 import random_streams
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 
@@ -23,6 +24,7 @@ class CallbackWatcher:
         model = self._model
         if not self.is_idle:
             self._callback.on_rollout_start()
+            random_streams.lend(model)
             model._sync()
         with without_bonus(model.env if hasattr(model, "reward_providers") else None):  # the learner has them
             yield
@@ -41,6 +43,7 @@ class CallbackWatcher:
         try:
             return bool(callback.on_step())
         finally:
+            random_streams.lend(model)  # it may have made or trained another
             model._after_callback(step)
 
     def after_step(self, step: Transition) -> None:

@@ -24,7 +24,7 @@ from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import Location
 from recall_rl.agents.learners.loop import Collected, collect
 from recall_rl.agents.learners.protocol import Context
-from recall_rl.agents.sb3 import guidance
+from recall_rl.agents.sb3 import guidance, random_streams
 from recall_rl.agents.sb3.callbacks import CallbackWatcher
 from recall_rl.agents.sb3.checkpoints import attributes, carried
 from recall_rl.agents.sb3.checkpoints.contents import Request
@@ -109,6 +109,7 @@ class Front(BaseAlgorithm):
         :param batch_size: In steps.
         :param learning_rate: At the start; it falls linearly to zero.
         """
+        random_streams.lend(self)
         guidance.pretrain(self, demos, gradient_steps, batch_size, learning_rate)
         return self
 
@@ -175,6 +176,7 @@ class Front(BaseAlgorithm):
         if seed is None:
             return
         carried.forget_run(self)
+        random_streams.lend(self)
         set_random_seed(int(seed), using_cuda=self.device.type == "cuda")
         self.action_space.seed(int(seed))
         try:
@@ -200,6 +202,7 @@ class Front(BaseAlgorithm):
             vars(self)[carried.CHANNELS_LAST] = carried.channels_last(self)
         guidance.adopt_providers(self, is_new)
         if is_new:
+            random_streams.put_aside()
             self._setup_model()
             initialize(self, init_path)
 
@@ -257,6 +260,7 @@ class Front(BaseAlgorithm):
         if self.env is None:
             raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
         guidance.check_unchanged(self, self._built_guidance)
+        random_streams.lend(self)
         attach(self.env, self)
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
@@ -285,6 +289,7 @@ class Front(BaseAlgorithm):
         self.num_timesteps = self._context.steps
         if collected.goes_on:
             callback.on_rollout_end()
+            random_streams.lend(self)
             self.peers.before_update()
         return collected
 
