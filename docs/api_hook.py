@@ -12,10 +12,13 @@ ENTRY = re.compile(r"^::: (\w+)$", re.MULTILINE)
 
 def source_modules():
     """Of each public name, as a path from the repository's root: the package's own imports say where they are."""
-    tree = ast.parse((ROOT / "toolkit" / "__init__.py").read_text(encoding="utf-8"))
-    (typed,) = (node for node in tree.body if isinstance(node, ast.If))
-    modules = {alias.name: node.module.removeprefix("recall_rl.") for node in typed.body for alias in node.names}
-    return {name: one if (ROOT / one.split(".")[0]).is_dir() else f"toolkit.{one}" for name, one in modules.items()}
+    tree = ast.parse((ROOT / "toolkit" / "__init__.pyi").read_text(encoding="utf-8"))
+    modules = {alias.name: node.module for node in tree.body for alias in node.names}
+    return {name: f"toolkit.{one}" if in_toolkit(one) else one for name, one in modules.items()}
+
+
+def in_toolkit(module):
+    return (ROOT / "toolkit" / f"{module.replace('.', '/')}.py").is_file()
 
 
 def on_page_markdown(markdown, page, **_):

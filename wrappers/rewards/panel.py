@@ -1,1 +1,0 @@
-from recall_rl.wrappers.rewards.training import *  # noqa: F403

@@ -1,1 +1,0 @@
-from recall_rl.wrappers.rewards.steps import *  # noqa: F403
