@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from recall_rl.base.arguments import check_integer
-from recall_rl.episodes.catalogue import SPLITS, Catalogue, EpisodeId, check_fractions, check_id
-from recall_rl.episodes.columns import MASKS, check_layout, names_of, to_columns
+from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.episodes.catalogue import SPLITS, Catalogue, EpisodeId, check_fractions, check_id, check_split
+from recall_rl.episodes.columns import EXTRAS, MASKS, check_layout, label, to_columns
 from recall_rl.episodes.episode import Episode, checked_episode
-from recall_rl.episodes.folder import read_episodes, read_manifest, write_folder
-from recall_rl.episodes.sequences import generator, read_sequences, to_torch
+from recall_rl.episodes.folder import Saved, open_store, write_folder
+from recall_rl.episodes.manifest import read_manifest
+from recall_rl.episodes.sequences import generator, read_sequences, tile, to_torch
 from recall_rl.episodes.store import EpisodeStore
+
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
 
 SETTINGS = ("capacity_episodes", "sequence_length", "batch_size", "capacity_steps", "split_fractions")
 
@@ -27,6 +32,9 @@ class EpisodeBuffer:
     :param capacity_steps: The most steps to keep; None for no limit.
     :param split_fractions: The shares of ids that hash to "train", "val" and "test".
     """
+
+    _saves: Mapping[Path, Saved] = {}  # the folders that it can append to
+    _mapped_from: Path | None = None
 
     def __init__(
         self,
@@ -44,6 +52,18 @@ class EpisodeBuffer:
             check_fractions(split_fractions), check_integer("sequence_length", sequence_length, 1)
         )
         self._store = EpisodeStore()
+
+    def __len__(self) -> int:
+        """The number of episodes."""
+        return len(self._catalogue)
+
+    def __repr__(self) -> str:
+        splits = ", ".join(f"{self._catalogue.count(split):,} {split}" for split in SPLITS)
+        parts = [f"{len(self):,} episodes ({splits})", f"{len(self._store):,} steps"]
+        parts += [
+            f"{label(name)} {rows.dtype}{list(rows.shape[1:])}" for name, rows in self._store.steps.layout().items()
+        ]
+        return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     @property
     def sequence_length(self) -> int:
@@ -69,13 +89,17 @@ class EpisodeBuffer:
         episode_id: EpisodeId | None = None,
         *,
         action_masks: Any = None,
+        extras: Any = None,
+        split: str | None = None,
     ) -> EpisodeId:
         """Copy in T+1 observations and T of the rest, and return the id: a new integer unless one is given.
 
         `obs` and `actions` are arrays or dicts of arrays. `action_masks` has T+1 or T rows, and True means allowed.
+        `extras` is a dict of your own arrays, with T rows each. `split` overrules the one that the id hashes to.
         Bad input raises ValueError and leaves the buffer as it was.
         """
-        episode = checked_episode(obs, actions, rewards, terminated, truncated, done, action_masks)
+        episode = checked_episode(obs, actions, rewards, terminated, truncated, done, action_masks, extras)
+        split = None if split is None else check_split(split)
         if episode_id is not None and self._catalogue.find(episode_id := check_id(episode_id)) is not None:
             raise ValueError(f"The buffer already holds an episode with the id {episode_id!r}")
         if self.capacity_steps is not None and episode.length > self.capacity_steps:
@@ -84,38 +108,65 @@ class EpisodeBuffer:
         if episode.action_masks is not None:
             states[MASKS] = episode.action_masks
         outcomes = to_columns("actions", episode.actions) | {"rewards": episode.rewards}
+        outcomes |= to_columns(EXTRAS, episode.extras or {})
         if layout := self._store.steps.layout():
             check_layout(states | outcomes, layout)
 
         episode_id = self._catalogue.new_id() if episode_id is None else episode_id
-        while not self._fits(len(self._catalogue) + 1, len(self._store) + episode.length) and len(self._catalogue):
+        while not self._fits(len(self) + 1, len(self._store) + episode.length) and len(self):
             self._store.drop_oldest()
             self._catalogue.drop_oldest()
         rows = {name: array[:-1] for name, array in states.items()} | outcomes
         finals = {name: array[-1:] for name, array in states.items()}
         self._store.extend(rows, finals, np.array([episode.length]), episode.terminated[-1:], episode.truncated[-1:])
-        self._catalogue.add([episode_id], [episode.length])
+        self._catalogue.add([(episode_id, split)], [episode.length])
         self._store.steps.release()
         self._store.episodes.release()
         return episode_id
 
     def episode_ids(self, split: str | None = None) -> list[EpisodeId]:
-        """The ids in "train", "val" or "test", or all of them, oldest first. The split depends on the id alone."""
-        return self._catalogue.ids(split)
+        """The ids in "train", "val" or "test", or all of them, oldest first."""
+        return [self._catalogue.label(handle)[0] for handle in self._catalogue.handles(split).tolist()]
 
     def sample_sequences(
-        self, split: str | None = "train", batch_size: int | None = None, rng: np.random.Generator | int | None = None
+        self,
+        split: str | None = "train",
+        batch_size: int | None = None,
+        rng: np.random.Generator | int | None = None,
+        *,
+        sequence_length: int | None = None,
     ) -> dict[str, Any]:
         """`obs` [B, L+1, ...] and `actions`, `rewards`, `terminated`, `truncated`, `done`, `mask` [B, L, ...].
 
         A window of L steps is drawn uniformly from all that overlap an episode of the split (None for every episode),
         then slid inside that episode. A shorter episode comes whole, zero-padded, with `mask` False on the padding.
-        If the buffer has action masks, the batch has `action_masks` [B, L+1, choices] too.
+        If the buffer has them, the batch has `action_masks` [B, L+1, choices], and `extras` [B, L, ...] by name.
         """
-        count = self.batch_size if batch_size is None else check_integer("batch_size", batch_size, 1)
-        handles, starts = self._catalogue.draw(split, count, generator(rng))
-        starts = np.maximum(np.minimum(starts, self._store.lengths(handles) - self.sequence_length), 0)
-        return read_sequences(self._store, handles, starts, self.sequence_length)
+        count, length = self._setting("batch_size", batch_size), self._setting("sequence_length", sequence_length)
+        handles, starts = self._catalogue.draw(split, count, length, generator(rng))
+        starts = np.maximum(np.minimum(starts, self._store.lengths(handles) - length), 0)
+        return read_sequences(self._store, handles, starts, length)
+
+    def iterate_sequences(
+        self, split: str | None = "train", batch_size: int | None = None, *, sequence_length: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Batches like those of `sample_sequences`, which hold each step of the split once, in order.
+
+        Each episode is cut into rows of L steps, of which the last is padded. The last batch may have fewer rows.
+        """
+        count, length = self._setting("batch_size", batch_size), self._setting("sequence_length", sequence_length)
+        windows = self._tile(split, length)
+        return (self._read(length, windows[first : first + count]) for first in range(0, len(windows), count))
+
+    def dataset(self, split: str | None = "train", *, sequence_length: int | None = None) -> "Dataset[dict[str, Any]]":
+        """The rows of `iterate_sequences` as a torch Dataset, in the form of `batch_to_torch`.
+
+        It has the episodes that the split has now.
+        """
+        from recall_rl.episodes.dataset import SequenceDataset
+
+        length = self._setting("sequence_length", sequence_length)
+        return SequenceDataset(partial(self._read, length), self._tile(split, length))
 
     @staticmethod
     def batch_to_torch(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
@@ -123,67 +174,67 @@ class EpisodeBuffer:
         return to_torch(batch, device)
 
     def summary(self) -> dict[str, int]:
-        """Counts of `episodes`, `env_steps`, each split's episodes, and the `bytes` allocated for arrays."""
+        """Counts of `episodes`, `env_steps`, each split's episodes, and the `bytes` of its arrays, mapped or not."""
         splits = {f"{split}_episodes": self._catalogue.count(split) for split in SPLITS}
         size = self._store.nbytes + self._catalogue.nbytes
-        return {"episodes": len(self._catalogue), "env_steps": len(self._store), **splits, "bytes": size}
+        return {"episodes": len(self), "env_steps": len(self._store), **splits, "bytes": size}
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Write the buffer into a folder. An earlier save there is replaced whole or not at all; other files stay."""
-        fields = {name: getattr(self, name) for name in SETTINGS}
-        fields |= {"evicted": self._catalogue.head, "next_id": self._catalogue.next_id, "ids": self.episode_ids()}
-        write_folder(Path(directory), fields, self._arrays())
+        """Write the buffer into a folder. An earlier save there is replaced whole or not at all; other files stay.
+
+        If this buffer wrote that save, or was loaded from it, only the new episodes are written.
+        """
+        folder, settings = Path(directory).resolve(), {name: getattr(self, name) for name in SETTINGS}
+        saved = write_folder(folder, settings, self._catalogue, self._store, self._saves.get(folder))
+        self._saves = {**self._saves, folder: saved}
+        if folder == self._mapped_from:  # the new episodes leave memory too
+            open_store(folder, saved.manifest, self._store, mapped=True, verify=False)
 
     @classmethod
-    def load(cls, directory: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote. Runs no code from the folder; raises ValueError if it is damaged or too new."""
-        folder = Path(directory)
-        manifest = read_manifest(folder)
+    def load(cls, directory: str | os.PathLike[str], *, memory_map: bool = True, verify: bool = True) -> Self:
+        """Open what `save` wrote. Runs no code from the folder; raises ValueError if it is damaged or too new.
+
+        :param memory_map: Leave the steps on the disk until they are sampled. With False, read all into memory.
+        :param verify: Read the files through once, to compare their checksums.
+        """
+        folder, mapped = Path(directory).resolve(), check_flag("memory_map", memory_map)
+        manifest, verify = read_manifest(Path(directory)), check_flag("verify", verify)
         try:
             buffer = cls(**{name: manifest[name] for name in SETTINGS})
-            buffer._restore(folder, manifest)
-        except (KeyError, ValueError, OverflowError) as error:
+            buffer._restore(manifest, open_store(folder, manifest, buffer._store, mapped, verify))
+        except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"The EpisodeBuffer in {folder} is damaged: {reason}") from None
+            raise ValueError(f"The EpisodeBuffer in {directory} is damaged: {reason}") from None
+        buffer._saves, buffer._mapped_from = {folder: Saved.of(folder, manifest)}, folder if mapped else None
         return buffer
+
+    def _setting(self, name: str, given: int | None) -> int:
+        return getattr(self, name) if given is None else check_integer(name, given, 1)
 
     def _fits(self, episodes: int, steps: int) -> bool:
         return episodes <= (self.capacity_episodes or episodes) and steps <= (self.capacity_steps or steps)
 
-    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """One at a time, so that saving copies no more than one column at once."""
-        if not len(self._store):
-            return
-        steps, episodes = self._store.steps, self._store.episodes
-        layout = steps.layout()
-        for name in layout:
-            yield f"steps/{name}", steps.read(name)
-        for name in names_of("obs", layout) + names_of(MASKS, layout):
-            yield f"finals/{name}", episodes.read(name)
-        lengths = episodes.read("length")
-        last = self._store.transitions(np.arange(episodes.head, episodes.tail), lengths - 1)
-        yield "episodes/length", lengths
-        yield "episodes/terminated", last.terminated
-        yield "episodes/truncated", last.truncated
+    def _tile(self, split: str | None, length: int) -> np.ndarray:
+        """[windows, 2]: the handle of each one's episode, and its first step."""
+        self._catalogue.filled_splits(split)
+        handles = self._catalogue.handles(split)
+        episodes, starts = tile(self._store.lengths(handles), length)
+        return np.stack([handles[episodes], starts], axis=1)
 
-    def _restore(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        rows, finals, table = read_episodes(folder, manifest)
-        lengths = table.get("length", np.zeros(0)).astype(np.int64)
-        if not isinstance(manifest["ids"], list):
-            raise ValueError(f"ids must be a list, not {manifest['ids']!r:.80}")
-        ids = [check_id(value) for value in manifest["ids"]]
-        if not len(ids) == len(set(ids)) == len(lengths):
-            raise ValueError(f"it lists {len(ids)} ids, {len(set(ids))} of them distinct, for {len(lengths)} episodes")
-        if not self._fits(len(lengths), int(lengths.sum())):
-            raise ValueError(f"its {len(lengths)} episodes of {lengths.sum()} steps in all exceed its capacity")
-        catalogue, episodes = self._catalogue, self._store.episodes
-        catalogue.head = catalogue.tail = episodes.head = episodes.tail = check_integer(
-            "evicted", manifest["evicted"], 0
-        )
-        catalogue.next_id = check_integer("next_id", manifest["next_id"], 0)
-        catalogue.add(ids, lengths.tolist())
-        if ids:
-            self._store.extend(rows, finals, lengths, table["terminated"], table["truncated"])
+    def _read(self, length: int, windows: np.ndarray) -> dict[str, Any]:
+        if windows[:, 0].min() < self._catalogue.head:
+            raise RuntimeError("The buffer has dropped episodes since this pass or dataset was made. Make a new one.")
+        return read_sequences(self._store, windows[:, 0], windows[:, 1], length)
+
+    def _restore(self, manifest: Mapping[str, Any], saved: list[Any]) -> None:
+        labels = [(check_id(key), None if split is None else check_split(split)) for key, split in saved]
+        if (distinct := len(dict(labels))) < len(labels):
+            raise ValueError(f"it lists {len(labels)} ids, {distinct} of them distinct")
+        if not self._fits(len(labels), len(self._store)):
+            raise ValueError(f"its {len(labels)} episodes of {len(self._store)} steps in all exceed its capacity")
+        self._catalogue.head = self._catalogue.tail = self._store.episodes.head
+        self._catalogue.next_id = check_integer("next_id", manifest["next_id"], 0)
+        self._catalogue.add(labels, self._store.episodes.read("length").tolist() if labels else [])
 
 
 class _Episodes(Mapping[EpisodeId, Episode]):
@@ -206,7 +257,7 @@ class _Episodes(Mapping[EpisodeId, Episode]):
         store, handles = self._store, np.array([handle])
         steps = np.arange(store.lengths(handles)[0] + 1)
         obs, masks = store.observations(handles, steps), store.action_masks(handles, steps)
-        return Episode(obs, *store.transitions(handles, steps[:-1]), action_masks=masks)
+        return Episode(obs, *store.transitions(handles, steps[:-1]), masks, store.extras(handles, steps[:-1]))
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes by id>"

@@ -11,6 +11,7 @@ from recall_rl.base.arguments import check_number, unknown_name
 from recall_rl.episodes.ring import Ring
 
 EpisodeId: TypeAlias = int | str
+Label: TypeAlias = tuple[EpisodeId, str | None]  # with the split, if it was chosen
 
 SPLITS = ("train", "val", "test")
 
@@ -21,6 +22,12 @@ def check_id(value: object) -> EpisodeId:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     raise ValueError(f"episode_id must be a string or an integer, not {value!r:.80}")
+
+
+def check_split(split: str) -> str:
+    if split not in SPLITS:
+        raise ValueError(unknown_name("split", split, SPLITS))
+    return split
 
 
 def check_fractions(value: Sequence[float]) -> tuple[float, ...]:
@@ -42,9 +49,13 @@ class Catalogue:
         self.next_id = 0  # no automatic id is below this
         self._ids: dict[int, EpisodeId] = {}
         self._handles: dict[EpisodeId, int] = {}
+        self._chosen: dict[int, str] = {}  # by handle, the splits that no hash decides
         # Per split, a row for each episode: its "handle", and the number of "windows" in the earlier ones.
         self._rings = {split: Ring() for split in SPLITS}
         self._windows = dict.fromkeys(SPLITS, 0)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"_chosen": {}} | state)
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -72,12 +83,14 @@ class Catalogue:
         self.next_id = number + 1
         return number
 
-    def add(self, ids: Sequence[EpisodeId], lengths: Sequence[int]) -> None:
+    def add(self, labels: Sequence[Label], lengths: Sequence[int]) -> None:
         rows: dict[str, list[tuple[int, int]]] = {}
-        for episode_id, length in zip(ids, lengths, strict=True):
+        for (episode_id, chosen), length in zip(labels, lengths, strict=True):
             if episode_id != self.tail:
                 self._ids[self.tail], self._handles[episode_id] = episode_id, self.tail
-            split = self._split_of(episode_id)
+            if chosen is not None:
+                self._chosen[self.tail] = chosen
+            split = chosen or self._split_of(episode_id)
             rows.setdefault(split, []).append((self.tail, self._windows[split]))
             self._windows[split] += length + self.sequence_length - 1
             self.tail += 1
@@ -88,20 +101,22 @@ class Catalogue:
     def drop_oldest(self) -> None:
         episode_id = self._ids.pop(self.head, self.head)
         self._handles.pop(episode_id, None)
-        self._rings[self._split_of(episode_id)].head += 1
+        self._rings[self._chosen.pop(self.head, None) or self._split_of(episode_id)].head += 1
         self.head += 1
 
+    def label(self, handle: int) -> Label:
+        return self._ids.get(handle, handle), self._chosen.get(handle)
+
     def count(self, split: str) -> int:
-        return len(self._ring(split))
+        return len(self._rings[check_split(split)])
 
-    def ids(self, split: str | None) -> list[EpisodeId]:
+    def handles(self, split: str | None) -> np.ndarray:
         if split is None:
-            return list(self)
-        handles = self._ring(split).read("handle").tolist() if self.count(split) else []
-        return [self._ids.get(handle, handle) for handle in handles]
+            return np.arange(self.head, self.tail)
+        return self._rings[split].read("handle") if self.count(split) else np.zeros(0, np.int64)
 
-    def draw(self, split: str | None, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Handles and starts of windows, uniform over all that overlap an episode: starts run from 1 - L to T - 1."""
+    def filled_splits(self, split: str | None) -> list[str]:
+        """Those of `split`, or of all, that have episodes, or a ValueError if none has."""
         splits = [name for name in (SPLITS if split is None else [split]) if self.count(name)]
         if not len(self):
             raise ValueError(f"Cannot sample from {f'the {split!r} split of ' if split else ''}an empty buffer")
@@ -110,24 +125,26 @@ class Catalogue:
             raise ValueError(
                 f"The {split!r} split is empty (episodes: {counts}). Add episodes, or pass split=None to use them all."
             )
-        sizes = [self._windows[name] - self._first_window(name) for name in splits]
-        tickets = rng.integers(sum(sizes), size=count)
-        handles, starts = np.zeros((2, count), np.int64)
-        for name, size in zip(splits, sizes, strict=True):
+        return splits
+
+    def draw(self, split: str | None, count: int, length: int, rng: np.random.Generator) -> np.ndarray:
+        """Handles and starts of windows, uniform over all that overlap an episode: starts run from 1 - L to T - 1."""
+        splits, longer = self.filled_splits(split), length - self.sequence_length  # more windows for each episode
+        firsts = [self._rings[name].item("windows", self._rings[name].head) for name in splits]
+        sizes = [self._windows[name] + longer * self.count(name) for name in splits] - np.array(firsts)
+        tickets, drawn = rng.integers(sizes.sum(), size=count), np.zeros((2, count), np.int64)
+        for name, first, size in zip(splits, firsts, sizes, strict=True):
             ring, inside = self._rings[name], (tickets >= 0) & (tickets < size)
-            windows = tickets[inside] + self._first_window(name)
-            slots = ring.slots(ring.search("windows", windows))
-            handles[inside], starts[inside] = ring.take("handle", slots), windows - ring.take("windows", slots)
+            windows = tickets[inside] + first
+            if longer:
+                rows = (ring.read("windows") + longer * np.arange(len(ring))).searchsorted(windows, "right") - 1
+            else:
+                rows = ring.search("windows", windows) - ring.head
+            slots = ring.slots(ring.head + rows)
+            starts = windows - ring.take("windows", slots) - longer * rows - (length - 1)
+            drawn[:, inside] = ring.take("handle", slots), starts
             tickets -= size
-        return handles, starts - (self.sequence_length - 1)
-
-    def _first_window(self, split: str) -> int:
-        return self._rings[split].item("windows", self._rings[split].head)
-
-    def _ring(self, split: str) -> Ring:
-        if split not in SPLITS:
-            raise ValueError(unknown_name("split", split, SPLITS))
-        return self._rings[split]
+        return drawn
 
     def _split_of(self, episode_id: EpisodeId) -> str:
         # Saved buffers rely on this hash: changing it would move episodes between training and test.

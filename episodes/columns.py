@@ -11,7 +11,7 @@ import numpy as np
 from recall_rl.base.arrays import Arrays
 from recall_rl.episodes.ring import Columns
 
-MASKS = "action_masks"
+MASKS, EXTRAS = "action_masks", "extras"
 
 
 def to_columns(field: str, arrays: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arrays import Arrays
-from recall_rl.episodes.columns import MASKS, flags, from_columns, label, numbers, to_columns
+from recall_rl.episodes.columns import EXTRAS, MASKS, flags, from_columns, label, numbers, to_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Episode:
     terminated: np.ndarray  # [T] bool
     truncated: np.ndarray  # [T] bool
     action_masks: np.ndarray | None = None  # [T + 1, choices] bool; True means allowed
+    extras: dict[str, np.ndarray] | None = None  # [T, ...] each: fields of the user's own
 
     @property
     def length(self) -> int:
@@ -31,8 +32,9 @@ class Episode:
 
 
 def checked_episode(
-    obs: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, done: Any = None, action_masks: Any = None
-) -> Episode:
+    obs: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, done: Any = None, action_masks: Any = None,
+    extras: Any = None,
+) -> Episode:  # fmt: skip
     """An episode of a user's arrays, which it may share, or a ValueError that names what is wrong with them."""
     rewards = numbers("rewards", rewards, np.float32)
     if rewards.ndim != 1:
@@ -43,6 +45,9 @@ def checked_episode(
     terminated, truncated = _ending("terminated", terminated, length), _ending("truncated", truncated, length)
     if done is not None and _ending("done", done, length)[-1] != (terminated[-1] or truncated[-1]):
         raise ValueError("done must equal terminated | truncated, but differs at the last step")
+    own = None if extras is None or (isinstance(extras, Mapping) and not extras) else extras
+    if own is not None and not isinstance(own := _field(EXTRAS, own, length, f"T = {length} rows"), dict):
+        raise ValueError(f"extras must be a dict of arrays by name, not {extras!r:.80}")
     return Episode(
         _field("obs", obs, length + 1, f"T+1 = {length + 1} rows, the final observation included,"),
         _field("actions", actions, length, f"T = {length} rows"),
@@ -50,6 +55,7 @@ def checked_episode(
         terminated,
         truncated,
         None if action_masks is None else _masks(action_masks, length),
+        own,
     )
 
 

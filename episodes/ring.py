@@ -38,13 +38,13 @@ class Ring:
 
     def layout(self) -> Columns:
         """Each column with no rows: its shape and dtype."""
-        return {name: column[:0].copy() for name, column in self._columns.items()}
+        return {name: np.array(column[:0]) for name, column in self._columns.items()}
 
     def add_column(self, name: str, row: np.ndarray) -> None:
         """Give every row this value under a new name."""
         self._columns[name] = np.full((self._size, *row.shape), row)
 
-    def push(self, rows: Mapping[str, np.ndarray]) -> None:
+    def push(self, rows: Columns) -> None:
         """Append rows to every column. The first push sets the columns."""
         if not self._columns:
             self._columns = {name: np.zeros((0, *array.shape[1:]), array.dtype) for name, array in rows.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from recall_rl.base.arrays import map_arrays, named
 from recall_rl.base.spaces.layout import guess_channels_first
-from recall_rl.episodes.columns import MASKS
+from recall_rl.episodes.columns import EXTRAS, MASKS
 from recall_rl.episodes.store import EpisodeStore
 
 
@@ -29,7 +29,9 @@ def read_sequences(store: EpisodeStore, handles: np.ndarray, starts: np.ndarray,
     past_end, held = steps > ends, np.minimum(steps, ends)
     padding = past_end[:, 1:]
     batch: dict[str, Any] = {"obs": store.observations(handles, held)}
-    batch |= store.transitions(handles, np.minimum(steps[:, :-1], ends - 1))._asdict()
+    batch |= store.transitions(handles, taken := np.minimum(steps[:, :-1], ends - 1))._asdict()
+    if extras := store.extras(handles, taken):
+        batch[EXTRAS] = extras
     for field, arrays in batch.items():
         for array in named(arrays).values():
             array[past_end if field == "obs" else padding] = 0
@@ -38,6 +40,13 @@ def read_sequences(store: EpisodeStore, handles: np.ndarray, starts: np.ndarray,
         masks[past_end] = True
         batch[MASKS] = masks
     return batch
+
+
+def tile(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Windows that hold each step of episodes with these lengths once: the index of its episode, and its start."""
+    counts = -(-lengths // length)
+    episodes = np.repeat(np.arange(len(counts)), counts)
+    return episodes, (np.arange(len(episodes)) - (counts.cumsum() - counts)[episodes]) * length
 
 
 def to_torch(batch: Mapping[str, Any], device: Any) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recall_rl.base.arrays import Arrays
-from recall_rl.episodes.columns import MASKS, from_columns, names_of, to_columns
+from recall_rl.episodes.columns import EXTRAS, MASKS, from_columns, names_of, to_columns
+from recall_rl.episodes.mapped import MappedRing
 from recall_rl.episodes.ring import Columns, Ring
 
 # Bits of an episode's "ending".
@@ -121,6 +122,15 @@ class EpisodeStore:
         self.steps.push(rows)
         self._push_episodes(finals | {"start": starts, "length": lengths, "ending": _endings(terminated, truncated)})
 
+    def adopt(self, rows: Columns, finals: Columns, table: Columns, first: int, mapped: bool) -> None:
+        """Hold these very arrays, in place of all else. `table` has the rest of what `extend` takes, by name."""
+        lengths = np.array(table["length"], np.int64)
+        starts, endings = lengths.cumsum() - lengths, _endings(table["terminated"], table["truncated"])
+        finals = finals | {"start": starts, "length": lengths, "ending": np.array(endings), "tickets": starts.copy()}
+        self.steps, self.episodes = (MappedRing(rows, 0), MappedRing(finals, first)) if mapped else (Ring(), Ring())
+        for ring, head, columns in () if mapped else ((self.steps, 0, rows), (self.episodes, first, finals)):
+            ring.load_state_dict({"head": head, "columns": columns}, copy=False)
+
     def drop_oldest(self) -> None:
         """Forget the oldest of the episodes that `extend` added."""
         self.steps.head += self.episodes.item("length", self.episodes.head)
@@ -163,6 +173,13 @@ class EpisodeStore:
             actions, self.steps.take("rewards", slots), endings & TERMINATED > 0, endings & TRUNCATED > 0
         )
 
+    def extras(self, handles: np.ndarray, steps: np.ndarray) -> Columns | None:
+        """A user's own fields of each step below T, or None if there are none."""
+        if not (names := self._names_of(EXTRAS)):
+            return None
+        slots = self._locate(handles, steps, 1)[0]
+        return {name.partition("/")[2]: self.steps.take(name, slots) for name in names}
+
     def state_dict(self) -> dict[str, Any]:
         """Nested dicts of arrays and integers. A store that loads them makes the same draws as this one."""
         settings = {"capacity": self.capacity, "n_envs": self.n_envs, "running": self._running}
@@ -180,7 +197,7 @@ class EpisodeStore:
         self.steps, self.episodes, self._running, self._names = steps, episodes, running, {}
 
     def _names_of(self, field: str) -> list[str]:
-        if not self._names.get(field):
+        if field not in self._names or not self._names.get("obs"):
             self._names[field] = names_of(field, self.steps.layout())
         return self._names[field]
 

@@ -1,6 +1,6 @@
 """Fill an episode buffer from a vector env while any algorithm runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from recall_rl.base.arrays import Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.episodes.catalogue import check_split
 from recall_rl.wrappers.vector.batched import active_rows, pending_rows
 from recall_rl.wrappers.vector.masks import find_mask_method
 from recall_rl.wrappers.vector.vectorize import vectorize
@@ -27,6 +28,7 @@ class _Recording:
     actions: list[Row] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     masks: list[np.ndarray] = field(default_factory=list)
+    extras: list[Row] = field(default_factory=list)
 
 
 class RecordEpisodes(VecEnvWrapper):
@@ -35,16 +37,27 @@ class RecordEpisodes(VecEnvWrapper):
     It records what passes through it, so put it inside VecNormalize for raw values. An episode that is cut short by
     `reset` or `close`, or that reaches the buffer's `capacity_steps`, is added as truncated. The step that a vector env
     spends on a reset is left out.
+
+    :param split: Where its episodes go. By default, their ids decide.
+    :param info_keys: Numbers or arrays in each step's info, to keep as the episodes' `extras`.
     """
 
-    def __init__(self, venv: VecEnv | VectorEnv, buffer: EpisodeBuffer) -> None:
+    def __init__(
+        self,
+        venv: VecEnv | VectorEnv,
+        buffer: EpisodeBuffer,
+        *,
+        split: str | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> None:
         venv = vectorize(venv) if isinstance(venv, VectorEnv) else venv
         if not isinstance(venv, VecEnv):
             raise TypeError(f"RecordEpisodes wraps a vector env, not a {type(venv).__name__}: use make_vec_env")
         if not isinstance(buffer, EpisodeBuffer):
             raise TypeError(f"RecordEpisodes fills an EpisodeBuffer, not {buffer!r:.80}")
         super().__init__(venv)
-        self.buffer = buffer
+        self.buffer, self.split = buffer, None if split is None else check_split(split)
+        self._info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         # An action space flattens to named arrays just as an observation space does.
         self._obs_parts, self._action_parts = (
             ObservationSpec(self.observation_space),
@@ -94,6 +107,10 @@ class RecordEpisodes(VecEnvWrapper):
             recording, done, info = self._recordings[index], bool(dones[index]), infos[index]
             if done and info.get("terminal_observation") is None:
                 raise ValueError(f"Env {index} ended an episode with no 'terminal_observation' in its info")
+            if missing := [key for key in self._info_keys if key not in info]:
+                raise ValueError(f"info_keys names {missing}, but env {index} gave an info with only {list(info)}")
+            if self._info_keys:
+                recording.extras.append({key: np.array(info[key]) for key in self._info_keys})
             recording.obs.append(_copy_row(self._obs_parts, info["terminal_observation"]) if done else row)
             recording.actions.append(self._pending_actions[index])
             recording.rewards.append(float(rewards[index]))
@@ -139,6 +156,8 @@ class RecordEpisodes(VecEnvWrapper):
             last & terminated,
             last & (not terminated),
             action_masks=recording.masks or None,
+            extras=recording.extras or None,
+            split=self.split,
         )
 
 

@@ -12,7 +12,7 @@ from recall_rl.episodes.demos.godot import read_godot
 from recall_rl.episodes.demos.minari_dataset import METADATA, find_minari_data, read_minari
 from recall_rl.episodes.demos.ml_agents import HEADER_START, read_ml_agents
 from recall_rl.episodes.episode import Episode
-from recall_rl.episodes.folder import ARCHIVE, MANIFEST
+from recall_rl.episodes.manifest import ARCHIVE, MANIFEST
 
 FORMATS = "ML-Agents .demo files, Godot RL Agents .json files, Minari datasets and saved EpisodeBuffers"
 
@@ -30,17 +30,17 @@ def read_demos(path: str | os.PathLike[str]) -> EpisodeBuffer:
     location = Path(os.path.expanduser(path))
     if not location.exists():
         raise FileNotFoundError(f"Cannot read demonstrations from {location}: there is no such file or folder")
-    if location.is_file() and _is_part_of_a_folder(location):
+    if _is_part_of_a_folder(location):
         location = location.parent
     if (location / MANIFEST).is_file():
         saved = EpisodeBuffer.load(location)
-        if not saved.episodes:
+        if not len(saved):
             _warn_of_no_steps(location)
         return saved
 
     buffer, total = EpisodeBuffer(), 0
     for source, episodes in _sources(location):
-        before = len(buffer.episodes)
+        before = len(buffer)
         try:
             for episode in episodes:
                 total += sum(part.nbytes for field in (episode.obs, episode.actions) for part in named(field).values())
@@ -50,7 +50,7 @@ def read_demos(path: str | os.PathLike[str]) -> EpisodeBuffer:
             raise ValueError(f"Cannot read demonstrations from {source}: {error}") from None
         except MemoryError:
             raise ValueError(f"Cannot read demonstrations from {source}: it needs more memory than is left") from None
-        if len(buffer.episodes) == before:
+        if len(buffer) == before:
             _warn_of_no_steps(source)
     return buffer
 
@@ -60,7 +60,7 @@ def add_episode(buffer: EpisodeBuffer, episode: Episode, episode_id: int | str |
     try:
         buffer.add_episode(*fields, episode_id=episode_id, action_masks=episode.action_masks)
     except ValueError as error:
-        raise ValueError(f"an episode does not match the {len(buffer.episodes)} read before it. {error}") from None
+        raise ValueError(f"an episode does not match the {len(buffer)} read before it. {error}") from None
 
 
 def _warn_of_no_steps(source: Path) -> None:
@@ -70,7 +70,7 @@ def _warn_of_no_steps(source: Path) -> None:
 def _is_part_of_a_folder(file: Path) -> bool:
     if file.name == MANIFEST or ARCHIVE.fullmatch(file.name):
         return (file.parent / MANIFEST).is_file()
-    return file.name in (METADATA, "main_data.hdf5") and find_minari_data(file.parent) == file.parent
+    return file.is_file() and file.name in (METADATA, "main_data.hdf5") and find_minari_data(file.parent) == file.parent
 
 
 def _sources(location: Path) -> list[tuple[Path, Iterator[Episode]]]:

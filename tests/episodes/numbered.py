@@ -7,7 +7,7 @@ from gymnasium import spaces
 from recall_rl.base.arrays import named
 
 
-def episode(number, length, parts=False, masks=False):
+def episode(number, length, parts=False, masks=False, extras=False):
     """Arguments for `add_episode`. Even numbers terminate and odd ones are truncated."""
     code = 1000 * number + np.arange(length + 1) + 1
     last = np.arange(length) == length - 1
@@ -22,6 +22,7 @@ def episode(number, length, parts=False, masks=False):
         "terminated": last & (number % 2 == 0),
         "truncated": last & (number % 2 == 1),
         "action_masks": code[:, None] % 3 != np.arange(3) if masks else None,
+        "extras": {"value": code[:-1] / 8, "pose": np.stack([code[1:]] * 3, axis=1)} if extras else None,
     }
 
 

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import tracemalloc
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from recall_rl import EpisodeBuffer
 from recall_rl.base.arrays import map_arrays
@@ -15,10 +17,10 @@ from tests.episodes.numbered import assert_same, codes, episode
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=25)
 
 
-def filled(lengths, parts=False, masks=False, **settings):
+def filled(lengths, parts=False, masks=False, extras=False, **settings):
     buffer = EpisodeBuffer(**settings)
     for number, length in enumerate(lengths):
-        assert buffer.add_episode(**episode(number, length, parts, masks)) == number
+        assert buffer.add_episode(**episode(number, length, parts, masks, extras)) == number
     return buffer
 
 
@@ -33,18 +35,18 @@ def window(arrays, start, rows, fill=0):
 
 @given(LENGTHS, st.integers(1, 9), st.none() | st.integers(1, 6), st.booleans(), st.booleans())
 def test_a_row_is_a_padded_piece_of_one_episode(lengths, size, capacity, parts, masks):
-    buffer = filled(lengths, parts, masks, sequence_length=size, capacity_episodes=capacity, batch_size=6)
-    batch = buffer.sample_sequences(None, rng=0)
+    buffer = filled(lengths, parts, masks, extras=parts, sequence_length=4, capacity_episodes=capacity, batch_size=6)
+    batch = buffer.sample_sequences(None, rng=0, sequence_length=size)
     assert batch["mask"].shape == (6, size)
     for row, code in enumerate(codes(batch["obs"])[:, 0]):
         number, start = divmod(code - 1, 1000)
         assert number in buffer.episodes
-        source = episode(number, lengths[number], parts, masks)
+        source = episode(number, lengths[number], parts, masks, extras=parts)
         source |= {"done": source["terminated"] | source["truncated"], "mask": np.ones(lengths[number], bool)}
         expected = {"obs": window(source.pop("obs"), start, size + 1)}
         if (allowed := source.pop("action_masks")) is not None:
             expected["action_masks"] = window(allowed, start, size + 1, fill=True)
-        expected |= {name: window(arrays, start, size) for name, arrays in source.items()}
+        expected |= {name: window(arrays, start, size) for name, arrays in source.items() if arrays is not None}
         assert_same({name: map_arrays(lambda a, row=row: a[row], arrays) for name, arrays in batch.items()}, expected)
         assert batch["mask"][row].sum() == min(size, lengths[number])
 
@@ -72,9 +74,10 @@ def test_the_oldest_episodes_go_first(lengths, capacity_episodes, capacity_steps
     )
 
 
-def test_steps_are_covered_as_documented():
+@pytest.mark.parametrize("default_length", [1, 4, 32])
+def test_steps_are_covered_as_documented(default_length):
     lengths, size = [1, 3, 7, 20], 4
-    batch = filled(lengths, sequence_length=size).sample_sequences(None, 200_000, rng=0)
+    batch = filled(lengths, sequence_length=default_length).sample_sequences(None, 200_000, 0, sequence_length=size)
     counts = np.bincount(batch["actions"][batch["mask"]])
     windows = counts[counts > 0] / 200_000 * sum(length + size - 1 for length in lengths)
     expected = [4] + [6] * 3 + [4, 5, 6, 10, 6, 5, 4] + [4, 5, 6, 7] + [4] * 12 + [7, 6, 5, 4]
@@ -91,6 +94,52 @@ def test_splits_depend_on_the_id_alone_and_samples_stay_in_them():
         drawn = buffer.sample_sequences(split, 12_000, rng=0)["actions"][:, 0] // 1000
         assert set(drawn.tolist()) == set(buffer.episode_ids(split))
     assert filled([1] * 30, split_fractions=(0, 1, 0)).episode_ids("val") == list(range(30))
+
+
+def test_a_chosen_split_overrules_the_id_until_its_episode_goes():
+    buffer = EpisodeBuffer(3)
+    for number, split in enumerate(["test", "test", "train", None, "val"]):
+        buffer.add_episode(**episode(number, 2), split=split)
+    assert [buffer.episode_ids(split) for split in ("train", "val", "test")] == [[2, 3], [4], []]
+    assert set(buffer.sample_sequences("val")["actions"][:, 0] // 1000) == {4}
+    assert len(buffer) == 3
+    assert repr(buffer) == (
+        "<EpisodeBuffer: 3 episodes (2 train, 1 val, 0 test), 6 steps, obs float32[2], actions int32[], "
+        "rewards float32[]>"
+    )
+
+
+@given(LENGTHS, st.integers(1, 9), st.integers(1, 5))
+def test_a_pass_visits_each_step_of_its_split_once(lengths, size, rows):
+    buffer = filled(lengths, capacity_episodes=9)
+    for split in [None, *(name for name in ("train", "val", "test") if buffer.episode_ids(name))]:
+        batches = list(buffer.iterate_sequences(split, rows, sequence_length=size))
+        assert all(batch["mask"].shape == (rows, size) for batch in batches[:-1])
+        seen = np.concatenate([batch["actions"][batch["mask"]] for batch in batches])
+        assert_same(seen, np.concatenate([buffer.episodes[key].actions for key in buffer.episode_ids(split)]))
+
+
+@pytest.mark.parametrize("workers", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_a_data_loader_s_workers_give_each_step_once(workers, tmp_path):
+    if workers not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"No {workers} here")
+    filled([3, 9, 1, 7], parts=True, extras=True).save(tmp_path)
+    buffer = EpisodeBuffer.load(tmp_path)
+    buffer.add_episode(**episode(4, 5, parts=True, extras=True))
+    dataset = buffer.dataset(None, sequence_length=4)
+    batches = list(DataLoader(dataset, 2, shuffle=True, num_workers=2, multiprocessing_context=workers))
+    assert batches[0]["obs"]["arm/camera"].shape == (2, 5, 3, 4, 5)
+    seen = sorted(value for batch in batches for value in batch["extras"]["value"][batch["mask"]].tolist())
+    assert seen == [value for stored in buffer.episodes.values() for value in stored.extras["value"]]
+    assert len(list(dataset)) == len(dataset) == 9
+
+
+def test_a_dataset_whose_episodes_have_gone_says_so():
+    buffer = filled([2, 2], capacity_episodes=2)
+    dataset = buffer.dataset(None)
+    buffer.add_episode(**episode(2, 2))
+    with pytest.raises(RuntimeError, match="dropped episodes"):
+        list(dataset)
 
 
 def test_the_rng_or_else_the_global_seed_decides_the_batch():
@@ -137,6 +186,10 @@ def test_an_empty_or_unknown_split_is_refused(lengths, split, message):
         ({"action_masks": np.ones((2, 3))}, r"action_masks must have shape \(4, choices\)"),
         ({"action_masks": np.ones((4, 2))}, r"action_masks has shape \(2,\)"),
         ({"episode_id": np.int64(0)}, "already holds an episode with the id 0"),
+        ({"split": "valid"}, "Did you mean 'val'"),
+        ({"extras": np.zeros(3)}, "extras must be a dict"),
+        ({"extras": {"value": np.zeros(4)}}, r"extras\['value'\] must have T = 3 rows"),
+        ({"extras": {"value": np.zeros(3)}}, r"has actions, extras\['value'\], obs, rewards, but"),
         ({"episode_id": 1.5}, "string or an integer"),
         (episode(5, 7), "7 steps does not fit capacity_steps=6"),
     ],

@@ -57,6 +57,24 @@ def test_unfinished_and_overlong_episodes_are_kept_as_truncated():
     assert play(1, env.close)[0] == [2001, 2002]
 
 
+def test_a_split_and_parts_of_the_info_can_be_chosen():
+    class Telling(NumberedEnv):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"steps": self.steps, "note": "text"}
+
+    env = RecordEpisodes(DummyVecEnv([Telling]), buffer := EpisodeBuffer(), split="test", info_keys=["steps"])
+    env.reset()
+    for _ in range(3):
+        env.step(np.zeros((1, 2)))
+    assert buffer.episode_ids("test") == [0]
+    assert_same(buffer.episodes[0].extras, {"steps": np.array([1, 2, 3])})
+    env = RecordEpisodes(DummyVecEnv([Telling]), buffer, info_keys=["step"])
+    env.reset()
+    with pytest.raises(ValueError, match=r"names \['step'\].*'steps'"):
+        env.step(np.zeros((1, 2)))
+
+
 def test_masks_are_those_under_which_each_action_was_chosen():
     class Masked(NumberedEnv):
         def __init__(self):

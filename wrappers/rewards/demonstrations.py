@@ -10,7 +10,7 @@ from recall_rl.base.arrays import map_arrays
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.episodes.demos.fit import Demos, fit_demos
 from recall_rl.episodes.demos.read import read_demos
-from recall_rl.episodes.sequences import read_sequences
+from recall_rl.episodes.sequences import read_sequences, tile
 
 # The most steps of an episode that fill a memory before a window that is learned from.
 LONGEST_HISTORY = 256
@@ -29,14 +29,12 @@ class Demonstrations:
     def __init__(self, demos: Demos, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.buffer = fit_demos(demos, observation_space, action_space)
         self._store = self.buffer._store
-        self.lengths = self._store.lengths(np.arange(len(self.buffer.episodes)))
+        self.lengths = self._store.lengths(np.arange(len(self.buffer)))
         self.steps = int(self.lengths.sum())
 
     def windows(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Episode, first step and size of the windows that cover every step once."""
-        counts = -(-self.lengths // length)
-        episodes = np.repeat(np.arange(len(counts)), counts)
-        starts = (np.arange(len(episodes)) - (counts.cumsum() - counts)[episodes]) * length
+        episodes, starts = tile(self.lengths, length)
         return episodes, starts, np.minimum(self.lengths[episodes] - starts, length)
 
     def read(self, episodes: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def main(folder, cases, minari_cases, seed=0):
     cap_memory(MEMORY_BYTES)
     report["ml-agents"] = fuzz(None, sorted(folder.glob("*.demo")), cases, rng)
     report["godot"] = fuzz(None, sorted(folder.glob("*.json")), cases, rng)
-    report["saved"] = fuzz(folder / "saved", sorted((folder / "saved").iterdir()), cases, rng)
+    report["saved"] = fuzz(folder / "saved", sorted((folder / "saved").rglob("*.*")), cases, rng)
     print(json.dumps(report))
 
 
