@@ -100,7 +100,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
         """Transitions, normalised by `env` if it is given. The draw follows NumPy's global seed."""
-        self.latest_draw = handles, steps, _, _ = self._store.draw(batch_size, generator(None))
+        self.latest_draw = handles, steps, _, _ = tuple(self._store.draw(batch_size, generator(None)))
         actions, rewards, terminated, _ = self._store.transitions(handles, steps)
         samples = DictReplayBufferSamples if self._observations.is_dict else ReplayBufferSamples
         return samples(

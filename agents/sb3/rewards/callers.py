@@ -35,6 +35,6 @@ def find_caller(methods: frozenset[str] = LEARNING) -> Caller:
     return Caller(is_frozen=is_frozen)
 
 
-def is_recall_s(thing: object) -> bool:
+def is_from_recall(thing: object) -> bool:
     """Whether it is one of Recall's own models or callbacks, or of a subclass of one."""
     return any(cls.__module__.startswith("recall_rl.") for cls in type(thing).__mro__)

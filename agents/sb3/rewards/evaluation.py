@@ -6,7 +6,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from recall_rl.agents.sb3.rewards.callers import is_recall_s
+from recall_rl.agents.sb3.rewards.callers import is_from_recall
 from recall_rl.wrappers.rewards.wrapper import BonusWrapper
 from recall_rl.wrappers.vector.vectorize import layers_of
 
@@ -35,7 +35,7 @@ class _PassingOn(VecEnvWrapper):
 
 
 def _eval_callbacks(callback: object) -> Iterator[EvalCallback]:
-    if isinstance(callback, EvalCallback) and not is_recall_s(callback):
+    if isinstance(callback, EvalCallback) and not is_from_recall(callback):
         yield callback
     if isinstance(callback, BaseCallback):
         callback = [getattr(callback, "callbacks", None), getattr(callback, "callback", None)]

@@ -117,7 +117,7 @@ class Rescorer:
         buffer = self._buffer
         if isinstance(buffer, EpisodeReplayBuffer):
             samples = type(buffer).sample(buffer, count, **options)
-            return samples, partial(self._for_providers, partial(_read_store, buffer.store, buffer.latest_draw))
+            return samples, partial(self._for_providers, partial(_read_store, buffer.store, Draw(*buffer.latest_draw)))
         # SB3 does not tell which steps it drew, so for this call each step's action is its place in the buffer.
         actions = buffer.actions
         buffer.actions = self._places

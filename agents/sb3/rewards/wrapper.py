@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
-from recall_rl.agents.sb3.rewards.callers import Caller, find_caller, is_recall_s
+from recall_rl.agents.sb3.rewards.callers import Caller, find_caller, is_from_recall
 from recall_rl.agents.sb3.rewards.evaluation import match_eval_envs
 from recall_rl.agents.sb3.rewards.replay import Rescorer
 from recall_rl.agents.sb3.rewards.seeding import FreshProvider
@@ -113,7 +113,7 @@ class RewardWrapper(BonusWrapper):
             return False
         if (call := (id(model), model.start_time, id(getattr(model, "replay_buffer", None)))) == self._joined:
             return True
-        if not self._serves(model) or is_recall_s(model):
+        if not self._serves(model) or is_from_recall(model):
             return False
         self._check_outer_layers(model)
         match_eval_envs(caller.callback, model.env)
