@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from recall_rl.agents.sb3.front import Front
 from recall_rl.base.arguments import check_steps, unknown_name
 from recall_rl.wrappers.games.self_play.league import League
-from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
+from recall_rl.wrappers.games.self_play.vec_env import rival_leagues
 
 SAVES_PER_TURN = 5
 
@@ -31,8 +31,11 @@ def train_teams(
     total_timesteps = check_steps("total_timesteps", total_timesteps, 0)
     if team_change is not None:
         team_change = check_steps("team_change", team_change, 1)
-    pair, envs = _check_models(models)
-    names, leagues = [env._team.name for env in envs], [env._league for env in envs]
+    pair = _check_models(models)
+    leagues = rival_leagues(envs := [model.env and model.env.unwrapped for model in pair])
+    names = [str(league.team) for league in leagues]
+    if isinstance(models, Mapping) and list(map(str, models)) == names[::-1]:
+        raise ValueError(f"The model under {names[1]!r} has an env for team {names[0]!r}")
     watchers = _check_callbacks(callbacks, names)
     for model, env, rival in zip(pair, envs, reversed(leagues), strict=True):
         env.attach(model, rival)
@@ -100,19 +103,8 @@ def _check_callbacks(callbacks: Any, names: list[str]) -> Sequence[MaybeCallback
     return callbacks
 
 
-def _check_models(models: Any) -> tuple[list[Any], list[SelfPlay]]:
+def _check_models(models: Any) -> list[Any]:
     pair = list(models.values()) if isinstance(models, Mapping) else models
     if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Front) for one in pair):
         raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
-    envs = [model.env and model.env.unwrapped for model in pair]
-    if not all(isinstance(env, SelfPlay) and len(env._sides) == 1 for env in envs):
-        raise ValueError("Each model's env must be a SelfPlay with team= set. For a loaded model, pass load an env=.")
-    lineups = [{team.name: (team.seats, team.spaces) for team in env._teams} for env in envs]
-    if lineups[0] != lineups[1]:
-        raise ValueError(f"The models play different games, with the teams and spaces {lineups[0]} and {lineups[1]}")
-    names = [env._team.name for env in envs]
-    if names[0] == names[1]:
-        raise ValueError(f"Both models play for team {names[0]!r}; one must play for the other team")
-    if isinstance(models, Mapping) and list(map(str, models)) == names[::-1]:
-        raise ValueError(f"The model under {names[1]!r} has an env for team {names[0]!r}")
-    return list(pair), envs
+    return list(pair)

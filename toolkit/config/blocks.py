@@ -76,9 +76,7 @@ class Block(pydantic.BaseModel):
     def extended(cls, hints: Mapping[str, object]) -> type[Self]:
         """With an optional field for each of these types that a file can give, unless it has one of that name."""
         types = {name: _written_types(hint) for name, hint in hints.items() if name not in cls.model_fields}
-        fields: dict[str, Any] = {
-            name: (Union[*one], None) for name, one in types.items() if one not in ([], [NoneType])
-        }
+        fields: Any = {name: (Union[*one], None) for name, one in types.items() if one not in ([], [NoneType])}
         block = pydantic.create_model(cls.__name__, __base__=cls, **fields)
         block.nullable = (*cls.nullable, *(name for name in fields if NoneType in types[name]))
         return block

@@ -50,9 +50,8 @@ def checked(data: Config) -> Config:
         raise ValueError(f"this is a version {version} config, and this Recall reads up to {VERSION}. Upgrade Recall.")
     algo = read_algo(data.get("algo"))
     data = _with_memory_on_top(data | {"algo": algo} if data.get("algo") else data)
-    config = (
-        (Run if data.keys() <= Run.model_fields.keys() else block_of(algo)).read(data).given()
-    )  # Run needs no torch
+    block = Run if data.keys() <= Run.model_fields.keys() else block_of(algo)  # the first needs no torch
+    config = block.read(data).given()
     config.pop("version", None)
     # A part that is off is written as false, since a key with nothing under it turns it on.
     for key, value in flattened(config).items():

@@ -7,6 +7,7 @@ import numpy as np
 
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.matching import arranged_like, mask_columns
+from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.games.self_play.table import Table
 from recall_rl.wrappers.games.sides import Side
 
@@ -33,15 +34,15 @@ class AgentPlayer(Player):
     def __init__(self, team: Side, agent: Any, deterministic: bool = False) -> None:
         super().__init__(team)
         self.agent, self._deterministic = agent, deterministic
-        self._blank = np.zeros(agent._policy.state_size, np.float32)
+        self._blank = np.zeros(agent.state_dict()["memory"].shape[1], np.float32)
         self._columns = mask_columns(team.actions, ActionSpec(agent.action_space))  # its Dict may have another order
 
     def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
         observations = [table.observations[seat] for table, seat in seats]
         batch = self.team.stack(observations, [table.index for table, _ in seats])
-        self.agent._state = np.array([table.memories.get(seat, self._blank) for table, seat in seats])
+        self.agent.load_state_dict({"memory": [table.memories.get(seat, self._blank) for table, seat in seats]})
         actions = self.agent.act(batch, masks[:, self._columns], self._deterministic)
-        for (table, seat), memory in zip(seats, self.agent._state, strict=True):
+        for (table, seat), memory in zip(seats, self.agent.state_dict()["memory"], strict=True):
             table.memories[seat] = memory
         return self._split(actions)
 
@@ -70,18 +71,14 @@ def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Tabl
 
 def misfit(agent: Any, team: Side) -> str | None:
     """Why the agent cannot play for the team, if it cannot."""
-    theirs, ours = agent._policy, ActionSpec(arranged_like(team.actions.space, agent.action_space))
-    if (theirs.actions.branches, theirs.actions.continuous, *theirs.actions.parts) != (
-        ours.branches,
-        ours.continuous,
-        *ours.parts,
-    ):
-        return f"it acts in {theirs.actions.space}, and team {team.name!r} in {ours.space}"
-    shapes = [
+    own, wanted = ActionSpec(agent.action_space), ActionSpec(arranged_like(team.actions.space, agent.action_space))
+    if (own.branches, own.continuous, *own.parts) != (wanted.branches, wanted.continuous, *wanted.parts):
+        return f"it acts in {agent.action_space}, and team {team.name!r} in {team.actions.space}"
+    theirs, ours = (
         # SB3 moves an image's channels to the front, and an Agent takes them at either end.
         {key: sorted(sensor.shape) if sensor.is_pixels else sensor.shape for key, sensor in spec.sensors.items()}
-        for spec in (theirs.observations, team.observations)
-    ]
-    if shapes[0] != shapes[1]:
-        return f"it observes {theirs.observations.space}, and team {team.name!r} {team.observations.space}"
+        for spec in (ObservationSpec(agent.observation_space), team.observations)
+    )
+    if theirs != ours:
+        return f"it observes {agent.observation_space}, and team {team.name!r} {team.observations.space}"
     return None

@@ -242,3 +242,15 @@ class SelfPlay(GamesVecEnv):
 
     def _observe(self) -> Any:
         return self._team.stack(self._views(), range(self.num_envs))
+
+
+def rival_leagues(envs: list[Any]) -> list[League]:
+    """Of two envs that play for the two teams of one game."""
+    if not all(isinstance(env, SelfPlay) and len(env._sides) == 1 for env in envs):
+        raise ValueError("Each model's env must be a SelfPlay with team= set. For a loaded model, pass load an env=.")
+    first, second = ({team.name: (team.seats, team.spaces) for team in env._teams} for env in envs)
+    if first != second:
+        raise ValueError(f"The models play different games, with the teams and spaces {first} and {second}")
+    if (name := envs[0]._team.name) == envs[1]._team.name:
+        raise ValueError(f"Both models play for team {name!r}; one must play for the other team")
+    return [env._league for env in envs]
