@@ -1,35 +1,48 @@
 """`train`: what `recall train` does, from Python."""
 
-import inspect
 import os
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from recall_rl.base.arguments import unknown_name
-from recall_rl.builder import ALGORITHMS
+from recall_rl.agents.sb3.front import Front
+from recall_rl.agents.sb3.ppo import RecurrentPPO
+from recall_rl.agents.sb3.sac import RecurrentSAC
+from recall_rl.builder import Env
 from recall_rl.config.layers import Config, checked
 from recall_rl.config.schema import PYTHON_ONLY
 from recall_rl.config.trees import flattened, merged
 from recall_rl.config.yaml_text import is_plain
 from recall_rl.foreground import train_in_foreground
+from recall_rl.runs.algorithms import algo_name, algorithm_of, arguments_of
 from recall_rl.runs.console.progress import reporter
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.envs.given import named_env
-from recall_rl.runs.envs.names import short_name
+from recall_rl.runs.envs.names import algo_named_by_file, short_name
 from recall_rl.runs.envs.traits import fingerprint
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest, requested_config
 
+Model = TypeVar("Model", bound=BaseAlgorithm)
 
+
+@overload
+def train(env: Env, algo: Literal["ppo"] | None = None, **settings: Any) -> RecurrentPPO: ...
+@overload
+def train(env: Env, algo: Literal["sac"], **settings: Any) -> RecurrentSAC: ...
+@overload
+def train(env: Env, algo: type[Model], **settings: Any) -> Model: ...
+@overload
+def train(env: Env, algo: str | type, **settings: Any) -> Front: ...
 def train(
-    env: Any,
-    algo: str | None = None,
+    env: Env,
+    algo: str | type | None = None,
     *,
     steps: int | float | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -40,13 +53,13 @@ def train(
     callback: MaybeCallback = None,
     verbose: int = 1,
     **settings: Any,
-) -> Any:
+) -> BaseAlgorithm:
     """Make a model, train it, and write the run folder that `recall eval`, `plot` and `diagnose` read.
 
     Ctrl-C saves the run before it raises KeyboardInterrupt. The model that it returns keeps its envs open.
 
     :param env: An id, an env's class, a function that returns an env, or anything else that `make` takes.
-    :param algo: "ppo", the default, or "sac".
+    :param algo: As for `make`, or one of SB3's own classes. By default "ppo", or that of the run to resume.
     :param steps: The total to reach. By default, the preset's budget.
     :param out: The run's folder. By default, runs/ and the env's name.
     :param resume: Continue the run in that folder.
@@ -57,17 +70,19 @@ def train(
     :param verbose: With 0, nothing is printed.
     :param settings: The arguments of `make`, and the settings of a config, such as `eval_every`.
     """
-    if algo is not None and algo not in ALGORITHMS:
-        raise ValueError(unknown_name("algo", algo, ALGORITHMS))
     _check_arguments(callback, settings)
-    env, named = named_env(env, settings.pop("env_kwargs", None) or {})
+    given, named = named_env(env, settings.pop("env_kwargs", None) or {})
     folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
     if algo is None and resume and folder.config.is_file():
-        algo = folder.read_config().get("algo")
-    plain, objects = _split(settings | {"steps": steps, "workers": workers}, algo or "ppo")
-    entries = sorted(f"{name}={fingerprint(value)}" for name, value in flattened(objects).items())
-    plain |= named | ({"algo": algo} if algo else {}) | ({"from_python": entries} if objects else {})
-    request = RunRequest(requested_config(plain), resume, force, {}, env, eval_env, objects, callback, keeps_envs=True)
+        algo = algo_named_by_file(folder.read_config(), folder.config)
+    name = algo_name(algo or "ppo")
+    algorithm = algorithm_of(algo if isinstance(algo, type) else name)
+    plain, objects = _split(settings | {"steps": steps, "workers": workers}, name, arguments_of(algorithm))
+    entries = sorted(f"{key}={fingerprint(value)}" for key, value in flattened(objects).items())
+    plain |= named | ({"algo": name} if algo else {}) | ({"from_python": entries} if objects else {})
+    request = RunRequest(
+        requested_config(plain), resume, force, {}, given, algorithm, eval_env, objects, callback, True
+    )
     signals = StopSignals()
 
     def give_up() -> None:
@@ -96,9 +111,9 @@ def _check_arguments(callback: Any, settings: dict[str, Any]) -> None:
         raise ValueError("train takes steps=, not total_timesteps=")
 
 
-def _split(settings: dict[str, Any], algo: str) -> tuple[Config, dict[str, Any]]:
+def _split(settings: dict[str, Any], algo: str, arguments: set[str]) -> tuple[Config, dict[str, Any]]:
     """Those that a config can hold, and those that go straight to `make`, which checks them."""
-    arguments = {*inspect.signature(ALGORITHMS[algo][0]).parameters, "core"}
+    arguments = {*arguments, "core", "reward_providers"}
     if (start := settings.pop("init_path", None)) is not None:
         settings["init_from"] = start
     if "tensorboard_log" in settings:

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from recall_rl.agents.learners.registry import LEARNERS
+
 
 def option(text: str, metavar: str, *names: str) -> Any:
     return Option(*names, help=text, metavar=metavar, show_default=False)
@@ -30,7 +32,10 @@ Env = Annotated[
         "ENV",
     ),
 ]
-Algo = Annotated[str | None, option("The algorithm; ppo by default.", "ppo|sac")]
+Algo = Annotated[
+    str | None,
+    option(f"{', '.join(LEARNERS)}, or a class as module:Class, such as stable_baselines3:PPO. Default: ppo.", "NAME"),
+]
 Core = Annotated[str | None, option("The memory: dual, linear, gru, lstm, rnn, attention or none.", "NAME")]
 ConfigFile = Annotated[Path | None, option("A Recall config or an ML-Agents trainer file.", "FILE", "--config")]
 Behavior = Annotated[str | None, option("Which behaviour of an ML-Agents file or a Unity game to use.", "NAME")]

@@ -7,8 +7,7 @@ from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.runs.console.output import notice
-from recall_rl.runs.envs.names import check_is_env, check_named_by_file, kind_of
-from recall_rl.runs.request import requested_config  # noqa: F401
+from recall_rl.runs.envs.names import algo_named_by_file, check_is_env, check_named_by_file, kind_of
 
 
 def read_layers(given: dict[str, Any], command: str, algo: str | None = None) -> list[Config]:
@@ -42,6 +41,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
             notice(text)
         if "env" in file and not (flags | overrides).get("env"):
             check_named_by_file(file, given["config"], f"recall {command}")
+        if not (flags | overrides).get("algo"):
+            algo_named_by_file(file, given["config"])
         if "wrappers" in file and "wrappers" not in overrides:
             flags["wrappers"] = chosen_wrappers(file["wrappers"], flags.get("wrappers"), given["config"])
     elif given["behavior"] is not None and kind_of(flags.get("env") or "") == "unity":

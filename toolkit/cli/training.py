@@ -8,7 +8,7 @@ from recall_rl.foreground import train_in_foreground
 from recall_rl.runs.console.output import say
 from recall_rl.runs.console.progress import reporter
 from recall_rl.runs.console.signals import StopSignals
-from recall_rl.runs.envs.names import check_named_by_file, is_unnamed, short_name
+from recall_rl.runs.envs.names import algo_named_by_file, check_named_by_file, is_unnamed, short_name
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.request import RunRequest, requested_config
 from recall_rl.workers import torchrun
@@ -22,7 +22,8 @@ def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: b
     if folder is None and given["env"]:
         folder = _default_folder(given["env"])
     stored = folder.read_config() if folder and resume and folder.config.is_file() else {}
-    requested = requested_config(*read_layers(given, "train", stored.get("algo")))
+    algo = algo_named_by_file(stored, folder.config) if folder and not given["algo"] else None
+    requested = requested_config(*read_layers(given, "train", algo))
     folder = folder or _default_folder(require_env(requested, "train"))
     if not torchrun.is_launched(requested):  # where it may be a restart, or another worker's folder
         folder.check_for(resume, force, requested.get("init_from"))  # before torch has loaded

@@ -99,7 +99,8 @@ def observations_constant(evidence: Evidence) -> Finding | None:
 
 
 def observations_unscaled(evidence: Evidence) -> Finding | None:
-    policy = evidence.settings.get("policy_kwargs", {})
+    # A learner that takes no policy is trusted to scale what it sees.
+    policy = evidence.settings.get("policy_kwargs", {"normalize_observations": True}) or {}
     for sensor, rows in _sensors(evidence):
         if not isinstance(sensor.space, spaces.Box) or sensor.is_pixels or not rows.size:
             continue
@@ -161,7 +162,9 @@ def env_bound(evidence: Evidence) -> Finding | None:
     workers = max(2, min(evidence.n_envs, 2 * max(2, evidence.env_workers)))
     advice = (
         f"With cores to spare, add --env-workers {workers}, or n_parallel for a Godot game. "
-        "Otherwise make step() faster, or try --algo sac, which learns more from each step."
+        "Otherwise make step() faster"
+        + ", or use --algo predictive, which needs fewer steps" * ("n_epochs" in evidence.settings)
+        + "."
     )
     return Finding("env_bound", message, {"seconds_per_step": seconds, "share": share}, advice)
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from recall_rl.advice import FEW_STEPS
 from recall_rl.diagnosis.evidence import SURE, Evidence, smoothed
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import Finding
@@ -23,13 +24,14 @@ def no_better_than_random(evidence: Evidence) -> Finding | None:
     best, random = evidence.best, evidence.random
     if not evidence.has_failed or best is None or random is None:
         return None
-    core = evidence.settings.get("policy_kwargs", {}).get("core")
+    core = (evidence.settings.get("policy_kwargs") or {}).get("core")
     advice = (
         'Give it a memory: leave out core="none". '
         * (core == "none")
         + "Deal with any other finding first. Then check that the observation shows what the reward depends on, "
-        "and train for longer. If rewards are rare, add --novelty 0.1 or --demos; if a cue comes long before its "
-        "reward, set memory_horizon to that distance."
+        "and train for longer. If rewards are rare, add --novelty 0.1 or --demos."
+        + " If a cue comes long before its reward, set memory_horizon to that distance."
+        * (core is not None)
     )
     figures = {"score": best.mean, "random": random.mean, "episodes": len(best.values), "std": best.std}
     message = f"Its {evidence.unit} is {number(best.mean)}, and a random policy's is {number(random.mean)}."
@@ -44,9 +46,11 @@ def too_few_updates(evidence: Evidence) -> Finding | None:
         count, limits = max(evidence.steps // rollout, epochs // evidence.settings["n_epochs"]), FEW_ROLLOUTS
         cause = f", one for each rollout of {rollout:,} steps"
         advice = f"Train for at least {100 * rollout:,} steps, or shorten the rollout with a lower n_steps or n_envs."
+        advice += " If steps are scarce, --algo predictive learns more from each." * (evidence.steps <= FEW_STEPS)
     elif evidence.rows:
         count, limits = int(columns(evidence.rows, UPDATES)[1].max(initial=0)), FEW_GRADIENT_STEPS
-        cause, advice = "", "Train for longer, lower learning_starts or train_freq, or raise gradient_steps."
+        pace = ", lower learning_starts or train_freq, or raise gradient_steps" * ("train_freq" in evidence.settings)
+        cause, advice = "", f"Train for longer{pace}."
     else:
         return None
     is_unfinished = evidence.has_learned and not evidence.is_solved and _is_rising(evidence)
@@ -161,7 +165,7 @@ def critic_explains_nothing(evidence: Evidence) -> Finding | None:
         return None
     if (recording := evidence.recordings.get("sampled")) is None:
         return None
-    possible = _predictable_share(recording, evidence.settings["gamma"])
+    possible = _predictable_share(recording, evidence.settings.get("gamma") or 0.99)
     message = f"Late in the run, the critic explained {max(share, 0):.0%} of the variation in returns, "
     if possible is not None and possible >= PREDICTABLE:
         message += f"where a plain regression on the observations explains {possible:.0%}."

@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recall_rl.agents.acting.collector import Transition
 from recall_rl.agents.acting.episodes import WAS_CUT
+from recall_rl.base.transition import Transition
 from recall_rl.runs.files.progress import HIGH_REWARD, INFO, INFO_PER_STEP, LOW_REWARD, STEP_REWARD
 from recall_rl.runs.reports import RECENT_EPISODES
 
@@ -42,6 +42,23 @@ def mean_numbers(infos: Iterable[Mapping[Any, Any]]) -> dict[str, float]:
     return {name: sum(values) / len(values) for name, values in found.items()}
 
 
+class StockStep(NamedTuple):
+    """What `Measures` reads of a `Transition`, for a model that has none."""
+
+    raw_rewards: np.ndarray
+    dones: np.ndarray
+    infos: Sequence[Mapping[Any, Any]]
+    active: np.ndarray
+
+    @classmethod
+    def of(cls, names: dict[str, Any]) -> "StockStep":
+        """From a callback's `locals`."""
+        normalizer, infos = names["self"].get_vec_normalize_env(), names["infos"]
+        paid = names["rewards"] if normalizer is None else normalizer.get_original_reward()
+        rewards = np.array([info.get("task_reward", reward) for info, reward in zip(infos, paid, strict=True)])
+        return cls(rewards, names["dones"], infos, np.ones(len(infos), np.bool_))
+
+
 class Measures:
     def __init__(self) -> None:
         self._rewards: list[np.ndarray] = []
@@ -51,7 +68,7 @@ class Measures:
         self._names: set[str] = set()
         self._turn = 0
 
-    def add(self, step: Transition) -> None:
+    def add(self, step: Transition | StockStep) -> None:
         """One step of all envs. Of the episodes that go on, one env's info is read, in turn, to keep it cheap."""
         dones, infos = step.dones, step.infos
         self._rewards.append(step.raw_rewards[step.active])

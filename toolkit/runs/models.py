@@ -4,28 +4,42 @@ import contextlib
 import inspect
 import secrets
 import warnings
+from collections.abc import Container
 from fractions import Fraction
 from typing import Any
 
+from recall_rl.advice import LearnerAdvice
 from recall_rl.agents.imitation import cloning as imitation
+from recall_rl.agents.learners.registry import LEARNERS
+from recall_rl.agents.sb3.rewards.wrapper import RewardWrapper
 from recall_rl.builder import Plan, plan
 from recall_rl.config.layers import ONLY_IN_RESOLVED, Config, checked, paths_of
-from recall_rl.config.schema import ALTERNATIVES, BLOCKS, GAIL, MEMORY_SETTINGS, POLICY_BLOCKS, Cloning, Run
+from recall_rl.config.schema import (
+    ALTERNATIVES,
+    GAIL,
+    MEMORY_SETTINGS,
+    PYTHON_ONLY,
+    Cloning,
+    Run,
+    block_of,
+    policy_block_of,
+)
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
-from recall_rl.runs.envs.building import gym_factory, loaded_kind, open_bare_envs
+from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
+from recall_rl.runs.envs.building import gym_factory, loaded_kind, open_bare_envs, open_copies
 from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.envs.given import is_ready
 from recall_rl.runs.envs.names import is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.traits import KIND, common_traits
-from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.reports import RECENT_EPISODES, Reporter
 from recall_rl.runs.request import RunRequest
-from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.families import check_preprocessing, usual_preprocessing
 from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
+from recall_rl.wrappers.vector.vectorize import vectorize
 
 PROVIDERS: dict[str, type] = {
     "curiosity": curiosity.Curiosity,
@@ -36,10 +50,13 @@ PROVIDERS: dict[str, type] = {
 MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 _NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
+_NOT_DEFAULTS = {"env", "cloning", "policy_kwargs", "_init_setup_model", *PYTHON_ONLY}  # a null turns cloning on
 _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
-def build_model(requested: Config, request: RunRequest, cleanup: contextlib.ExitStack) -> tuple[Any, Config, list[str]]:
+def build_model(
+    requested: Config, request: RunRequest, reporter: Reporter, cleanup: contextlib.ExitStack
+) -> tuple[Any, Config, list[str]]:
     """A new model, every setting that made it, and why. `cleanup` closes the envs that were built for it."""
     names = [entry.partition("=")[0] for entry in requested.get("from_python", ())]
     if lost := [name for name in names if name not in flattened(request.objects)]:
@@ -58,28 +75,37 @@ def build_model(requested: Config, request: RunRequest, cleanup: contextlib.Exit
         local = merged(local, nested(key, request.moved.get(path, path)))
     teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
     config.pop("built_env", None)
-    chosen = _plan(config, request, cleanup, local.get("init_from"))
-    if "unity" in config:
+    advice = LearnerAdvice('add --algo predictive, or in Python algo="predictive"', reporter.say)
+    chosen = _plan(config, request, cleanup, local.get("init_from"), advice)
+    if "unity" in config or is_stock(chosen.algorithm):
         chosen.env, config = with_curriculum(chosen.env, config)
     if config.keys() >= ONLY_IN_RESOLVED:
         chosen.reasons = []  # nothing is left to choose
         chosen.settings = _without_preset(chosen.settings, merged(config, request.objects))
     resolved = _resolved(config, chosen)
     settings = chosen.settings | from_totals(config, chosen.env.num_envs)
-    chosen.settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
-    chosen.settings = {"stats_window_size": RECENT_EPISODES, "init_path": local.get("init_from")} | chosen.settings
+    settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
+    if is_stock(chosen.algorithm) and (providers := settings.pop("reward_providers", None)):
+        chosen.env = RewardWrapper(chosen.env, providers)
+    start = {"init_path": local["init_from"]} if "init_from" in local else {}
+    chosen.settings = {"stats_window_size": RECENT_EPISODES} | start | settings
     model = chosen.build()
-    attach(model.env, model)  # a game that it cannot train on is refused before an old run is replaced
-    defaults = _defaults(type(model.policy), POLICY_BLOCKS[config["algo"]])
-    defaults |= {
-        name: getattr(model.policy, name) for name in ("ortho_init", "log_std_init") if hasattr(model.policy, name)
-    }
-    defaults["activation_fn"] = model.policy.activation_fn.__name__
-    resolved |= {"policy_kwargs": defaults | resolved["policy_kwargs"]}
+    if getattr(model, "replay_buffer", None) is not None:
+        resolved.setdefault("save_replay_buffer", True)
+    if config["algo"] in LEARNERS and "policy_kwargs" in resolved:
+        policy = model.policy
+        defaults = _defaults(type(policy), policy_block_of(config["algo"]).model_fields)
+        defaults |= {name: getattr(policy, name) for name in ("ortho_init", "log_std_init") if hasattr(policy, name)}
+        resolved["policy_kwargs"] = (
+            defaults | {"activation_fn": policy.activation_fn.__name__} | resolved["policy_kwargs"]
+        )
     return model, checked(_without_objects(resolved, request.objects)), chosen.reasons
 
 
-def _plan(config: Config, request: RunRequest, cleanup: contextlib.ExitStack, start: str | None) -> Plan:
+def _plan(
+    config: Config, request: RunRequest, cleanup: contextlib.ExitStack, start: str | None, advice: LearnerAdvice
+) -> Plan:
+    algorithm = algorithm_of(request.algo or config["algo"])
     kind, n_envs = "gymnasium" if request.env is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
@@ -124,13 +150,21 @@ def _plan(config: Config, request: RunRequest, cleanup: contextlib.ExitStack, st
     if "rollout_size" in config:
         overrides |= from_totals(config, n_envs or env.num_envs)
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
-    if "unity" not in config:  # a trainer file's may not fit the env, and are tried afterwards
-        overrides["env_parameters"] = config.get("env_parameters")
-    sharing = Sharing(config.get("workers", 1), config.get("steps"))
-    chosen = plan(
-        env, config["algo"], n_envs=n_envs, sharing=sharing, init_path=start, **merged(overrides, request.objects)
-    )
-    del chosen.settings["init_path"]  # a config has it as init_from
+    overrides = merged(overrides, request.objects)
+    if is_stock(algorithm):
+        for name in [
+            name for name in ("cloning", "init_from", *MEMORY_SETTINGS) if config.get(name, False) is not False
+        ]:
+            raise ValueError(f"{name} needs one of Recall's learners, not a stock {algorithm.__name__}")
+        count = n_envs or config.get("env_workers") or 1
+        venv = open_copies(env, count, overrides.pop("env_workers", None), None) if is_built_by_plan else vectorize(env)
+        chosen = stock_plan(algorithm, venv, overrides)
+    else:
+        if "unity" not in config:  # a trainer file's may not fit the env, and are tried afterwards
+            overrides["env_parameters"] = config.get("env_parameters")
+        sharing = Sharing(config.get("workers", 1), config.get("steps"))
+        chosen = plan(env, algorithm, n_envs=n_envs, sharing=sharing, init_path=start, **overrides)
+        del chosen.settings["init_path"]  # a config has it as init_from
     if not config.get("built_env"):
         config.pop("built_env", None)
     if is_built_by_plan:
@@ -152,8 +186,10 @@ def _without_preset(settings: dict[str, Any], config: Config) -> dict[str, Any]:
 
 def _without_objects(config: Config, objects: dict[str, Any]) -> Config:
     names = {*objects, *objects.get("policy_kwargs", {})} - {"policy_kwargs"}
-    policy = {name: value for name, value in config["policy_kwargs"].items() if name not in names}
-    return {name: value for name, value in config.items() if name not in names} | {"policy_kwargs": policy}
+    kept = {name: value for name, value in config.items() if name not in names}
+    if "policy_kwargs" in kept:
+        kept["policy_kwargs"] = {name: value for name, value in kept["policy_kwargs"].items() if name not in names}
+    return kept
 
 
 def from_totals(config: Config, n_envs: int) -> dict[str, int]:
@@ -169,14 +205,13 @@ def from_totals(config: Config, n_envs: int) -> dict[str, int]:
 
 def _resolved(config: Config, chosen: Plan) -> Config:
     """The defaults too, so that a later release's presets cannot change the run."""
-    resolved = _defaults(chosen.algorithm, BLOCKS[config["algo"]]) | config | chosen.settings
-    resolved["device"] = config.get("device", resolved["device"])  # "auto" is chosen anew on each machine
+    names = block_of(config["algo"]).model_fields if config["algo"] in LEARNERS else arguments_of(chosen.algorithm)
+    resolved = _defaults(chosen.algorithm, names) | config | chosen.settings
+    resolved["device"] = config.get("device", resolved.get("device", "auto"))  # "auto" is chosen anew on each machine
     for total in config.keys() & ALTERNATIVES:
         resolved = {name: value for name, value in resolved.items() if name not in ALTERNATIVES[total]}
     resolved.setdefault("steps", chosen.steps)
-    resolved.setdefault("memory_horizon", chosen.settings["policy_kwargs"].get("memory_horizon"))
-    if config["algo"] == "sac":
-        resolved.setdefault("save_replay_buffer", True)
+    resolved.setdefault("memory_horizon", chosen.settings.get("policy_kwargs", {}).get("memory_horizon"))
     base = chosen.env.unwrapped
     if isinstance(base, Team) and kind_of(config["env"]) == "pettingzoo":
         resolved |= {"team": True, "n_envs": len(base.games), "credit_after_death": base.credit_after_death}
@@ -187,12 +222,12 @@ def _resolved(config: Config, chosen: Plan) -> Config:
     return resolved
 
 
-def _defaults(constructor: Any, block: Any) -> Config:
+def _defaults(constructor: type, names: Container[str]) -> Config:
     parameters = inspect.signature(constructor).parameters
     return {
         name: parameter.default
         for name, parameter in parameters.items()
-        if name in block.model_fields and name != "cloning"  # whose None would turn it on
+        if name in names and name not in _NOT_DEFAULTS
         if isinstance(parameter.default, bool | int | float | str | None)
     }
 
@@ -206,12 +241,12 @@ def _argument(name: str, value: Any) -> Any:
 def _with_teachers(config: Config) -> Config:
     """`demos` serves GAIL and cloning where they name none, and is cloned if nothing else asks for it."""
     providers = {
-        name: _defaults(PROVIDERS[name], GAIL) | part
+        name: _defaults(PROVIDERS[name], GAIL.model_fields) | part
         for name, part in config.get("reward_providers", {}).items()
         if part is not False
     }
     cloning = config.get("cloning", {} if "demos" in config and "gail" not in providers else False)
-    cloning = cloning if cloning is False else _defaults(imitation.Cloning, Cloning) | cloning
+    cloning = cloning if cloning is False else _defaults(imitation.Cloning, Cloning.model_fields) | cloning
     users = {
         name: part for name, part in (("gail", providers.get("gail", False)), ("cloning", cloning)) if part is not False
     }

@@ -34,6 +34,3 @@ class OtherWorkers:
 
     def dismiss(self, is_finished: bool) -> None:
         """Learning is over."""
-
-
-Crew = OtherWorkers

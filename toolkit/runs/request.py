@@ -18,6 +18,7 @@ class RunRequest:
     moved: dict[str, str] = field(default_factory=dict)  # where the files that it names are on this machine
     # Only Python can give the rest.
     env: Any = None  # a class, a function or a ready env, in place of the one that the config names
+    algo: type | None = None  # in place of the class that the config names
     eval_env: Any = None
     objects: dict[str, Any] = field(default_factory=dict)  # arguments of `make` that a config cannot hold
     callback: Any = None
@@ -25,10 +26,6 @@ class RunRequest:
     # `recall_rl.workers` adds these.
     others: OtherWorkers = field(default_factory=OtherWorkers)
     launchers: list[str] = field(default_factory=list)  # the torchruns whose restarts are to resume it
-    crew: OtherWorkers | None = None
-
-    def __post_init__(self) -> None:
-        self.others = self.crew or self.others
 
 
 def requested_config(*layers: Config) -> Config:

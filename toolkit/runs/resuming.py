@@ -16,10 +16,11 @@ from recall_rl.config.trees import flattened
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
+from recall_rl.runs.algorithms import algorithm_of
 from recall_rl.runs.envs.building import open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.envs.given import is_ready
-from recall_rl.runs.envs.names import bare_name, free_settings, is_engine, is_same_env, is_unnamed
+from recall_rl.runs.envs.names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
 from recall_rl.runs.envs.traits import KIND
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS
@@ -46,7 +47,9 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
                 f"Cannot resume {folder.name} with this {name}: it was trained with another. {_instead(folder)}"
             )
     requested = {key: value for key, value in requested.items() if key not in ("from_python", "built_env")}
-    free = free_settings(stored["env"])
+    free, algo = free_settings(stored["env"]), requested.get("algo") or algo_named_by_file(stored, folder.config)
+    if "__main__:" in f"{algo}{stored['algo']}" and str(algo).partition(":")[2] == stored["algo"].partition(":")[2]:
+        free |= {"algo"}  # a script's class, which the command knows by the script's name
     if is_same_env(stored["env"], requested.get("env", "")):
         free |= {"env"}
         if is_engine(stored["env"]) and requested["env"] != stored["env"]:
@@ -110,6 +113,7 @@ def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
 
 def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: contextlib.ExitStack) -> Any:
     """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
+    algorithm_of(request.algo or config["algo"])  # a checkpoint finds only classes that are imported
     expected = {"expected_env": _expected_env(folder.read_config(), config["env"])}
     venv = open_bare_envs(config | expected, config.get("n_envs"), given=request.env)
     if not is_ready(request.env):

@@ -9,7 +9,7 @@ from recall_rl.runs.evaluations import Evaluator
 from recall_rl.runs.files.folder import CHECKPOINT_PREFIX
 from recall_rl.runs.files.logs import RunLog
 from recall_rl.runs.files.progress import CLONING_LOSS, HIGH_RETURN, LOW_RETURN, STEP_REWARD, UPDATES
-from recall_rl.runs.measures import Measures
+from recall_rl.runs.measures import Measures, StockStep
 from recall_rl.runs.reports import Status, recent_returns
 from recall_rl.runs.resuming import steps_between_checkpoints
 from recall_rl.runs.run import Run, Stopped
@@ -88,7 +88,8 @@ class Supervisor(CheckpointCallback):
     def _on_step(self) -> bool:
         if not self._run.has_folder:
             self._claim_folder()
-        self._measures.add(self.model.collector.transition)
+        collector = getattr(self.model, "collector", None)
+        self._measures.add(StockStep.of(self.locals) if collector is None else collector.transition)
         self.is_cut_short = self._look() > self._deadline
         return not self.is_cut_short
 

@@ -25,6 +25,7 @@ from recall_rl.runs.resuming import check_untrained, load_model, resumed_config
 from recall_rl.runs.run import Run, Stopped
 from recall_rl.runs.supervisor import Supervisor
 from recall_rl.runs.watchdog import Watchdog
+from recall_rl.wrappers.attaching import attach
 
 
 class Trained(NamedTuple):
@@ -51,7 +52,8 @@ def train(folder: RunFolder, request: RunRequest, reporter: Reporter, watchdog: 
         else:
             if request.resume:
                 check_untrained(folder)
-            model, config, reasons = build_model(config, request, own_envs)
+            model, config, reasons = build_model(config, request, reporter, own_envs)
+        attach(model.env, model)  # a game that it cannot train on is refused before anything is written
         request.others.brief(model, config, newest and folder.models()[0])
         run = Run(folder, request, reporter, watchdog, model, config, request.requested)
         trained = _finished_already(run) or _Session(run, cleanup).run(reasons)

@@ -81,7 +81,7 @@ def open_bare_envs(
     name, kwargs = config["env"], arguments_for(config, given)
     kind = "gymnasium" if given is not None else loaded_kind(name)
     if kind == "gymnasium":
-        return _copies(_then(gym_factory(config, given), wrap), n_envs or 1, config.get("env_workers"), cut)
+        return open_copies(_then(gym_factory(config, given), wrap), n_envs or 1, config.get("env_workers"), cut)
     if config.get("env_workers"):
         raise ValueError("env_workers works only with Gymnasium envs. An engine's game takes --env-arg n_parallel=N.")
     for setting in "previous_reward", "wrappers":
@@ -118,7 +118,7 @@ def loaded_kind(name: str) -> str:
     """Only once a module has been imported is it known which registry it fills."""
     register(name)
     if not is_engine(name) and ":" in name:
-        _import(name)
+        import_named(name)
     return kind_of(name)
 
 
@@ -147,7 +147,7 @@ def gym_factory(
 
 def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
     is_known = KNOWN_WRAPPERS.fullmatch(name)
-    module, attribute = _import(name, may_be_local=not is_known), name.partition(":")[2]
+    module, attribute = import_named(name, may_be_local=not is_known), name.partition(":")[2]
     wrapper: Any = getattr(module, attribute, None)
     if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper) if is_known else callable(wrapper)):
         classes = [key for key, value in vars(module).items() if isinstance(value, type) and key != attribute]
@@ -171,7 +171,7 @@ def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
     return wrapped
 
 
-def _copies(factory: Callable[[], Any], n_envs: int, workers: int | None, cut: Cut | None) -> VecEnv:
+def open_copies(factory: Callable[[], Any], n_envs: int, workers: int | None, cut: Cut | None) -> VecEnv:
     def finished(env: Any) -> gym.Env[Any, Any]:
         env = as_env(env)
         is_cut = cut is not None and (cut.is_forced or not env.has_wrapper_attr("_max_episode_steps"))
@@ -207,7 +207,7 @@ def _attribute(name: str) -> Callable[..., Any] | None:
     """The class or function that module:Name means. Never of a module that a file may name, which could call any."""
     if ":" not in name:
         return None
-    module, attribute = _import(name), name.partition(":")[2]
+    module, attribute = import_named(name), name.partition(":")[2]
     if KNOWN_MODULES.fullmatch(name) or any(attribute in (spec.id, spec.name) for spec in gym.registry.values()):
         return None
     found = getattr(module, attribute, None)
@@ -232,12 +232,12 @@ def _game_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
 
 
 def _registered_game(key: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
-    pettingzoo = _import("pettingzoo:_")
+    pettingzoo = import_named("pettingzoo:_")
     for api in "parallel", "aec":
         for spec in getattr(pettingzoo, f"{api}_registry").values():
             if key in (spec.id, spec.id.rpartition("-v")[0]):
                 entry = spec.entry_point
-                module = _import(entry, may_be_local=False) if isinstance(entry, str) else None
+                module = import_named(entry, may_be_local=False) if isinstance(entry, str) else None
                 return functools.partial(pettingzoo.make, api, key), functools.partial(
                     getattr, module, "raw_env", entry
                 )
@@ -245,7 +245,7 @@ def _registered_game(key: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
 
 
 def _game_in_module(name: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
-    module = _import(name)
+    module = import_named(name)
     factory = getattr(module, "parallel_env", None) or getattr(module, "env", None)
     if not callable(factory):
         raise ValueError(
@@ -269,7 +269,7 @@ def _godot(name: str, kwargs: dict[str, Any], seed: int | None) -> GodotVecEnv:
     return GodotVecEnv(command, seed=None if command is None else seed, **kwargs)
 
 
-def _import(env: str, may_be_local: bool = True) -> ModuleType:
+def import_named(env: str, may_be_local: bool = True) -> ModuleType:
     """As `python -m` would, it also looks in the working folder: last, and not for a name that a file may give."""
     name = env.partition(":")[0]
     if may_be_local and os.getcwd() not in sys.path and not KNOWN_MODULES.fullmatch(env):

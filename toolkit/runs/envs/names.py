@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import gymnasium as gym
 
+from recall_rl.config.schema import STOCK
 from recall_rl.wrappers.families import family_of
 
 EDITOR, UNITY_EDITOR = "godot-editor", "unity-editor"
@@ -110,6 +111,20 @@ def check_named_by_file(config: dict[str, Any], file: Path, how: str) -> None:
         f"{file} names the env {env!r:.200}, which would {effect}, and a config never runs code. "
         f"If you trust it, name it yourself: {how} {shlex.quote(env)}"
     )
+
+
+def algo_named_by_file(config: dict[str, Any], file: Path) -> str | None:
+    """A file may pick a learner or one of SB3's algorithms. Only the user may name a module to import."""
+    if (algo := config.get("algo")) and ":" in algo and not STOCK.fullmatch(algo):
+        raise ValueError(
+            f"{file} names the algo {algo:.200}, which would import a module, and a config never runs code. "
+            f"If you trust it, name it yourself: --algo {algo:.200}, or in Python pass the class."
+        )
+    return algo
+
+
+def algo_label(algo: str) -> str:
+    return algo if ":" in algo else algo.upper()
 
 
 def is_same_env(first: str, second: str) -> bool:

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import short_name
+from recall_rl.runs.envs.names import algo_label, short_name
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import (
     CLONING_LOSS,
@@ -41,7 +41,7 @@ _LABELS = {MEAN_RETURN: f"Return, last {RECENT_EPISODES} training episodes", STE
 
 def draw_run(folder: RunFolder, config: Config, random: float | None = None) -> None:
     """`random` is a random policy's score."""
-    title = f"{short_name(config['env'])}, {config['algo'].upper()}, seed {config['seed']}"
+    title = f"{short_name(config['env'])}, {algo_label(config['algo'])}, seed {config['seed']}"
     _save(run_figure(folder.read_rows(), title, random), folder.curve)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from recall_rl.config.layers import Config, value_text
 from recall_rl.config.trees import flattened
-from recall_rl.runs.envs.names import BOOKKEEPING, short_name
+from recall_rl.runs.envs.names import BOOKKEEPING, algo_label, short_name
 from recall_rl.runs.files.folder import RunFolder
 
 LONGEST_LABEL = 70
@@ -72,7 +72,7 @@ def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
         label = ", ".join(f"{key}={value_text(resolved[key])}" for key in differing if key in resolved)
         if len(label) > LONGEST_LABEL:
             label = str(members[0].path) + (" and others" if len(members) > 1 else "")
-        label = label or ("defaults" if differing else str(resolved.get("algo", "")).upper())
+        label = label or ("defaults" if differing else algo_label(resolved.get("algo", "")))
         labelled[f"{label} ({members[0].path})" if label in labelled else label] = _one_for_each_seed(members)
     return ", ".join(dict.fromkeys(short_name(resolved.get("env", "")) for _, resolved, _ in groups)), labelled
 
