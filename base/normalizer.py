@@ -24,6 +24,15 @@ class Normalizer:
             {key: moments.mean.copy() for key, moments in statistics.items()}, deviations, vec_normalize.clip_obs
         )
 
+    def then(self, outer: "Normalizer") -> "Normalizer":
+        """The one that does this and then `outer`, which normalises the same sensors."""
+        if np.isfinite(self.limit):
+            raise ValueError("Observations are normalised, clipped and normalised again. Use only one normaliser.")
+        means = {key: mean + outer.means[key] * self.deviations[key] for key, mean in self.means.items()}
+        return Normalizer(
+            means, {key: one * outer.deviations[key] for key, one in self.deviations.items()}, outer.limit
+        )
+
     def __call__(self, observations: Arrays) -> Arrays:
         arrays = dict(named(observations))
         for key, mean in self.means.items():

@@ -7,7 +7,7 @@ import os
 import pickle
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -71,19 +71,35 @@ def drafting(path: Location) -> Iterator[Draft]:
 def read_tensors(source: Source, entry: str) -> Any:
     content = source.read(entry)
     with source.blamed(f"the entry {entry!r} cannot be read"):
-        if content.startswith(b"PK\x03\x04"):
-            with zipfile.ZipFile(io.BytesIO(content)) as nested:
-                source.spend(sum(info.file_size for info in nested.infolist()) - len(content))
-        elif not content.startswith(_BEFORE_TORCH_1_6):
-            raise Refusal(f"the entry {entry!r} is damaged: it is not a file of tensors", DamagedCheckpoint)
-        try:
-            tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise Refusal(f"the entry {entry!r} holds more than tensors, and loading it could run code") from None
-        for leaf in leaves(tree):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
-                source.spend(leaf.nbytes - leaf.untyped_storage().nbytes())
-        return tree
+        return _tensors_in(content, f"the entry {entry!r}", source.spend)
+
+
+def tree_to_bytes(tree: object, allows_gaps: bool = False) -> bytes:
+    writer, stream = TreeWriter(allows_gaps), io.BytesIO()
+    torch.save([json.dumps(writer.write(tree, "The state")), writer.tensors], stream)
+    return stream.getvalue()
+
+
+def tree_from_bytes(content: bytes, spend: Callable[[int], None] = lambda _: None, **options: Any) -> Any:
+    """Runs no code, unless the options, which are `TreeReader`'s, trust it."""
+    text, tensors = _tensors_in(content, "the state", spend)
+    return TreeReader(lambda: tensors, spend, **options).read(json.loads(text))
+
+
+def _tensors_in(content: bytes, label: str, spend: Callable[[int], None]) -> Any:
+    if content.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(io.BytesIO(content)) as nested:
+            spend(sum(info.file_size for info in nested.infolist()) - len(content))
+    elif not content.startswith(_BEFORE_TORCH_1_6):
+        raise Refusal(f"{label} is damaged: it is not a file of tensors", DamagedCheckpoint)
+    try:
+        tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise Refusal(f"{label} holds more than tensors, and loading it could run code") from None
+    for leaf in leaves(tree):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
+            spend(leaf.nbytes - leaf.untyped_storage().nbytes())
+    return tree
 
 
 def reader_of(source: Source, stem: str, **options: Any) -> TreeReader:

@@ -62,13 +62,17 @@ class Record(NamedTuple):
     cls: type
     fields: tuple[str, ...]  # attributes, under the names that SB3's pickles give them too
     build: Callable[..., Any] | None = None  # from the fields in order; by default they are set on a blank object
+    optional: tuple[str, ...] = ()  # further attributes, which most instances lack
 
     def rebuilt(self, fields: dict[str, Any]) -> Any:
-        if self.build is not None:
-            return self.build(*(fields[name] for name in self.fields))
-        blank: object = object.__new__(self.cls)
-        vars(blank).update({name: fields[name] for name in self.fields})
-        return blank
+        value: object = self.build(*map(fields.__getitem__, self.fields)) if self.build else object.__new__(self.cls)
+        for name in [*(() if self.build else self.fields), *fields.keys() & self.optional]:
+            vars(value)[name] = fields[name]
+        return value
+
+    def fields_of(self, value: object) -> dict[str, Any]:
+        present = [name for name in self.optional if getattr(value, name, None) is not None]
+        return {name: getattr(value, name) for name in (*self.fields, *present)}
 
 
 def _discrete(n: int, start: int, dtype: np.dtype) -> spaces.Space:
@@ -78,7 +82,12 @@ def _discrete(n: int, start: int, dtype: np.dtype) -> spaces.Space:
 
 # By the name of the class, which files use.
 RECORDS = {
-    "Box": Record(spaces.Box, ("low", "high", "dtype"), lambda low, high, t: spaces.Box(low, high, low.shape, t)),
+    "Box": Record(
+        spaces.Box,
+        ("low", "high", "dtype"),
+        lambda low, high, t: spaces.Box(low, high, low.shape, t),
+        ("channels_first",),
+    ),
     "Discrete": Record(spaces.Discrete, ("n", "start", "dtype"), _discrete),
     "MultiDiscrete": Record(
         spaces.MultiDiscrete, ("nvec", "start", "dtype"), lambda n, start, t: spaces.MultiDiscrete(n, t, start=start)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,9 @@ import torch
 from recall_rl.agents.acting.snapshot import uncompiled
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.trees import leaves
+from recall_rl.base.protocols import Stateful
 
 MAX_LISTED = 8
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 @dataclass(eq=False)
@@ -41,9 +37,12 @@ def state_of(module: Stateful) -> Any:
     return uncompiled(module).state_dict()
 
 
-def restore(name: str, module: Stateful, state: Any) -> None:
+def restore(name: str, module: Stateful, state: Any, keeps_options: bool = False) -> None:
+    """With `keeps_options`, an optimiser keeps its own learning rate, weight decay and so on."""
     module = uncompiled(module)
     try:
+        if keeps_options and isinstance(module, torch.optim.Optimizer):
+            state = {**state, "param_groups": module.state_dict()["param_groups"]}
         module.load_state_dict(state)
     except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
         problems = misfits(module, state) if isinstance(module, torch.nn.Module) else ""

@@ -1,5 +1,6 @@
 """Any storable value as JSON and a list of tensors. What JSON lacks is an object whose "$" says what it is."""
 
+import contextlib
 import json
 import math
 import os
@@ -9,10 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
-from recall_rl.agents.checkpoints.classes import bases_for, find_class, name_of
+from recall_rl.agents.checkpoints.classes import OWN, bases_for, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.records import RECORDS, TableSchedule, pack_episodes, record_name, unpack_episodes
 from recall_rl.episodes.buffer import EpisodeBuffer
@@ -24,6 +26,13 @@ MAX_INLINE = 32  # values of an array that are written in the JSON itself
 _DTYPE_KINDS = "biufcSU"
 _SCHEDULES = "learning_rate", "clip_range", "clip_range_vf", "ent_coef", "delta_std", "strength", "schedule"  # endings
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+@dataclass
+class Code:
+    """Leaves a gap with a pickle of the value beside it, which only a trusting reader runs."""
+
+    value: object
 
 
 @dataclass
@@ -45,7 +54,7 @@ class TreeWriter:
             return self.write(part, place, name if isinstance(name, str) else key, depth + 1)
 
         if name := record_name(value):
-            return {TAG: name} | {part: inner(getattr(value, part), part) for part in RECORDS[name].fields}
+            return {TAG: name} | {part: inner(one, part) for part, one in RECORDS[name].fields_of(value).items()}
         if isinstance(value, Mapping):
             if all(type(name) is str and name != TAG for name in value):
                 return {name: inner(part, name) for name, part in value.items()}
@@ -58,7 +67,8 @@ class TreeWriter:
             if isinstance(value, kind):
                 return {TAG: name, "items": inner([*value])}  # type: ignore[misc]
         if isinstance(value, torch.Tensor) and type(value.detach()) is torch.Tensor and not value.is_meta:
-            return {TAG: "tensor", "index": self._index_of(value.detach())}
+            learns = {"requires_grad": value.requires_grad} if isinstance(value, torch.nn.Parameter) else {}
+            return {TAG: "tensor", "index": self._index_of(value.detach())} | learns
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _DTYPE_KINDS:
             tag, flat = "array" if isinstance(value, np.ndarray) else "scalar", np.ravel(value)
             node = {TAG: tag, "dtype": value.dtype.str, "shape": list(value.shape)}
@@ -70,6 +80,11 @@ class TreeWriter:
     def _index_of(self, tensor: torch.Tensor) -> int:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def _pickle(self, value: object) -> dict[str, object]:
+        with contextlib.suppress(Exception):  # it holds a lock, a file or the like
+            return {"pickle": self.write(np.frombuffer(cloudpickle.dumps(value), np.uint8), "")}
+        return {}
 
     def _object(self, value: Any, where: str, key: str, inner: Callable[[object], object]) -> object:
         scalar_type = value.type if isinstance(value, np.dtype) else value
@@ -84,7 +99,11 @@ class TreeWriter:
         if isinstance(value, partial) and isinstance(value.func, type) and issubclass(value.func, bases_for(key)):
             return {TAG: "partial", "name": name_of(value.func), "args": inner([value.args, value.keywords])}
         if isinstance(value, Configurable):
-            return {TAG: "configured", "name": name_of(type(value)), "config": inner(value.get_config())}
+            cls, config = type(value), value.get_config()
+            spare = self._pickle((cls, config)) if self.allows_gaps and package_of(cls) != OWN else {}
+            return {TAG: "configured", "name": name_of(cls), "config": inner(config)} | spare
+        if isinstance(value, Code) and self.allows_gaps:
+            return {TAG: "function", "name": type(value.value).__qualname__} | self._pickle(value.value)
         if isinstance(value, EpisodeBuffer):
             return {TAG: "episodes", "content": inner(pack_episodes(value))}
         if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):
@@ -110,6 +129,8 @@ class TreeReader:
         if TAG not in node:
             return {name: self.read(part, name) for name, part in node.items()}
         tag = node[TAG]
+        if tag == "Layer" and key in self.custom_objects:
+            return self.custom_objects[key]
         if tag in RECORDS:
             return RECORDS[tag].rebuilt({name: self.read(part, name) for name, part in node.items()})
         if tag in _COLLECTIONS:
@@ -122,7 +143,8 @@ class TreeReader:
             case "deque":
                 return deque(self.read(node["items"], key), node["maxlen"])
             case "tensor":
-                return self.tensors()[node["index"]].to(self.device)
+                tensor = self.tensors()[node["index"]].to(self.device)
+                return torch.nn.Parameter(tensor, node["requires_grad"]) if "requires_grad" in node else tensor
             case "array" | "scalar":
                 return self._array(node) if tag == "array" else self._array(node)[()]
             case "dtype":
@@ -145,11 +167,19 @@ class TreeReader:
     def _code(self, node: dict[str, Any], key: str) -> Any:
         if key in self.custom_objects:
             return self.custom_objects[key]
+        try:
+            return self._by_name(node, key)
+        except Refusal as refusal:
+            if "pickle" not in node:
+                raise
+            if not self.trusted:
+                raise Refusal(f"{refusal} Or use trusted=True.") from None
+        value = cloudpickle.loads(self._array(node["pickle"]).tobytes())
+        return value[0](**value[1]) if node[TAG] == "configured" else value
+
+    def _by_name(self, node: dict[str, Any], key: str) -> Any:
         if node[TAG] == "function":
-            raise Refusal(
-                f"{key!r} was {node['name']}, which needs code, and a checkpoint holds none. "
-                f"Pass it again: custom_objects={{{key!r}: ...}}."
-            )
+            raise Refusal(f"{key!r} was {node['name']}, which needs code. Pass it: custom_objects={{{key!r}: ...}}.")
         cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
         if node[TAG] == "partial":
             args, keywords = self.read(node["args"])

@@ -83,4 +83,4 @@ def other_attributes(model: BaseAlgorithm, include: set[str]) -> dict[str, Any]:
 
 def policy_notes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Those of a policy's plain attributes that belong with its weights."""
-    return {name: attributes[name] for name in ("requires_masks",) if name in attributes}
+    return {name: attributes[name] for name in ("requires_masks", "steps_since_cloning") if name in attributes}

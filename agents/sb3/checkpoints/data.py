@@ -20,6 +20,7 @@ from recall_rl.agents.checkpoints.records import TableSchedule
 from recall_rl.agents.checkpoints.trees import leaves
 from recall_rl.agents.sb3.checkpoints.attributes import DERIVED, SPACES, attribute_of
 from recall_rl.agents.sb3.checkpoints.old_releases import current_data
+from recall_rl.agents.sb3.checkpoints.providers import ENTRY
 from recall_rl.agents.sb3.checkpoints.unpickle import HoldsCode, read_pickle
 from recall_rl.wrappers.rewards.provider import Configurable
 
@@ -68,6 +69,12 @@ def unpickled(source: Source, names: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def read_entries(source: Source, *names: str) -> list[Any]:
+    """Without running code. None for one that the zip lacks."""
+    data = source.json("data")
+    return [_value(data.get(name), name, {}, trusted=False) for name in names]
+
+
 def read_data(source: Source, custom_objects: Mapping[str, object], trusted: bool) -> dict[str, Any]:
     """Of a zip that SB3 wrote."""
     data = source.json("data")
@@ -111,6 +118,8 @@ def _value(entry: object, name: str, custom_objects: Mapping[str, object], trust
 
 
 def guess_algorithm(data: dict[str, Any]) -> str:
+    if ENTRY in data and issubclass(data["policy_class"], RecurrentActorCriticPolicy):
+        return "sb3_contrib:RecurrentPPO"  # Recall's would weigh its providers in another way
     for mark, name in _MARKS.items():
         if mark in data or mark in data["policy_class"].__mro__:
             is_ddpg = name.endswith("TD3") and (data.get("policy_delay"), data.get("target_noise_clip")) == (1, 0)

@@ -17,10 +17,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 from recall_rl.agents.checkpoints.generators import global_generators, set_global_generators
 from recall_rl.agents.checkpoints.states import has_state
+from recall_rl.wrappers.curriculum.attributes import Parameterized
+from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.vector import serial
 from recall_rl.wrappers.vector.attributes import vector_layers
+from recall_rl.wrappers.vector.fitting import ReorderedActions
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
+from recall_rl.wrappers.vector.task_rewards import TaskRewards
 from recall_rl.wrappers.vector.vectorize import FlatObservations, layers_of
 
 _TALLIES = "episode_returns", "episode_lengths"
@@ -32,6 +36,7 @@ _LAYER_STATE: dict[type, tuple[str, ...]] = {
     RecordEpisodeStatistics: (*_TALLIES, "episode_start_times", "prev_dones"),
     SyncVectorEnv: ("_autoreset_envs",),
     VecFrameStack: (),  # see _frames
+    Curriculum: (),  # its lessons are a module
     **dict.fromkeys([vec_env.VecTransposeImage, vec_env.VecExtractDictObs, vec_env.VecCheckNan, FlatObservations], ()),
 }
 _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
@@ -41,10 +46,11 @@ _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
     gym.wrappers.FrameStackObservation: ("obs_queue", "padding_value"),
     gym.wrappers.TimeAwareObservation: ("timesteps",),
     gym.wrappers.StickyAction: ("last_action", "is_sticky_actions", "num_repeats", "repeats_taken"),
+    gym.wrappers.NormalizeReward: ("discounted_reward",),
+    gym.wrappers.NormalizeObservation: (),  # the statistics of both are modules
+    Parameterized: ("parameter_state",),
     **dict.fromkeys([serial.Monitor, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker], ()),
 }
-# Wrappers in another process cannot be inspected, so those known to have further state are looked for.
-_STATEFUL = gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, gym.wrappers.DelayObservation
 _NOT_STATE = {"env", "venv", "class_attributes", "reset_infos", "_seeds", "_options", "_cached_spec", "_saved_kwargs"}
 
 
@@ -72,8 +78,8 @@ def set_env_state(venv: VecEnv, state: dict[str, Any]) -> bool:
         if not base.has_attr("load_state_dict") or not all(_in_groups(base, _same_wrappers, state["envs"])):
             return False
         _in_groups(base, _set_member_states, state["envs"])
-        if isinstance(base, WorkerVecEnv) and len(saved := state.get("generators", ())) == len(base.workers):
-            per_env = [own for worker, own in zip(base.workers, saved, strict=True) for _ in worker.rows]
+        if isinstance(base, WorkerVecEnv) and len(saved := state.get("generators", ())) == len(base.shares):
+            per_env = [own for rows, own in zip(base.shares, saved, strict=True) for _ in rows]
             base.in_workers(lambda _, own: set_global_generators(own[0]), per_env)
     for layer, part in reversed(list(zip(layers, state["layers"], strict=True))):
         if has_state(layer):
@@ -87,7 +93,7 @@ def set_env_state(venv: VecEnv, state: dict[str, Any]) -> bool:
 
 def _take_apart(venv: VecEnv) -> tuple[list[Any], Any]:
     """The layers, and the innermost again: as a VecEnv over its envs, if it is a SyncVectorEnv."""
-    layers: list[Any] = layers_of(venv)
+    layers: list[Any] = [layer for layer in layers_of(venv) if type(layer) is not ReorderedActions]
     layers += vector_layers(layers[-1].env) if isinstance(layers[-1], GymnasiumVecEnv) else []
     if type(layers[-1]) is SyncVectorEnv:
         return layers, serial.SerialVecEnv([partial(serial.as_env, env) for env in layers[-1].envs])
@@ -124,12 +130,12 @@ def _outline(layers: list[Any], base: Any) -> list[object]:
     if has_state(base) or not _holds_envs(base):
         return [*outline, type(base).__name__, base.num_envs]
     # Gymnasium prints an env as <Wrapper<Wrapper<Env<id>>>>.
-    return [*outline, *(re.findall(r"<([\w/.-]+)", text) for text in base.env_method("__str__"))]
+    return [*outline, *(re.findall(r"<(?!TaskRewards<)([\w/.-]+)", text) for text in base.env_method("__str__"))]
 
 
 def _member_states(base: VecEnv) -> list[dict[str, Any]] | None:
-    if isinstance(base, SubprocVecEnv) and any(any(base.env_is_wrapped(wrapper)) for wrapper in _STATEFUL):
-        return None
+    if isinstance(base, SubprocVecEnv) and any(base.env_is_wrapped(gym.wrappers.DelayObservation)):
+        return None  # it has state, and in another process it cannot be inspected
     members: list[dict[str, Any]] = [{"state": state, "counters": {}} for state in base.env_method("state_dict")]
     for wrapper, names in _WRAPPER_STATE.items():
         rows = np.flatnonzero(base.env_is_wrapped(wrapper)).tolist() if names else []
@@ -162,6 +168,7 @@ def _inspected(base: VecEnv) -> list[tuple[list[str | None], list[Any]]]:
     for chain in ([env] for env in (base.envs if isinstance(base, DummyVecEnv) else ())):
         while isinstance(chain[-1], gym.Wrapper):
             chain.append(chain[-1].env)
+        chain = [layer for layer in chain if type(layer) is not TaskRewards]  # a part of Monitor
         outermost, *inner = [layer for layer in chain if has_state(layer)] or chain[-1:]
         found.append(([_digest(wrapper, _WRAPPER_STATE) for wrapper in chain[: chain.index(outermost)]], inner))
     return found

@@ -1,42 +1,59 @@
-"""Build a model from a checkpoint, or start a new one from a checkpoint's weights."""
+"""Build a model from a checkpoint."""
 
 import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
+import gymnasium as gym
 import torch
 from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces, get_device
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.generators import generators_kept, set_global_generators
-from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Location, Source, open_zip
-from recall_rl.agents.checkpoints.states import Variable, has_state, misfits, restore
+from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
+from recall_rl.agents.checkpoints.states import Variable, has_state, restore
 from recall_rl.agents.sb3.checkpoints import attributes
-from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, Carried, hand_over, wrapped
+from recall_rl.agents.sb3.checkpoints.additions import restore_additions
+from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, Carried, fitted, hand_over
 from recall_rl.agents.sb3.checkpoints.contents import Contents, Request, apply_keywords, read_contents
-from recall_rl.agents.sb3.checkpoints.modules import POLICY, own_modules, sb3_parts
-from recall_rl.agents.sb3.checkpoints.normalization import put_statistics
+from recall_rl.agents.sb3.checkpoints.gym_statistics import OBSERVED
+from recall_rl.agents.sb3.checkpoints.modules import POLICY, env_modules, own_modules, sb3_parts
 from recall_rl.agents.sb3.checkpoints.old_releases import read_state
-from recall_rl.agents.sb3.checkpoints.providers import is_stock, set_up_providers, with_providers
+from recall_rl.agents.sb3.checkpoints.parameters import initialize  # noqa: F401
+from recall_rl.agents.sb3.checkpoints.providers import (
+    ENTRY,
+    PROVIDER_SETTINGS,
+    PROVIDERS,
+    SavedProviders,
+    fill,
+    is_stock,
+    match_order,
+    wrapper_settings,
+)
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, set_buffer_state
-from recall_rl.agents.sb3.checkpoints.stock import add_hooks
+from recall_rl.agents.sb3.checkpoints.stock import add_hooks, with_providers
 from recall_rl.base.arguments import check_flag, check_integer
+from recall_rl.wrappers.rewards.training import check_providers, modules_of, set_up
+from recall_rl.wrappers.rewards.wrapper import find_wrapper
 
+_TEAM = "Module:Team"
 _ENTROPY = re.compile("ent_coef|EntropyCoefficient")
 
 
 def load_model(path: Location, env: GymEnv | str | None, request: Request, max_bytes: int | None = None) -> Any:
     if not isinstance(request.custom_objects, Mapping):
         raise TypeError(f"custom_objects must be a dict, not {request.custom_objects!r:.80}")
-    request = replace(request, device=get_device(request.device), trusted=check_flag("trusted", request.trusted))
+    wrapper = {} if (found := find_wrapper(env)) is None else wrapper_settings(found)  # type: ignore[arg-type]
+    trusted = check_flag("trusted", request.trusted)
+    request = replace(request, device=get_device(request.device), trusted=trusted, wrapper=wrapper)
     with open_zip(path, max_bytes) as source, generators_kept():
         with source.blamed():
             if request.shows_system and "system_info.txt" in source.entries:
@@ -49,15 +66,19 @@ def load_model(path: Location, env: GymEnv | str | None, request: Request, max_b
         with source.blamed():
             vars(model.policy).update(attributes.policy_notes(contents.policy_notes))
             run = None if "seed" in request.overrides else contents.run
-            carried = vars(model)[ATTRIBUTE] = Carried(contents.statistics, {}, run, is_seed_due=True)
-            if request.only_acts:
-                restore(POLICY, model.policy, read_state(source, _sb3_entry(source, "policy")))
-                return model
-            _restore_modules(source, model, request)
+            carried = vars(model)[ATTRIBUTE] = Carried(contents.statistics, contents.env_modules, run, is_seed_due=True)
             _restore_objects(source, model, contents.objects)
+            restore_additions(
+                source, model, device=model.device, custom_objects=request.custom_objects, trusted=trusted
+            )
+            if request.only_acts:
+                restore(POLICY, model.policy, contents.modules[POLICY])
+                return model
+            _restore_modules(source, model, contents.modules, request)
             if source.manifest is not None:
                 _restore_replay(source, model, source.manifest)
-                carried.modules = {name: read_tree(source, one) for name, one in source.manifest["env_modules"].items()}
+                if "revision" not in source.manifest and _TEAM in env_modules(venv):  # the only rule that 0.1.0 had
+                    carried.modules.setdefault(_TEAM, {"pays_mean": True})
         with source.blamed("it does not fit this env"):
             hand_over(carried, venv)
         if model.use_sde:
@@ -65,34 +86,6 @@ def load_model(path: Location, env: GymEnv | str | None, request: Request, max_b
     if is_stock(type(model)):
         add_hooks(model)
     return model
-
-
-def initialize(model: BaseAlgorithm, path: Location | None) -> None:
-    """`init_path`. Optimisers, counters and reward statistics stay new. Only the policy has to fit."""
-    if path is None:
-        return
-    with open_zip(path) as source, source.blamed():
-        manifest = source.manifest or {"modules": {POLICY: "policy.pth"}}
-        for name, module in own_modules(model).items():
-            if not isinstance(module, torch.nn.Module) or next(module.parameters(), None) is None:
-                continue
-            state = read_state(source, manifest["modules"][name]) if name in manifest["modules"] else None
-            if not (problems := "the file has no such module" if state is None else misfits(module, state)):
-                restore(name, module, state)
-            elif name == POLICY:
-                raise Refusal(f"as init_path, its policy does not fit this model's: {problems}")
-            else:
-                warnings.warn(f"{name!r} starts fresh, as init_path={path} does not fit: {problems}", stacklevel=3)
-        if manifest.get("format") != MODEL_FORMAT:
-            return
-        notes, statistics = read_tree(source, "state.json", "policy", "vec_normalize")
-        vars(model.policy).update(attributes.policy_notes(notes))
-        if statistics is not None and statistics["observations"]:  # the weights mean nothing without these
-            with source.blamed("as init_path, it does not fit this env"):
-                statistics["settings"] |= {"training": True, "norm_reward": False}
-                model.env = wrapped(type(model), model.env, statistics)
-                model._vec_normalize_env = layer = cast(VecNormalize, unwrap_vec_normalize(model.env))
-                put_statistics(layer, statistics, with_returns=False)
 
 
 def _checked(contents: Contents) -> Contents:
@@ -110,18 +103,29 @@ def _checked(contents: Contents) -> Contents:
 
 def _fitted(env: GymEnv | str, contents: Contents) -> VecEnv:
     env = with_providers(env, contents.settings) if is_stock(contents.algorithm) else env
-    venv = wrapped(contents.algorithm, env, contents.statistics)
-    check_for_correct_spaces(venv, *(contents.shape[name] for name in attributes.SPACES))
-    return venv
+    spaces = [contents.shape[name] for name in attributes.SPACES]
+    match_order(env, *spaces)
+    try:
+        return fitted(contents.algorithm, env, contents.statistics, *spaces)
+    except ValueError as error:
+        if OBSERVED in contents.env_modules:  # which changes the space's bounds
+            error.add_note("The model was trained under Gymnasium's NormalizeObservation. Wrap this env in it too.")
+        raise
 
 
 def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     """As SB3 does it, which is what subclasses are written for: a bare model, its attributes, `_setup_model`."""
     algorithm, settings = contents.algorithm, dict(contents.settings)
+    of_wrapper = {name: settings[name] for name in PROVIDER_SETTINGS if is_stock(algorithm) and name in settings}
     # New values go through Recall's constructors, which may put them into another form.
     given = {*request.overrides, *request.custom_objects} & {*settings} if package_of(algorithm) == OWN else ()
-    arguments = {name: settings.pop(name) for name in {"policy", *given}}
-    model: Any = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
+    arguments = {name: settings.pop(name) for name in {"policy", *given} & {*settings}}
+    try:
+        model: Any = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
+    except AttributeError:
+        if is_stock(algorithm) or package_of(algorithm) == OWN:
+            raise
+        return _build_whole(contents, venv, request)
     # What the constructor has built takes its state in place, so that an optimiser stays tied to its module.
     built = [name for name in contents.objects if has_state(getattr(model, name, None))]
     reserved = {*model._excluded_save_params(), *attributes.DERIVED, *built}
@@ -141,28 +145,39 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     model.seed = None if is_stock(algorithm) else seed
     model._setup_model()
     model.seed = seed
-    if is_stock(algorithm) and venv is None:
-        set_up_providers(model)
+    if providers := check_providers(of_wrapper.get(PROVIDERS)):
+        vars(model)[ENTRY] = SavedProviders(model, of_wrapper | {PROVIDERS: providers})
+        for provider in providers if venv is None else ():  # there is no wrapper to do it
+            set_up(provider, model.observation_space, model.action_space, "cpu")
     vars(model).update({name: value for name, value in contents.attributes.items() if attributes.is_counter(name)})
     return model
 
 
-def _sb3_entry(source: Source, path: str) -> str:
-    """The entry of the module that SB3 finds under this path from the model."""
-    return (source.manifest or {}).get("sb3_modules", {}).get(path, f"{path}.pth")
+def _build_whole(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
+    """For a subclass whose constructor goes on to use the policy, as to add a layer. A bare model has none."""
+    spaces = {name: contents.shape[name] for name in attributes.SPACES}
+    env = venv or DummyVecEnv([type("Spaces", (gym.Env,), spaces)] * contents.shape["n_envs"])
+    model: Any = contents.algorithm(env=env, device=request.device, **contents.settings | {"seed": None})
+    reserved = {*model._excluded_save_params(), *(name for name, one in vars(model).items() if has_state(one))}
+    vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
+    model.env, model.seed = model.env if venv else None, contents.settings.get("seed")
+    return model
 
 
-def _restore_modules(source: Source, model: BaseAlgorithm, request: Request) -> None:
+def _restore_modules(source: Source, model: BaseAlgorithm, states: dict[str, Any], request: Request) -> None:
     """A module that the file lacks is one that an override or a later release has added, and it starts fresh."""
-    manifest = source.manifest or {"settings": {}, "modules": {}}
+    manifest = source.manifest or {"settings": {}}
     modules, (parts, variables) = own_modules(model), sb3_parts(model)
     given, restored = {**request.custom_objects, **request.overrides}, set()
     # SAC holds the coefficient as a tensor, which would undo a new setting.
     if "ent_coef" in given and repr(given["ent_coef"]) != repr(manifest["settings"].get("ent_coef")):
         modules, parts = ({name: one[name] for name in one if not _ENTROPY.search(name)} for one in (modules, parts))
         variables = {}
-    for name in [name for name in modules if name in manifest["modules"]]:
-        module, state = modules[name], read_tree(source, manifest["modules"][name])
+    if users := [one for one in request.wrapper.get(PROVIDERS, ()) if one in given.get(PROVIDERS, [one])]:
+        fill(model, users, states)
+        modules = {name: module for name, module in modules.items() if name not in modules_of(users)}
+    for name in [name for name in modules if name in states]:
+        module, state = modules[name], states[name]
         if isinstance(module, torch.optim.Optimizer):
             kind = manifest.get("optimizers", {}).get(name, type(module).__name__)  # the first release noted none
             _restore_optimizer(name, module, kind, state, keeps_options="policy_kwargs" in given)
@@ -171,7 +186,7 @@ def _restore_modules(source: Source, model: BaseAlgorithm, request: Request) -> 
         restored.add(id(module))
     for path, module in parts.items():
         if id(module) not in restored:
-            restore(path, module, read_state(source, _sb3_entry(source, path)))
+            restore(path, module, read_state(source, manifest.get("sb3_modules", {}).get(path, f"{path}.pth")))
     saved = read_state(source, "pytorch_variables.pth") if variables else {}
     for path in variables.keys() & saved.keys():
         restore(path, Variable(variables[path]), {"value": saved[path]})
@@ -186,7 +201,7 @@ def _restore_optimizer(name: str, optimizer: torch.optim.Optimizer, kind: str, s
     if kind != type(optimizer).__name__ or layouts[0] != layouts[1]:
         warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=5)
     else:  # the options may be new, such as a weight decay in `optimizer_kwargs`
-        restore(name, optimizer, {**state, "param_groups": fresh} if keeps_options else state)
+        restore(name, optimizer, state, keeps_options)
 
 
 def _restore_objects(source: Source, model: BaseAlgorithm, objects: dict[str, Any]) -> None:

@@ -7,8 +7,10 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.checkpoints.states import Stateful, Variable, state_of
+from recall_rl.agents.checkpoints.states import Variable, state_of
+from recall_rl.agents.sb3.checkpoints.gym_statistics import gym_statistics
 from recall_rl.agents.sb3.checkpoints.providers import PROVIDERS, provider_settings
+from recall_rl.base.protocols import Stateful
 from recall_rl.wrappers.rewards.training import modules_of
 from recall_rl.wrappers.vector.vectorize import layers_of
 
@@ -51,10 +53,21 @@ def _stock_name(path: str, module: Stateful) -> str:
 
 def env_modules(venv: VecEnv | None) -> dict[str, Stateful]:
     """Those of each layer that has any. Where two layers use one name, the outer one's gets a mark."""
-    modules: dict[str, Stateful] = {}
+    modules: dict[str, Stateful] = {**gym_statistics(venv)}
     for layer in reversed(layers_of(venv)):
         for name, module in layer.get_modules().items() if hasattr(type(layer), "get_modules") else ():
             while name in modules:
                 name += "'"
             modules[name] = module
     return modules
+
+
+def episodes_state(model: BaseAlgorithm) -> dict[str, Any] | None:
+    """None if there are no episodes, or while a callback's `on_step` runs, when the envs are a step ahead."""
+    if hasattr(model, "episodes_state"):
+        return model.episodes_state()
+    # A stock model counts a step before that call, and updates its progress or fills its buffer only after it.
+    steps, total = model.num_timesteps, model._total_timesteps
+    is_level = steps == model._num_timesteps_at_start or getattr(getattr(model, "rollout_buffer", None), "full", False)
+    is_level = is_level or (total and model._current_progress_remaining == 1 - steps / total)
+    return {} if is_level and model._last_obs is not None else None

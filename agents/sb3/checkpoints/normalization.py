@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl.base.arrays import named
 from recall_rl.base.normalizer import Normalizer
 
+CHANGED_BY = "changed_by"  # the name of a wrapper outside the normaliser that changes its observations
 # A VecNormalize that the user supplies keeps its own switches, which is how it is set up for evaluation.
 _SWITCHES = "training", "norm_reward"
 _SCALES = "clip_obs", "clip_reward", "gamma", "epsilon"
@@ -23,6 +24,7 @@ def statistics_of(layer: VecNormalize) -> dict[str, Any]:
         "settings": {name: getattr(layer, name) for name in (*_SWITCHES, *_SCALES, "norm_obs", "norm_obs_keys")},
         "observations": {key: _moments(moments) for key, moments in observed.items()},
         "returns": _moments(layer.ret_rms),
+        CHANGED_BY: vars(layer).get(CHANGED_BY),
     }
 
 
@@ -45,13 +47,13 @@ def put_statistics(layer: VecNormalize, statistics: dict[str, Any], with_returns
     for key, moments in statistics["observations"].items():
         named(layer.obs_rms)[key].__dict__.update({name: moments[name] for name in _MOMENTS})
     vars(layer).update({name: statistics["settings"][name] for name in ("clip_obs", "epsilon")})
+    vars(layer)[CHANGED_BY] = statistics.get(CHANGED_BY)
     if with_returns:
         vars(layer.ret_rms).update({name: statistics["returns"][name] for name in _MOMENTS})
         vars(layer).update({name: statistics["settings"][name] for name in _SCALES})
 
 
-def fits(venv: VecEnv, statistics: dict[str, Any]) -> bool:
-    space = venv.observation_space
+def fits(space: spaces.Space, statistics: dict[str, Any]) -> bool:
     parts = named(space.spaces if isinstance(space, spaces.Dict) else space)
     return all(key in parts and parts[key].shape == shape for key, shape in _shapes(statistics).items())
 

@@ -1,5 +1,8 @@
 """`recall_rl.load` and `Agent.load`: open a zip of any algorithm."""
 
+import contextlib
+import sys
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -7,10 +10,13 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.checkpoints.classes import OWN, find_class
 from recall_rl.agents.checkpoints.manifest import Location
+from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.checkpoints.contents import Request
 from recall_rl.agents.sb3.checkpoints.loading import load_model
+from recall_rl.agents.sb3.fronts import front_of
 
 
 def load(
@@ -30,9 +36,24 @@ def load(
     :param max_bytes: The most that the file may unpack to. By default 1 GiB, or four times its size if that is more.
     :param overrides: New values for the algorithm's settings.
     """
-    return load_model(path, env, Request(None, device, custom_objects or {}, trusted, overrides), max_bytes)
+    request = Request(None, device, custom_objects or {}, trusted, overrides, find_algorithm=_find_algorithm)
+    return load_model(path, env, request, max_bytes)
 
 
 def load_agent(path: Location, custom_objects: dict[str, Any], trusted: bool, max_bytes: int | None) -> Agent:
-    model = load_model(path, None, Request(None, "cpu", custom_objects, trusted, only_acts=True), max_bytes)
+    request = Request(None, "cpu", custom_objects, trusted, only_acts=True, find_algorithm=_find_algorithm)
+    model = load_model(path, None, request, max_bytes)
     return model.agent() if hasattr(model, "agent") else snapshot(model.policy, normalizer_of(model))
+
+
+def _find_algorithm(name: str, key: str, trusted: bool) -> Any:
+    """A plain learner's front exists only once it has been asked for. The registry's are imported on demand."""
+    module, _, qualname = name.partition(":")
+    for algo, path in LEARNERS.items():
+        if path == name or (module == OWN and path.startswith(f"{OWN}.") and path.endswith(f":{qualname}")):
+            return front_of(algo)
+    with contextlib.suppress(ImportError):  # `find_class` explains it
+        found = getattr(import_module(module) if trusted else sys.modules.get(module), qualname, None)
+        if isinstance(found, type) and hasattr(found, "Settings"):
+            return front_of(found)
+    return find_class(name, key, trusted)

@@ -1,15 +1,25 @@
-"""The reward providers of a stock model, which live in its env's RewardWrapper or, without one, on the model."""
+"""The reward providers of a stock model, which live in its env's RewardWrapper or, without one, in `SavedProviders`."""
 
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.type_aliases import GymEnv
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 
-from recall_rl.wrappers.rewards.training import check_providers, set_up
-from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.agents.checkpoints.archive import tree_from_bytes, tree_to_bytes
+from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.states import restore, state_of
+from recall_rl.wrappers.rewards.provider import RewardProvider
+from recall_rl.wrappers.rewards.training import modules_of
+from recall_rl.wrappers.rewards.wrapper import find_wrapper
 
-PROVIDERS, STRENGTH = PROVIDER_SETTINGS = "reward_providers", "extrinsic_strength"
+PROVIDERS, STRENGTH = "reward_providers", "extrinsic_strength"
+WRAPPER_OPTIONS = "rescore", "center_bonuses"  # which Recall's own algorithms do not have
+PROVIDER_SETTINGS = PROVIDERS, STRENGTH, *WRAPPER_OPTIONS
+ENTRY = "recall_providers"  # on a stock model, and so in the `data` of its zips
 
 
 def is_stock(algorithm: type) -> bool:
@@ -17,20 +27,69 @@ def is_stock(algorithm: type) -> bool:
     return not hasattr(algorithm, "episodes_state")
 
 
+def wrapper_settings(wrapper: Any) -> dict[str, Any]:
+    return {PROVIDERS: list(wrapper.providers)} | {name: getattr(wrapper, name) for name in PROVIDER_SETTINGS[1:]}
+
+
 def provider_settings(model: BaseAlgorithm) -> dict[str, Any]:
     if not is_stock(type(model)):
         return {}
     if (wrapper := find_wrapper(model.env)) is not None:
-        return {PROVIDERS: list(wrapper.providers), STRENGTH: wrapper.extrinsic_strength}
-    return {name: vars(model)[name] for name in PROVIDER_SETTINGS if name in vars(model)}
+        return wrapper_settings(wrapper)
+    return held.settings if isinstance(held := vars(model).get(ENTRY), SavedProviders) else {}
 
 
-def with_providers(env: GymEnv | str, settings: dict[str, Any]) -> GymEnv | str:
-    providers, strength = settings.get(PROVIDERS) or [], settings.get(STRENGTH, 1.0)
-    return with_rewards(vectorize(maybe_make_env(env, 0)), providers, strength) if providers or strength != 1 else env
+def states_of(providers: list[RewardProvider]) -> dict[str, Any]:
+    return {name: state_of(module) for name, module in modules_of(providers).items()}
 
 
-def set_up_providers(model: BaseAlgorithm) -> None:
-    """Build their modules for a model with no env, and so with no wrapper to do it."""
-    for provider in check_providers(vars(model).get(PROVIDERS) or []):
-        set_up(provider, model.observation_space, model.action_space, "cpu")
+@dataclass(eq=False)
+class SavedProviders:
+    """SB3's `save` pickles this among a model's attributes, as a dict of bytes, which opens without Recall."""
+
+    model: BaseAlgorithm
+    settings: dict[str, Any]  # of the wrapper that the model last had
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings, parts = provider_settings(self.model), {}
+        try:
+            parts["modules"] = tree_to_bytes(states_of(settings[PROVIDERS]))
+            parts["settings"] = tree_to_bytes(settings, allows_gaps=True)
+        except Exception as error:  # SB3 has already emptied the file, and the weights are yet to be written
+            warnings.warn(f"The reward providers are not saved whole: {error}", stacklevel=2)
+        return OrderedDict, (), None, None, iter(parts.items())
+
+
+def carry_providers(model: BaseAlgorithm) -> None:
+    """Give a stock model's providers what its zip or its last env held, and have its own `save` store them."""
+    settings, held = provider_settings(model), vars(model).get(ENTRY)
+    providers = settings[PROVIDERS]
+    try:
+        if isinstance(held, SavedProviders):
+            if new := [one for one in providers if one not in held.settings[PROVIDERS]]:
+                fill(model, new, states_of(held.settings[PROVIDERS]))
+        elif held is not None or model._n_updates:  # it has been loaded, or has learned elsewhere
+            fill(model, providers, tree_from_bytes(held["modules"]) if held else {})
+    except Refusal as refusal:
+        raise ValueError(f"The RewardWrapper's providers cannot take over from the model's: {refusal}") from None
+    vars(model)[ENTRY] = SavedProviders(model, settings)
+
+
+def match_order(env: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Providers that are about to be filled must read Dict parts in the order that the saved ones did."""
+    if hasattr(wrapper := find_wrapper(env), "match_order"):
+        wrapper.match_order(observation_space, action_space)
+
+
+def fill(model: BaseAlgorithm, providers: list[RewardProvider], states: Mapping[str, Any]) -> None:
+    """By the names of their modules. These are the user's own objects, so they keep their learning rates."""
+    match_order(model.env, model.observation_space, model.action_space)
+    modules = modules_of(providers)
+    for name in modules.keys() & states.keys():
+        restore(name, modules[name], states[name], keeps_options=True)
+    if missing := [one.name for one in providers if one.get_modules().keys() - states.keys()]:
+        warnings.warn(
+            f"The model holds nothing learnt for the reward providers {missing}, so they start as they are. "
+            "If they were saved with Recall 0.1.0, open the file with recall_rl.load.",
+            stacklevel=3,
+        )

@@ -13,11 +13,19 @@ from recall_rl.agents.checkpoints import generators
 from recall_rl.agents.checkpoints.states import state_of
 from recall_rl.agents.checkpoints.trees import TreeWriter
 from recall_rl.agents.sb3.checkpoints.attributes import RUN_PREFIX
-from recall_rl.agents.sb3.checkpoints.carried import carried_by, forget_run
+from recall_rl.agents.sb3.checkpoints.carried import (
+    ATTRIBUTE,
+    Carried,
+    carried_by,
+    forget_run,
+    hand_over,
+)
 from recall_rl.agents.sb3.checkpoints.env_state import env_state, set_env_state
-from recall_rl.agents.sb3.checkpoints.modules import env_modules
+from recall_rl.agents.sb3.checkpoints.gym_statistics import answers
+from recall_rl.agents.sb3.checkpoints.modules import env_modules, episodes_state, own_modules
 from recall_rl.agents.sb3.checkpoints.normalization import put_statistics, statistics_of
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, cut_episodes
+from recall_rl.agents.sb3.random_streams import generators_of
 from recall_rl.wrappers.curriculum.wrapper import COURSE
 
 
@@ -25,7 +33,20 @@ def run_state(model: BaseAlgorithm) -> dict[str, Any]:
     if (waiting := carried_by(model).run) is not None:  # loaded, and not trained since
         return waiting
     sampler = generators.space_generators(model.action_space)
-    return {"generators": generators.global_generators(), "action_space": sampler, "episodes": _episodes(model)}
+    return {"generators": generators_of(model), "action_space": sampler, "episodes": _episodes(model)}
+
+
+def own_state(model: BaseAlgorithm) -> dict[str, Any]:
+    """What only this one of a run's workers has: its envs, their memories and its random generators."""
+    shared = set(map(id, own_modules(model).values()))
+    states = {name: state_of(one) for name, one in env_modules(model.env).items() if id(one) not in shared}
+    return {"run": run_state(model), "env_modules": states}
+
+
+def take_own_state(model: BaseAlgorithm, state: dict[str, Any]) -> None:
+    """For a model that has just been loaded."""
+    carried = vars(model)[ATTRIBUTE] = Carried(None, dict(state["env_modules"] or {}), state["run"], is_seed_due=True)
+    hand_over(carried, model.env)
 
 
 def resume(model: BaseAlgorithm, reset_num_timesteps: bool) -> ActionNoise | None:
@@ -55,9 +76,7 @@ def resume(model: BaseAlgorithm, reset_num_timesteps: bool) -> ActionNoise | Non
 
 def _episodes(model: BaseAlgorithm) -> dict[str, Any] | None:
     venv = model.env
-    if venv is None or (own := _episodes_state(model)) is None:
-        return None
-    if any(vars(venv.unwrapped).get(flag) for flag in ("closed", "waiting")):  # its workers would not answer
+    if venv is None or (own := episodes_state(model)) is None or not answers(venv):
         return None
     try:
         envs = env_state(venv)
@@ -70,17 +89,6 @@ def _episodes(model: BaseAlgorithm) -> dict[str, Any] | None:
         warnings.warn(f"The envs' state is not saved, so a resume will start new episodes: {error}", stacklevel=5)
         return None
     return None if envs is None else episodes
-
-
-def _episodes_state(model: BaseAlgorithm) -> dict[str, Any] | None:
-    """None if there are no episodes, or while a callback's `on_step` runs, when the envs are a step ahead."""
-    if hasattr(model, "episodes_state"):
-        return model.episodes_state()
-    # A stock model counts a step before that call, and updates its progress or fills its buffer only after it.
-    steps, total = model.num_timesteps, model._total_timesteps
-    is_level = steps == model._num_timesteps_at_start or getattr(getattr(model, "rollout_buffer", None), "full", False)
-    is_level = is_level or (total and model._current_progress_remaining == 1 - steps / total)
-    return {} if is_level and model._last_obs is not None else None
 
 
 def _has_replay(model: BaseAlgorithm) -> bool:

@@ -13,21 +13,26 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_system_info
 from torch.optim import Optimizer
 
-from recall_rl.agents.checkpoints.archive import Draft, drafting
+from recall_rl.agents.checkpoints.archive import Draft, drafting, tree_to_bytes
 from recall_rl.agents.checkpoints.classes import OWN, name_of, package_of
 from recall_rl.agents.checkpoints.generators import generators_kept
+from recall_rl.agents.checkpoints.layers import described
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Location
-from recall_rl.agents.checkpoints.states import Stateful, check_finite, has_state, is_weights_only, state_of
+from recall_rl.agents.checkpoints.states import check_finite, has_state, is_weights_only, state_of
 from recall_rl.agents.checkpoints.trees import is_storable
 from recall_rl.agents.sb3.checkpoints import attributes, modules
+from recall_rl.agents.sb3.checkpoints.additions import ADDITIONS, additions_of
 from recall_rl.agents.sb3.checkpoints.carried import carried_by, current_statistics
 from recall_rl.agents.sb3.checkpoints.data import data_of
-from recall_rl.agents.sb3.checkpoints.providers import provider_settings
+from recall_rl.agents.sb3.checkpoints.providers import ENTRY, PROVIDERS, carry_providers, provider_settings, states_of
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, buffer_state
 from recall_rl.agents.sb3.checkpoints.resume import run_state
 from recall_rl.base.arguments import unknown_name
+from recall_rl.base.protocols import Stateful
+from recall_rl.wrappers.rewards.wrapper import find_wrapper
 
 Names = Iterable[str] | None
+REVISION = 1  # of what the manifest's fields mean. Files of 0.1.0 have none.
 
 
 def save(model: BaseAlgorithm, path: Location, *, exclude: Names = None, include: Names = None) -> None:
@@ -59,6 +64,10 @@ def save_model(
             raise IsADirectoryError(f"Cannot save {os.fspath(path)!r}: it names a folder, not a file")
         path = f"{os.fspath(path)}.zip"
 
+    wrapper = find_wrapper(model.env)
+    if wrapper is not None and isinstance(vars(model).get(ENTRY), dict):  # SB3 has loaded it, and it has not learned
+        carry_providers(model)
+
     def kept(values: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if not {name, attributes.attribute_of(name)} & excluded}
 
@@ -68,7 +77,7 @@ def save_model(
         settings = kept(attributes.settings_of(model) | provider_settings(model))
         values = kept(attributes.counters_of(model) | attributes.other_attributes(model, included))
         objects = {name: _state_if_any(value) for name, value in values.items() if not is_storable(value, name)}
-        data = data_of(model, settings | values)
+        data = data_of(model, settings | values | _providers_for_sb3(model))
         state: dict[str, Any] = {"counters": {}, "attributes": {}, "objects": objects}
         for name in [name for name in values if name not in objects]:
             state["counters" if attributes.is_counter(name) else "attributes"][name] = values[name]
@@ -78,16 +87,16 @@ def save_model(
         draft.add_tree("state", state, "The model's state")
         if has_replay := REPLAY in included and getattr(model, REPLAY) is not None:
             draft.add_tree(REPLAY, buffer_state(getattr(model, REPLAY)), REPLAY)
-        aliases = [alias for alias, cls in model.policy_aliases.items() if cls is model.policy_class]
-        base = next(cls for cls in type(model).__mro__ if package_of(cls) in (OWN, *attributes.STOCK))
-        base_name = f"{package_of(base)}:{base.__name__}"  # without its module, which is free to move
+        if additions := additions_of(model):
+            draft.add_tree(ADDITIONS, additions, "An added layer", allows_gaps=True)
         fields = {
-            "algorithm": base_name if type(model) is base else name_of(type(model)),
-            "base_algorithm": base_name,
+            "revision": REVISION,
+            **_names_of(type(model)),
             "num_timesteps": int(model.num_timesteps),
             "n_envs": int(model.n_envs),
             **{name: getattr(model, name) for name in attributes.SPACES},
-            "settings": settings | ({"policy": aliases[0]} if aliases else {}),
+            "settings": _stored_settings(model, settings),
+            "in_wrapper": [] if wrapper is None else [provider.name for provider in wrapper.providers],
             **_add_modules(draft, model),
         }
         draft.add_manifest(MODEL_FORMAT, fields | {"vec_normalize": bool(statistics), REPLAY: has_replay, "note": note})
@@ -95,6 +104,26 @@ def save_model(
         draft["system_info.txt"] = get_system_info(print_info=False)[1]
     if lost := [name for name in objects if objects[name] is None and name not in data]:
         warnings.warn(f"{path} is saved without the attributes {lost}, which cannot be pickled", stacklevel=3)
+
+
+def _names_of(algorithm: type[BaseAlgorithm]) -> dict[str, str]:
+    """Acting needs only the base. A user's subclass of a front leaves its SB3 policy as it is, unlike their learner."""
+    known = [cls for cls in algorithm.__mro__ if package_of(cls) in (OWN, *attributes.STOCK)]
+    base_name = f"{package_of(known[0])}:{known[0].__name__}"  # without its module, which is free to move
+    name = base_name if algorithm is known[0] else name_of(algorithm)
+    return {"algorithm": name, "base_algorithm": base_name if algorithm.policy_aliases else name}
+
+
+def _stored_settings(model: BaseAlgorithm, settings: dict[str, Any]) -> dict[str, Any]:
+    aliases = [alias for alias, cls in model.policy_aliases.items() if cls is model.policy_class]
+    terms = {"loss_terms": list(map(described, settings["loss_terms"]))} if settings.get("loss_terms") else {}
+    return settings | terms | ({"policy": aliases[0]} if aliases else {})
+
+
+def _providers_for_sb3(model: BaseAlgorithm) -> dict[str, object]:
+    """SB3's `load` reads only `data`. What the providers are, it will learn from the env."""
+    providers = provider_settings(model).get(PROVIDERS)
+    return {ENTRY: {"modules": tree_to_bytes(states_of(providers))}} if providers else {}
 
 
 def _state_if_any(value: Any) -> object:

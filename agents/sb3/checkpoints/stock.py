@@ -3,11 +3,31 @@
 from functools import partial
 from typing import Any
 
-from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.base_class import maybe_make_env
 
-from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, current_statistics, forget_run, move, wrapped
-from recall_rl.agents.sb3.checkpoints.providers import PROVIDER_SETTINGS, provider_settings, with_providers
+from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, current_statistics, fitted, forget_run, move
+from recall_rl.agents.sb3.checkpoints.providers import (
+    PROVIDER_SETTINGS,
+    PROVIDERS,
+    STRENGTH,
+    carry_providers,
+    provider_settings,
+)
 from recall_rl.agents.sb3.checkpoints.resume import resume
+from recall_rl.wrappers.rewards.training import check_providers
+from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
+from recall_rl.wrappers.vector.vectorize import vectorize
+
+
+def with_providers(env: Any, settings: dict[str, Any]) -> Any:
+    """`env` in a RewardWrapper with these settings."""
+    providers = check_providers(settings.get(PROVIDERS))
+    if (wrapper := find_wrapper(env)) is None and not providers and settings.get(STRENGTH, 1) == 1:
+        return env
+    if wrapper is None or wrapper.providers != providers:
+        env = with_rewards(vectorize(maybe_make_env(env, 0)), providers)
+    vars(find_wrapper(env)).update({name: settings[name] for name in PROVIDER_SETTINGS[1:] if name in settings})
+    return env
 
 
 def add_hooks(model: Any) -> None:
@@ -27,11 +47,14 @@ def _setup_learn(
 
 
 def _set_env(model: Any, env: Any, force_reset: bool = True) -> None:
-    venv = wrapped(type(model), with_providers(env, provider_settings(model)), current_statistics(model))
-    check_for_correct_spaces(venv, model.observation_space, model.action_space)
+    env = env if find_wrapper(env) else with_providers(env, provider_settings(model))
+    venv = fitted(type(model), env, current_statistics(model), model.observation_space, model.action_space)
     if venv.num_envs == model.n_envs:  # or SB3 refuses it
         move(model, venv)
     type(model).set_env(model, venv, force_reset)
+    if find_wrapper(model.env):
+        vars(model).update(provider_settings(model))
+        carry_providers(model)
 
 
 def _set_random_seed(model: Any, seed: int | None = None) -> None:

@@ -110,9 +110,8 @@ class _Builder:
 
 
 def _class(name: str, key: str) -> type:
-    is_public = name.startswith(f"{OWN}.") and name.endswith((":MemoryPolicy", ":EpisodeReplayBuffer"))
     try:
-        return find_class(f"{OWN}:{name.partition(':')[2]}" if is_public else name, key)
+        return find_class(f"{OWN}:{name.partition(':')[2]}" if name.startswith(f"{OWN}.") else name, key)
     except Refusal:
         raise Refusal(f"{name} is not an imported class of the kind that {key!r} takes") from None
 
@@ -121,7 +120,7 @@ def _instance(stub: _Stub, build: Callable[[Any], Any]) -> object:
     if record := _RECORDS.get(stub.name):
         if stub.state is None:  # a named tuple or an enum
             return record.rebuilt(dict(zip(record.fields, build(stub.args), strict=True)))
-        fields = build({name: stub.state[name] for name in stub.state.keys() & record.fields})
+        fields = build({name: stub.state[name] for name in stub.state.keys() & {*record.fields, *record.optional}})
         # Spaces did not always have a start, nor action noise a dtype.
         return record.rebuilt({"start": 0 if "n" in fields else None, "_dtype": np.float32} | fields)
     match stub.name:

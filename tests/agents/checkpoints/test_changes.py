@@ -7,10 +7,24 @@ import numpy as np
 import pytest
 import stable_baselines3
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from recall_rl import CheckpointCallback, CheckpointError, EpisodeBuffer, RecordEpisodes, RecurrentSAC, load
+from recall_rl import (
+    Agent,
+    CheckpointCallback,
+    CheckpointError,
+    EpisodeBuffer,
+    RecordEpisodes,
+    RecurrentPPO,
+    RecurrentSAC,
+    load,
+    make,
+    save,
+)
+from tests.agents.checkpoints.models import MEMORY, ROLLOUT, numbers, play, rewrite, sac, task, weights
+from tests.agents.learners.toy import Toy
 from tests.tasks import Anything, quick_model
 
 
@@ -95,3 +109,89 @@ def test_a_recorded_run_resumes_exactly(tmp_path):
     expected = model.learn(32, reset_num_timesteps=False).policy.parameters_to_vector()
     found = load(tmp_path / "model", env()).learn(32, reset_num_timesteps=False).policy.parameters_to_vector()
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("write", [save, BaseAlgorithm.save], ids=["recall", "sb3"])
+def test_a_file_chooses_no_folder_to_write_to(write, path):
+    model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", tensorboard_log=str(path.parent / "theirs"))
+    write(model, path)
+    assert load(path).tensorboard_log is None
+    assert load(path, tensorboard_log="mine").tensorboard_log == "mine"
+
+
+def test_set_parameters_takes_those_of_a_model_with_another_rate():
+    old, new = make(Anything, seed=0, n_envs=1), make(Anything, seed=1, n_envs=1, learning_rate=1e-4)
+    new.set_parameters(old.get_parameters())
+    assert torch.equal(weights(new), weights(old))
+    assert {group["lr"] for group in new.policy.optimizer.param_groups} == {1e-4}
+
+
+def test_a_new_rate_holds_for_sacs_memory_too(path):
+    sac(core_learning_rate=0.01, learning_rate=0.1).save(path)
+    assert load(path).core_learning_rate == load(path, learning_rate=0.1).core_learning_rate == 0.01
+    model = load(path, task(), learning_rate=1e-6).learn(24)
+    assert {group["lr"] for group in model.actor.optimizer.param_groups} == {1e-6}
+
+
+class Guessing(RecurrentPPO):
+    def add_layer(self, activation=torch.nn.Tanh):
+        self.policy.guess = torch.nn.Sequential(torch.nn.Linear(8, 2), activation(), torch.nn.LayerNorm(2))
+        self.policy.scale = torch.nn.Parameter(torch.ones(2))
+        self.policy.optimizer.add_param_group({"params": [*self.policy.guess.parameters(), self.policy.scale]})
+
+    def loss(self, batch, outputs):
+        return super().loss(batch, outputs) + (self.policy.scale * self.policy.guess(outputs.memory)).mean()
+
+
+class InConstructor(Guessing):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.add_layer()
+
+
+class InSetup(Guessing):
+    def _setup_model(self):
+        super()._setup_model()
+        self.add_layer()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("algorithm", [Guessing, InConstructor, InSetup])
+def test_an_added_layer_comes_back_and_learns_on(algorithm, path):
+    model = algorithm("MemoryPolicy", task(), policy_kwargs=MEMORY | {"core": "gru"}, **ROLLOUT)
+    if algorithm is Guessing:
+        model.add_layer()
+    model.learn(32).save(path)
+    assert play(Agent.load(path)) == play(model.agent())
+    expected = numbers(model.learn(32, reset_num_timesteps=False))
+    load(path).save(path)
+    assert numbers(load(path, task()).learn(32, reset_num_timesteps=False)) == expected
+
+
+def test_an_added_layer_that_holds_code_is_asked_for(path, trained):
+    trained.policy.guess = layer = torch.nn.Linear(1, 1)
+    layer.register_forward_hook(lambda *_: None)
+    trained.save(path)
+    with pytest.raises(CheckpointError, match="custom_objects={'guess'.*trusted=True"):
+        load(path)
+    for options in {"trusted": True}, {"custom_objects": {"guess": torch.nn.Linear(1, 1)}}:
+        assert torch.equal(load(path, **options).policy.guess.weight, layer.weight)
+
+
+def test_a_stored_layer_cannot_replace_a_method(path, trained):
+    trained.policy.guess = torch.nn.Linear(1, 1)
+    trained.save(path)
+    rewrite(path, {"additions.json": lambda tree: tree["layers"]["guess"]["attributes"].update(forward=1)})
+    with pytest.raises(CheckpointError, match="holds more than data"):
+        load(path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_plain_learner_is_saved_by_its_parts(path):
+    model = make(task(), Toy, seed=0, width=4).learn(256)
+    model.save(path)
+    assert play(Agent.load(path)) == play(model.agent())
+    loaded = load(path, task())
+    assert (type(loaded), loaded.width, numbers(loaded)) == (type(model), 4, numbers(model))
+    with pytest.raises(CheckpointError, match="not a RecurrentPPO"):
+        RecurrentPPO.load(path)

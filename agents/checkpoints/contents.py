@@ -1,4 +1,0 @@
-"""Moved to agents/sb3/checkpoints."""
-
-# ruff: noqa: F401
-from recall_rl.agents.sb3.checkpoints.contents import Request
