@@ -226,11 +226,3 @@ def policy_block_of(algo: str) -> type[Block]:
     block = _Policy.extended({name: hints[name] for name in hints if name not in ("use_sde", *MEMORY_SETTINGS)})
     block.nullable = ("net_arch",)
     return block
-
-
-class _ByAlgo(dict[str, Any]):  # until toolkit/runs/models.py has moved
-    def __missing__(self, algo: str) -> Any:
-        return self["of"](algo)
-
-
-BLOCKS, POLICY_BLOCKS = _ByAlgo(of=block_of), _ByAlgo(of=policy_block_of)

@@ -12,7 +12,7 @@ import pytest
 
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.sweeps.cluster import RayWorkers, _unpack
-from tests.toolkit.cli.commands import FAULTY, ROOT, TINY, error_of, is_same_run, started, succeed, wait_for
+from tests.toolkit.cli.commands import FAULTY, PATH, TINY, error_of, is_same_run, started, succeed, wait_for
 from tests.toolkit.sweeps import ray_node
 
 
@@ -22,7 +22,7 @@ def node(head=None, **variables):
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # short, as it holds Unix sockets
         process = subprocess.Popen(
             [sys.executable, ray_node.__file__, folder, *filter(None, [head])],
-            env=os.environ | ray_node.QUIET | {"PYTHONPATH": str(ROOT), "TMPDIR": folder} | variables,
+            env=os.environ | ray_node.QUIET | PATH | {"TMPDIR": folder} | variables,
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

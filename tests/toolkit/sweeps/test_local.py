@@ -1,11 +1,13 @@
 import csv
 import os
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import recall_rl
 from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.runs.results.intervals import interquartile_mean
 from recall_rl.sweeps.grid import Job, make_jobs, read_axes, read_seeds
@@ -64,6 +66,17 @@ def test_a_sweep_survives_a_death_and_a_failure_and_skips_what_is_finished(trigg
         assert "in use by another process" in error_of(*words)
     assert {path: path.stat().st_mtime_ns for path in written} == written
     assert Path("s/curves.png").is_file()
+
+
+def test_a_stock_baseline_shares_the_seeds_and_is_compared():
+    small = "--steps", 64, *(f"--set={one}" for one in ("n_envs=2", "n_steps=32", "batch_size=32", "eval_episodes=2"))
+    words = "sweep", "CartPole-v1", *small, "--seeds", 2, "--workers", 1, "--out", "s"
+    succeed(*words, "--vary", "algo=stable_baselines3:PPO,sb3_contrib:RecurrentPPO")
+    rows = read_results("s/results.csv")
+    models = [recall_rl.load(Path("s", row["folder"], "model.zip")) for row in rows]
+    assert [(type(model).__name__, model.seed) for model in models] == [*product(["PPO", "RecurrentPPO"], [0, 1])]
+    scores = np.array([float(row["score"]) for row in rows])
+    assert float(read_results("s/summary.csv")[1]["difference"]) == pytest.approx(scores[2:].mean() - scores[:2].mean())
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM")
