@@ -3,10 +3,12 @@
 OMP_NUM_THREADS=1 python benchmarks/episode_buffer.py
 """
 
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -61,7 +63,34 @@ def fill_replay(buffer_class: type[ReplayBuffer], steps: int) -> tuple[ReplayBuf
     return buffer, add, used
 
 
+def storage(episodes: int = 250) -> None:
+    """The CPU time and the most extra memory of each thing done with a stored buffer of 64×64 frames."""
+    last, buffer = np.arange(200) == 199, EpisodeBuffer()
+    arrays = np.ones((201, 64, 64, 3), np.uint8), np.ones(200, np.int64), np.ones(200, np.float32), last, last
+    for _ in range(episodes):
+        buffer.add_episode(*arrays)
+
+    def measured(name: str, call: Callable[[], Any]) -> Any:
+        tracemalloc.start()
+        start, result = time.process_time(), call()
+        print(
+            f"| {name} | {1e3 * (time.process_time() - start):.0f} | {tracemalloc.get_traced_memory()[1] / 1e6:.1f} |"
+        )
+        tracemalloc.stop()
+        return result
+
+    print(f"| With {buffer.summary()['bytes'] / 1e6:.0f} MB stored | CPU, ms | Extra memory, MB |\n|---|---|---|")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        measured("`save`", lambda: buffer.save(folder))
+        loaded = measured("`load`", lambda: EpisodeBuffer.load(folder))
+        measured("`load(verify=False)`", lambda: EpisodeBuffer.load(folder, verify=False))
+        measured("Add an episode and `save`", lambda: (loaded.add_episode(*arrays), loaded.save(folder)))
+        times = microseconds([partial(one.sample_sequences, batch_size=4) for one in (buffer, loaded)])
+        print("\nSampling 4 sequences, µs: {:.0f} in memory, {:.0f} mapped\n".format(*times))
+
+
 def main() -> None:
+    storage()
     rng = np.random.default_rng(0)
     print("| Observation | Episode length | Steps | `sample_sequences`, µs | Memory / raw |\n|---|---|---|---|---|")
     for shape, dtype, length in WORKLOADS:

@@ -16,8 +16,8 @@ env.close()
 
 with tempfile.TemporaryDirectory() as folder:
     buffer.save(folder)
-    buffer = EpisodeBuffer.load(folder)
-print(buffer.summary())
+    buffer = EpisodeBuffer.load(folder, memory_map=False)  # as the folder is about to go
+print(buffer)
 
 memory, head = nn.GRU(4 + 2, 32, batch_first=True), nn.Linear(32, 4)
 optimizer = torch.optim.Adam([*memory.parameters(), *head.parameters()], lr=1e-2)
