@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.episodes.catalogue import SPLITS, Catalogue, EpisodeId, check_fractions, check_id, check_split
 from recall_rl.episodes.columns import EXTRAS, MASKS, check_layout, label, to_columns
-from recall_rl.episodes.episode import Episode, checked_episode
+from recall_rl.episodes.episode import Episode, Field, checked_episode
 from recall_rl.episodes.folder import Saved, open_store, write_folder
 from recall_rl.episodes.manifest import read_manifest
 from recall_rl.episodes.sequences import generator, read_sequences, tile, to_torch
@@ -80,16 +81,16 @@ class EpisodeBuffer:
 
     def add_episode(
         self,
-        obs: Any,
-        actions: Any,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
-        done: Any = None,
+        obs: Field,
+        actions: Field,
+        rewards: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        done: ArrayLike | None = None,
         episode_id: EpisodeId | None = None,
         *,
-        action_masks: Any = None,
-        extras: Any = None,
+        action_masks: ArrayLike | None = None,
+        extras: Field | None = None,
         split: str | None = None,
     ) -> EpisodeId:
         """Copy in T+1 observations and T of the rest, and return the id: a new integer unless one is given.

@@ -36,7 +36,7 @@ def label(name: str) -> str:
     return f"{field}[{key!r}]" if key else field
 
 
-def numbers(name: str, value: Any, dtype: type[np.generic] | np.dtype | None = None) -> np.ndarray:
+def numbers(name: str, value: object, dtype: type[np.generic] | np.dtype | None = None) -> np.ndarray:
     """`value` as an array of finite numbers with at least one axis."""
     try:
         array = np.asarray(value)
@@ -52,7 +52,7 @@ def numbers(name: str, value: Any, dtype: type[np.generic] | np.dtype | None = N
     return array
 
 
-def flags(name: str, value: Any) -> np.ndarray:
+def flags(name: str, value: object) -> np.ndarray:
     array = numbers(name, value)
     if array.dtype != np.bool_ and not ((array == 0) | (array == 1)).all():
         raise ValueError(f"{name} holds only True and False, or 1 and 0, not {value!r:.80}")

@@ -1,13 +1,17 @@
 """One episode, and how a user's arrays become one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.episodes.columns import EXTRAS, MASKS, flags, from_columns, label, numbers, to_columns
+
+# An array, a dict of arrays, or a dict for each step.
+Field: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +36,8 @@ class Episode:
 
 
 def checked_episode(
-    obs: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, done: Any = None, action_masks: Any = None,
-    extras: Any = None,
+    obs: Field, actions: Field, rewards: ArrayLike, terminated: ArrayLike, truncated: ArrayLike,
+    done: ArrayLike | None = None, action_masks: ArrayLike | None = None, extras: Field | None = None,
 ) -> Episode:  # fmt: skip
     """An episode of a user's arrays, which it may share, or a ValueError that names what is wrong with them."""
     rewards = numbers("rewards", rewards, np.float32)
@@ -73,7 +77,7 @@ def _field(field: str, value: Any, rows: int, expected: str) -> Arrays:
     return from_columns(field, columns)
 
 
-def _ending(name: str, value: Any, length: int) -> np.ndarray:
+def _ending(name: str, value: ArrayLike, length: int) -> np.ndarray:
     array = flags(name, value)
     if array.shape != (length,):
         raise ValueError(f"{name} must have shape ({length},) to match the length of rewards, not {array.shape}")
@@ -85,7 +89,7 @@ def _ending(name: str, value: Any, length: int) -> np.ndarray:
     return array
 
 
-def _masks(value: Any, length: int) -> np.ndarray:
+def _masks(value: ArrayLike, length: int) -> np.ndarray:
     masks = flags(MASKS, value)
     if masks.ndim != 2 or len(masks) not in (length, length + 1):
         raise ValueError(f"{MASKS} must have shape ({length + 1}, choices) or ({length}, choices), not {masks.shape}")

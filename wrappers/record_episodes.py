@@ -10,11 +10,12 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from recall_rl.base.arrays import Arrays, unnamed
+from recall_rl.base.arrays import Arrays, count_rows, named, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.episodes.catalogue import check_split
+from recall_rl.wrappers.rewards.steps import StepReader
 from recall_rl.wrappers.vector.batched import active_rows, pending_rows
 from recall_rl.wrappers.vector.masks import find_mask_method
 from recall_rl.wrappers.vector.vectorize import vectorize
@@ -58,12 +59,9 @@ class RecordEpisodes(VecEnvWrapper):
         super().__init__(venv)
         self.buffer, self.split = buffer, None if split is None else check_split(split)
         self._info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        # An action space flattens to named arrays just as an observation space does.
-        self._obs_parts, self._action_parts = (
-            ObservationSpec(self.observation_space),
-            ObservationSpec(self.action_space),
-        )
-        is_discrete = any(not isinstance(part.space, spaces.Box) for part in self._action_parts.sensors.values())
+        self._reader = StepReader(self.observation_space, self.action_space)
+        parts = ObservationSpec(self.action_space).sensors.values()
+        is_discrete = any(not isinstance(part.space, spaces.Box) for part in parts)
         self._masked = ActionSpec(self.action_space) if is_discrete and venv.has_attr("action_masks") else None
         self._recordings: list[_Recording] = []
         self._pending_actions: list[Row] = []
@@ -74,17 +72,14 @@ class RecordEpisodes(VecEnvWrapper):
     def reset(self) -> VecEnvObs:
         self._end_all()
         obs = self.venv.reset()
-        self._recordings = [_Recording([row]) for row in self._split(self._obs_parts, obs)]
+        self._recordings = [_Recording([row]) for row in _split(self._reader.observations(obs))]
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
         earlier = self._pending_actions
         if not self._recordings:
             raise RuntimeError("Call reset() on RecordEpisodes before step(), so that it sees the first observation")
-        if self._action_parts.is_dict and not isinstance(actions, Mapping):  # one Dict or Tuple action for each env
-            self._pending_actions = [_copy_row(self._action_parts, action) for action in actions]
-        else:
-            self._pending_actions = self._split(self._action_parts, actions)
+        self._pending_actions = _split(self._reader.actions(actions))
         if (waiting := pending_rows(self.venv)) is not None:  # such a row's step belongs to its first action
             self._pending_actions = [earlier[i] if waiting[i] else new for i, new in enumerate(self._pending_actions)]
         self._active = active_rows(self.venv)
@@ -98,7 +93,7 @@ class RecordEpisodes(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
         ended, waiting = [], pending_rows(self.venv)
-        for index, row in enumerate(self._split(self._obs_parts, obs)):
+        for index, row in enumerate(_split(self._reader.observations(obs))):
             if waiting is not None and waiting[index]:
                 continue
             if self._active is not None and not self._active[index]:
@@ -111,7 +106,7 @@ class RecordEpisodes(VecEnvWrapper):
                 raise ValueError(f"info_keys names {missing}, but env {index} gave an info with only {list(info)}")
             if self._info_keys:
                 recording.extras.append({key: np.array(info[key]) for key in self._info_keys})
-            recording.obs.append(_copy_row(self._obs_parts, info["terminal_observation"]) if done else row)
+            recording.obs.append(_split(self._reader.observations(info["terminal_observation"]))[0] if done else row)
             recording.actions.append(self._pending_actions[index])
             recording.rewards.append(float(rewards[index]))
             if self._pending_masks is not None:
@@ -137,10 +132,6 @@ class RecordEpisodes(VecEnvWrapper):
         finally:
             self.venv.close()
 
-    def _split(self, spec: ObservationSpec, batch: Any) -> list[Row]:
-        parts = spec.flatten(batch)
-        return [_copy_parts(spec, {key: part[i] for key, part in parts.items()}) for i in range(self.num_envs)]
-
     def _end_all(self) -> None:
         recordings, self._recordings = self._recordings, []
         for recording in recordings:
@@ -161,12 +152,8 @@ class RecordEpisodes(VecEnvWrapper):
         )
 
 
-def _copy_row(spec: ObservationSpec, value: Any) -> Row:
-    return _copy_parts(spec, spec.flatten(value))
-
-
-def _copy_parts(spec: ObservationSpec, parts: dict[str, Any]) -> Row:
-    return {key: np.array(parts[key], sensor.dtype).reshape(sensor.shape) for key, sensor in spec.sensors.items()}
+def _split(arrays: Arrays) -> list[Row]:
+    return [{key: part[row].copy() for key, part in named(arrays).items()} for row in range(count_rows(arrays))]
 
 
 def _stack(rows: list[Row]) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim.adam import adam
 
@@ -220,10 +221,12 @@ def version_of(provider: RewardProvider) -> object:
     return provider._module.version if isinstance(provider, NeuralProvider) else None
 
 
-def step_scorer(provider: Any) -> StepScorer | None:
-    """A NeuralProvider's, unless `evaluate` is a user's, or it reads images or runs on a GPU."""
-    is_plain = provider.device.type == "cpu" and not any(map(_is_image, provider._observations.sensors.values()))
-    return provider._step_scorer() if is_plain and provider.evaluate.__module__.startswith(f"{__package__}.") else None
+def step_scorer(provider: RewardProvider) -> StepScorer | None:
+    """A built-in provider's, unless `evaluate` is a user's, or it reads images or runs on a GPU."""
+    if not (isinstance(provider, NeuralProvider) and provider.evaluate.__module__.startswith(f"{__package__}.")):
+        return None
+    has_images = any(map(_is_image, provider._observations.sensors.values()))
+    return provider._step_scorer() if provider.device.type == "cpu" and not has_images else None
 
 
 def in_numpy(*modules: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
@@ -255,7 +258,7 @@ def mlp(*sizes: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def as_numpy(values: Any) -> np.ndarray:
+def as_numpy(values: torch.Tensor | ArrayLike) -> np.ndarray:
     return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.arrays import SINGLE, Arrays, map_arrays, named, unnamed
+from recall_rl.base.arrays import SINGLE, Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.spaces.observations import ObservationSpec
 
 Step = dict[str, Any]  # by field, arrays with a row for each env
+Nested = Any  # observations or actions as an env has them: arrays, in any nest of dicts and tuples
 
 
 class StepReader:
@@ -19,13 +20,13 @@ class StepReader:
         # An action space flattens to named arrays just as an observation space does.
         self._observations, self._actions = ObservationSpec(observation_space), ObservationSpec(action_space)
 
-    def observations(self, obs: Any) -> Arrays:
+    def observations(self, obs: Nested) -> Arrays:
         if not self._observations.is_dict:
             return self._observations.sensors[SINGLE].rows(obs)[0].copy()
         parts, sensors = self._observations.flatten(obs), self._observations.sensors
         return {key: sensor.rows(parts[key])[0].copy() for key, sensor in sensors.items()}
 
-    def actions(self, actions: Any) -> Arrays:
+    def actions(self, actions: Nested) -> Arrays:
         spec = self._actions
         if spec.is_dict and not isinstance(actions, Mapping):  # one Dict or Tuple action for each env
             rows = [spec.flatten(action) for action in actions]
@@ -114,7 +115,7 @@ class Stretches:
         return result
 
 
-def _stack(rows: list[Any]) -> Any:
+def _stack(rows: list[Rows]) -> Rows:
     return (
         {key: np.array([row[key] for row in rows]) for key in rows[0]} if isinstance(rows[0], dict) else np.array(rows)
     )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import set_random_seed
 
 from recall_rl.base.arguments import check_integer
@@ -153,7 +154,7 @@ class Report:
                 raise TypeError(f"{provider.name}.update must return one number for {key!r}, not {value!r:.80}")
             self._statistics[f"{provider.name}/{key}"].append(float(number.item()))
 
-    def write(self, logger: Any) -> None:
+    def write(self, logger: Logger) -> None:
         for name, returns in self._returns.items():
             logger.record(f"rollout/ep_{name}_mean", sum(returns) / len(returns))
         for key, values in self._statistics.items():

@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecTransposeImage, unwrap_vec_normalize
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from recall_rl.agents.sb3.rewards.callers import Caller, find_caller, is_from_recall
@@ -18,7 +18,7 @@ from recall_rl.base.spaces.matching import arranged_like
 from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.training import check_providers, is_set_up
-from recall_rl.wrappers.rewards.wrapper import BonusWrapper, find_wrapper
+from recall_rl.wrappers.rewards.wrapper import BonusWrapper, find_wrapper, refuse_unknown_providers
 from recall_rl.wrappers.vector.vectorize import layers_of
 
 SEEDING = frozenset({"set_random_seed", "_setup_model"})
@@ -58,14 +58,15 @@ class RewardWrapper(BonusWrapper):
         self.extrinsic_strength = check_finite("extrinsic_strength", extrinsic_strength, 0)
         self.center_bonuses, self.rescore = check_flag("center_bonuses", center_bonuses), check_flag("rescore", rescore)
         self._joined: tuple[object, ...] = ()  # which call of which model's `learn`
-        self._logger: Any = None
+        self._logger: Logger | None = None
         self._spaces = channels_first(self.observation_space, floats=False), self.action_space
+        self._fresh: list[FreshProvider] = []
         self.set_providers(providers)
 
     def set_providers(self, providers: Iterable[RewardProvider]) -> None:
         """They join the running episodes with an empty memory."""
         providers = check_providers(providers)
-        self._fresh = [FreshProvider(provider, *self._spaces) for provider in providers if not is_set_up(provider)]
+        self._fresh += [FreshProvider(provider, *self._spaces) for provider in providers if not is_set_up(provider)]
         super().set_providers(providers)
 
     def match_order(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -146,3 +147,16 @@ class RewardWrapper(BonusWrapper):
                 stacklevel=2,
             )
             break
+
+
+def with_rewards(venv: VecEnv, providers: Sequence[RewardProvider], extrinsic_strength: float = 1.0) -> VecEnv:
+    """`venv` with these providers, in place of those of any RewardWrapper in it, and inside any VecNormalize."""
+    if (old := find_wrapper(venv)) is not None:
+        refuse_unknown_providers(old, providers)
+        old.set_providers(providers)
+        old.extrinsic_strength = extrinsic_strength
+        return venv
+    if not (normalizers := [layer for layer in layers_of(venv) if isinstance(layer, VecNormalize)]):
+        return RewardWrapper(venv, providers, extrinsic_strength=extrinsic_strength)
+    normalizers[-1].venv = with_rewards(normalizers[-1].venv, providers, extrinsic_strength)
+    return venv
