@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from recall_rl.wrappers.rewards.networks import channels_first
@@ -161,20 +160,6 @@ def without_bonus(venv: VecEnv | None) -> Iterator[None]:
         yield
     finally:
         wrapper.training = was_training
-
-
-def with_rewards(venv: VecEnv, providers: Iterable[RewardProvider], extrinsic_strength: float = 1.0) -> VecEnv:
-    """`venv` with these providers, in place of those of any RewardWrapper in it, and inside any VecNormalize."""
-    wrap = partial(__getattr__("RewardWrapper"), providers=providers, extrinsic_strength=extrinsic_strength)
-    if (old := find_wrapper(venv)) is not None:
-        refuse_unknown_providers(old, providers)
-        old.set_providers(providers)
-        old.extrinsic_strength = extrinsic_strength
-        return venv
-    if not (normalizers := [layer for layer in layers_of(venv) if isinstance(layer, VecNormalize)]):
-        return wrap(venv)
-    normalizers[-1].venv = wrap(normalizers[-1].venv)
-    return venv
 
 
 def __getattr__(name: str) -> Any:

@@ -14,8 +14,9 @@ from recall_rl.agents.sb3.checkpoints.providers import (
     provider_settings,
 )
 from recall_rl.agents.sb3.checkpoints.resume import resume
+from recall_rl.agents.sb3.rewards.wrapper import with_rewards
 from recall_rl.wrappers.rewards.training import check_providers
-from recall_rl.wrappers.rewards.wrapper import find_wrapper, with_rewards
+from recall_rl.wrappers.rewards.wrapper import find_wrapper
 from recall_rl.wrappers.vector.vectorize import vectorize
 
 

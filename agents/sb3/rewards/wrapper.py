@@ -9,6 +9,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from recall_rl.agents.sb3.checkpoints.providers import carry_providers
 from recall_rl.agents.sb3.rewards.callers import Caller, find_caller, is_from_recall
 from recall_rl.agents.sb3.rewards.evaluation import match_eval_envs
 from recall_rl.agents.sb3.rewards.replay import Rescorer
@@ -117,6 +118,7 @@ class RewardWrapper(BonusWrapper):
         if not self._serves(model) or is_from_recall(model):
             return False
         self._check_outer_layers(model)
+        carry_providers(model)
         match_eval_envs(caller.callback, model.env)
         if self._rescores(model):
             Rescorer(model).attach()
