@@ -107,7 +107,7 @@ def record_name(value: object) -> str | None:
     )
 
 
-_PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks"
+_PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks", "extras"
 
 
 def pack_episodes(buffer: EpisodeBuffer) -> dict[str, Any]:
@@ -120,15 +120,17 @@ def pack_episodes(buffer: EpisodeBuffer) -> dict[str, Any]:
             columns[name] = unnamed({key: np.concatenate([named(p)[key] for p in parts]) for key in named(parts[0])})
     settings = {name: getattr(buffer, name) for name in SETTINGS}
     lengths = np.array([episode.length for episode in episodes], np.int64)
-    return {"settings": settings, "ids": buffer.episode_ids(), "lengths": lengths, "columns": columns}
+    splits = {name: buffer.episode_ids(name) for name in ("train", "val", "test")}
+    return {"settings": settings, "ids": buffer.episode_ids(), "lengths": lengths, "columns": columns, "splits": splits}
 
 
 def unpack_episodes(packed: dict[str, Any]) -> EpisodeBuffer:
     buffer, start = EpisodeBuffer(**packed["settings"]), 0
+    splits = {episode_id: name for name, ids in packed.get("splits", {}).items() for episode_id in ids}
     for index, (episode_id, length) in enumerate(zip(packed["ids"], packed["lengths"].tolist(), strict=True)):
         steps, states = slice(start, start + length), slice(start + index, start + index + length + 1)
         rows = dict.fromkeys(_PER_EPISODE, steps) | {"obs": states, "action_masks": states}
         fields = {name: map_arrays(itemgetter(rows[name]), column) for name, column in packed["columns"].items()}
-        buffer.add_episode(**fields, episode_id=episode_id)
+        buffer.add_episode(**fields, episode_id=episode_id, split=splits.get(episode_id))
         start += length
     return buffer

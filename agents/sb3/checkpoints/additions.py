@@ -36,7 +36,7 @@ def restore_additions(source: Source, model: BaseAlgorithm, **options: Any) -> N
     """Before the model takes its states. What a subclass has added again stays. `options` are `TreeReader`'s."""
     if f"{ADDITIONS}.json" not in source.entries:
         return
-    stored, reader = source.json(f"{ADDITIONS}.json"), reader_of(source, ADDITIONS, **options)
+    stored, reader = source.json(f"{ADDITIONS}.json"), reader_of(source, ADDITIONS, device=model.device, **options)
     for path in [path for path in stored["layers"] if path not in _parts(model.policy)]:
         parent, _, name = path.rpartition(".")
         owner, part = model.policy.get_submodule(parent), reader.read(stored["layers"][path], path)

@@ -123,8 +123,8 @@ def _changed_by(model: BaseAlgorithm, layer: VecNormalize) -> str | None:
     if not outer or not layer.norm_obs or episodes_state(model) is None:
         return None
     given, seen = named(layer.normalize_obs(layer.old_obs)), named(model._last_obs)  # type: ignore[arg-type]
-    pairs = [(given[key], seen.get(key)) for key in named(layer.obs_rms)]
-    is_same = all(np.shape(one) == np.shape(other) and np.allclose(one, other) for one, other in pairs)  # type: ignore[arg-type]
+    pairs: Any = [(given[key], seen.get(key)) for key in named(layer.obs_rms)]
+    is_same = all(np.shape(one) == np.shape(other) and np.allclose(one, other) for one, other in pairs)
     return None if is_same else " or ".join(type(one).__name__ for one in outer)
 
 

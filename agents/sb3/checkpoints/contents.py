@@ -10,30 +10,17 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from recall_rl.agents.checkpoints.archive import read_tree, reader_of, tree_from_bytes
+from recall_rl.agents.checkpoints.archive import read_tree, reader_of
 from recall_rl.agents.checkpoints.classes import OWN, find_class, package_of
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.manifest import MANIFEST, MODEL_FORMAT, Source
-from recall_rl.agents.sb3.checkpoints.attributes import (
-    DERIVED,
-    RUN_PREFIX,
-    SPACES,
-    attribute_of,
-    is_counter,
-    setting_names,
-)
+from recall_rl.agents.sb3.checkpoints import attributes, providers
+from recall_rl.agents.sb3.checkpoints.attributes import SPACES, attribute_of, is_counter, setting_names
 from recall_rl.agents.sb3.checkpoints.data import guess_algorithm, read_data, read_entries, unpickled
 from recall_rl.agents.sb3.checkpoints.gym_statistics import OBSERVED
 from recall_rl.agents.sb3.checkpoints.modules import POLICY
 from recall_rl.agents.sb3.checkpoints.old_releases import read_state
-from recall_rl.agents.sb3.checkpoints.providers import (
-    ENTRY,
-    PROVIDER_SETTINGS,
-    PROVIDERS,
-    STRENGTH,
-    WRAPPER_OPTIONS,
-    is_stock,
-)
+from recall_rl.agents.sb3.checkpoints.providers import ENTRY, PROVIDER_SETTINGS, PROVIDERS, STRENGTH, is_stock
 from recall_rl.base.arguments import check_integer, unknown_name
 
 # Acting needs only these of a model with an SB3 policy. The others may hold demonstrations, or need code.
@@ -93,7 +80,7 @@ def read_modules(source: Source, only: Container[str] | None = None, table: str 
     entries = source.manifest[table] if source.manifest else {POLICY: "policy.pth"}
     states = {name: read_state(source, entry) for name, entry in entries.items() if only is None or name in only}
     (held,) = [None] if source.manifest else read_entries(source, ENTRY)
-    return states | (tree_from_bytes(held["modules"], source.spend) if held else {})
+    return states | (providers.held_part(held, "modules", spend=source.spend) or {})
 
 
 def apply_keywords(contents: Contents, request: Request) -> None:
@@ -114,7 +101,7 @@ def apply_keywords(contents: Contents, request: Request) -> None:
             kind = f"argument of load, or setting of {contents.algorithm.__name__},"
             raise TypeError(unknown_name(kind, name, options))
     # SB3's users pass the same custom_objects to every algorithm, so only a near miss is worth a word.
-    for name in request.custom_objects.keys() - {*known, *DERIVED, "policy_class"}:
+    for name in request.custom_objects.keys() - {*known, *attributes.DERIVED, "policy_class"}:
         if nearest := difflib.get_close_matches(str(name), known, 1, 0.9):
             warnings.warn(f"custom_objects has the unknown key {name!r}. Did you mean {nearest[0]!r}?", stacklevel=4)
 
@@ -134,7 +121,7 @@ def _from_recall(source: Source, manifest: dict[str, Any], request: Request, cus
     reader, known, nodes = reader_of(source, "recall", **options), _known(algorithm), manifest["settings"]
     settings = dict(request.wrapper) if is_stock(algorithm) else {}  # just the providers that its user has listed
     settings |= {name: custom[name] for name in known if name in custom}
-    skipped = {*settings, *request.overrides, *(() if is_stock(algorithm) else WRAPPER_OPTIONS)}
+    skipped = {*settings, *request.overrides, *(() if is_stock(algorithm) else providers.WRAPPER_OPTIONS)}
     if request.only_acts:
         skipped |= nodes.keys() - _ACTING_SETTINGS if "policy" in nodes else {PROVIDERS, "cloning", "loss_terms"}
     for name in [name for name in nodes if name not in skipped]:
@@ -153,7 +140,7 @@ def _from_recall(source: Source, manifest: dict[str, Any], request: Request, cus
     if not is_stock(algorithm):
         _add_wrappers_providers(settings, manifest.get("in_wrapper", ()), request)
     elif nodes.get(PROVIDERS) and "revision" not in manifest:  # 0.1.0 had neither option
-        settings = dict.fromkeys(WRAPPER_OPTIONS, False) | settings
+        settings = dict.fromkeys(providers.WRAPPER_OPTIONS, False) | settings
         settings["rescore"] &= not manifest["replay_buffer"]  # whose rewards hold the bonuses
     if isinstance(alias := settings.get("policy"), str):
         settings["policy"] = saved.policy_aliases[alias]
@@ -182,15 +169,16 @@ def _from_sb3(source: Source, request: Request, custom: dict[str, Any]) -> Conte
     settings = {name: data.pop(attribute_of(name)) for name in setting_names(algorithm) if attribute_of(name) in data}
     held, known = data.pop(ENTRY, None), _known(algorithm)
     if held is not None and not (request.only_acts or request.wrapper or PROVIDERS in given):
-        if "settings" not in held:
+        options = {"spend": source.spend, "custom_objects": custom, "trusted": request.trusted}
+        if (stored := providers.held_part(held, "settings", **options)) is None:
             raise Refusal("its reward providers were not saved whole. Give the env a RewardWrapper with them.")
-        stored = tree_from_bytes(held["settings"], source.spend, custom_objects=custom, trusted=request.trusted)
         settings |= {name: value for name, value in stored.items() if name in known}
     settings |= {name: value for name, value in request.wrapper.items() if name in known}
     settings |= {name: data.pop(name) for name in PROVIDER_SETTINGS if name in data}  # the caller's
     shape = {name: data.pop(name) for name in (*SPACES, "n_envs")}
-    others = {name: value for name, value in data.items() if not name.startswith(RUN_PREFIX)}
-    return Contents(algorithm, shape, settings, others, modules=read_modules(source))
+    others = {name: value for name, value in data.items() if not name.startswith(attributes.RUN_PREFIX)}
+    statistics = providers.held_part(held, "vec_normalize", spend=source.spend)
+    return Contents(algorithm, shape, settings, others, statistics=statistics, modules=read_modules(source))
 
 
 def _add_wrappers_providers(settings: dict[str, Any], in_wrapper: Container[str], request: Request) -> None:

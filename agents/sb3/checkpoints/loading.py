@@ -20,7 +20,7 @@ from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.generators import generators_kept, set_global_generators
 from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
 from recall_rl.agents.checkpoints.states import Variable, has_state, restore
-from recall_rl.agents.sb3.checkpoints import attributes
+from recall_rl.agents.sb3.checkpoints import attributes, providers
 from recall_rl.agents.sb3.checkpoints.additions import restore_additions
 from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, Carried, fitted, hand_over
 from recall_rl.agents.sb3.checkpoints.contents import Contents, Request, apply_keywords, read_contents
@@ -28,16 +28,7 @@ from recall_rl.agents.sb3.checkpoints.gym_statistics import OBSERVED
 from recall_rl.agents.sb3.checkpoints.modules import POLICY, env_modules, own_modules, sb3_parts
 from recall_rl.agents.sb3.checkpoints.old_releases import read_state
 from recall_rl.agents.sb3.checkpoints.parameters import initialize  # noqa: F401
-from recall_rl.agents.sb3.checkpoints.providers import (
-    ENTRY,
-    PROVIDER_SETTINGS,
-    PROVIDERS,
-    SavedProviders,
-    fill,
-    is_stock,
-    match_order,
-    wrapper_settings,
-)
+from recall_rl.agents.sb3.checkpoints.providers import ENTRY, PROVIDER_SETTINGS, PROVIDERS, is_stock
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, set_buffer_state
 from recall_rl.agents.sb3.checkpoints.stock import add_hooks, with_providers
 from recall_rl.base.arguments import check_flag, check_integer
@@ -51,7 +42,7 @@ _ENTROPY = re.compile("ent_coef|EntropyCoefficient")
 def load_model(path: Location, env: GymEnv | str | None, request: Request, max_bytes: int | None = None) -> Any:
     if not isinstance(request.custom_objects, Mapping):
         raise TypeError(f"custom_objects must be a dict, not {request.custom_objects!r:.80}")
-    wrapper = {} if (found := find_wrapper(env)) is None else wrapper_settings(found)  # type: ignore[arg-type]
+    wrapper = {} if (found := find_wrapper(env)) is None else providers.wrapper_settings(found)  # type: ignore[arg-type]
     trusted = check_flag("trusted", request.trusted)
     request = replace(request, device=get_device(request.device), trusted=trusted, wrapper=wrapper)
     with open_zip(path, max_bytes) as source, generators_kept():
@@ -68,17 +59,15 @@ def load_model(path: Location, env: GymEnv | str | None, request: Request, max_b
             run = None if "seed" in request.overrides else contents.run
             carried = vars(model)[ATTRIBUTE] = Carried(contents.statistics, contents.env_modules, run, is_seed_due=True)
             _restore_objects(source, model, contents.objects)
-            restore_additions(
-                source, model, device=model.device, custom_objects=request.custom_objects, trusted=trusted
-            )
+            restore_additions(source, model, custom_objects=request.custom_objects, trusted=trusted)
             if request.only_acts:
                 restore(POLICY, model.policy, contents.modules[POLICY])
                 return model
             _restore_modules(source, model, contents.modules, request)
             if source.manifest is not None:
                 _restore_replay(source, model, source.manifest)
-                if "revision" not in source.manifest and _TEAM in env_modules(venv):  # the only rule that 0.1.0 had
-                    carried.modules.setdefault(_TEAM, {"pays_mean": True})
+                if "revision" not in source.manifest and (venv is None or _TEAM in env_modules(venv)):
+                    carried.modules.setdefault(_TEAM, {"pays_mean": True})  # the only rule that 0.1.0 had
         with source.blamed("it does not fit this env"):
             hand_over(carried, venv)
         if model.use_sde:
@@ -104,7 +93,7 @@ def _checked(contents: Contents) -> Contents:
 def _fitted(env: GymEnv | str, contents: Contents) -> VecEnv:
     env = with_providers(env, contents.settings) if is_stock(contents.algorithm) else env
     spaces = [contents.shape[name] for name in attributes.SPACES]
-    match_order(env, *spaces)
+    providers.match_order(env, *spaces)
     try:
         return fitted(contents.algorithm, env, contents.statistics, *spaces)
     except ValueError as error:
@@ -145,9 +134,9 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     model.seed = None if is_stock(algorithm) else seed
     model._setup_model()
     model.seed = seed
-    if providers := check_providers(of_wrapper.get(PROVIDERS)):
-        vars(model)[ENTRY] = SavedProviders(model, of_wrapper | {PROVIDERS: providers})
-        for provider in providers if venv is None else ():  # there is no wrapper to do it
+    if listed := check_providers(of_wrapper.get(PROVIDERS)):
+        vars(model)[ENTRY] = providers.SavedProviders(model, of_wrapper | {PROVIDERS: listed})
+        for provider in listed if venv is None else ():  # there is no wrapper to do it
             set_up(provider, model.observation_space, model.action_space, "cpu")
     vars(model).update({name: value for name, value in contents.attributes.items() if attributes.is_counter(name)})
     return model
@@ -157,7 +146,8 @@ def _build_whole(contents: Contents, venv: VecEnv | None, request: Request) -> A
     """For a subclass whose constructor goes on to use the policy, as to add a layer. A bare model has none."""
     spaces = {name: contents.shape[name] for name in attributes.SPACES}
     env = venv or DummyVecEnv([type("Spaces", (gym.Env,), spaces)] * contents.shape["n_envs"])
-    model: Any = contents.algorithm(env=env, device=request.device, **contents.settings | {"seed": None})
+    settings: dict[str, Any] = contents.settings | {"seed": None}
+    model: Any = contents.algorithm(env=env, device=request.device, **settings)
     reserved = {*model._excluded_save_params(), *(name for name, one in vars(model).items() if has_state(one))}
     vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
     model.env, model.seed = model.env if venv else None, contents.settings.get("seed")
@@ -174,7 +164,7 @@ def _restore_modules(source: Source, model: BaseAlgorithm, states: dict[str, Any
         modules, parts = ({name: one[name] for name in one if not _ENTROPY.search(name)} for one in (modules, parts))
         variables = {}
     if users := [one for one in request.wrapper.get(PROVIDERS, ()) if one in given.get(PROVIDERS, [one])]:
-        fill(model, users, states)
+        providers.fill(model, users, states)
         modules = {name: module for name, module in modules.items() if name not in modules_of(users)}
     for name in [name for name in modules if name in states]:
         module, state = modules[name], states[name]

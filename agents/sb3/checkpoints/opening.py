@@ -16,6 +16,7 @@ from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.checkpoints.contents import Request
 from recall_rl.agents.sb3.checkpoints.loading import load_model
+from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.fronts import front_of
 
 
@@ -28,8 +29,10 @@ def load(
     trusted: bool = False,
     max_bytes: int | None = None,
     **overrides: Any,
-) -> Any:
+) -> Front:
     """Open a checkpoint of any algorithm, or a zip that SB3 wrote, without running code from it.
+
+    A stock model comes back as its own class, which has only SB3's methods.
 
     :param custom_objects: By name, what the file cannot hold: a schedule function, or a class that is not imported.
     :param trusted: Let the file run code: unpickle its objects, and import the modules of classes that it names.

@@ -4,13 +4,13 @@ import contextlib
 import warnings
 from collections import OrderedDict
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.errors import Refusal
@@ -59,7 +59,7 @@ def initialize(model: BaseAlgorithm, path: Location | None) -> None:
             if statistics is not None and statistics["observations"]:
                 statistics["settings"] |= {"training": True, "norm_reward": False}
                 model.env = normalized(model.get_env(), statistics)
-                model._vec_normalize_env = layer = unwrap_vec_normalize(model.env)
+                model._vec_normalize_env = layer = cast(VecNormalize, unwrap_vec_normalize(model.env))
                 put_statistics(layer, statistics, with_returns=False)
 
 

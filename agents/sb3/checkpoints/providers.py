@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from recall_rl.agents.checkpoints.archive import tree_from_bytes, tree_to_bytes
 from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.states import restore, state_of
+from recall_rl.agents.sb3.checkpoints.normalization import statistics_of
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.training import modules_of
 from recall_rl.wrappers.rewards.wrapper import find_wrapper
@@ -53,11 +54,18 @@ class SavedProviders:
     def __reduce__(self) -> tuple[Any, ...]:
         settings, parts = provider_settings(self.model), {}
         try:
+            if (layer := self.model.get_vec_normalize_env()) is not None:  # so that `load` can rebuild the whole stack
+                parts["vec_normalize"] = tree_to_bytes(statistics_of(layer))
             parts["modules"] = tree_to_bytes(states_of(settings[PROVIDERS]))
             parts["settings"] = tree_to_bytes(settings, allows_gaps=True)
         except Exception as error:  # SB3 has already emptied the file, and the weights are yet to be written
             warnings.warn(f"The reward providers are not saved whole: {error}", stacklevel=2)
         return OrderedDict, (), None, None, iter(parts.items())
+
+
+def held_part(held: Mapping[str, bytes] | None, name: str, **options: Any) -> Any:
+    """Of what `SavedProviders` has left in a zip. None if it is not there."""
+    return tree_from_bytes(held[name], **options) if held and name in held else None
 
 
 def carry_providers(model: BaseAlgorithm) -> None:
@@ -69,7 +77,7 @@ def carry_providers(model: BaseAlgorithm) -> None:
             if new := [one for one in providers if one not in held.settings[PROVIDERS]]:
                 fill(model, new, states_of(held.settings[PROVIDERS]))
         elif held is not None or model._n_updates:  # it has been loaded, or has learned elsewhere
-            fill(model, providers, tree_from_bytes(held["modules"]) if held else {})
+            fill(model, providers, held_part(held, "modules") or {})
     except Refusal as refusal:
         raise ValueError(f"The RewardWrapper's providers cannot take over from the model's: {refusal}") from None
     vars(model)[ENTRY] = SavedProviders(model, settings)
@@ -77,7 +85,7 @@ def carry_providers(model: BaseAlgorithm) -> None:
 
 def match_order(env: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
     """Providers that are about to be filled must read Dict parts in the order that the saved ones did."""
-    if hasattr(wrapper := find_wrapper(env), "match_order"):
+    if (wrapper := find_wrapper(env)) is not None and hasattr(wrapper, "match_order"):
         wrapper.match_order(observation_space, action_space)
 
 

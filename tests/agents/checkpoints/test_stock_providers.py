@@ -92,6 +92,13 @@ def test_the_zips_of_sb3s_callbacks_hold_them(tmp_path):
         assert [learnt(*load(tmp_path / name, plain()).env.providers)] == at_save
 
 
+def test_recall_rebuilds_the_normalizer_around_them_too(path):
+    stock(sb3.SAC, env := VecNormalize(wrapped())).learn(16).save(path)
+    loaded = load(path, plain()).env
+    assert (type(loaded), type(loaded.venv)) == (VecNormalize, RewardWrapper)
+    np.testing.assert_array_equal(loaded.obs_rms.mean, env.obs_rms.mean)
+
+
 def test_a_users_wrapper_keeps_its_objects_list_strengths_and_rates(saved):
     model, path = saved
     mine = Curiosity(0.5, hidden_size=4, learning_rate=0.125)

@@ -52,8 +52,9 @@ def test_demonstrations_come_back(lengths):
         obs = {"a": rng.random((length + 1, 2)), "b": rng.integers(9, size=length + 1)}
         ends, masks = np.arange(length) == length - 1, np.ones((length + 1, 2), bool)
         outcomes = rng.integers(2, size=length), rng.random(length), ends, ends & False
-        buffer.add_episode(obs, *outcomes, episode_id=f"run {length}", action_masks=masks)
+        own = {"episode_id": f"run {length}", "extras": {"cost": rng.random(length)}, "split": "test"}
+        buffer.add_episode(obs, *outcomes, action_masks=masks, **own)
     copy = round_trip(buffer)
-    assert (copy.episode_ids(), copy.sequence_length) == (buffer.episode_ids(), 5)
+    assert (copy.episode_ids("test"), copy.sequence_length) == (buffer.episode_ids(), 5)
     if lengths:
         np.testing.assert_equal(copy.sample_sequences(None, 64, 0), buffer.sample_sequences(None, 64, 0))
