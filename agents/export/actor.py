@@ -1,119 +1,134 @@
-"""One step of a model's actor, from raw observations, in a form that can be traced."""
+"""One step of a learner's actor, from the env's own observations to its own actions, in a form that can be traced."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
+from sb3_contrib import RecurrentPPO
 from torch import nn
 
+from recall_rl.agents.acting.actor import NetworkActor
 from recall_rl.agents.acting.predict import requires_masks
-from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.acting.snapshot import frozen_copy
 from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.agents.networks.encoder import Encoder
-from recall_rl.agents.networks.network import Network
-from recall_rl.agents.networks.timelines import OneStep
 from recall_rl.agents.sb3.checkpoints.carried import channels_last, normalizer_of
 from recall_rl.base.arrays import SINGLE, unnamed
-from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.base.spaces.actions import ActionSpec, mask_keys
+
+Tensors = dict[str, torch.Tensor]
 
 
-class Step(NamedTuple):
+class Outputs(NamedTuple):
     """Each is [B, columns], or None if there is no action of that kind."""
 
     mean: Any  # of the Gaussian, before any squashing
     std: Any
     logits: Any  # the branches side by side, with the masks applied
-    choices: Any  # the likeliest of each branch, as int64
-    state: torch.Tensor  # with the likeliest action as the previous one
+    memory: torch.Tensor  # the next state, but for the action
 
 
-class Actor(nn.Module):
-    """Holds a copy of the policy on the CPU, so that an export leaves the model as it was."""
+class Action(NamedTuple):
+    values: Any  # in the env's units, as float32
+    choices: Any  # one for each branch, as int64
+    state: torch.Tensor  # with this action as the previous one
 
-    def __init__(self, model: BaseAlgorithm) -> None:
+
+class RawActor(nn.Module):
+    """Holds a copy of the actor on the CPU, so that an export leaves the model as it was."""
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.policy = frozen_copy(model.policy).cpu()
-        vars(self.policy)["use_kernels"] = False
-        self.network: Any = network_of(self.policy)
-        if self.network.own_forward:
-            raise ValueError(
-                f"{type(self.policy).__name__} has a forward pass of its own, which cannot be exported. "
-                "Use MemoryPolicy with a Core or features extractor of your own."
-            )
-        self.cores = nn.ModuleList(filter(None, [self.network.trunk.core]))
-        self.sensors = self.network.observations.sensors
-        self.actions, self.layout = self.network.actions, self.network.layout
+        self.inner = inner = frozen_copy(_actor_of(model)).cpu()
+        self.sensors, self.actions = inner.observations.sensors, inner.actions
+        self.state_size, self.previous_action_size = inner.state_size, inner.previous_action_size
         self.normalizer = normalizer_of(model)
-        self.requires_masks = requires_masks(model.policy)
         self.channels_last: list[str] = channels_last(model)
-        self.sees_masks = bool(self.actions.branches) and MASK_KEY in self.sensors
+        self.mask_keys = mask_keys(self.sensors) if self.actions.branches else []
+        self.requires_masks = bool(requires_masks(model.policy))
+        self.needs_masks = self.requires_masks and not self.mask_keys  # beside the observation
         # For each continuous value, whether its Box holds integers.
         self.is_whole = np.array([part.low.dtype.kind != "f" for part in self.parts.values() for _ in part.low], bool)
 
-    def forward(self, obs: dict[str, torch.Tensor], state: torch.Tensor, masks: torch.Tensor | None) -> Step:
-        """`obs` has the shapes of `sensors`, `state` is zero where an episode starts, and `masks` is bool."""
-        spec, trunk = self.actions, self.network.trunk
-        features = trunk.encode(unnamed({key: self._normalized(key, obs[key]) for key in self.sensors}))
-        seen, after = trunk.recall(features, state, OneStep())
-        if self.sees_masks:
-            shown = obs[MASK_KEY].reshape(-1, spec.mask_size).float() > 0
+    def forward(self, obs: Tensors, state: torch.Tensor, masks: Any = None) -> Outputs:
+        """`obs` has the shapes of `sensors`, and `masks` is bool. `state` is zero at an episode's start."""
+        if self.mask_keys:
+            shown = torch.cat([obs[key].flatten(1).float() for key in self.mask_keys], dim=1) > 0
             masks = shown if masks is None else masks & shown
-        distribution = Network.distribution(self.network, seen, masks)
-        mean = std = logits = choices = None
-        if spec.continuous:
-            mean, std = distribution.mean, distribution.log_std.exp() + 0 * distribution.mean  # a row for each
-        if spec.branches:
-            logits, choices = distribution.logits, likeliest_choices(spec, distribution.logits)
-        if trunk.action_size:
-            values = distribution.squash(distribution.mean) if spec.continuous else seen
-            after = trunk.remember(after, encode_actions(spec, values, seen if choices is None else choices))
-        return Step(mean, std, logits, choices, after)
+        seen = unnamed({key: self._normalized(key, obs[key]) for key in obs})
+        distribution, memory = self.inner(seen, state, masks)
+        mean = distribution.mean if self.actions.continuous else None
+        std = None if mean is None else distribution.log_std.exp() + 0 * mean  # a row for each
+        return Outputs(mean, std, distribution.logits if self.actions.branches else None, memory)
 
-    def scaled(self, values: torch.Tensor) -> torch.Tensor:
-        """A Gaussian's values as the env's, still float32."""
-        spec = self.actions
-        if spec.squashed:
-            values = values.tanh() * constant(spec.radius) + constant(spec.centre)
-        if self.is_whole.any():
-            values = torch.where(torch.from_numpy(self.is_whole), values.round(), values)
-        return values.maximum(constant(spec.low)).minimum(constant(spec.high))
+    def act(self, outputs: Outputs, normal: Any = None, gumbel: Any = None) -> Action:
+        """The likeliest action, or the sample that this noise on the means and the logits gives."""
+        spec, state = self.actions, outputs.memory
+        values = choices = None
+        if spec.continuous:
+            values = outputs.mean if normal is None else outputs.mean + outputs.std * normal
+            values = values.tanh() if spec.squashed else values
+        if spec.branches:
+            choices = likeliest_choices(spec, outputs.logits if gumbel is None else outputs.logits + gumbel)
+        if self.previous_action_size:
+            taken = encode_actions(spec, state if values is None else values, state if choices is None else choices)
+            # Unity refuses a graph that has an empty tensor.
+            state = torch.cat([state, taken], dim=1) if self.state_size > self.previous_action_size else taken
+        return Action(None if values is None else self._scaled(values), choices, state)
 
     @property
     def parts(self) -> dict[str, ActionSpec]:
         """One for each array that the env takes."""
         return self.actions.parts or {SINGLE: self.actions}
 
-    @property
-    def standardizers(self) -> list[Encoder]:
-        """The actor's encoders that keep running statistics."""
-        parts = self.network.trunk.extractor.modules()
-        return [part for part in parts if isinstance(part, Encoder) and part.normalize_observations]
-
-    def describe(self, **more: object) -> str:
-        """The JSON that goes with every export."""
-        boxes = [key for one in self.standardizers for key in one.flat if isinstance(one.flat[key].space, spaces.Box)]
-        fields = {
-            "observation_space": describe_space(self.network.observations.space),
-            "normalized": sorted({*boxes, *(self.normalizer.means if self.normalizer else ())}),
-            "action_space": describe_space(self.actions.space),
-            "mask_branches": self.actions.branches,
-            "requires_masks": bool(self.requires_masks),
-            "state_size": self.layout.size,
-        }
-        return json.dumps({"format_version": FORMAT_VERSION} | more | fields, allow_nan=False)
-
-    def part_of(self, key: str, values: Any, choices: Any) -> Any:
+    def part_of(self, key: str, action: Action) -> torch.Tensor:
         """The columns that belong to one of `parts`."""
         spec, part = self.actions, self.parts[key]
-        rows, first = (values, 0) if part.continuous else (choices, spec.continuous)
+        rows, first = (action.values, 0) if part.continuous else (action.choices, spec.continuous)
         if part.width == (spec.continuous if part.continuous else len(spec.branches)):
             return rows
         return rows[:, spec.columns[key].start - first : spec.columns[key].stop - first]
+
+    def masks_as_observations(self, masks: Any) -> dict[str, Any]:
+        """[B, mask_size], as an array or a tensor, in the shapes of the sensors that show it."""
+        parts, first = {}, 0
+        for key in self.mask_keys:
+            shape = self.sensors[key].shape
+            parts[key], first = masks[:, first : first + math.prod(shape)].reshape(-1, *shape), first + math.prod(shape)
+        return parts
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """The one that reads the observations, unless a user's extractor does."""
+        encoders = (part for part in self.inner.modules() if isinstance(part, Encoder))
+        return next((one for one in encoders if one._observation_space == self.inner.observations.space), None)
+
+    def describe(self, **more: object) -> str:
+        """The JSON that goes with an ONNX file or a SavedModel."""
+        flat = encoder.flat if (encoder := self.encoder) and encoder.normalize_observations else {}
+        boxes = [key for key, sensor in flat.items() if isinstance(sensor.space, spaces.Box)]
+        fields = {
+            "observation_space": describe_space(self.inner.observations.space),
+            "normalized": sorted({*boxes, *(self.normalizer.means if self.normalizer else ())}),
+            "action_space": describe_space(self.actions.space),
+            "mask_branches": self.actions.branches,
+            "requires_masks": self.requires_masks,
+            "state_size": self.state_size,
+        }
+        return json.dumps({"format_version": FORMAT_VERSION} | more | fields, allow_nan=False)
+
+    def _scaled(self, values: torch.Tensor) -> torch.Tensor:
+        """`ActionSpec.to_env` in torch."""
+        spec = self.actions
+        if spec.squashed:
+            values = values * constant(spec.radius) + constant(spec.centre)
+        if self.is_whole.any():
+            values = torch.where(torch.from_numpy(self.is_whole), values.round(), values)
+        return values.maximum(constant(spec.low)).minimum(constant(spec.high))
 
     def _normalized(self, key: str, rows: torch.Tensor) -> torch.Tensor:
         if self.normalizer is None or key not in self.normalizer.means:
@@ -124,6 +139,17 @@ class Actor(nn.Module):
         else:  # in two terms, as one float32 would blur a mean that is large beside the deviation
             centred = rows.float() - constant(mean) - constant(mean - np.float32(mean))
         return (centred / constant(self.normalizer.deviations[key])).clamp(-limit, limit)
+
+
+def _actor_of(model: Any) -> Any:
+    if hasattr(model, "learner"):
+        return model.learner.actor
+    if isinstance(model, RecurrentPPO) or hasattr(getattr(model.policy, "actor", None), "memories"):
+        return NetworkActor(model.policy)
+    raise ValueError(
+        f"A stock {type(model).__name__} with SB3's own policy cannot be exported. Recall's models can, and so can "
+        "sb3-contrib's RecurrentPPO."
+    )
 
 
 def constant(values: np.ndarray) -> torch.Tensor:

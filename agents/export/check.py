@@ -5,23 +5,23 @@ The observations are made up, since stepping the user's env would disturb it and
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from recall_rl.agents.acting.runners import runner_of
-from recall_rl.agents.export.actor import Actor
+from recall_rl.agents.acting.actor import ActorPolicy
+from recall_rl.agents.export.actor import RawActor
 from recall_rl.agents.export.interface import Feed, Interface, Situation
-from recall_rl.agents.networks.encoder import Encoder
-from recall_rl.agents.networks.patches import Patches
 from recall_rl.base.arrays import unnamed
-from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec
+from recall_rl.base.spaces.actions import ActionSpec
 
 RTOL, ATOL = 1e-4, 1e-5
 STEPS, ROWS = 32, 5
 # Made-up values lie within this many deviations of the mean that the model has seen.
 SPREAD = 2
+# The share of its deviation that rounding to float32 may move an observation by.
+BLUR = 0.05
 
 
 class Expected(NamedTuple):
@@ -34,16 +34,16 @@ class Expected(NamedTuple):
 def roll_out(interface: Interface) -> list[Expected]:
     """Actions and states are those of the model's own way of acting, not of the code that is exported."""
     actor, rng = interface.actor, np.random.default_rng(0)
-    runner, spec, ranges = runner_of(actor.policy), actor.actions, _ranges(interface)
-    state, rollout = np.zeros((ROWS, actor.layout.size), np.float32), []
+    policy, spec = ActorPolicy(actor.inner), actor.actions
+    state, rollout = np.zeros((ROWS, actor.state_size), np.float32), []
+    observations = _made_up_observations(interface, STEPS * ROWS, rng)
     for index in range(STEPS):
         # Row 0 never starts again, so that its memory fills; row 1 does at every fourth step.
         starts = rng.random(ROWS) < 0.1
         starts[:2] = False, index % 4 == 3
-        obs = {key: _draw(interface, key, *ranges[key], rng) for key in actor.sensors}
+        obs = {key: rows[index * ROWS : (index + 1) * ROWS] for key, rows in observations.items()}
         masks = _masks(spec, rng) if interface.obeys_masks else np.ones((ROWS, spec.mask_size), np.bool_)
-        if actor.sees_masks:
-            obs[MASK_KEY] = masks.reshape(obs[MASK_KEY].shape).astype(obs[MASK_KEY].dtype)
+        obs |= {key: rows.astype(obs[key].dtype) for key, rows in actor.masks_as_observations(masks).items()}
         situation = Situation(obs, state, starts, masks)
         fresh, given = situation.fresh_state, spec.masks(masks, ROWS)
 
@@ -53,7 +53,7 @@ def roll_out(interface: Interface) -> list[Expected]:
         if not all(np.isfinite(array).all() for array in results.values()):
             raise ValueError("The policy's output is NaN or infinite, so there is nothing sound to export")
         seen = unnamed(obs) if actor.normalizer is None else actor.normalizer(unnamed(obs))
-        actions, state = runner.act(seen, fresh, given, True)
+        actions, state = policy.act(seen, fresh, given, True)
         in_env = ActionSpec(spec.space).from_env(spec.to_arrays(actions))
         results |= {"values": in_env[:, : spec.continuous], "choices": actions[:, spec.continuous :], "state": state}
         rollout.append(Expected(situation, results, _ties(actor, results, actions)))
@@ -78,7 +78,7 @@ def check(interface: Interface, run: Callable[[Feed], Feed], rollout: list[Expec
                 raise ValueError(f"at step {index} its {kind} had {had:.7g} where torch has {due:.7g}")
 
 
-def _ties(actor: Actor, results: dict[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
+def _ties(actor: RawActor, results: dict[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
     spec = actor.actions
     values = actions[:, : spec.continuous]
     values = values * spec.radius + spec.centre if spec.squashed else values
@@ -87,8 +87,8 @@ def _ties(actor: Actor, results: dict[str, np.ndarray], actions: np.ndarray) -> 
     for index, (low, high) in enumerate(pairwise(spec.edges)):
         branch = results["logits"][:, low:high]
         ties["choices"][:, index] = np.isclose(branch, branch.max(axis=1, keepdims=True), RTOL, ATOL).sum(axis=1) > 1
-        if actor.layout.action_size:
-            first = actor.layout.size - spec.mask_size
+        if actor.previous_action_size:
+            first = actor.state_size - spec.mask_size
             ties["state"][:, first + low : first + high] = ties["choices"][:, index, None]
     return ties
 
@@ -100,53 +100,34 @@ def _masks(spec: ActionSpec, rng: np.random.Generator) -> np.ndarray:
     return masks
 
 
-def _ranges(interface: Interface) -> dict[str, tuple[Any, Any]]:
-    """For each sensor, the lowest and highest value to try. Bounds alone are often far beyond what an env gives."""
-    actor, ranges = interface.actor, {}
-    normalized, moments = actor.normalizer.means if actor.normalizer else {}, _moments(actor)
+def _made_up_observations(interface: Interface, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Like those that the model has seen. Bounds alone are often far beyond what an env gives."""
+    actor, observations = interface.actor, {}
+    typical = actor.encoder.typical(count, rng) if actor.encoder else {}
     for key, sensor in actor.sensors.items():
-        low, high = sensor.low.astype(np.float64), sensor.high.astype(np.float64)
-        if interface.is_camera(key):
-            low, high = np.zeros(sensor.shape), np.full(sensor.shape, 255)
-        elif actor.normalizer and key in normalized:
-            low, high = (normalized[key] + sign * SPREAD * actor.normalizer.deviations[key] for sign in (-1, 1))
-        elif sensor.counts is None:
-            mean, deviation = moments.get(key, (0, 1))
-            low, high = (np.clip(np.clip(mean, low, high) + sign * SPREAD * deviation, low, high) for sign in (-1, 1))
-        ranges[key] = low, high
-    return ranges
+        shape, low, high = (count, *sensor.shape), sensor.low.astype(np.float64), sensor.high.astype(np.float64)
+        is_normalized = actor.normalizer and key in actor.normalizer.means
+        if key in typical and not is_normalized:
+            rows = typical[key]
+        elif sensor.counts is not None:
+            rows = rng.uniform(low, high, shape)
+        elif interface.is_camera(key):
+            rows = rng.uniform(0, 255, shape)
+        elif actor.normalizer and is_normalized:
+            rows = actor.normalizer.means[key] + actor.normalizer.deviations[key] * rng.uniform(-SPREAD, SPREAD, shape)
+        else:
+            centre = np.clip(0, low, high)
+            rows = rng.uniform(np.maximum(centre - SPREAD, low), np.minimum(centre + SPREAD, high), shape)
+        rows = (np.rint(rows) if sensor.dtype.kind != "f" or interface.is_camera(key) else rows).astype(sensor.dtype)
+        observations[key] = rows if interface.takes_float64 else _through_float32(rows, sensor.label)
+    return observations
 
 
-def _moments(actor: Actor) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The means and deviations of the sensors that the policy standardises itself."""
-    moments = {}
-    for encoder in actor.standardizers:
-        first = 0
-        for key, sensor in encoder.flat.items():
-            columns, first = slice(first, first + sensor.width), first + sensor.width
-            if sensor.counts is None:
-                mean, variance = (row[columns].reshape(sensor.shape) for row in (encoder.mean, encoder.variance))
-                moments[key] = mean.numpy(), variance.sqrt().numpy()
-    return moments
-
-
-def _fitted_patches(actor: Actor, key: str) -> Patches | None:
-    """The encoder that scales this sensor to the contrast of real frames. It would blow up noise and its rounding."""
-    if actor.normalizer and key in actor.normalizer.means:
-        return None
-    for encoder in actor.policy.modules():
-        if isinstance(encoder, Encoder) and key in encoder.images:
-            part = encoder.cnns[list(encoder.images).index(key)]
-            return part if isinstance(part, Patches) and part.span and part.tiling.codes is None else None
-    return None
-
-
-def _draw(interface: Interface, key: str, low: Any, high: Any, rng: np.random.Generator) -> np.ndarray:
-    sensor = interface.actor.sensors[key]
-    if (patches := _fitted_patches(interface.actor, key)) is None:
-        values = rng.uniform(low, high, (ROWS, *sensor.shape))
-    else:
-        values = patches.typical_frames(ROWS, rng).reshape(ROWS, *sensor.shape).clip(sensor.low, sensor.high)
-    is_whole = sensor.dtype.kind != "f" or interface.is_camera(key)
-    # Through float32, which is all that an engine can send.
-    return (np.rint(values) if is_whole else values).astype(np.float32).astype(sensor.dtype)
+def _through_float32(rows: np.ndarray, label: str) -> np.ndarray:
+    exact, rounded = rows.astype(np.float64), rows.astype(np.float32)
+    if ((np.abs(rounded - exact) > BLUR * exact.std(axis=0)) & (np.ptp(exact, axis=0) > 0)).any():
+        raise ValueError(
+            f"The {label} varies too little beside its size for this target, whose inputs are float32. "
+            'Subtract its offset in the env, or export with target="onnx" or "python".'
+        )
+    return rounded.astype(rows.dtype)

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.export.actor import Actor
+from recall_rl.agents.export.actor import RawActor, Tensors
 
-Tensors = dict[str, torch.Tensor]
 Feed = dict[str, np.ndarray]
 
 
@@ -29,8 +28,9 @@ class Interface(nn.Module):
     """`forward` is the file. `feed` and `read` play the part of the program that runs it, for the check."""
 
     obeys_masks = True
+    takes_float64 = False
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: RawActor) -> None:
         super().__init__()
         self.actor = actor
         self.constants: dict[str, Any] = {}  # outputs that depend on no input
@@ -42,7 +42,7 @@ class Interface(nn.Module):
         raise NotImplementedError
 
     def read(self, outputs: Feed) -> Feed:
-        """Whichever the file gives of "values" (in the env's units) and the fields of `Step`, each [B, columns]."""
+        """Whichever the file gives of the fields of `Outputs` and `Action`, each [B, columns]."""
         raise NotImplementedError
 
     def raw_shape(self, key: str) -> tuple[int, ...]:
@@ -55,6 +55,21 @@ class Interface(nn.Module):
 
     def from_raw(self, key: str, rows: torch.Tensor) -> torch.Tensor:
         return rows.permute(0, 3, 1, 2) if key in self.actor.channels_last else rows
+
+    def to_flat(self, key: str, rows: np.ndarray) -> np.ndarray:
+        """[B, size], for a program that has only flat arrays."""
+        rows = self.to_raw(key, rows)
+        return (np.moveaxis(rows, 1, -1) if self.is_interleaved(key) else rows).reshape(len(rows), -1)
+
+    def from_flat(self, key: str, rows: torch.Tensor) -> torch.Tensor:
+        shape = self.raw_shape(key)
+        if self.is_interleaved(key):
+            return self.from_raw(key, rows.reshape(-1, *shape[1:], shape[0]).permute(0, 3, 1, 2))
+        return rows if len(shape) == 1 or 0 in shape else self.from_raw(key, rows.reshape(-1, *shape))
+
+    def is_interleaved(self, key: str) -> bool:
+        """Whether a flat image keeps each pixel's channels together, though its space has them first."""
+        return False
 
     def is_camera(self, key: str) -> bool:
         """Whether the env gives bytes of an image. VecNormalize replaces their space with one of its own limits."""

@@ -4,23 +4,25 @@ import numpy as np
 import torch
 
 from recall_rl.agents.export import description as names
-from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
+from recall_rl.agents.export.actor import Tensors
+from recall_rl.agents.export.interface import Feed, Interface, Situation
 from recall_rl.base.spaces.actions import ActionSpec
 
 
 class Plain(Interface):
+    takes_float64 = True
+
     def forward(self, inputs: Tensors) -> Tensors:
         actor, state = self.actor, inputs[names.STATE_IN]
         obs = {key: self.from_raw(key, inputs[names.observation_name(key)]) for key in actor.sensors}
-        if actor.layout.size:
+        if actor.state_size:
             state = torch.where(inputs[names.EPISODE_START][:, None], torch.zeros(()), state)
         step = actor(obs, state, inputs.get(names.MASKS))
-        values = None if step.mean is None else actor.scaled(step.mean)
+        action = actor.act(step)
         outputs = {
-            names.action_name(key): _member(part, actor.part_of(key, values, step.choices))
-            for key, part in actor.parts.items()
+            names.action_name(key): _member(part, actor.part_of(key, action)) for key, part in actor.parts.items()
         }
-        others = {names.STATE_OUT: step.state, names.MEAN: step.mean, names.STD: step.std, names.LOGITS: step.logits}
+        others = {names.STATE_OUT: action.state, names.MEAN: step.mean, names.STD: step.std, names.LOGITS: step.logits}
         return outputs | {name: tensor for name, tensor in others.items() if tensor is not None}
 
     def feed(self, situation: Situation) -> Feed:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from recall_rl.agents.export import description as names
-from recall_rl.agents.export.actor import Actor
+from recall_rl.agents.export.actor import RawActor
 from recall_rl.agents.export.check import Expected, check, roll_out
 from recall_rl.agents.export.interface import Feed
 from recall_rl.agents.export.plain import Plain
@@ -29,7 +29,7 @@ _OWN_FILES = re.compile(r"saved_model\.pb|fingerprint\.pb|variables/variables\.[
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:
     """The folder `path` is replaced only by a SavedModel that was loaded back and matched torch."""
-    twin, interface = Twin(supported_network(model), with_critic=False), Plain(Actor(model))
+    twin, interface = Twin(supported_network(model), with_critic=False), Plain(RawActor(model))
     actor, rollout = interface.actor, roll_out(interface)
     target = Path(os.path.realpath(path))  # a symbolic link stays one
     _check_replaceable(target)
@@ -49,7 +49,7 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _input_names(actor: Actor) -> dict[str, str]:
+def _input_names(actor: RawActor) -> dict[str, str]:
     """By sensor key. TensorFlow would rename an input that is not a lower-case identifier."""
     inputs: dict[str, str] = {}
     for key in actor.sensors:
@@ -60,7 +60,7 @@ def _input_names(actor: Actor) -> dict[str, str]:
     return inputs
 
 
-def _step_function(twin: Twin, actor: Actor) -> Any:
+def _step_function(twin: Twin, actor: RawActor) -> Any:
     spec, obs_names = actor.actions, _input_names(actor)
     forms: dict[str, Any] = {obs_names[key]: (sensor.shape, sensor.dtype) for key, sensor in actor.sensors.items()}
     forms |= {names.STATE_IN: ((twin.layout.size,), np.float32), names.EPISODE_START: ((), np.bool_)}
@@ -71,7 +71,7 @@ def _step_function(twin: Twin, actor: Actor) -> Any:
         obs = [_normalized(inputs[name], key, actor.normalizer) for key, name in obs_names.items()]
         state = tf.where(inputs[names.EPISODE_START][:, None], 0.0, inputs[names.STATE_IN])
         masks: Any = inputs.get(names.MASKS)
-        if actor.sees_masks:
+        if actor.mask_keys:
             masks &= tf.cast(tf.reshape(inputs[obs_names[MASK_KEY]], [-1, spec.mask_size]), tf.bool)
         distribution, states = twin.act(obs, state, twin.previous(state), masks)
         chosen = distribution.mode()

@@ -70,7 +70,7 @@ class Controls:
 class Behaviour:
     """The `Reader` of its agents' messages, built from the first of them."""
 
-    def __init__(self, name: str, controls: Controls, agent: Any, package: str) -> None:
+    def __init__(self, name: str, controls: Controls, agent: Any, package: str = "3.0") -> None:
         """`package` is the version of ML-Agents in the game."""
         if not agent.sensors or not (controls.continuous or controls.branches):
             raise BadAgent(f"has a behaviour {name!r} with no {'actions' if agent.sensors else 'sensors'}")

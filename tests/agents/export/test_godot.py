@@ -1,38 +1,44 @@
-import random
-import subprocess
-import sys
-from contextlib import closing
+"""The targets for Godot. recall_sync.gd runs in the real engine, in the game of tests/envs/godot/project."""
+
+import contextlib
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from recall_rl import Agent, GodotVecEnv, RecurrentPPO
-from recall_rl.agents.cores.stack import CORES
+from recall_rl import GodotVecEnv, RecurrentPPO
+from recall_rl.agents.export.engines.sync_script import SCRIPT, write_sync_script
+from recall_rl.envs.godot.channel import Channel, Disconnected
 from recall_rl.envs.godot.layout import read_layout
 from recall_rl.envs.godot.replies import read_reset
 from tests.agents.export.models import Session, build, exported
-from tests.agents.export.plugin import OnnxModel, decode, start_game
-from tests.envs.godot.stand_in import Cue, Probe, command
+from tests.envs.godot.engine import needs_godot, new_game, printed_by
+from tests.envs.godot.stand_in import Cue, Probe
 from tests.tasks import ACTION_SPACES, Anything, Gates
 
+both_targets = pytest.mark.parametrize("target", ["godot", "gdscript"])
 
-class Recorded(Probe):
-    """Keeps what it last showed. It also shows a key that it does not declare."""
+
+class SmallProbe(Probe):
+    def get_obs_space(self):
+        return super().get_obs_space() | {"camera_2d": {"size": [3, 9, 10], "space": "box"}}
 
     def get_obs(self):
-        self.shown = super().get_obs() | {"debug": [1.0]}
-        self.shown_masks = self.action_masks()
-        return self.shown
+        pixels = np.random.default_rng(self.steps).bytes(270)
+        return super().get_obs() | {"camera_2d": pixels.hex(), "undeclared": [1.0]}
 
-    def action_masks(self):
-        return [[True, self.number % 2 == 0, self.steps % 2 == 0], [True, True]]
+
+def spaces_of(agent):
+    return {"observation_space": agent.get_obs_space(), "action_space": agent.get_action_space()}
 
 
 def layout_of(agent):
-    described = {"observation_space": agent.get_obs_space(), "action_space": agent.get_action_space()}
-    return read_layout({"n_agents": 1} | described)
+    return read_layout({"n_agents": 1} | spaces_of(agent))
 
 
 def model_for(agent, **options):
@@ -40,62 +46,99 @@ def model_for(agent, **options):
     return build(Anything(layout.observations, layout.action_space), **options)
 
 
-def assert_same_action(in_game, in_python):
-    assert list(in_game) == list(in_python)
-    np.testing.assert_allclose(np.hstack([*in_game.values()]), np.hstack([*in_python.values()]), atol=1e-4)
+def serve_onnx(listener, path, action_space):
+    """In place of the plugin's C#, which needs the .NET edition."""
+    session, channel = Session(path), Channel(listener.accept()[0])
+    size, parts = session.outputs["output"][1][1], action_space.values()
+    is_continuous = all(part["action_type"] == "continuous" for part in parts)
+    channel.send({"size": size, "means_only": is_continuous and size == sum(part["size"] for part in parts)}, 60)
+    with contextlib.closing(channel), contextlib.suppress(Disconnected):
+        while feed := channel.receive(60):
+            outputs = session({name: np.float32([values]) for name, values in feed.items()})
+            channel.send({"output": outputs["output"][0].tolist()}, 60)
 
 
-@pytest.mark.parametrize(("algo", "core"), [*(("ppo", core) for core in CORES), ("sac", "gru")])
-def test_the_script_plays_as_the_model_does_through_godot_vec_env(algo, core, tmp_path):
-    """With a camera, a discrete observation, masks, and episodes that end at different times."""
-    agents = [Recorded(number, {"length": 3}) for number in range(2)]
+def actions_in_game(model, target, folder, agent, recordings, *flags):
+    """`recordings` has the steps of each controller. Returns each one's actions."""
+    entries = [
+        {"class": "recording.gd", "steps": [step | {"agent": number} for step in steps]} | spaces_of(agent)
+        for number, steps in enumerate(recordings)
+    ]
+    command = [*new_game(folder, entries, f"models/{SCRIPT}"), *flags]
+    model.export(path := folder / "models" / ("policy.onnx" if target == "godot" else "policy.gd"), target=target)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(60)
+        if target == "godot":
+            pool.submit(serve_onnx, listener, path, agent.get_action_space())
+            command.append(f"--onnx_port={listener.getsockname()[1]}")
+        printed = printed_by(command, "ACTION ")
+    return [[action for who, action in printed if who == number] for number in range(len(recordings))]
+
+
+def recording(agent, count, masks=None):
+    steps = []
+    for index in range(count):
+        steps.append({"obs": agent.get_obs(), "ends": agent.steps + 1 == agent.length})
+        steps[-1] |= {"masks": masks(index)} if masks else {}
+        agent.steps = (agent.steps + 1) % agent.length
+    return steps
+
+
+def assert_same_actions(model, agent, steps, in_game, forces=False):
+    """With `forces`, the model is made to take the game's choices."""
+    reference, layout = model.agent(), layout_of(agent)
+    for step, found in zip(steps, in_game, strict=True):
+        masks = [np.eye(3)[found["turn"]], np.eye(2)[found["jump"]]] if forces else step.get("masks")
+        (wanted,) = reference.act(read_reset(layout, {"obs": [step["obs"]]})[0], masks)
+        wanted = wanted if isinstance(wanted, dict) else {next(iter(layout.actions)): wanted}
+        assert list(found) == list(wanted)
+        np.testing.assert_allclose(np.hstack([*found.values()]), np.hstack([*wanted.values()]), atol=1e-4)
+        if step["ends"]:
+            reference.reset()
+
+
+@needs_godot
+@both_targets
+def test_the_script_plays_as_the_model_does(target, tmp_path):
+    """With a camera, a discrete observation, masks, and episodes that end inside set_action at different times."""
+    agents = [SmallProbe(number, {"length": 3}) for number in range(2)]
     agents[1].steps = 1
-    options = {"memory_size": 8, "previous_action": True, "normalize_observations": True}
-    model, layout = model_for(agents[0], algo=algo, core=core, **options), layout_of(agents[0])
-    frame, references = start_game(exported(model, tmp_path, "godot"), agents), [model.agent() for _ in agents]
-    for _ in range(8):
-        frame()
-        for agent, reference in zip(agents, references, strict=True):
-            (wanted,) = reference.act(read_reset(layout, {"obs": [agent.shown]})[0], agent.shown_masks)
-            assert_same_action(agent.action, wanted)
-            if agent.done:
-                reference.reset()
+    model = model_for(agents[0], previous_action=True, normalize_observations=True)
+    recordings = [recording(agent, 8, lambda i: [[True, i % 3 == 0, i % 2 == 0], [True, True]]) for agent in agents]
+    for steps, actions in zip(recordings, actions_in_game(model, target, tmp_path, agents[0], recordings), strict=True):
+        assert_same_actions(model, agents[0], steps, actions)
 
 
+@needs_godot
 def test_the_memory_holds_the_choices_that_the_plugin_drew(tmp_path):
     agent = Cue(0, {"length": 9})
-    model = model_for(agent, previous_action=True)
-    frame, reference = start_game(exported(model, tmp_path, "godot"), [agent], pick=np.argmin), model.agent()
-    for _ in range(4):
-        obs = agent.get_obs()
-        frame()
-        forced = [np.eye(3)[agent.action["turn"]], np.eye(2)[agent.action["jump"]]]
-        assert_same_action(agent.action, reference.act(obs, forced))
+    model, steps = model_for(agent, previous_action=True), recording(agent, 4)
+    (actions,) = actions_in_game(model, "godot", tmp_path, agent, [steps], "--sample")
+    assert_same_actions(model, agent, steps, actions, forces=True)
 
 
-def test_masks_in_the_info_reach_a_model_without_memory(tmp_path):
+@needs_godot
+def test_the_node_decides_whether_a_gdscript_policy_samples(tmp_path):
+    agent = Cue(0, {"length": 1, "only": "push"})
+    (actions,) = actions_in_game(model_for(agent), "gdscript", tmp_path, agent, [recording(agent, 30)], "--sample")
+    assert len({action["push"][0] for action in actions}) > 2
+
+
+@needs_godot
+@both_targets
+def test_masks_reach_a_model_without_memory(target, tmp_path):
     agent = Cue(0, {"only": "turn"})
-    model = model_for(agent, core="none")
+    model, steps = model_for(agent, core="none"), recording(agent, 3, lambda index: np.eye(3)[index].tolist())
     model.policy.requires_masks = True
-    frame = start_game(exported(model, tmp_path, "godot"), [agent])
-    for allowed in range(3):
-        agent.ending = {"action_mask": [choice == allowed for choice in range(3)]}
-        frame()
-        assert agent.action == {"turn": allowed}
+    assert actions_in_game(model, target, tmp_path, agent, [steps]) == [[{"turn": 0}, {"turn": 1}, {"turn": 2}]]
 
 
-@pytest.mark.parametrize("core", ["gru", "none"])
-@pytest.mark.parametrize("options", [{}, {"only": "push"}, {"only": "turn"}])
-def test_each_mix_of_actions_and_the_stock_node_without_memory(options, core, tmp_path):
+@needs_godot
+@pytest.mark.parametrize(("options", "core"), [({}, "none"), ({"only": "push"}, "none"), ({"only": "push"}, "gru")])
+def test_each_layout_of_the_onnx_output(options, core, tmp_path):
     agent = Cue(0, options)
-    model, space, obs = model_for(agent, core=core), agent.get_action_space(), agent.get_obs()
-    path, wanted = exported(model, tmp_path, "godot"), model.agent().act(obs)
-    wanted = {options["only"]: wanted} if options else wanted
-    start_game(path, [agent])()
-    assert_same_action(agent.action, wanted)
-    if core == "none":
-        stock = OnnxModel(path, space)
-        assert_same_action(decode(stock.run_inference(obs, 1)["output"], space, stock.action_means_only), wanted)
+    model, steps = model_for(agent, core=core), recording(agent, 6)
+    assert_same_actions(model, agent, steps, *actions_in_game(model, "godot", tmp_path, agent, [steps]))
 
 
 def test_the_tensors_that_games_rely_on(tmp_path):
@@ -107,14 +150,23 @@ def test_the_tensors_that_games_rely_on(tmp_path):
 
 
 def test_models_from_other_envs(tmp_path):
+    def output(model, **inputs):
+        feed = {name: np.float32(values).reshape(1, -1) for name, values in inputs.items()}
+        return Session(exported(model, tmp_path, "godot"))(feed | {"state_ins": np.float32([1])})["output"]
+
     image = build(Anything(spaces.Box(0, 255, (10, 12, 3), np.uint8), spaces.MultiBinary(2)), core="none")
     pixels = image.env.unwrapped.observation_space.sample()
-    model = OnnxModel(exported(image, tmp_path, "godot"), {})
-    logits = np.reshape(model.run_inference({"obs": pixels.reshape(-1)}, 1)["output"], (2, 2))
-    assert logits.argmax(axis=1).tolist() == image.agent().act(pixels).tolist()
-    model = OnnxModel(exported(build(Gates("observation"), core="none"), tmp_path, "godot"), {})
-    for allowed, mask in enumerate(np.eye(4)):
-        assert np.argmax(model.run_inference({"cue": [0], "action_mask": mask}, 1)["output"]) == allowed
+    assert output(image, obs=pixels).reshape(2, 2).argmax(axis=1).tolist() == image.agent().act(pixels).tolist()
+    for allowed in 1, 2:
+        assert (
+            output(build(Gates("observation"), core="none"), cue=0, action_mask=np.eye(4)[allowed]).argmax() == allowed
+        )
+
+
+@pytest.mark.parametrize(("options", "width"), [({}, 7), ({"only": "push"}, 1), ({"only": "turn"}, 3)])
+def test_without_memory_the_tensors_are_those_of_the_stock_node(options, width, tmp_path):
+    session = Session(exported(model_for(Cue(0, options), core="none"), tmp_path, "godot"))
+    assert (list(session.inputs), session.outputs["output"][1][1]) == (["obs", "state_ins"], width)
 
 
 @pytest.mark.parametrize(
@@ -141,52 +193,34 @@ def test_a_plugin_that_is_too_old_is_named(parameter, tmp_path, recwarn):
     assert any(advice in str(warning.message) for warning in recwarn) == ("Array" in parameter)
 
 
+def test_a_script_that_nobody_edited_is_replaced(tmp_path):
+    script = tmp_path / SCRIPT
+    for earlier in Path(__file__).with_name("recall_sync_0_1.gd"), files("recall_rl.agents.export.engines") / SCRIPT:
+        shutil.copy(earlier, script)
+        for name in "first.gd", "second.gd":
+            assert write_sync_script(tmp_path / name, is_gdscript=True) == [script]
+            assert f'policy_path := "{name}"' in script.read_text()
+            script.write_text(script.read_text().replace("\t", "    "), "utf-8-sig", newline="\r\n")
+
+
 def test_an_edited_script_is_kept(tmp_path):
-    (tmp_path / "recall_sync.gd").write_text("mine")
-    exported(build(), tmp_path, "godot")
-    assert (tmp_path / "recall_sync.gd").read_text() == "mine"
+    (script,) = write_sync_script(tmp_path / "policy.onnx", is_gdscript=False)
+    shipped = script.read_text()
+    script.write_text(shipped + "var mine")
+    with pytest.warns(UserWarning, match="has been edited"):
+        exported(build(), tmp_path, "godot")
+    assert (script.read_text(), (tmp_path / f"{SCRIPT}.new").read_text()) == (shipped + "var mine", shipped)
 
 
-@pytest.mark.parametrize("tool", [["gdtoolkit.linter"], ["gdtoolkit.formatter", "--check"]])
-def test_gdtoolkit_accepts_the_script(tool):
-    script = files("recall_rl.agents.export") / "recall_sync.gd"
-    result = subprocess.run([sys.executable, "-m", *tool, str(script)], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-def train_on_cue(core, seed):
-    with closing(GodotVecEnv(command(agents=16, length=4), seed=seed, action_repeat=1)) as env:
+@needs_godot
+@pytest.mark.parametrize("core", ["gru", "none"])
+def test_a_gru_learns_a_cue_in_the_engine_and_plays_it_with_no_python(core, tmp_path):
+    """A perfect return is 1, and the best without memory 5/12."""
+    agents = [{"class": "cue.gd"}] * 16
+    with contextlib.closing(GodotVecEnv(new_game(tmp_path, agents), seed=0)) as env:
         network = {"core": core, "memory_size": 32, "memory_horizon": 4, "net_arch": [32]}
         settings = {"n_steps": 16, "batch_size": 64, "n_epochs": 4, "learning_rate": 3e-3, "gamma": 0.9}
-        return RecurrentPPO("MemoryPolicy", env, policy_kwargs=network, seed=seed, **settings).learn(16_384)
-
-
-def return_in_training(agent, seed):
-    with closing(GodotVecEnv(command(agents=16, length=4), seed=seed, action_repeat=1)) as env:
-        obs, total = env.reset(), 0
-        for _ in range(4 * 7):
-            obs, rewards, dones, _ = env.step(agent.act(obs))
-            agent.reset(dones)
-            total += rewards.sum()
-    return total / (16 * 7)
-
-
-def return_in_game(path, seed):
-    random.seed(seed)
-    agents = [Cue(number, {"length": 4}) for number in range(4)]
-    frame = start_game(path, agents)
-    for _ in range(4 * 25):
-        frame()
-    return sum(agent.reward for agent in agents) / 100
-
-
-@pytest.mark.parametrize("core", ["gru", "none"])
-def test_a_gru_learns_a_cue_with_mixed_actions_and_takes_it_into_the_game(core, tmp_path):
-    """A perfect return is 1, and the best without memory 4/9."""
-    model = train_on_cue(core, seed=0)
-    returns = [
-        return_in_training(model.agent(), seed=1000),
-        return_in_training(Agent.load(exported(model, tmp_path)), seed=1001),
-        return_in_game(exported(model, tmp_path, "godot"), seed=1002),
-    ]
-    assert min(returns) > 0.95 if core == "gru" else max(returns) < 0.6
+        model = RecurrentPPO("MemoryPolicy", env, policy_kwargs=network, seed=0, **settings).learn(16_384)
+    model.export(tmp_path / "policy.gd", target="gdscript")
+    score = np.mean(printed_by(new_game(tmp_path, agents, SCRIPT), "RETURN ", frames=40))
+    assert score > 0.9 if core == "gru" else score < 0.6

@@ -1,19 +1,25 @@
 """Users' own modules, and everything that stops an export."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sb3_contrib
 import torch
 from gymnasium import spaces
 from sb3_contrib.ppo_recurrent import MlpLstmPolicy
+from stable_baselines3 import DQN
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from recall_rl import Agent, Core, make
 from recall_rl.agents.export import cells
+from recall_rl.agents.export.targets import export
 from tests.agents.export.models import Session, build, exported, play_side_by_side
+from tests.agents.export.sources import SUFFIXES, TARGETS, assert_plays_as_the_model
+from tests.agents.learners.toy import Toy
 from tests.tasks import ACTION_SPACES, Anything
 
 
@@ -116,6 +122,27 @@ def test_unflatten_in_an_extractor_leaves_the_batch_size_free(tmp_path):
     play_side_by_side(model, Agent.load(exported(model, tmp_path)), Anything(), steps=3)
 
 
+@pytest.mark.parametrize("target", ["onnx", "unity", "godot", *TARGETS])
+def test_a_new_learner_needs_only_its_actor(target, tmp_path):
+    env = Anything(action_space=spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]))
+    model = make(env, Toy, seed=0)
+    if target in SUFFIXES:
+        assert_plays_as_the_model(model, env, target, tmp_path)
+    elif target == "onnx":
+        play_side_by_side(model, Agent.load(exported(model, tmp_path)), env)
+    else:  # the export has compared the file with the model
+        assert {"recurrent_in", "recall_memory"} & Session(exported(model, tmp_path, target)).inputs.keys()
+
+
+def test_of_the_stock_models_recurrent_ppo_exports(tmp_path):
+    model = sb3_contrib.RecurrentPPO("MlpLstmPolicy", Anything(), policy_kwargs={"lstm_hidden_size": 4}, seed=0)
+    model.save(tmp_path / "model.zip")
+    (path,) = export(model, tmp_path / "model.onnx")
+    play_side_by_side(SimpleNamespace(agent=lambda: Agent.load(tmp_path / "model.zip")), Agent.load(path), Anything())
+    with pytest.raises(ValueError, match="A stock DQN"):
+        export(DQN("MlpPolicy", Anything(), buffer_size=10), path)
+
+
 def assert_refused(model, folder, error, message, target="onnx"):
     (folder / "policy.onnx").write_text("the last export")
     with pytest.raises(error, match=message):
@@ -173,7 +200,7 @@ def test_a_checkpoint_is_not_overwritten(tmp_path):
         build().export(tmp_path / "run.zip")
 
 
-@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxslim"])
 def test_a_missing_package_gives_the_install_command(package, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     assert_refused(build(), tmp_path, ImportError, rf'needs {package}: pip install "recall-rl\[onnx\]"')
@@ -184,4 +211,4 @@ def test_tensorflow_is_left_to_its_own_module(monkeypatch):
     module = SimpleNamespace(export=lambda *arguments: calls.append(arguments))
     monkeypatch.setitem(sys.modules, "recall_rl.agents.tensorflow.saved_model", module)
     model.export("folder", target="tensorflow")
-    assert calls == [(model, "folder")]
+    assert calls == [(model, Path("folder"))]

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl import Core
 from recall_rl.agents.cores.stack import CORES
-from recall_rl.agents.export.unity import OPERATORS
+from recall_rl.agents.export.engines.unity import OPERATORS
 from tests.agents.export.models import Session, assert_close, build, exported, vec
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
 

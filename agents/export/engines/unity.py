@@ -6,10 +6,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from recall_rl.agents.export.actor import Actor
-from recall_rl.agents.export.interface import Feed, Interface, Situation, Tensors
-from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
-from recall_rl.base.spaces.actions import MASK_KEY
+from recall_rl.agents.export.actor import RawActor, Tensors
+from recall_rl.agents.export.interface import Feed, Interface, Situation
 
 MODEL_VERSION = 3
 # When an episode ends, ML-Agents runs the model on a row of zeros, memory included, and keeps the memory that comes
@@ -32,22 +30,22 @@ OPERATORS = frozenset(_OPERATOR_NAMES.split())
 
 
 class Unity(Interface):
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: RawActor) -> None:
         super().__init__(actor)
         self.refuse_offsets()
         spec = actor.actions
         # Unity has masks of its own, so an observation of them is no sensor there.
-        keys = [key for key in actor.sensors if not (key == MASK_KEY and actor.sees_masks)]
+        keys = [key for key, sensor in actor.sensors.items() if sensor.width and key not in actor.mask_keys]
         self.names = {key: f"obs_{index}" for index, key in enumerate(keys)}
         # One `recurrent_out` serves both kinds of inference. So a memory that holds the last action is kept twice:
         # once for the likeliest actions, and once for the sampled ones.
-        self.tracks = 2 if actor.layout.action_size else 1
-        self.constants = {"version_number": [MODEL_VERSION], "memory_size": [self.tracks * actor.layout.size]}
+        self.memories = 2 if actor.previous_action_size else 1
+        self.constants = {"version_number": [MODEL_VERSION], "memory_size": [self.memories * actor.state_size]}
         if spec.continuous:
             self.constants["continuous_action_output_shape"] = [spec.continuous]
         if spec.branches:
             self.constants["discrete_action_output_shape"] = [spec.branches]
-        if actor.layout.size and not any(isinstance(actor.sensors[key].space, spaces.Box) for key in keys):
+        if actor.state_size and not any(isinstance(actor.sensors[key].space, spaces.Box) for key in keys):
             warnings.warn(
                 "Unity marks an episode's end by observations that are all 0, so the agent may forget a first "
                 "observation that is. Have the game send 1e-6 in place of one 0.",
@@ -57,36 +55,24 @@ class Unity(Interface):
     def forward(self, inputs: Tensors) -> Tensors:
         actor, masks = self.actor, inputs.get("action_masks")
         obs = {key: self._sensed(key, inputs[name]) for key, name in self.names.items()}
-        if masks is not None and actor.sees_masks:
-            obs[MASK_KEY] = masks.reshape(-1, *actor.sensors[MASK_KEY].shape)
-        state = inputs["recurrent_in"].flatten(1) if actor.layout.size else inputs["obs_0"].flatten(1)[:, :0]
-        fresh = torch.where(_largest(state) <= EMPTY, torch.zeros(()), state) if actor.layout.size else state
-        masks = None if masks is None else masks > 0
-        memories = fresh.chunk(2, dim=1) if self.tracks == 2 else [fresh]
-        likeliest = actor(obs, memories[0], masks)
-        step, outputs = actor(obs, memories[1], masks) if self.tracks == 2 else likeliest, {}
-        values = choices = None
-        if step.mean is not None:
-            values = step.mean + step.std * torch.randn_like(step.mean)
-            outputs["continuous_actions"] = actor.scaled(values)
-            outputs["deterministic_continuous_actions"] = actor.scaled(likeliest.mean)
-        if step.logits is not None:
-            gumbel = -(-torch.rand_like(step.logits).clamp(1e-20, 1 - 1e-7).log()).log()
-            choices = likeliest_choices(actor.actions, step.logits + gumbel)
-            outputs["discrete_actions"], outputs["deterministic_discrete_actions"] = choices, likeliest.choices
-        if not actor.layout.size:
-            return outputs
-        after = likeliest.state
-        if self.tracks == 2:
-            values = values.tanh() if values is not None and actor.actions.squashed else values
-            taken = encode_actions(
-                actor.actions, after if values is None else values, after if choices is None else choices
-            )
-            after = torch.cat(
-                [after, *[step.state[:, : actor.layout.core_size]] * bool(actor.layout.core_size), taken], dim=1
-            )
-        is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
-        return {"recurrent_out": torch.where(is_ending, torch.tensor(EMPTY), after)[:, None]} | outputs
+        obs |= actor.masks_as_observations(masks)
+        state = inputs["recurrent_in"].flatten(1) if actor.state_size else inputs["obs_0"].flatten(1)[:, :0]
+        fresh = torch.where(_largest(state) <= EMPTY, torch.zeros(()), state) if actor.state_size else state
+        memories = fresh.split(actor.state_size, dim=1) if self.memories > 1 else [fresh]
+        steps = [actor(obs, memory, None if masks is None else masks > 0) for memory in memories]
+        mean, logits = steps[-1].mean, steps[-1].logits
+        normal = None if mean is None else torch.randn_like(mean)
+        gumbel = None if logits is None else -(-torch.rand_like(logits).clamp(1e-20, 1 - 1e-7).log()).log()
+        likeliest, sampled, outputs = actor.act(steps[0]), actor.act(steps[-1], normal, gumbel), {}
+        if actor.state_size:
+            after = torch.cat([likeliest.state, sampled.state], dim=1) if self.memories > 1 else likeliest.state
+            is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
+            outputs["recurrent_out"] = torch.where(is_ending, torch.tensor(EMPTY), after)[:, None]
+        if mean is not None:
+            outputs |= {"continuous_actions": sampled.values, "deterministic_continuous_actions": likeliest.values}
+        if logits is not None:
+            outputs |= {"discrete_actions": sampled.choices, "deterministic_discrete_actions": likeliest.choices}
+        return outputs
 
     def feed(self, situation: Situation) -> Feed:
         feed = {}
@@ -96,16 +82,16 @@ class Unity(Interface):
             feed[name] = rows if 2 <= rows.ndim <= 4 else rows.reshape(len(rows), -1)
         if self.actor.actions.branches:
             feed["action_masks"] = situation.masks
-        if self.actor.layout.size:
+        if self.actor.state_size:
             is_empty = ~situation.fresh_state.any(axis=1, keepdims=True)
-            feed["recurrent_in"] = np.tile(np.where(is_empty, EMPTY, situation.state), self.tracks)[:, None]
+            feed["recurrent_in"] = np.tile(np.where(is_empty, EMPTY, situation.state), self.memories)[:, None]
         return {name: rows.astype(np.float32) for name, rows in feed.items()}
 
     def read(self, outputs: Feed) -> Feed:
         names = {"values": "deterministic_continuous_actions", "choices": "deterministic_discrete_actions"}
         found = {kind: outputs[name] for kind, name in names.items() if name in outputs}
         return found | (
-            {"state": outputs["recurrent_out"][:, 0, : self.actor.layout.size]} if self.actor.layout.size else {}
+            {"state": outputs["recurrent_out"][:, 0, : self.actor.state_size]} if self.actor.state_size else {}
         )
 
     def _sensed(self, key: str, rows: torch.Tensor) -> torch.Tensor:

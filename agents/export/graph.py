@@ -1,4 +1,4 @@
-"""Record one step of an interface as an ONNX graph with a dynamic batch."""
+"""Trace one step of an interface to the graph that every target is written from: ONNX, with a batch of any size."""
 
 import builtins
 import contextlib
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxslim
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from recall_rl.agents.export.cells import spell_out
 from recall_rl.agents.export.interface import Interface
-from recall_rl.agents.export.simplify import simplify
 
 # The newest that every target reads: Unity takes opsets up to 15, and Godot's onnxruntime 1.15.1 IR versions up to 9.
 OPSET, IR_VERSION = 15, 8
@@ -68,11 +68,11 @@ def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelPro
             opset_version=OPSET,
             dynamo=False,
         )
-    model = onnx.load_from_string(content.getvalue())
+        # In a small network, operators that only pass a tensor on take about as long as the real ones.
+        model = onnxslim.slim(onnx.load_from_string(content.getvalue()))
     model.ir_version = IR_VERSION
     _rename(model.graph, given)
     _declare(model.graph, example, module.outputs, interface.constants)
-    simplify(model)
     onnx.checker.check_model(model)
     return model
 
