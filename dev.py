@@ -1,4 +1,4 @@
-"""Set up a virtual environment in .venv, then run the demo or the checks. Needs nothing but Python."""
+"""Set up a virtual environment in .venv, then run the demo or the checks; or get Godot. Needs only Python."""
 
 import argparse
 import hashlib
@@ -75,8 +75,11 @@ def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"Recall needs Python 3.11 or newer; this is {sys.version.split()[0]}.")
     parser = argparse.ArgumentParser(description=__doc__, epilog="Further arguments go to `recall train` or pytest.")
-    parser.add_argument("command", choices=["demo", "lint", "test"])
+    parser.add_argument("command", choices=["demo", "godot", "lint", "test"])
     options, rest = parser.parse_known_args()
+    if options.command == "godot":
+        script = [sys.executable, str(ROOT / "tests/envs/godot/get_engine.py"), str(ROOT / "build/godot")]
+        sys.exit(subprocess.run(script, check=False).returncode)
     if options.command == "demo":
         set_up(".")
         out = Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
@@ -85,7 +88,7 @@ def main() -> None:
     set_up(".[dev]")
     lint()
     if options.command == "test":
-        python("-m", "pytest", "--numprocesses", min(4, os.cpu_count() or 1), *rest)
+        python("-m", "pytest", "--numprocesses", min(4, os.cpu_count() or 1), "-rfEs", *rest)  # says why it skips
 
 
 if __name__ == "__main__":
