@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT, standardize
+from recall_rl.agents.kernels.standardize import LIMIT, standardize
 from recall_rl.agents.networks.patches import Patches
 from recall_rl.agents.networks.standardizer import Standardizer, exact_type
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
@@ -51,7 +51,7 @@ class Encoder(BaseFeaturesExtractor):
         for key in codes:
             if key not in sensors:
                 raise ValueError(f"codes names {key!r}, but the observation's keys are {list(sensors)}")
-        self.patches = patches
+        self.patches, self.adapt_units = patches, adapt_units
         self.images = {
             key: sensor
             for key, sensor in sensors.items()
@@ -62,19 +62,18 @@ class Encoder(BaseFeaturesExtractor):
         super().__init__(observation_space, width + cnn_output_dim * len(self.images))
         self.normalize_images = normalize_images
         dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]
-        self._has_boxes = any(dtype is not None for dtype in dtypes)
-        # Without `adapt_units`, the statistics are plain running moments, in this module's own buffers.
-        self.normalize_observations = normalize_observations and width > 0 and not adapt_units
-        self.standardizer = Standardizer(dtypes) if normalize_observations and adapt_units and self._has_boxes else None
-        is_wide = any(dtype is not None and exact_type(dtype) is np.float64 for dtype in set(dtypes))
-        self._dtype = np.float64 if self.standardizer and is_wide else np.float32
+        boxes = {dtype for dtype in dtypes if dtype is not None}
+        self.normalize_observations, self._has_boxes = normalize_observations and width > 0, bool(boxes)
+        self.standardizer = Standardizer(dtypes) if normalize_observations and adapt_units and boxes else None
+        self._has_moments = self.normalize_observations and not adapt_units  # plain ones, in this module's buffers
+        self._dtype = np.float64 if self.standardizer and np.float64 in map(exact_type, boxes) else np.float32
         self.cnns = nn.ModuleList(
             Patches(sensor, cnn_output_dim, key in codes, normalize_images, adapt_units)
             if patches
             else _convolutions(sensor, cnn_output_dim)
             for key, sensor in self.images.items()
         )
-        if self.normalize_observations:
+        if self._has_moments:
             self.register_buffer("mean", torch.zeros(width))
             self.register_buffer("variance", torch.ones(width))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -85,9 +84,9 @@ class Encoder(BaseFeaturesExtractor):
         if self.standardizer:
             dtype = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
             parts = [self.standardizer(torch.cat([part.to(dtype) for part in parts], dim=1))]
-        elif self.normalize_observations:
+        elif self._has_moments:
             standard = (torch.cat(parts, dim=1) - self.mean) / deviation_of(self.mean, self.variance)
-            parts = [standard.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)]
+            parts = [standard.clamp(-LIMIT, LIMIT)]
         for cnn, (key, sensor) in zip(self.cnns, self.images.items(), strict=True):
             image = observations[key]
             if not self.patches:
@@ -101,7 +100,7 @@ class Encoder(BaseFeaturesExtractor):
         rows = self._flat_values(observations)
         if self.standardizer:
             return self.standardizer.of_array(rows)
-        if not self.normalize_observations or not self._has_boxes:
+        if not self._has_moments or not self._has_boxes:
             return rows
         standard = np.empty_like(rows)
         mean, variance = self.mean.numpy(), self.variance.numpy()
@@ -117,7 +116,7 @@ class Encoder(BaseFeaturesExtractor):
                 cnn.observe(named(observations)[key], peers, starts)
         if self.standardizer:
             self.standardizer.observe(self._flat_values(observations), starts, peers)
-        if not self.normalize_observations:
+        if not self._has_moments:
             return
         arrays, first, count = named(observations), 0, int(self.count)
         for key, sensor in self.flat.items():
@@ -137,7 +136,7 @@ class Encoder(BaseFeaturesExtractor):
     def typical(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Made-up float64 [count, *shape] rows like those that it has seen, for each Box that it has statistics of."""
         rows, first = {}, 0
-        if self.standardizer or self.normalize_observations:
+        if self.standardizer or self._has_moments:
             if self.standardizer:
                 values = self.standardizer.typical(count, rng)
             else:
@@ -152,6 +151,15 @@ class Encoder(BaseFeaturesExtractor):
                 rows[key] = cnn.typical_frames(count, rng)
         sensors = self.flat | self.images
         return {key: one.reshape(count, *sensors[key].shape) for key, one in rows.items()}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if (
+            f"{prefix}variance" in state and self.adapt_units and self.normalize_observations
+        ):  # from an encoder without it
+            moments = [state.pop(prefix + name).cpu().numpy() for name in ("mean", "variance", "count")]
+            for name, tensor in self.standardizer.state_from(*moments).items() if self.standardizer else ():
+                state[f"{prefix}standardizer.{name}"] = tensor
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)

@@ -16,7 +16,7 @@ from recall_rl.agents.kernels.tower import Pass, Tower, Wiring
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
 from recall_rl.agents.networks.standardizer import Standardizer
-from recall_rl.agents.networks.trunk import Trunk
+from recall_rl.agents.networks.trunk import Trunk, as_tensors
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.spaces.observations import ObservationSpec
@@ -49,7 +49,7 @@ class KernelTrunk:
             trains = trains and any(tensor.requires_grad for tensor in self.encoder.parameters)
             return Features(self.encoder(obs, trains), self.encoder if trains else None)
         with torch.set_grad_enabled(trains):
-            tensor = self.trunk.encode(obs)
+            tensor = self.trunk.encode(as_tensors(obs))
         return Features(as_array(tensor), tensor if tensor.requires_grad else None)
 
     def lay_out(self, route: Route, features: np.ndarray) -> np.ndarray:

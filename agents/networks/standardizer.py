@@ -1,14 +1,16 @@
 """Observations in units of their own spread, whatever their offset and scale."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.kernels.compile import kernel
+from recall_rl.agents.kernels.standardize import LIMIT, standardize_by_units
+from recall_rl.base.moments import deviation_of
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.units import AdaptiveMoments
 
-LIMIT = 10.0
 SMALLEST_BATCH = 32  # fewer rows wait for more, since the statistics cost as much for one row as for many
 
 
@@ -43,7 +45,7 @@ class Standardizer(nn.Module):
         units, standard = self.units.numpy(), np.empty(values.shape, np.float32)
         if units.shape != (3, values.shape[1]):
             raise ValueError(f"Expected {units.shape[1]} values in a row, not {values.shape[1]}")
-        _standardize(values, units, standard)
+        standardize_by_units(values, units, standard)
         return standard
 
     def observe(self, values: np.ndarray, starts: int = 0, peers: Peers = ALONE) -> None:
@@ -71,6 +73,16 @@ class Standardizer(nn.Module):
         mean, remainder, deviation = self.units.cpu().double().numpy()
         return mean + remainder + deviation * rng.uniform(-2, 2, (count, len(mean)))
 
+    def state_from(self, mean: np.ndarray, variance: np.ndarray, count: np.ndarray) -> dict[str, torch.Tensor]:
+        """The state of one that standardises just as these plain float32 moments did."""
+        other, deviation = copy.deepcopy(self), deviation_of(mean, variance)
+        other.units = torch.from_numpy(np.array([mean, 0 * mean, deviation], np.float32))
+        other._moments.state[:], other._rows, other._starts = 0, 0, 0
+        # Their deviation had a floor, with which the weights were learned.
+        variance = np.where(deviation == np.abs(mean).clip(min=1), variance, deviation**2)
+        other._moments.state[:3] = np.broadcast_arrays(mean[self._columns], variance[self._columns], count)
+        return other.state_dict()
+
     # The float64 statistics are no buffers: not every device has that type, and acting has no use for them.
     def get_extra_state(self) -> torch.Tensor:
         parts = [self._rows, self._starts], self._moments.state.ravel(), self._waiting.ravel()
@@ -86,12 +98,3 @@ class Standardizer(nn.Module):
 def exact_type(dtype: np.dtype) -> type[np.floating]:
     """The float that holds such values without loss."""
     return np.float32 if np.can_cast(dtype, np.float32) else np.float64
-
-
-@kernel
-def _standardize(values: np.ndarray, units: np.ndarray, standard: np.ndarray) -> None:
-    limit = np.float32(LIMIT)
-    for row in range(len(values)):
-        for j in range(values.shape[1]):
-            centred = np.float32(values[row, j] - units[0, j]) - units[1, j]
-            standard[row, j] = min(max(centred / units[2, j], -limit), limit)

@@ -11,7 +11,7 @@ from torch import nn
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.timelines import Timeline
-from recall_rl.base.arrays import Rows, map_arrays, named
+from recall_rl.base.arrays import Rows, map_arrays
 
 
 @dataclass
@@ -29,8 +29,7 @@ class Trunk:
         self.state_size = self.core_size + self.action_size
 
     def encode(self, obs: Rows) -> torch.Tensor:
-        """Features from raw arrays or tensors. SB3's extractors, and users' own, expect SB3's preprocessing first."""
-        obs = as_observations(obs, self.policy.device) if _holds_arrays(obs) else obs
+        """Features from raw tensors. SB3's extractors, and users' own, expect SB3's preprocessing first."""
         if not isinstance(self.extractor, Encoder):
             obs = preprocess_obs(obs, self.policy.observation_space, self.policy.normalize_images)
         return self.extractor(obs)
@@ -55,22 +54,13 @@ class Trunk:
         return torch.cat([core_state, encoded], dim=1) if self.core_size else encoded
 
 
-def as_observations(arrays: Rows, device: torch.device) -> Rows:
-    """Observations as tensors for an encoder, which may need all of a float64. Apple's GPUs have no such type."""
-    return as_tensors(arrays, device, keeps_float64=device.type != "mps")
-
-
-def _holds_arrays(obs: Rows) -> bool:
-    return isinstance(next(iter(named(obs).values())), np.ndarray)
-
-
-def as_tensors(arrays: Rows, device: torch.device | None = None, keeps_float64: bool = False) -> Rows:
+def as_tensors(arrays: Rows, device: torch.device | None = None) -> Rows:
     """An array or a dict of them as tensors. Anything else passes unchanged."""
 
     def convert(array: object) -> object:
         if not isinstance(array, np.ndarray):
             return array
-        if array.dtype == np.float64 and not keeps_float64:
+        if array.dtype == np.float64 and device is not None and device.type == "mps":  # Apple's GPUs have none
             array = array.astype(np.float32)
         is_awkward = not array.flags.writeable or min(array.strides, default=0) < 0  # torch takes neither
         return torch.as_tensor(array.copy() if is_awkward else array, device=device)

@@ -7,6 +7,7 @@ import tensorflow as tf
 from torch import nn
 
 from recall_rl.agents.kernels.tower import is_ordinary
+from recall_rl.agents.networks.scaled_linear import ScaledLinear
 from recall_rl.agents.tensorflow.mirror import Mirror
 from recall_rl.agents.tensorflow.support import refuse
 
@@ -99,6 +100,9 @@ def _translate(mirror: Mirror, module: nn.Module) -> list[Any]:
         return [layer for part in module for layer in _translate(mirror, part)]
     if type(module) is nn.Linear:
         return [Affine(mirror, module)]
+    if type(module) is ScaledLinear:
+        radius, centre = module.radius.numpy(force=True), module.centre.numpy(force=True)
+        return [Affine(mirror, module), lambda x: x * radius + centre]
     if type(module) in _ACTIVATIONS:
         return [lambda x: _ACTIVATIONS[type(module)](module, x)]
     if isinstance(module, nn.RNNBase) and is_ordinary(module) and not module.dropout:

@@ -1,13 +1,15 @@
 """A policy's forward pass in TensorFlow: the twin of `Network`."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from recall_rl.agents.cores.stack import chained
-from recall_rl.agents.kernels.standardize import NORMALIZED_LIMIT
+from recall_rl.agents.kernels.standardize import LIMIT
 from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.agents.tensorflow.distributions import Choices, Gaussian
 from recall_rl.agents.tensorflow.layers import Chain
@@ -28,12 +30,7 @@ class Twin:
         self.network, self.layout, self.actions, policy = network, network.layout, network.actions, network.policy
         self.mirror = mirror = Mirror()
         extractors = [policy.pi_features_extractor, policy.vf_features_extractor][: 1 + with_critic]
-        self._statistics = [
-            [mirror.attribute(extractor, name) for name in ("mean", "variance")]
-            if getattr(extractor, "normalize_observations", False)
-            else None
-            for extractor in extractors
-        ]
+        self._units = [_units_of(mirror, extractor) for extractor in extractors]
         self._cores = [Chain(mirror, list(chained([core]))) for core in network.cores[: 1 + with_critic]]
         self._actor = Chain(mirror, [policy.mlp_extractor.policy_net, policy.action_net])
         self._log_std = mirror.attribute(policy, "log_std") if self.actions.continuous else None
@@ -88,13 +85,11 @@ class Twin:
             if sensor.width:
                 flat = tf.reshape(rows, [-1, math.prod(sensor.shape)])
                 parts.append(tf.cast(flat, tf.float32) if sensor.one_hot is None else _one_hot(flat, sensor.one_hot))
-        features, statistics = tf.concat(parts, axis=1), self._statistics[half]
-        if statistics is None:
+        features, units = tf.concat(parts, axis=1), self._units[half]
+        if units is None:
             return features
-        mean, variance = statistics
-        is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `deviation_of`
-        deviation = tf.where(is_constant, tf.maximum(tf.abs(mean), 1), tf.sqrt(variance + 1e-8))
-        return tf.clip_by_value((features - mean) / deviation, -NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+        mean, remainder, deviation = units()
+        return tf.clip_by_value((features - mean - remainder) / deviation, -LIMIT, LIMIT)
 
     def _recall(
         self, half: int, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, sizes: Any
@@ -107,6 +102,21 @@ class Twin:
     def _distribution(self, memory: tf.Tensor, masks: tf.Tensor) -> Gaussian | Choices:
         outputs = self._actor(memory)
         return Gaussian(outputs, self._log_std) if self.actions.continuous else Choices(self.actions, outputs, masks)
+
+
+def _units_of(mirror: Mirror, extractor: Any) -> Callable[[], Any] | None:
+    """A function that gives the extractor's `Standardizer.units` as they are now, if it standardises."""
+    if standardizer := getattr(extractor, "standardizer", None):
+        return partial(tf.unstack, mirror.attribute(standardizer, "units"))
+    if not hasattr(extractor, "variance"):
+        return None
+    mean, variance = (mirror.attribute(extractor, name) for name in ("mean", "variance"))
+
+    def units() -> Any:
+        is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `deviation_of`
+        return mean, 0.0, tf.where(is_constant, tf.maximum(tf.abs(mean), 1), tf.sqrt(variance + 1e-8))
+
+    return units
 
 
 def _one_hot(categories: tf.Tensor, table: OneHot) -> tf.Tensor:

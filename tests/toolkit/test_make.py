@@ -134,11 +134,11 @@ def test_a_network_that_the_kernels_cover_stays_on_the_cpu(space, options, devic
     ("env", "options", "expected"),
     [
         ("MountainCarContinuous-v0", {}, ("gru", 2, 8, True)),
-        ("MountainCarContinuous-v0", {"memory_horizon": 200}, ("gru", 200, 200, None)),
+        ("MountainCarContinuous-v0", {"memory_horizon": 200}, ("gru", 200, 200, True)),
         ("MountainCarContinuous-v0", {"sequence_length": 32}, ("gru", 2, 32, True)),
         ("MountainCarContinuous-v0", {"policy_kwargs": {"features_extractor_class": object}}, ("gru", 2, 8, None)),
-        ("MountainCar-v0", {}, ("dual", 200, 200, None)),
-        ("MountainCar-v0", {"memory_size": 2}, ("gru", 200, 200, None)),
+        ("MountainCar-v0", {}, ("dual", 200, 200, True)),
+        ("MountainCar-v0", {"memory_size": 2}, ("gru", 200, 200, True)),
     ],
 )
 def test_sac_takes_short_windows_for_continuous_control_alone(env, options, expected):

@@ -56,8 +56,10 @@ def choose_encoder(policy_kwargs: dict[str, Any], venv: VecEnv, overrides: dict[
     if overrides.get("init_path") is not None:  # weights mean nothing without the scaling that they were learned with
         manifest = read_manifest(overrides["init_path"]) or {}
         stored = manifest.get("settings", {}).get("policy_kwargs") or {}
-        names = ["adapt_units", "normalize_observations"] if manifest else ["adapt_units"]
-        policy_kwargs = {name: stored.get(name, False) for name in names} | policy_kwargs
+        if manifest:
+            policy_kwargs = {"normalize_observations": stored.get("normalize_observations", False)} | policy_kwargs
+        if (stored.get(_ENCODER) or {}).get("patches"):  # only the other parts can change over as they are loaded
+            policy_kwargs = {"adapt_units": stored.get("adapt_units", False)} | policy_kwargs
     sensors = ObservationSpec(venv.observation_space).sensors
     images = {key: sensor for key, sensor in sensors.items() if has_patches(sensor) or may_hold_codes(sensor)}
     own = policy_kwargs.get(_ENCODER) or {}

@@ -105,9 +105,11 @@ def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     if horizon.is_busy and preset["policy_kwargs"]:  # rewards are probed only where actions are continuous
         preset, window = merged(preset, control), CONTROL_WINDOW
         overrides = merged(overrides, {"policy_kwargs": {"memory_horizon": preset["policy_kwargs"]["memory_horizon"]}})
+    if "learning_rate" in overrides:
+        del preset["core_learning_rate"]
+    if not str(overrides.get("ent_coef", "auto")).startswith("auto"):  # a fixed one is in the reward's own units
+        del preset["normalize_reward"]
     settings = merged(preset, overrides)
-    if "features_extractor_class" in given and "normalize_observations" not in given:
-        settings["policy_kwargs"].pop("normalize_observations", None)
     if "core" not in given and _is_too_small_for_dual(given):
         settings["policy_kwargs"]["core"] = "gru"
     # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.

@@ -129,9 +129,11 @@ class PPO(GuidedLearner):
         rate = module.optimizer.param_groups[0]["lr"]
         cloned = self._clone(len(history["loss"]), batch_size or rollout.active.size, rate)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
-        observe((module.pi_features_extractor, module.vf_features_extractor), rollout.real(rollout.observations), peers)
+        extractors = module.pi_features_extractor, module.vf_features_extractor
+        starts = np.count_nonzero(rollout.real(rollout.episode_starts))
+        observe(extractors, rollout.real(rollout.observations), peers, starts)
         if rollout.privileged is not None:
-            observe([network_of(module).privileged_encoder], rollout.real(rollout.privileged), peers)
+            observe([network_of(module).privileged_encoder], rollout.real(rollout.privileged), peers, starts)
         return means(history) | {"loss": history["loss"][-1]} | cloned | self._figures(objective)
 
     def loss(self, batch: Minibatch, outputs: Evaluation) -> torch.Tensor:

@@ -19,6 +19,7 @@ from recall_rl.agents.learners.sac.temperature import Temperature, target_entrop
 from recall_rl.agents.learners.sac.torch_update import Estimates, TorchUpdate
 from recall_rl.agents.learners.sac.update import Parts
 from recall_rl.agents.networks.encoder import observe
+from recall_rl.agents.networks.reward_scales import RewardScale
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.protocols import Decision, Stateful
 from recall_rl.base.transition import Transition
@@ -37,7 +38,7 @@ class SAC(GuidedLearner):
         self.replay_buffer, self._actions, self.n_updates = replay_buffer, network_of(module).actions, 0
         self._temperature = Temperature(settings.ent_coef, self._actions).to(context.device)
         self.log_ent_coef: torch.Tensor = self._temperature.log_ent_coef
-        self.ent_coef_optimizer = None
+        self.ent_coef_optimizer, self._reward_scale = None, RewardScale()
         if self.log_ent_coef.requires_grad:
             self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], module.actor.optimizer.defaults["lr"])
         if settings.reward_providers:
@@ -50,6 +51,7 @@ class SAC(GuidedLearner):
             "Optimizer:Critic": self.module.critic.optimizer,
             "Module:EntropyCoefficient": self._temperature,
             "Optimizer:EntropyCoefficient": self.ent_coef_optimizer,
+            "Module:RewardScale": self._reward_scale if self.settings.normalize_reward else None,
         }
         return {name: part for name, part in parts.items() if part is not None} | super().parts()
 
@@ -83,16 +85,22 @@ class SAC(GuidedLearner):
             "next_action_masks": None if masks is None else masks | step.dones[:, None],
         }
         options |= {} if step.size == n_envs else {"active": step.active}
+        if not self.settings.normalize_reward:
+            feed.warn_if_tiny(step.rewards)
+        elif len(self.replay_buffer.store):
+            self._reward_scale.observe(step.rewards)
+        else:  # the scale is that of the rewards in the buffer, and a loaded model may have come without them
+            self._reward_scale.restart(step.rewards)
         self.replay_buffer.add(
             step.raw_obs, step.raw_final_obs, step.decision.actions, step.raw_rewards, step.dones, step.infos, **options
         )
         if self.signals is not None:
             self.signals.watch(step, self.context.logger)
         obs = obs if np.count_nonzero(active) == n_envs else map_arrays(lambda rows: rows[active], obs)
-        feed.warn_if_tiny(step.rewards)
         feed.warn_if_out_of_bounds(obs)
-        observe([self.module.actor.features_extractor, self.module.critic.features_extractor], obs)
-        self.episodes_collected += np.count_nonzero(step.dones)
+        ended = np.count_nonzero(step.dones)
+        observe([self.module.actor.features_extractor, self.module.critic.features_extractor], obs, starts=ended)
+        self.episodes_collected += ended
         count, counts_episodes = self._pace
         return (self.episodes_collected if counts_episodes else self.steps_collected) >= count
 
@@ -152,7 +160,9 @@ class SAC(GuidedLearner):
             burn_in = length if settings.burn_in is None else settings.burn_in
         windows = draw_windows(store, batch_size, length, generator(None))
         batch = read_batch(store, windows, burn_in, settings.n_steps)
-        rewards = self.context.normalize_rewards(batch.rewards)[None] * np.float32(settings.extrinsic_strength)
+        rewards = self.context.normalize_rewards(batch.rewards)[None]
+        rewards = self._reward_scale(rewards) if settings.normalize_reward else rewards
+        rewards = rewards * np.float32(settings.extrinsic_strength)
         if self.signals is not None:
             rewards = np.concatenate([rewards, self.signals.rewards(store, windows, batch, self.n_updates)])
         if normalize := self.context.normalizer():

@@ -37,6 +37,7 @@ class Settings(GuidedSettings):
     sequence_length: Positive | None = None
     burn_in: Count | None = None
     core_learning_rate: Rate | None = None
+    normalize_reward: bool = False
 
     def __post_init__(self) -> None:
         check_integer("train_freq", pace_of(self.train_freq)[0], 1)

@@ -115,10 +115,15 @@ class MemoryPolicy(ActorCritic):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Weights that were learned on another range of actions keep their meaning as shares of the range."""
-        head, count, stored = self.action_net, self._actions.continuous, state.get(f"{prefix}action_net.radius")
-        if isinstance(head, ScaledLinear) and stored is not None and stored.shape == head.radius.shape:
-            state[f"{prefix}log_std"] = state[f"{prefix}log_std"] + (head.radius.to(stored) / stored)[:count].log()
-            state.update({f"{prefix}action_net.{name}": own for name, own in head.named_buffers()})
+        head, count, path = self.action_net, self._actions.continuous, f"{prefix}action_net."
+        if isinstance(head, ScaledLinear) and (bias := state.get(f"{path}bias")) is not None:
+            radius, centre = head.radius.to(bias), head.centre.to(bias)
+            if bias.shape == radius.shape and f"{path}radius" in state:
+                state[f"{prefix}log_std"] = state[f"{prefix}log_std"] + (radius / state[f"{path}radius"])[:count].log()
+            elif bias.shape == radius.shape:  # learned without `adapt_units`, in the env's own units
+                state[f"{path}weight"] = state[f"{path}weight"] / radius[:, None]
+                state[f"{path}bias"] = (bias - centre) / radius
+            state.update({f"{path}radius": radius, f"{path}centre": centre})
         super()._load_from_state_dict(state, prefix, *others)
 
     def _build_mlp_extractor(self) -> None:

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,14 +7,14 @@ import torch
 from gymnasium import spaces
 
 from recall_rl import RecurrentPPO
+from recall_rl.agents.learners.ppo.reward_scale import RewardScale as ReturnScale
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
-from recall_rl.agents.networks.reward_scales import ReturnScale, RewardScale
+from recall_rl.agents.networks.reward_scales import RewardScale
 from recall_rl.agents.networks.standardizer import Standardizer
-from recall_rl.agents.networks.trunk import as_observations
+from recall_rl.agents.networks.trunk import as_tensors
+from recall_rl.base.peers import ALONE
 from tests.tasks import Anything
-
-CPU = torch.device("cpu")
 
 
 def noise(seed, *shape):
@@ -84,7 +85,7 @@ def test_the_encoder_keeps_a_large_offset_in_torch_and_on_kernels(dtype):
     encoder.observe(obs)
     found = encoder.flat_features(obs)
     assert sorted(found[0]) == [-1, 0, 1]
-    np.testing.assert_allclose(encoder(as_observations(obs, CPU)), found, atol=1e-6)
+    np.testing.assert_allclose(encoder(as_tensors(obs)), found, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["dawn", "unbounded"])
@@ -98,13 +99,14 @@ def test_frames_stay_distinct_in_torch_and_on_kernels(kind):
     encoder.observe(first.astype(space.dtype))
     frames = np.array([np.full(space.shape, value, space.dtype) for value in later])
     found = KernelEncoder(encoder)(frames, False)
-    np.testing.assert_allclose(found, encoder(as_observations(frames, CPU)).detach(), rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(found, encoder(as_tensors(frames)).detach(), rtol=1e-4, atol=1e-4)
     assert np.abs(found[0] - found[1]).max() > 0.1
 
 
 def scaled_returns(rewards):
     scale, returns, starts = ReturnScale(), np.zeros(4), (np.arange(64) % 8 == 0)[:, None].repeat(4, axis=1)
-    return [scale(part, starts, np.ones((64, 4), bool), returns, 0.9) for part in rewards.reshape(-1, 64, 4)][-1]
+    rollout = SimpleNamespace(episode_starts=starts, active=np.ones((64, 4), bool), peers=ALONE)
+    return [scale(part, rollout, returns, 0.9) for part in rewards.reshape(-1, 64, 4)][-1]
 
 
 def scaled_replay(rewards):
