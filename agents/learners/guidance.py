@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from pydantic import SkipValidation
+from torch import nn
 
 from recall_rl.agents.acting.actor import NetworkActor
 from recall_rl.agents.acting.runners import Runner, runner_of
 from recall_rl.agents.imitation.cloner import Cloner
 from recall_rl.agents.imitation.cloning import Cloning
+from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.protocols import Stateful
@@ -30,6 +32,11 @@ class GuidedSettings:
     use_kernels: bool = True
 
 
+@dataclass(kw_only=True)
+class LossSettings(GuidedSettings):
+    loss_terms: Sequence[nn.Module] | None = None
+
+
 class GuidedLearner:
     """`module` holds the weights of the actor and the critics."""
 
@@ -40,6 +47,8 @@ class GuidedLearner:
         self.settings, self.context, self.module = settings, context, module
         self.cloner: Cloner | None = None
         self._logged: dict[str, float] = {}
+        terms = getattr(settings, "loss_terms", None)
+        self.terms = LossTerms(terms, context.device, self.log_terms) if terms else None
         if (cloning := settings.cloning) is not None:
             demos = Demonstrations(cloning.demos, context.observation_space, context.action_space)
             self.cloner = Cloner(demos, getattr(module, "actor", module).parameters(), settings)
@@ -61,7 +70,11 @@ class GuidedLearner:
         parts: dict[str, Stateful] = {} if self.cloner is None else {"Optimizer:Cloning": self.cloner.optimizer}
         for provider, head in zip(self.signals.providers if self.signals else (), self.heads, strict=True):
             parts |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": head.optimizer}
-        return parts
+        return parts if self.terms is None else parts | self.terms.parts()
+
+    def other_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that follow the learning rate, beside the network's."""
+        return [*(head.optimizer for head in self.heads), *(self.terms.optimizers if self.terms else ())]
 
     def log_terms(self, **terms: torch.Tensor | float) -> None:
         self._logged |= {name: term.item() if torch.is_tensor(term) else term for name, term in terms.items()}

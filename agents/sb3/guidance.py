@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from recall_rl.agents.imitation import handover
 from recall_rl.agents.imitation.cloner import Cloner, check_normalizer
 from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.networks.encoder import Encoder
@@ -17,6 +18,7 @@ from recall_rl.wrappers.rewards.training import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, refuse_unknown_providers
 
 PASSES, FEWEST_STEPS, REPORTS = 20, 500, 5
+Built = tuple[list[Any], list[Any], Cloning | None]  # the providers, the loss terms and the cloning
 
 
 def adopt_providers(model: Any, is_new: bool) -> None:
@@ -45,17 +47,18 @@ def prepare(model: Any, settings: Any) -> None:
             set_up(provider, model.observation_space, model.action_space, model.device)
 
 
-def of(model: Any) -> tuple[list[Any], Cloning | None]:
-    return list(getattr(model, "reward_providers", None) or ()), getattr(model, "cloning", None)
+def of(model: Any) -> Built:
+    providers, terms = (list(getattr(model, name, None) or ()) for name in ("reward_providers", "loss_terms"))
+    return providers, terms, getattr(model, "cloning", None)
 
 
-def check_unchanged(model: Any, built: tuple[list[Any], Cloning | None]) -> None:
+def check_unchanged(model: Any, built: Built) -> None:
     """As `learn` begins. `built` is what `of` gave when the learner was built."""
-    providers, cloning = of(model)
-    if providers != built[0] or cloning not in (None, built[1]):
+    providers, terms, cloning = of(model)
+    if (providers, terms) != built[:2] or cloning not in (None, built[2]):
         raise ValueError(
-            "reward_providers and cloning cannot change once a model is built. Save it, and pass the new ones to "
-            "load(), or to a new model with init_path=."
+            "reward_providers, loss_terms and cloning cannot change once a model is built. Save it, and pass the new "
+            "ones to load(), or to a new model with init_path=."
         )
     if hasattr(model, "reward_providers") and (wrapper := find_wrapper(model.env)) is not None:
         refuse_unknown_providers(wrapper, providers)
@@ -78,6 +81,7 @@ def pretrain(model: Any, demos: Demos, gradient_steps: int | None, batch_size: i
         gradient_steps = max(FEWEST_STEPS, PASSES * fitted.steps // batch_size)
     rates = np.linspace(learning_rate, 0, check_integer("gradient_steps", gradient_steps, 1), endpoint=False)
     _start_statistics(model, fitted)
+    handover.begin(model.policy)
     done = 0
     for part in np.array_split(rates, min(REPORTS, len(rates))):
         loss, done = cloner.teach(actor, part.tolist(), batch_size, normalizer_of(model), model.peers), done + len(part)

@@ -49,6 +49,7 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
     - `reward_providers`: Sources of reward beside the task's, each with its own strength, discount and value head.
     - `extrinsic_strength=1`: The weight of the task's reward. With 0, it is not learned from.
     - `cloning`: Behavioural cloning beside the updates.
+    - `loss_terms`: Torch modules from `(batch, outputs)` to a number that is added to the loss.
     - `init_path`: A checkpoint whose weights this new run starts from.
     - `framework="torch"`: Or "tensorflow", to act and update in TensorFlow.
     - `use_masking=True`: With False, training ignores the action masks that the env offers.

@@ -1,12 +1,14 @@
-"""`RecurrentPPO.loss` and its gradients on kernels."""
+"""PPO's loss and its gradients on kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.dense import Dense
+from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.ppo.batch import Minibatch, Objective
 from recall_rl.agents.learners.ppo.second_thread import SecondThread
 from recall_rl.agents.learners.ppo.signals import ValueHead
@@ -24,7 +26,9 @@ class KernelUpdate:
 
     path = ON_KERNELS
 
-    def __init__(self, runner: KernelRunner, heads: Sequence[ValueHead], peers: Peers = ALONE) -> None:
+    def __init__(
+        self, runner: KernelRunner, heads: Sequence[ValueHead], peers: Peers = ALONE, terms: LossTerms | None = None
+    ) -> None:
         self._network, self._actor, self._critic = runner.network, runner.actor, runner.critic
         if heads:
             self._critic = KernelCritic(runner.critic.network, [Dense(head.weight, head.bias) for head in heads])
@@ -35,45 +39,48 @@ class KernelUpdate:
         self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)
         self._steps = [ClippedStep(owner.optimizer, use_kernels=True) for owner in (policy, *heads)]
         self._threads, self._weight_count = SecondThread(), self._gradients.size
-        self._is_shown, self._peers = False, peers
+        self._is_shown, self._peers, self._terms = False, peers, terms
 
     def __call__(self, batch: Minibatch) -> dict[str, float]:
-        actor, critic, objective = self._actor, self._critic, batch.objective
+        actor, critic, objective, threads = self._actor, self._critic, batch.objective, self._threads
         features = critic_features = actor.trunk.encode(batch.observations, trains=True)
         if critic.trunk is not None and not self._network.policy.share_features_extractor:
             critic_features = critic.trunk.encode(batch.observations, trains=True)
         taken = self._network.actions.encode(batch.actions) if self._network.trunk.action_size else batch.actions
-        statistics: dict[str, float] = {}
+        self._statistics = statistics = dict[str, float]()
 
-        def actor_half() -> FeatureGradients:
-            seen = actor.trunk.forward(features, batch.state, batch.pieces, taken)
-            d_outputs, figures = actor.distribution.clipped_loss(
-                *actor.parameters(*actor.heads(seen)), batch.masks,
-                (batch.actions, batch.old_log_probs, batch.advantages),
-                (objective.clip_range, objective.ent_coef, objective.barrier_coef), self._d_log_std,
-            )  # fmt: skip
-            statistics.update(zip(_POLICY_FIGURES, figures, strict=True))
-            d_seen = actor.heads.backward([d_outputs])
+        def actor_forward() -> None:
+            self._policy_loss(actor.trunk.forward(features, batch.state, batch.pieces, taken), batch)
             if critic.trunk is None:
-                d_shared, statistics["value_loss"] = self._value_loss(seen, batch)
-                if critic.network.critic_trains_shared_core:
-                    d_seen += d_shared
-            return actor.trunk.backward(d_seen)
+                self._value_loss(self._seen, batch)
 
-        def critic_half() -> FeatureGradients:
-            if critic.trunk is None:
-                return []
-            seen = critic.trunk.forward(critic_features, batch.state, batch.pieces, taken)
-            d_seen, statistics["value_loss"] = self._value_loss(seen, batch)
-            return critic.trunk.backward(d_seen)
+        def critic_forward() -> None:
+            if critic.trunk is not None:
+                self._value_loss(critic.trunk.forward(critic_features, batch.state, batch.pieces, taken), batch)
 
-        self._threads.work = len(batch.actions) * self._weight_count
-        from_actor, from_critic = self._threads.both(actor_half, critic_half)
+        threads.work, added = len(batch.actions) * self._weight_count, 0.0
+        if self._terms is None:  # neither half waits for the other
+            halves = (
+                partial(_in_turn, actor_forward, self._actor_backward),
+                partial(_in_turn, critic_forward, self._critic_backward),
+            )
+            from_actor, from_critic = threads.both(*halves)
+        else:
+            threads.both(actor_forward, critic_forward)
+            arrays = self._seen, *self._outputs, self._values
+            added, (d_seen, d_outputs, d_log_std, d_values) = self._terms.backward(
+                batch, self._network.actions, *arrays
+            )
+            self._d_outputs += d_outputs
+            self._d_log_std[None] += d_log_std
+            self._d_values[0] += d_values
+            from_actor, from_critic = threads.both(lambda: self._actor_backward(d_seen), self._critic_backward)
         statistics["loss"] = (
             statistics["policy_gradient_loss"]
             + objective.ent_coef * statistics["entropy_loss"]
             + objective.barrier_coef * statistics["barrier_loss"]
             + objective.vf_coef * statistics["value_loss"]
+            + added
         )
         statistics["approx_kl"] = batch.whole_kl(statistics["approx_kl"], self._peers)
         if not (objective.barrier_coef and self._network.actions.branches):
@@ -85,16 +92,49 @@ class KernelUpdate:
             finish_backward(from_actor + from_critic, self._trunks)
             self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
-                step(objective.max_grad_norm, self._threads.both if self._weight_count > SHARED_ADAM_SIZE else None)
+                step(objective.max_grad_norm, threads.both if self._weight_count > SHARED_ADAM_SIZE else None)
+            if self._terms is not None:
+                self._terms.descend(objective.max_grad_norm, True, self._peers, batch.share)
         return statistics
 
-    def _value_loss(self, seen: np.ndarray, batch: Minibatch) -> tuple[np.ndarray, float]:
-        """The gradient of what the critic's heads read, and the loss, summed over the task and the reward providers."""
+    def _policy_loss(self, seen: np.ndarray, batch: Minibatch) -> None:
+        actor, objective = self._actor, batch.objective
+        self._seen, self._outputs = seen, actor.parameters(*actor.heads(seen))
+        self._d_outputs, figures = actor.distribution.clipped_loss(
+            *self._outputs, batch.masks, (batch.actions, batch.old_log_probs, batch.advantages),
+            (objective.clip_range, objective.ent_coef, objective.barrier_coef), self._d_log_std,
+        )  # fmt: skip
+        self._statistics.update(zip(_POLICY_FIGURES, figures, strict=True))
+
+    def _value_loss(self, seen: np.ndarray, batch: Minibatch) -> None:
+        """Summed over the task and the reward providers."""
         targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
-        outputs = zip(self._critic.outputs(seen, batch.privileged), targets, strict=True)
-        results = [_squared_error(values[:, 0], old, returns, batch.objective) for values, (old, returns) in outputs]
-        d_seen = self._critic.heads.backward(d[:, None] for d, _ in results)[:, : seen.shape[1]]
-        return d_seen, sum(loss for _, loss in results)
+        values = [outputs[:, 0] for outputs in self._critic.outputs(seen, batch.privileged)]
+        results = [_squared_error(own, *target, batch.objective) for own, target in zip(values, targets, strict=True)]
+        self._values, self._d_values, self._critic_width = values[0], [d for d, _ in results], seen.shape[1]
+        self._statistics["value_loss"] = sum(loss for _, loss in results)
+
+    def _actor_backward(self, d_added: np.ndarray | float | None = None) -> FeatureGradients:
+        d_seen = self._actor.heads.backward([self._d_outputs])
+        if self._critic.trunk is None:
+            d_shared = self._through_value_heads()
+            if self._critic.network.critic_trains_shared_core:
+                d_seen += d_shared
+        if d_added is not None:
+            d_seen += d_added
+        return self._actor.trunk.backward(d_seen)
+
+    def _critic_backward(self) -> FeatureGradients:
+        return [] if self._critic.trunk is None else self._critic.trunk.backward(self._through_value_heads())
+
+    def _through_value_heads(self) -> np.ndarray:
+        """The gradient of what they read, but for what is privileged."""
+        return self._critic.heads.backward(d[:, None] for d in self._d_values)[:, : self._critic_width]
+
+
+def _in_turn(forward: Callable[[], None], backward: Callable[[], FeatureGradients]) -> FeatureGradients:
+    forward()
+    return backward()
 
 
 def _squared_error(

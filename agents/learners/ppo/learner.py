@@ -1,5 +1,6 @@
 """Recurrent PPO: play a rollout, turn its rewards into advantages, and descend the clipped loss over it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.learners.guidance import GuidedLearner, means
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, Objective
@@ -30,6 +32,9 @@ from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
+
+HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and while the actor's rate rises
+_CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
 
 class PPO(GuidedLearner):
@@ -123,10 +128,13 @@ class PPO(GuidedLearner):
         if not rows:
             return {}
         module.set_training_mode(True)
-        self.context.set_learning_rate([module.optimizer, *(head.optimizer for head in self.heads)])
+        self.context.set_learning_rate([module.optimizer, *self.other_optimizers()])
         objective, batch_size = self.objective(), settings.batch_size and settings.batch_size * rollout.growth
-        history = self._run_epochs(objective, batch_size)
-        rate = module.optimizer.param_groups[0]["lr"]
+        rate, share = module.optimizer.param_groups[0]["lr"], handover.actor_share(module, *HANDOVER)
+        handover.slow_down(module.optimizer, share or 1)  # the critic's layers share this optimiser
+        with handover.frozen(() if share else self._actor_parameters()):
+            history = self._run_epochs(objective, batch_size)
+        handover.count(module, len(history["loss"]))
         cloned = self._clone(len(history["loss"]), batch_size or rollout.active.size, rate)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         extractors = module.pi_features_extractor, module.vf_features_extractor
@@ -180,10 +188,14 @@ class PPO(GuidedLearner):
                 raise Obstacle(runner.reason)
             if self.own_loss is not None:
                 raise Obstacle("loss is overridden")
-            return KernelUpdate(runner, self.heads, peers)
+            return KernelUpdate(runner, self.heads, peers, self.terms)
         except Obstacle as obstacle:
-            loss = self.own_loss or self.loss
-            return TorchUpdate(runner.network, self.heads, loss, self.settings.use_kernels, str(obstacle), peers)
+            loss, use_kernels = self.own_loss or self.loss, self.settings.use_kernels
+            return TorchUpdate(runner.network, self.heads, loss, use_kernels, str(obstacle), peers, self.terms)
+
+    def _actor_parameters(self) -> list[torch.Tensor]:
+        """With those that the critic shares."""
+        return [tensor for name, tensor in self.module.named_parameters() if not _CRITIC.search(name)]
 
     def _estimate_advantages(self) -> None:
         settings, context, rollout, explorer = self.settings, self.context, self.rollout, self.explorer()

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from recall_rl.agents.learners.guidance import GuidedSettings
+from recall_rl.agents.learners.guidance import LossSettings
 from recall_rl.base.arguments import check_window
 from recall_rl.base.settings import Amount, Limit, Positive, Rate, Schedule, Share
 
 
 @dataclass
-class Settings(GuidedSettings):
+class Settings(LossSettings):
     learning_rate: Rate = 3e-4
     n_steps: Positive = 128
     batch_size: Positive | None = 128
@@ -38,8 +38,8 @@ class Settings(GuidedSettings):
     framework: Literal["torch", "tensorflow"] = "torch"
 
     def __post_init__(self) -> None:
-        if self.framework != "torch" and (self.reward_providers or self.cloning):
-            raise ValueError('reward_providers and cloning need framework="torch"')
+        if self.framework != "torch" and (self.reward_providers or self.cloning or self.loss_terms):
+            raise ValueError('reward_providers, cloning and loss_terms need framework="torch"')
         if self.framework != "torch" and (self.adaptive_credit or self.barrier_ratio or self.center_values):
             raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
         check_window(self.sequence_length, self.batch_size)

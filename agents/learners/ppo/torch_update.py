@@ -1,10 +1,12 @@
-"""Descend `RecurrentPPO.loss` in torch: the reference for the kernels, and the path for whatever they do not cover."""
+"""Descend PPO's loss in torch: the reference for the kernels, and the path for whatever they do not cover."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.learners.loss_terms import LossTerms, Outputs
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, padded
 from recall_rl.agents.learners.ppo.signals import ValueHead
 from recall_rl.agents.networks.distribution import ActionDistribution
@@ -26,10 +28,13 @@ class TorchUpdate:
         use_kernels: bool,
         reason: str,
         peers: Peers = ALONE,
+        terms: LossTerms | None = None,
     ) -> None:
         self.path = ComputePath("torch", reason)
         self._network, self._heads, self._loss, self._use_kernels = network, heads, loss, use_kernels
-        self._device, self._peers = network.policy.device, peers
+        self._device, self._peers, self._terms = network.policy.device, peers, terms
+        if terms is not None and network.own_forward:
+            raise ValueError(f"loss_terms cannot see inside a policy with its own {network.own_forward}")
         self._steps = [ClippedStep(owner.optimizer, use_kernels) for owner in (network.policy, *heads)]
 
     def __call__(self, batch: Minibatch) -> dict[str, float]:
@@ -38,6 +43,10 @@ class TorchUpdate:
         log_ratio = outputs.log_probs.detach() - tensors.old_log_probs
         approx_kl = batch.whole_kl((log_ratio.exp() - 1 - log_ratio).mean().item(), self._peers)
         loss = checked_loss(self._loss(tensors, outputs))
+        if self._terms is not None and (memory := outputs.memory) is not None:
+            distribution = partial(self._network.distribution, memory, tensors.masks)
+            actions = self._network.sb3_actions(tensors.actions)
+            loss = loss + self._terms.loss(tensors, Outputs(memory, distribution, actions, outputs.values))
         if not batch.objective.has_diverged(approx_kl):
             for step in self._steps:
                 step.clear_gradients()
@@ -45,6 +54,8 @@ class TorchUpdate:
             self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
                 step(batch.objective.max_grad_norm)
+            if self._terms is not None:
+                self._terms.descend(batch.objective.max_grad_norm, self._use_kernels, self._peers, batch.share)
         return {"approx_kl": approx_kl, "loss": loss.item()}
 
     def _evaluate(self, batch: Minibatch) -> Evaluation:

@@ -1,4 +1,4 @@
-"""`RecurrentSAC.loss` and its gradients on kernels."""
+"""SAC's loss and its gradients on kernels."""
 
 from collections.abc import Iterator, Sequence
 
@@ -80,7 +80,8 @@ class KernelUpdate(SoftUpdate):
         actor, critics, count = self._actor, self._critics, self._spec.continuous
         now, ahead, share = batch.now, batch.ahead, np.float32(1 / len(batch.now))
         taken = self._spec.encode(batch.actions)
-        outputs, log_std = actor.parameters(*actor.heads(_see([actor.trunk], batch, taken, batch.used, True)[0]))
+        (memory,) = _see([actor.trunk], batch, taken, batch.used, True)
+        outputs, log_std = actor.parameters(*actor.heads(memory))
         sampled, entropies = actor.distribution.relax(outputs, log_std, batch.masks)
 
         log_ent_coefs = self.parts.log_ent_coef.detach().numpy()
@@ -111,8 +112,17 @@ class KernelUpdate(SoftUpdate):
         if branches := len(self._spec.branches):
             d_sampled[:, count:] = critics.outputs[lowest, :, steps].sum(axis=1) * (-share / branches)
         d_outputs, d_log_std = actor.distribution.relax_backward(now, d_sampled, -share * ent_coefs)
+        if (terms := self.parts.terms) is not None:
+            arrays = memory[now], outputs[now], log_std[now] if count else log_std
+            added, (d_memory, d_head, d_spread) = terms.backward(batch.learned_rows(), self._spec, *arrays)
+            statistics["actor_loss"] += added
+            d_outputs[now] += d_head
+            if count:
+                d_log_std[now] += d_spread
         d_log_std *= (log_std > LOG_STD_RANGE[0]) & (log_std < LOG_STD_RANGE[1])
         d_seen = [actor.heads.backward([d_outputs, d_log_std][: 1 + bool(count)])]
+        if terms is not None:
+            d_seen[0][now] += d_memory
         self._show_and_descend("actor", [actor.trunk], d_seen)
         return statistics
 

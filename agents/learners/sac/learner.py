@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from recall_rl.agents.acting.runners import network_of
+from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.learners.guidance import GuidedLearner, means
 from recall_rl.agents.learners.protocol import Context
@@ -26,6 +27,7 @@ from recall_rl.base.transition import Transition
 from recall_rl.episodes.sequences import generator
 
 DEFAULT_SEQUENCE_LENGTH = 64
+HANDOVER = 1000, 2000  # gradient steps after `pretrain`: of the critics alone, and while the actor's rate rises
 
 
 class SAC(GuidedLearner):
@@ -69,7 +71,8 @@ class SAC(GuidedLearner):
         # The policy runs during the warm-up too, so that its memory is ready when that ends in mid-episode.
         runner, self.steps_collected = self.policy(), self.steps_collected + 1
         actions, state = runner.act(obs, state, masks, False)
-        if self.context.steps < settings.learning_starts and not (settings.use_sde and settings.use_sde_at_warmup):
+        is_early = self.context.steps < settings.learning_starts and not handover.is_under_way(self.module)
+        if is_early and not (settings.use_sde and settings.use_sde_at_warmup):
             actions = self._actions.random(n_envs, masks, generator(None))
         if settings.action_noise is not None:
             actions = np.clip(actions + settings.action_noise(), -1, 1).astype(np.float32)
@@ -125,6 +128,7 @@ class SAC(GuidedLearner):
             if self.n_updates % settings.target_update_interval == 0:
                 update.update_targets(settings.tau)
             self.n_updates += 1
+        handover.count(self.module, gradient_steps)
         rate = self.module.actor.optimizer.param_groups[0]["lr"]
         return means(history) | self._clone(gradient_steps, batch_size, rate)
 
@@ -175,12 +179,15 @@ class SAC(GuidedLearner):
         heads, tuned = self.heads, {"ent_coef": [self.ent_coef_optimizer]} if self.ent_coef_optimizer else {}
         critics = [self.module.critic.optimizer, *(head.optimizer for head in heads)]
         optimizers: dict[str, Any] = tuned | {"critic": critics, "actor": [self.module.actor.optimizer]}
-        return Parts(network_of(self.module), heads, self.log_ent_coef, optimizers)
+        return Parts(network_of(self.module), heads, self.log_ent_coef, optimizers, self.terms)
 
     def _set_learning_rates(self) -> None:
         optimizers = [self.module.actor.optimizer, self.module.critic.optimizer]
-        others = [self.ent_coef_optimizer, *(head.optimizer for head in self.heads)]
-        self.context.set_learning_rate([*optimizers, *filter(None, others)])
+        tuned = [self.ent_coef_optimizer] if self.ent_coef_optimizer else []
+        self.context.set_learning_rate([*optimizers, *tuned, *self.other_optimizers()])
         if (rate := self.settings.core_learning_rate) is not None:
             for group in (group for optimizer in optimizers for group in optimizer.param_groups[1:]):
                 group["lr"] = rate(self.context.progress_remaining) if callable(rate) else rate
+        if (share := handover.actor_share(self.module, *HANDOVER)) < 1:
+            for optimizer in self.module.actor.optimizer, *tuned:
+                handover.slow_down(optimizer, share)

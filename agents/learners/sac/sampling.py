@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recall_rl.base.arrays import Rows
+from recall_rl.base.arrays import Rows, map_arrays
 from recall_rl.base.pieces import Pieces
 from recall_rl.episodes.store import EpisodeStore
 
@@ -37,6 +37,12 @@ class Batch(NamedTuple):
     returns: Rows = None  # [signals, steps]: the discounted rewards up to `ahead`, the task's being the first signal
     discounts: Rows = None  # [signals, steps]: of the value at `ahead`
     target_entropies: Rows = None  # [parts]: for the continuous values if there are any, then for each branch
+
+    def learned_rows(self) -> "Batch":
+        """With observations, actions and masks for the windows' steps alone."""
+        rows, masks = self.used[self.now], None if self.masks is None else self.masks[self.now]
+        observations = map_arrays(lambda array: array[rows], self.observations)
+        return self._replace(observations=observations, actions=self.actions[rows], masks=masks)
 
     def with_targets(self, rewards: np.ndarray, gammas: list[float], target_entropies: np.ndarray) -> "Batch":
         """`rewards` is [signals, steps, n_steps]."""

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, SkipValidation
 
-from recall_rl.agents.learners.guidance import GuidedSettings
+from recall_rl.agents.learners.guidance import LossSettings
 from recall_rl.base.arguments import check_integer, check_window
 from recall_rl.base.settings import Count, Limit, Positive, Rate, Share
 
 
 @dataclass
-class Settings(GuidedSettings):
+class Settings(LossSettings):
     learning_rate: Rate = 3e-4
     buffer_size: Positive = 1_000_000
     learning_starts: Limit = 100

@@ -1,11 +1,12 @@
-"""Descend `RecurrentSAC.loss` in torch: the reference for the kernels, and the path for whatever they do not cover."""
+"""Descend SAC's loss in torch: the reference for the kernels, and the path for whatever they do not cover."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import nn
 
+from recall_rl.agents.learners.loss_terms import Outputs
 from recall_rl.agents.learners.sac.sampling import Batch
 from recall_rl.agents.learners.sac.update import Parts, SoftUpdate
 from recall_rl.agents.networks.distribution import encode_actions
@@ -84,19 +85,24 @@ class TorchUpdate(SoftUpdate):
         self, parts: Parts, loss: Callable[[str, Batch, Estimates], torch.Tensor], use_kernels: bool, reason: str
     ) -> None:
         super().__init__(parts, use_kernels)
-        self.path, self._loss, self._use_kernels = ComputePath("torch", reason), loss, use_kernels
+        self.path, self._loss = ComputePath("torch", reason), loss
 
     def __call__(self, batch: Batch) -> dict[str, float]:
         device = self.parts.log_ent_coef.device
         batch = Batch(*(as_tensors(field, device) for field in batch))
-        estimates = Estimates(self.parts, batch, self._use_kernels)
+        estimates = Estimates(self.parts, batch, self.use_kernels)
         statistics = {"ent_coef": estimates.ent_coefs.mean().item()}
         for part, steps in self.steps.items():
             loss = checked_loss(self._loss(part, batch, estimates))
             for step in steps:
                 step.clear_gradients()
-            trained = [tensor for step in steps for tensor in step.parameters if tensor.requires_grad]
-            if trained and loss.requires_grad:
+            trained = [tensor for step in steps for tensor in step.parameters]
+            if part == "actor" and (terms := self.parts.terms) is not None:
+                rows, memory = batch.learned_rows(), estimates.memory
+                distribution = partial(self.parts.network.distribution, memory, rows.masks)
+                loss = loss + terms.loss(rows, Outputs(memory, distribution, rows.actions))
+                trained += terms.parameters
+            if (trained := [tensor for tensor in trained if tensor.requires_grad]) and loss.requires_grad:
                 loss.backward(inputs=trained, retain_graph=True)  # a user's terms may share a part of the graph
                 self.descend(part)
             statistics[f"{part}_loss"] = loss.item()

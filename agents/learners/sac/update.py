@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.sac.signals import QHead
 from recall_rl.agents.networks.network import SACNetwork
 
@@ -21,11 +22,12 @@ class Parts(NamedTuple):
     heads: Sequence[QHead]
     log_ent_coef: torch.Tensor
     optimizers: dict[str, list[torch.optim.Optimizer]]  # by the part of the loss that they descend
+    terms: LossTerms | None = None  # a user's, which join the actor's loss
 
 
 class SoftUpdate:
     def __init__(self, parts: Parts, use_kernels: bool) -> None:
-        self.parts, policy = parts, parts.network.policy
+        self.parts, self.use_kernels, policy = parts, use_kernels, parts.network.policy
         self.steps = {part: [ClippedStep(one, use_kernels) for one in own] for part, own in parts.optimizers.items()}
         # Switching modes twice a step is slow, and only such modules as dropout and cuDNN's recurrences notice.
         is_modeless = policy.device.type == "cpu" and all(map(_ignores_mode, policy.modules()))
@@ -46,6 +48,8 @@ class SoftUpdate:
         """Once the gradients are there."""
         for step in self.steps[part]:
             step(math.inf)
+        if part == "actor" and self.parts.terms is not None:
+            self.parts.terms.descend(math.inf, self.use_kernels)
 
     @torch.no_grad()
     def update_targets(self, tau: float) -> None:
