@@ -28,6 +28,7 @@ from recall_rl.agents.sb3.checkpoints.normalization import (
 from recall_rl.agents.sb3.checkpoints.providers import is_stock
 from recall_rl.base.arrays import SINGLE, named
 from recall_rl.base.normalizer import Normalizer
+from recall_rl.wrappers.families import make_by_id
 from recall_rl.wrappers.vector.fitting import fit_spaces
 from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
 
@@ -136,9 +137,21 @@ def channels_last(model: BaseAlgorithm) -> list[str]:
     return [key for layer in layers for key in vars(layer).get("image_space_keys", [SINGLE])]
 
 
+def made(env: Any, observation_space: spaces.Space) -> Any:
+    """An id gets its family's usual preprocessing, if a model with this space was trained with it."""
+    if not isinstance(env, str):
+        return env
+    with contextlib.suppress(ImportError):  # the preprocessing may need a package that the env does not
+        usual = make_by_id(env)
+        if fit_spaces(vectorize(usual), observation_space, usual.action_space).observation_space == observation_space:
+            return usual
+        usual.close()
+    return maybe_make_env(env, 0)
+
+
 def fitted(algorithm: type[BaseAlgorithm], env: Any, statistics: dict[str, Any] | None, *own: spaces.Space) -> VecEnv:
     """`env` as a model with these statistics and its `own` two spaces takes it."""
-    env = maybe_make_env(env, 0)
+    env = made(env, own[0])
     if statistics is not None and fits((env := vectorize(env)).observation_space, statistics):
         env = normalized(env, statistics)
     venv = fit_spaces(algorithm._wrap_env(env) if is_stock(algorithm) else vectorize(env), *own)

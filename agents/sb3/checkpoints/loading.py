@@ -22,7 +22,7 @@ from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
 from recall_rl.agents.checkpoints.states import Variable, has_state, restore
 from recall_rl.agents.sb3.checkpoints import attributes, providers
 from recall_rl.agents.sb3.checkpoints.additions import restore_additions
-from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, Carried, fitted, hand_over
+from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, Carried, fitted, hand_over, made
 from recall_rl.agents.sb3.checkpoints.contents import Contents, Request, apply_keywords, read_contents
 from recall_rl.agents.sb3.checkpoints.gym_statistics import OBSERVED
 from recall_rl.agents.sb3.checkpoints.modules import POLICY, env_modules, own_modules, sb3_parts
@@ -91,6 +91,7 @@ def _checked(contents: Contents) -> Contents:
 
 
 def _fitted(env: GymEnv | str, contents: Contents) -> VecEnv:
+    env = made(env, contents.shape["observation_space"])
     env = with_providers(env, contents.settings) if is_stock(contents.algorithm) else env
     spaces = [contents.shape[name] for name in attributes.SPACES]
     providers.match_order(env, *spaces)

@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-from stable_baselines3.common.base_class import maybe_make_env
-
-from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, current_statistics, fitted, forget_run, move
+from recall_rl.agents.sb3.checkpoints.carried import ATTRIBUTE, current_statistics, fitted, forget_run, made, move
 from recall_rl.agents.sb3.checkpoints.providers import (
     PROVIDER_SETTINGS,
     PROVIDERS,
@@ -26,7 +24,7 @@ def with_providers(env: Any, settings: dict[str, Any]) -> Any:
     if (wrapper := find_wrapper(env)) is None and not providers and settings.get(STRENGTH, 1) == 1:
         return env
     if wrapper is None or wrapper.providers != providers:
-        env = with_rewards(vectorize(maybe_make_env(env, 0)), providers)
+        env = with_rewards(vectorize(env), providers)
     vars(find_wrapper(env)).update({name: settings[name] for name in PROVIDER_SETTINGS[1:] if name in settings})
     return env
 
@@ -48,6 +46,7 @@ def _setup_learn(
 
 
 def _set_env(model: Any, env: Any, force_reset: bool = True) -> None:
+    env = made(env, model.observation_space)
     env = env if find_wrapper(env) else with_providers(env, provider_settings(model))
     venv = fitted(type(model), env, current_statistics(model), model.observation_space, model.action_space)
     if venv.num_envs == model.n_envs:  # or SB3 refuses it
