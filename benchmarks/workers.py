@@ -107,7 +107,7 @@ def steps_to_solve(name, workers, seed, options):
     from recall_rl.presets.sharing import Sharing
     from recall_rl.runs.envs.building import open_bare_envs
     from recall_rl.workers.group import Group
-    from recall_rl.workers.replica import Replica, seed_of
+    from recall_rl.workers.replica import loaded, saved, seed_of
 
     env, arguments, threshold = TASKS[name]
     chosen = plan(env, env_kwargs=arguments, seed=seed, sharing=Sharing(workers, options.budget))
@@ -117,7 +117,7 @@ def steps_to_solve(name, workers, seed, options):
         model = first
         if rank:
             venv = open_bare_envs({"env": env, "env_kwargs": arguments}, first.n_envs)
-            model = Replica.of(first, []).build(venv, rank, seed_of(seed, rank))
+            model = loaded(saved(first), venv, {}, seed=seed_of(seed, rank))
         if workers > 1:
             model.peers = Group(torch.distributed.FileStore(f"{folder}/store", -1), rank, workers, "127.0.0.1")
             model.peers.connect()

@@ -2,71 +2,100 @@
 
 import contextlib
 import enum
+import os
+import sys
 import time
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from recall_rl.agents.sb3.checkpoints.resume import own_state, take_own_state
 from recall_rl.base.recipes import from_recipe
+from recall_rl.base.workers import Parent
 from recall_rl.config.layers import Config
+from recall_rl.config.wrappers import chosen_wrappers
+from recall_rl.runs.algorithms import algorithm_of
+from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.envs.building import is_ready, open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
+from recall_rl.runs.envs.names import check_named_by_file
 from recall_rl.runs.measures import Measures
 from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.request import RunRequest
 from recall_rl.runs.supervisor import GRACE_SECONDS
 from recall_rl.runs.training import threads
 from recall_rl.runs.watchdog import Watchdog
 from recall_rl.workers.group import Group
-from recall_rl.workers.membership import membership
-from recall_rl.workers.replica import (
-    Replica,
-    SharedNormalizer,
-    fingerprints,
-    load_modules,
-    own_state,
-    seed_of,
-    share_lessons,
-)
-from recall_rl.workers.sites import Site
-from recall_rl.workers.watch import Watch
+from recall_rl.workers.replica import Replica, loaded, seed_of
+from recall_rl.workers.sites import Child, Site
+from recall_rl.workers.watch import Watch, WorkerLost, membership, report
 
 
-class Request(enum.IntEnum):
+class Command(enum.IntEnum):
     GO = enum.auto()
     SEND_LOG = enum.auto()
     SEND_STATE = enum.auto()
-    TAKE_MODULES = enum.auto()
     LEAVE = enum.auto()
 
 
-class Briefing(NamedTuple):
-    config: Config
-    replica: Replica
-    recipe: bytes | None  # the registered ids and any env given in Python, unless this worker runs the script too
+def follow(site: Site, request: Callable[[], RunRequest], is_signalled: Callable[[], bool]) -> tuple[Any, bool]:
+    """The model, and whether the run has reached its end.
 
-
-def follow(site: Site, env: Any, is_signalled: Callable[[], bool], keeps_envs: bool) -> tuple[Any, bool]:
-    """The model, and whether the run has reached its end."""
+    :param request: Gives what the user has asked of this process. Only that may name code, as peers are not trusted.
+    """
     with contextlib.ExitStack() as cleanup:
         with membership(site, is_signalled) as (group, watch):
             group.collect(site.launcher)
-            config, replica, recipe = group.share()
+            config, checkpoint, states = group.share()
             seed, group.cuts_stragglers = seed_of(config["seed"], site.rank), config.get("cut_stragglers", False)
             with Watchdog(watch.should_stop, lambda: watch.announce(KeyboardInterrupt())) as watchdog:
                 watchdog.protect(lambda: None)
-                env = env if recipe is None else from_recipe(recipe)
-                venv = open_bare_envs(config | {"seed": seed}, config.get("n_envs"), given=env)
-                if not is_ready(env):
+                config = _as_asked(config, own := request())
+                venv = open_bare_envs(config | {"seed": seed}, config.get("n_envs"), given=own.env)
+                if not is_ready(own.env):
                     cleanup.callback(venv.close)
                 with threads(config.get("threads")):
-                    model = replica.build(with_curriculum(venv, config)[0], site.rank, seed)
+                    venv, device = with_curriculum(venv, config)[0], config.get("device", "auto")
+                    model = loaded(checkpoint, venv, own.objects, seed=seed, device=device)
+                    if site.rank <= len(states):
+                        take_own_state(model, states[site.rank - 1])
                     is_finished = _Follower(model, group, watch, watchdog).run()
-        if keeps_envs and is_finished:
+        if own.keeps_envs and is_finished:
             cleanup.pop_all()
         return model, is_finished
+
+
+def main(parent: Parent) -> None:
+    """The whole life of a process that `--workers` has started."""
+    site = Child(parent)
+    warnings.simplefilter("ignore")  # worker 0 gives the same ones
+    try:
+        with StopSignals().caught() as should_stop:
+            follow(site, lambda: from_recipe(parent.receive()), should_stop)
+    except (Exception, KeyboardInterrupt, SystemExit) as error:  # worker 0 has been told, and reports it
+        if isinstance(error, WorkerLost) and site.is_heard():
+            report(str(error))
+    finally:
+        site.close()
+    sys.stdout.flush()
+    os._exit(0)  # worker 0 is waiting, and unloading torch takes most of a second
+
+
+def _as_asked(config: Config, request: RunRequest) -> Config:
+    """Worker 0's config is held to the rule of a stored one: a module or a game counts only if it was typed here."""
+    typed, sender = request.requested, Path("worker 0")
+    if "env" not in typed:
+        check_named_by_file(config, sender, "recall train")
+    if ":" in typed.get("algo", "") and request.algo is None:
+        algorithm_of(typed["algo"])  # a checkpoint finds only classes that are imported
+    wrappers = chosen_wrappers(config.get("wrappers", []), typed.get("wrappers"), sender)
+    return config | {"env": typed.get("env", config["env"]), "wrappers": wrappers}
 
 
 class _Left(Exception):
@@ -82,7 +111,7 @@ class _Follower(BaseCallback):
     def __init__(self, model: Any, group: Group, watch: Watch, watchdog: Watchdog) -> None:
         super().__init__()
         self.model, self._group, self._watch, self._watchdog = model, group, watch, watchdog
-        self._measures, self._normalizer = Measures(), SharedNormalizer(model, group)
+        self._measures, self._replica = Measures(), Replica(model, group)
         self._deadline = float("inf")
 
     def run(self) -> bool:
@@ -93,7 +122,6 @@ class _Follower(BaseCallback):
         with contextlib.suppress(_Left):
             self._serve()
             total = self._group.share()
-            vars(model)["peers"] = self._group
             self._watchdog.resume()
             model.learn(max(0, total - model.num_timesteps), self, log_interval=None, reset_num_timesteps=False)
         vars(model).pop("peers", None)
@@ -101,13 +129,12 @@ class _Follower(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._watchdog.pause()
-        self._normalizer.pool()
-        share_lessons(self.model, self._group)
+        self._replica.align()
         # Worker 0's own episodes fill the rest of its window.
         episodes, successes = self.model.ep_info_buffer, self.model.ep_success_buffer
         most = -(-RECENT_EPISODES // self._group.count)
         figures = [{name: episode[name] for name in "rl"} for episode in list(episodes)[-most:]]
-        self._group.collect((figures, list(successes)[-most:], fingerprints(self.model)))
+        self._group.collect((figures, list(map(float, successes))[-most:]))
         episodes.clear()
         successes.clear()
         self._serve()
@@ -129,14 +156,13 @@ class _Follower(BaseCallback):
 
     def _serve(self) -> None:
         group = self._group
-        while (request := int(group.sum(np.array(0)))) != Request.GO:
-            if request == Request.SEND_LOG:
+        while (command := int(group.sum(np.array(0)))) != Command.GO:
+            if command == Command.SEND_LOG:
                 recorded = self.logger.name_to_value
-                group.collect(self._measures.take() | recorded)
+                numbers = {name: one for name, one in recorded.items() if isinstance(one, Real)}
+                group.collect(self._measures.take() | numbers)
                 recorded.clear()
-            elif request == Request.SEND_STATE:
+            elif command == Command.SEND_STATE:
                 group.collect(own_state(self.model))
-            elif request == Request.TAKE_MODULES:
-                load_modules(self.model, group.share())
             else:
                 raise _Left

@@ -1,9 +1,8 @@
-"""`Peers` over torch.distributed's Gloo backend."""
+"""`Peers` over torch.distributed's Gloo backend. Messages are tensors and JSON, so no peer can send code."""
 
 import contextlib
 import math
 import os
-import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,11 @@ from datetime import timedelta
 from operator import is_
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import distributed
 
+from recall_rl.agents.checkpoints.archive import tree_from_bytes, tree_to_bytes
 from recall_rl.base.peers import Peers, Value
 
 # A worker may wait as long as another's rollout or evaluation takes. `Watch` finds the dead ones.
@@ -44,6 +43,7 @@ class Group(Peers):
     ) -> None:
         self.rank, self.count, self._store, self._host, self._explain = rank, count, store, host, explain
         self.cuts_stragglers = False
+        self.on_update: Callable[[], None] = lambda: None
         self.is_waiting = False
         self.seconds = 0.0  # spent sending, receiving and waiting
         self._rollouts, self._next_look = 0, 0.0
@@ -101,12 +101,15 @@ class Group(Peers):
 
     def share(self, value: Any = None) -> Any:
         """Worker 0's."""
-        size, content = _packed(value if self.rank == 0 else None)
+        size, content = (torch.zeros(1, dtype=torch.int64), None) if self.rank else _packed(value)
         with self._waiting():
             self._gloo.broadcast(size, 0).wait()
-            content = torch.empty(int(size), dtype=torch.uint8) if self.rank else content
+            content = torch.empty(int(size), dtype=torch.uint8) if content is None else content
             self._gloo.broadcast(content, 0).wait()
-        return pickle.loads(content.numpy().data) if self.rank else value
+        return tree_from_bytes(content.numpy().tobytes()) if self.rank else value
+
+    def before_update(self) -> None:
+        self.on_update()
 
     def is_lagging(self, done: float) -> bool:
         if not self.cuts_stragglers or done < SHORTEST_ROLLOUT or (now := time.monotonic()) < self._next_look:
@@ -154,7 +157,7 @@ class Group(Peers):
             self._gloo.recv([size], rank, 0).wait()
             content = torch.empty(int(size), dtype=torch.uint8)
             self._gloo.recv([content], rank, 0).wait()
-        return pickle.loads(content.numpy().data)
+        return tree_from_bytes(content.numpy().tobytes())
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -171,5 +174,5 @@ class Group(Peers):
 
 def _packed(value: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Its size and its bytes."""
-    content = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+    content = torch.frombuffer(bytearray(tree_to_bytes(value)), dtype=torch.uint8)
     return torch.tensor([len(content)]), content

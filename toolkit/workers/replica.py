@@ -1,65 +1,44 @@
-"""What passes between worker 0's model and its copies, beside what the algorithm sums."""
+"""Copy worker 0's model, and keep the copies the same in all that the learner does not sum."""
 
+import inspect
+import io
 import zlib
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.checkpoints.archive import read_tree
-from recall_rl.agents.checkpoints.manifest import open_zip
-from recall_rl.agents.sb3.checkpoints import attributes, carried
-from recall_rl.agents.sb3.checkpoints.modules import env_modules, own_modules, state_of
-from recall_rl.agents.sb3.checkpoints.resume import run_state
+from recall_rl.agents.checkpoints.manifest import read_manifest
+from recall_rl.agents.checkpoints.states import restore, state_of
+from recall_rl.agents.sb3.checkpoints.modules import own_modules
+from recall_rl.agents.sb3.checkpoints.opening import load
+from recall_rl.agents.sb3.edits import current_values, take_values
 from recall_rl.base.arrays import named
 from recall_rl.base.peers import Peers
+from recall_rl.config.trees import flattened
 from recall_rl.workers.group import Group
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
-from recall_rl.wrappers.rewards.wrapper import find_wrapper
 from recall_rl.wrappers.vector.vectorize import layers_of
 
-ENTRY = "workers"  # in a checkpoint: the `own_state` of workers 1 and up
+
+def saved(model: Any) -> torch.Tensor:
+    """A checkpoint's bytes, so that no other worker needs the run's files."""
+    model.save(file := io.BytesIO())
+    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
-class Replica(NamedTuple):
-    """All that makes the same model on another env, so that no other worker needs the run's files."""
-
-    algorithm: Any
-    settings: dict[str, Any]
-    n_envs: int
-    modules: dict[str, Any]
-    counters: dict[str, Any]
-    statistics: dict[str, Any] | None
-    env_modules: dict[str, Any]  # such as a league, for a worker that has none stored
-    states: list[dict[str, Any]]  # from the checkpoint that is being resumed
-
-    @classmethod
-    def of(cls, model: Any, states: list[dict[str, Any]]) -> "Replica":
-        settings, wrapper = attributes.settings_of(model), find_wrapper(model.env)
-        from_env = () if wrapper is None else wrapper.providers  # the other env brings its own
-        settings["reward_providers"] = [one for one in model.reward_providers if one not in from_env]
-        counters = attributes.counters_of(model) | {"ep_info_buffer": None, "ep_success_buffer": None}
-        shared = module_states(model), counters, carried.current_statistics(model), _env_module_states(model)
-        return cls(type(model), settings | {"device": str(model.device)}, model.n_envs, *shared, states)
-
-    def build(self, venv: VecEnv, rank: int, seed: int) -> Any:
-        if venv.num_envs != self.n_envs:
-            raise ValueError(
-                f"It has {venv.num_envs} env(s), and worker 0 has {self.n_envs}. They need the same number"
-            )
-        venv = carried.wrapped(self.algorithm, venv, self.statistics)
-        model = self.algorithm(env=venv, **self.settings | {"seed": seed})
-        load_modules(model, self.modules)
-        vars(model).update(self.counters)
-        state = self.states[rank - 1] if rank <= len(self.states) else {"env_modules": self.env_modules, "run": None}
-        waiting = carried.Carried(self.statistics, state["env_modules"] or {}, state["run"], is_seed_due=True)
-        vars(model)[carried.ATTRIBUTE] = waiting
-        carried.hand_over(waiting, model.env)
-        return model
+def loaded(checkpoint: torch.Tensor, venv: VecEnv, objects: dict[str, Any], **overrides: Any) -> Any:
+    """As any checkpoint, it runs no code. Functions come from `objects`, which are this worker's own."""
+    file = io.BytesIO(checkpoint.numpy().data)
+    if (count := (read_manifest(file) or {})["n_envs"]) != venv.num_envs:
+        raise ValueError(f"It has {venv.num_envs} env(s), and worker 0 has {count}. They need the same number")
+    functions = {key.rpartition(".")[2]: one for key, one in flattened(objects).items() if inspect.isfunction(one)}
+    model = load(file, venv, custom_objects=functions, **overrides)
+    model.ep_info_buffer = None  # those episodes are worker 0's
+    return model
 
 
 def seed_of(seed: int, rank: int) -> int:
@@ -67,52 +46,41 @@ def seed_of(seed: int, rank: int) -> int:
     return int(np.random.SeedSequence([seed, rank]).generate_state(1)[0]) % 2**31
 
 
-def module_states(model: Any) -> dict[str, Any]:
-    return {name: state_of(module) for name, module in own_modules(model).items()}
+class Replica:
+    """Each worker has one, and all of them call its methods together."""
 
+    def __init__(self, model: Any, group: Group) -> None:
+        self._model, self._group, self._normalizer = model, group, SharedNormalizer(model, group)
+        model.peers, group.on_update = group, self._share_edits
 
-def load_modules(model: Any, states: dict[str, Any]) -> None:
-    modules = own_modules(model)
-    for name, state in states.items():
-        modules[name].load_state_dict(state)
+    def align(self) -> None:
+        """Between rollouts. Copies drift on different kinds of CPU, or where a network keeps statistics of its own."""
+        policy = self._model.policy
+        self._normalizer.pool()
+        for layer in layers_of(self._model.env):
+            if isinstance(layer, Curriculum):  # worker 0's episodes decide when it moves on
+                self._share(layer.get_modules())
+                if self._group.rank:
+                    layer.attach(None)
+        if not self._is_alike([*policy.parameters(), *policy.buffers()]):
+            self._share(own_modules(self._model))
 
+    def _share_edits(self) -> None:
+        """Callbacks run on worker 0 alone. What they have changed reaches the others before the update."""
+        values = self._group.share(None if self._group.rank else current_values(self._model))
+        if self._group.rank:
+            take_values(self._model, values)
+        if not self._is_alike(self._model.policy.parameters()):
+            self._share({"Policy": self._model.policy})
 
-def own_state(model: Any) -> dict[str, Any]:
-    """What only this worker has: its envs, their memories and its random generators."""
-    return {"run": run_state(model), "env_modules": _env_module_states(model)}
+    def _share(self, modules: Mapping[str, Any]) -> None:
+        states = self._group.share(None if self._group.rank else {name: state_of(modules[name]) for name in modules})
+        for name in states if self._group.rank else ():
+            restore(name, modules[name], states[name])
 
-
-def _env_module_states(model: Any) -> dict[str, Any]:
-    shared = set(map(id, own_modules(model).values()))
-    return {name: state_of(one) for name, one in env_modules(model.env).items() if id(one) not in shared}
-
-
-def stored_states(checkpoint: Path) -> list[dict[str, Any]]:
-    with open_zip(checkpoint, None) as source:
-        return read_tree(source, f"{ENTRY}.json") if f"{ENTRY}.json" in source.entries else []
-
-
-def share_lessons(model: Any, group: Group) -> None:
-    """Worker 0's episodes decide when a curriculum moves on."""
-    for layer in layers_of(model.env):
-        if isinstance(layer, Curriculum):
-            (course,) = layer.get_modules().values()
-            state = group.share(course.state_dict())
-            if group.rank:
-                course.load_state_dict(state)
-                layer.attach(None)
-
-
-def fingerprints(model: Any) -> tuple[int, int]:
-    """Of the policy's weights and of its buffers."""
-    return _checksum(model.policy.parameters()), _checksum(model.policy.buffers())
-
-
-def _checksum(tensors: Iterable[torch.Tensor]) -> int:
-    checksum = 0
-    for tensor in tensors:
-        checksum = zlib.crc32(tensor.numpy(force=True).tobytes(), checksum)
-    return checksum
+    def _is_alike(self, tensors: Iterable[torch.Tensor]) -> bool:
+        checksum = zlib.crc32(b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors))
+        return int(self._group.sum(np.array(checksum))) == self._group.count * checksum
 
 
 class SharedNormalizer:

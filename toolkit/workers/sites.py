@@ -15,6 +15,7 @@ from pathlib import Path
 
 from torch import distributed
 
+from recall_rl.base.recipes import recipe
 from recall_rl.base.workers import CLOSING_SECONDS, Parent, Worker, die, end_workers
 from recall_rl.workers import torchrun
 
@@ -23,7 +24,7 @@ JOINING_SECONDS, SECONDS_BETWEEN_CALLS = 1800, 0.02
 # Looks without a heartbeat until a worker counts as lost; fewer once a connection has broken. They are counted and not
 # timed, so that a machine which has slept does not blame the others.
 SILENT_LOOKS, SUSPECT_LOOKS = 60, 10
-FOLLOWER = "recall_rl.cli.worker:main"
+FOLLOWER = "recall_rl.workers.follower:main"
 
 
 class Site:
@@ -68,6 +69,9 @@ class Site:
         """A sentence on a worker that has died. Worker 0 looks after all the others, and they after it."""
         raise NotImplementedError
 
+    def hand_out(self, request: object) -> None:
+        """To the workers that were not started with a request of their own."""
+
     def is_heard(self) -> bool:
         """Whether it falls to this worker to report a failure."""
         return True
@@ -90,7 +94,9 @@ class Host(Site):
         for rank, child in enumerate(self._children, 1):
             child.send(pickle.dumps((self._folder, rank, count)))
 
-    def hand_out(self, message: bytes) -> None:
+    def hand_out(self, request: object) -> None:
+        """Its children run no script of the user's. Code may go through their pipes, which are private."""
+        message = recipe(request)
         for child in self._children:
             child.send(message)
 

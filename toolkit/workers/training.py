@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.base.processes import count_cpus
 from recall_rl.config.layers import Config
 from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, is_engine
@@ -33,7 +34,7 @@ def train(
     should_stop: Callable[[], bool],
     give_up: Callable[[], None],
 ) -> "Trained":
-    """As `runs.training.train`. Imports wait until they are needed, so that the workers load theirs side by side."""
+    """As `runs.training.train`. A mistake in the request shows before torch has loaded."""
     is_launched = torchrun.is_launched(request.requested)
     known = (folder.read_config() if request.resume and folder.config.is_file() else {}) | request.requested
     count, call = torchrun.world_size() if is_launched else known.get("workers", 1), next(_calls)
@@ -70,7 +71,7 @@ def train(
         if site.rank:
             from recall_rl.workers.follower import follow
 
-            model, is_finished = follow(site, request.env, should_stop, request.keeps_envs)
+            model, is_finished = follow(site, lambda: request, should_stop)
             summary = {"status": "finished" if is_finished else "stopped", "steps": model.num_timesteps}
             return training.Trained(summary, model, known)
         return _lead(site, folder, request, reporter, should_stop, give_up, call if is_launched else None)
@@ -85,12 +86,10 @@ def _lead(
     give_up: Callable[[], None],
     call: int | None,
 ) -> "Trained":
-    from recall_rl.base.recipes import recipe
     from recall_rl.runs import training
     from recall_rl.workers.leader import Leader
-    from recall_rl.workers.membership import membership
+    from recall_rl.workers.watch import membership
 
-    env_recipe = recipe(request.env) if call is None else None
     with membership(site, should_stop) as (group, watch):
 
         def end_all() -> None:
@@ -100,10 +99,8 @@ def _lead(
             give_up()
 
         launchers = [f"{name}:{call}" for name in group.collect(site.launcher)]
-        leader = Leader(group, watch, env_recipe)
-        request = dataclasses.replace(
-            request if call is None else _after_restart(folder, request, launchers), others=leader
-        )
+        request = request if call is None else _after_restart(folder, request, launchers)
+        request = dataclasses.replace(request, others=Leader(site, group, watch, request))
         trained = training.train(folder, request, reporter, Watchdog(watch.should_stop, end_all))
         if watch.ending is not None and watch.ending.text:  # it was saved as if it had been stopped
             watch.check()
@@ -126,8 +123,9 @@ def _after_restart(folder: RunFolder, request: RunRequest, launchers: list[str])
 
 def _check(config: Config, request: RunRequest, is_launched: bool) -> None:
     instead = "To use more cores, step the envs in several processes with env_workers (--env-workers N)."
-    if (algo := config.get("algo", "ppo")) != "ppo":
-        raise ValueError(f"algo={algo} cannot train with several workers; only Recall's PPO can. {instead}")
+    if not _shares_updates(request.algo or config.get("algo", "ppo")):
+        able = " and ".join(filter(_shares_updates, LEARNERS))
+        raise ValueError(f"algo={config.get('algo')} cannot train with several workers; only {able} can. {instead}")
     if (config | request.objects).get("framework") == "tensorflow":
         raise ValueError(f"TensorFlow cannot train with several workers; only torch can. {instead}")
     if not is_launched and request.env is not None and not callable(request.env):
@@ -137,6 +135,12 @@ def _check(config: Config, request: RunRequest, is_launched: bool) -> None:
     port = (config.get("unity", {}) | config.get("env_kwargs", {})).get("port")
     if port is not None and not is_launched and is_engine(config.get("env", "")):
         raise ValueError("The workers' games cannot share a port. Leave port out, and each takes a free one.")
+
+
+def _shares_updates(algo: str | type) -> bool:
+    from recall_rl.runs.algorithms import algorithm_of
+
+    return getattr(getattr(algorithm_of(algo), "Learner", None), "shares_updates", False)
 
 
 def _check_room(count: int) -> None:

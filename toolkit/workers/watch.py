@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from recall_rl.runs.errors import describe_error
@@ -133,3 +133,23 @@ class Watch:
                     report(self.ending.text)
                 self._site.close()
                 os._exit(1)
+
+
+@contextlib.contextmanager
+def membership(site: Site, is_signalled: Callable[[], bool]) -> Iterator[tuple[Group, Watch]]:
+    """Join a run's workers, and leave them so that none is left waiting."""
+    watch = Watch(site, is_signalled)
+    site.call_roll(watch.check_before_start)
+    group = Group(site.store, site.rank, site.count, site.host, watch.explain)
+    watch.start(group)
+    try:
+        group.connect()
+        yield group, watch
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and watch.ending is not None:
+            raise watch.ending.error()  # noqa: B904, as the interruption only woke this worker
+        watch.announce(error)
+        raise
+    finally:
+        group.close()
+        watch.close()

@@ -24,7 +24,8 @@ class Mishap(MemoryCue):
         time.sleep(self.pause)
         if self.steps == MISHAP_STEP and "RECALL_TEST_MISHAP" in os.environ:
             victim, mishap = os.environ["RECALL_TEST_MISHAP"].split()
-            if victim == ("leader" if is_leader() else "follower") and not Path("victim").exists():
+            is_baseline = is_leader() and not Path("run/checkpoints").is_dir()  # played before the training
+            if not is_baseline and victim == ("leader" if is_leader() else "follower") and not Path("victim").exists():
                 self._suffer(mishap)
         return super().step(action)
 
@@ -39,7 +40,7 @@ class Mishap(MemoryCue):
 
 
 def is_leader():
-    return int(os.environ.get("RANK", "recall_rl.cli.worker" in " ".join(sys.orig_argv))) == 0
+    return int(os.environ.get("RANK", "recall_rl.workers.follower" in " ".join(sys.orig_argv))) == 0
 
 
 gym.register("Mishap-v0", Mishap)

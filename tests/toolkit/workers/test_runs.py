@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
 from recall_rl.runs.files.progress import read_progress
-from tests.toolkit.cli.commands import ROOT, TINY, error_of, run, started, succeed, weights_of
+from tests.toolkit.cli.commands import PATH, TINY, error_of, run, started, succeed, weights_of
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="They send signals")
 
@@ -62,7 +62,6 @@ def test_it_is_one_run_that_resumes_exactly_after_a_signal_to_any_worker(monkeyp
     folder, result = Path("straight"), succeed(*COMMAND, "--workers", 2, "--out", "straight")
     assert "2 workers of 2 env(s)" in result.out
     assert result.out.count("Score:") == 1
-    assert "drifted" not in result.err
     rows = read_progress(folder / "progress.csv")
     assert (rows[-1]["time/total_timesteps"], rows[-1]["train/n_updates"]) == (STEPS, 20)
 
@@ -121,10 +120,8 @@ def test_from_python_a_local_class_travels_and_an_error_in_it_comes_back():
             return True
 
     settings = {"core": "gru", "memory_size": 8, "memory_horizon": 8, "n_envs": 2, "n_steps": 16, "verbose": 0}
-    with (
-        pytest.warns(UserWarning, match="drifted apart"),
-        pytest.raises(RuntimeError, match=r"Worker 1 \(process \d+\) failed: ValueError .* the wheel came off"),
-    ):
+    settings |= {"clip_range": lambda left: 0.2, "policy_kwargs": {"activation_fn": type("Mine", (torch.nn.Tanh,), {})}}
+    with pytest.raises(RuntimeError, match=r"Worker 1 \(process \d+\) failed: ValueError .* the wheel came off"):
         recall_rl.train(Fragile, steps=STEPS, out="run", workers=2, callback=Meddler(), **settings)
     assert addresses == {"127.0.0.1"}
     assert "in step" in Path("run/crash.log").read_text()
@@ -135,7 +132,7 @@ def test_from_python_a_local_class_travels_and_an_error_in_it_comes_back():
 def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    variables = os.environ | {"PYTHONPATH": str(ROOT), "RECALL_TEST_MISHAP": "follower SIGKILL"}
+    variables = os.environ | PATH | {"RECALL_TEST_MISHAP": "follower SIGKILL"}
     nodes = []
     for rank in 0, 1:  # they share no folder
         Path(str(rank)).mkdir()
@@ -163,7 +160,7 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
     [
         (
             ["--algo", "sac", "--workers", 2],
-            "algo=sac cannot train with several workers; only Recall's PPO can. To use more cores",
+            "algo=sac cannot train with several workers; only ppo can. To use more cores",
         ),
         (["--set", "framework=tensorflow", "--workers", 2], "with env_workers"),
         (["--workers", 0], "workers"),

@@ -9,14 +9,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
 import recall_rl
 from recall_rl.agents.checkpoints.trees import leaves
+from recall_rl.runs.request import RunRequest
+from recall_rl.workers.follower import _as_asked
 from recall_rl.workers.group import Group
-from recall_rl.workers.replica import Replica, SharedNormalizer, load_modules, module_states, share_lessons
+from recall_rl.workers.replica import Replica, SharedNormalizer, loaded, saved
 
 POLICY = {"core": "gru", "memory_size": 8, "net_arch": [8], "normalize_observations": True}
 
@@ -53,14 +56,14 @@ def model_on(env, seed=0, **settings):
 
 
 def numbers_of(model):
-    states = leaves(module_states(model))
+    states = leaves([module.state_dict() for module in model.get_modules().values()])
     return np.concatenate([np.ravel(leaf).astype(float) for leaf in states if isinstance(leaf, torch.Tensor | int)])
 
 
 def collect(model, actions):
     """A rollout in which the envs get these actions [steps, envs], whatever the policy has drawn."""
     _, callback = model._setup_learn(1)
-    explorer, script = model._explorer(), iter(actions)
+    explorer, script = model.learner.explorer(), iter(actions)
 
     class Scripted:
         values = explorer.values
@@ -69,9 +72,9 @@ def collect(model, actions):
             chosen = next(script)[:, None].astype(np.float32)
             return explorer.explore(*inputs)._replace(actions=chosen, log_probs=-0.6 - 0.2 * chosen[:, 0])
 
-    model._explorer = Scripted
+    model.learner.explorer = Scripted
     model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
-    del model._explorer
+    del model.learner.explorer
 
 
 @pytest.mark.parametrize(
@@ -87,7 +90,7 @@ def test_the_workers_update_is_that_of_one_process_on_the_joined_batch(count, us
     parts = [model_on(cartpoles(2, 0), seed=2 * rank, **settings) for rank in range(count)]
     before = numbers_of(whole)
     for part in parts:
-        load_modules(part, copy.deepcopy(module_states(whole)))
+        part.policy.load_state_dict(whole.policy.state_dict())
 
     def update(model, columns):
         collect(model, actions[:, columns])
@@ -136,14 +139,15 @@ def test_all_that_learns_stays_the_same_though_rollouts_are_cut_to_different_len
     settings["reward_providers"] = [*providers, recall_rl.GAIL(demos, hidden_size=8)]
     first = recall_rl.make(VecNormalize(cartpoles(2, 0)), seed=0, memory_horizon=8, **settings)  # the default's parts
     before = numbers_of(first)
-    models = [first, copy.deepcopy(Replica.of(first, [])).build(cartpoles(2, 9, Slow), 1, 9)]
+    models = [first, loaded(saved(first), cartpoles(2, 9, Slow), {}, seed=9)]
 
     def work(group):
         model = models[group.rank]
-        model.peers, group.cuts_stragglers, normalizer = group, True, SharedNormalizer(model, group)
+        group.cuts_stragglers, replica = True, Replica(model, group)
         model.learn(1)
-        normalizer.pool()
-        return numbers_of(model)
+        numbers = numbers_of(model)  # before `align` could mend them
+        replica.align()
+        return numbers
 
     results = together(2, work)
     np.testing.assert_array_equal(*results)
@@ -192,19 +196,55 @@ def test_a_curriculum_is_at_worker_0_s_lesson_on_all():
     lessons = {"length": {"lessons": [{"value": 3, "progress": 0.5}, {"value": 7}]}}
     models = [model_on(recall_rl.Curriculum(gym.make("MemoryCue-v0"), lessons)) for _ in range(2)]
     models[0].learn(16)
-    assert Replica.of(models[0], []).build(models[1].env, 1, 0).env.lessons == {"length": 1}
+    assert loaded(saved(models[0]), models[1].env, {}).env.lessons == {"length": 1}
     models[1] = model_on(recall_rl.Curriculum(gym.make("MemoryCue-v0"), lessons))
-    together(2, lambda group: share_lessons(models[group.rank], group))
+    together(2, lambda group: Replica(models[group.rank], group).align())
     models[1].env.reset()
     assert models[1].env.get_attr("unwrapped")[0].length == 7
 
 
-def test_workers_that_would_take_different_numbers_of_steps_say_so():
-    models = [model_on(cartpoles(1, 0), n_epochs=count) for count in (1, 2)]
+class Meddler(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        model, (first, second, *_) = self.model, self.model.policy.parameters()
+        model.n_epochs, model.ent_coef, model.lr_schedule = 2, 0.5, lambda left: 0.01 + left
+        model.reward_providers[0].strength = 3.0
+        first.requires_grad_(False)
+        second.data += 1
+
+
+def test_what_a_callback_changes_on_worker_0_is_in_every_worker_s_update():
+    first = model_on(cartpoles(2, 0), reward_providers=[recall_rl.RND(hidden_size=8)])
+    models = [first, loaded(saved(first), cartpoles(2, 9), {}, seed=9)]
+    frozen = next(first.policy.parameters()).clone()
 
     def work(group):
-        models[group.rank].peers = group
-        with pytest.raises(ValueError, match="cannot change n_epochs"):
-            models[group.rank].train()
+        Replica(model := models[group.rank], group)
+        return numbers_of(model.learn(100, None if group.rank else Meddler()))
 
-    together(2, work)
+    np.testing.assert_array_equal(*together(2, work))
+    assert (models[1]._n_updates, models[1].ent_coef, models[1].reward_providers[0].strength) == (4, 0.5, 3.0)
+    assert models[1].lr_schedule(1) == 0.01
+    assert next(models[1].policy.parameters()).equal(frozen)
+
+
+def test_a_message_is_data_and_a_peer_s_config_names_no_code():
+    message = {"rows": np.arange(100.0), "shape": (2, np.int8(3))}
+    np.testing.assert_equal(together(2, lambda group: group.gather(message))[1], [message] * 2)
+    with pytest.raises(Exception, match="without pickling code"):
+        together(1, lambda group: group.share(print))
+    for config in {"env": "my_tasks:Maze-v0"}, {"env": "CartPole-v1", "wrappers": ["my_tasks:Noise"]}:
+        with pytest.raises(ValueError, match="worker 0 names the .* name it yourself"):
+            _as_asked(config, RunRequest({}))
+        assert _as_asked(config, RunRequest(config)).items() >= config.items()
+
+
+def test_looking_for_stragglers_leaves_the_store_as_it_is(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), -1)
+    store.set("opened", "")
+    group, before = Group(store, 0, 2, "127.0.0.1"), (tmp_path / "store").stat().st_size
+    group.cuts_stragglers = True
+    assert not group.is_lagging(0.5)
+    assert (tmp_path / "store").stat().st_size == before
