@@ -145,6 +145,9 @@ def test_sac_updates_as_often_for_each_step_with_many_envs():
     assert one == many
 
 
-def test_statistics_that_would_be_lost_are_warned_of():
-    with pytest.warns(UserWarning, match="statistics stay in the env"):
-        quick_model("ppo", gym.wrappers.vector.NormalizeObservation(sync(Clock, 2, AutoresetMode.NEXT_STEP)))
+def test_a_vector_env_s_statistics_are_saved(tmp_path):
+    old, new = (gym.wrappers.vector.NormalizeObservation(gym.make_vec("CartPole-v1", 2, "sync")) for _ in range(2))
+    quick_model("ppo", old).learn(32).save(tmp_path / "model.zip")
+    recall_rl.load(tmp_path / "model.zip", new)
+    assert old.obs_rms.count > 32
+    np.testing.assert_array_equal(new.obs_rms.var, old.obs_rms.var)

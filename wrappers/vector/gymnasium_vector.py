@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.vector import ClipAction, DictInfoToList, NormalizeObservation, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import ClipAction, DictInfoToList, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arrays import unnamed
@@ -52,12 +52,6 @@ class GymnasiumVecEnv(VectorAttributes):
         self._reset_sources = np.full(env.num_envs, {}, object)  # the batched infos of each row's latest reset
         self._is_miscounted = any(isinstance(layer, RecordEpisodeStatistics) for layer in vector_layers(env))
         self._task = tap_task_rewards(env)
-        if any(isinstance(layer, NormalizeObservation) for layer in vector_layers(env)):
-            warnings.warn(
-                "NormalizeObservation's statistics stay in the env: checkpoints, agents and exports will lack them. "
-                "Leave it out, since MemoryPolicy has normalize_observations for this.",
-                stacklevel=2,
-            )
 
     def reset(self) -> Any:
         if any(options != self._options[0] for options in self._options if options is not self._options[0]):

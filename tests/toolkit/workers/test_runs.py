@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import psutil
@@ -170,6 +171,11 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
 def test_what_cannot_run_this_way_is_refused_before_training(words, message):
     assert message in error_of("train", "CartPole-v1", *words)
     assert not Path("runs").exists()
+
+
+def test_a_torch_whose_gloo_has_no_device_is_named(monkeypatch):
+    monkeypatch.setattr("torch.distributed.ProcessGroupGloo", mock.Mock(**{"create_device.side_effect": RuntimeError}))
+    assert "cannot connect workers" in error_of("train", "CartPole-v1", "--workers", 2)
 
 
 def test_a_ready_env_is_refused():
