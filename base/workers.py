@@ -56,15 +56,15 @@ class Worker:
             _write(self._requests, request)
             self._is_sending = False
         except OSError:
-            raise WorkerError(self.obituary(2) or f"{self.name} stopped answering") from None
+            raise WorkerError(self.cause_of_death(2) or f"{self.name} stopped answering") from None
 
     def receive(self) -> bytes:
         if not (reply := _read(self._replies)):
-            raise WorkerError(self.obituary(2) or f"{self.name} stopped answering")
+            raise WorkerError(self.cause_of_death(2) or f"{self.name} stopped answering")
         self.is_busy = False
         return reply
 
-    def obituary(self, seconds: float | None = 0) -> str | None:
+    def cause_of_death(self, seconds: float | None = 0) -> str | None:
         """A sentence on how it ended, if it does within `seconds`."""
         try:
             code = self._process.wait(seconds)
@@ -98,7 +98,7 @@ def end_workers(workers: Iterable[Worker], seconds: float | None = CLOSING_SECON
     workers, began = list(workers), time.monotonic()
     try:
         for worker in workers:
-            worker.obituary(seconds and max(0, began + seconds - time.monotonic()))
+            worker.cause_of_death(seconds and max(0, began + seconds - time.monotonic()))
     finally:
         for worker in workers:
             worker.kill()

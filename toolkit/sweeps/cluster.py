@@ -19,7 +19,7 @@ from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config, paths_of
 from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import Outcome, run_job
+from recall_rl.sweeps.worker import JobResult, run_job
 
 CONNECT_SECONDS, SECONDS_BETWEEN_LOOKS = 10, 0.5
 CLIENT_PORT = 10001  # Ray's default
@@ -59,14 +59,14 @@ class RayWorkers:
         inputs, watch = [self._inputs[path] for path in paths], (self._stop, _attempt_of(job))
         self._busy[task.remote(version("recall-rl"), config, *watch, _packed_run(job.folder), paths, *inputs)] = job
 
-    def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
-        results: list[tuple[Job, Outcome | None]] = []
+    def collect(self, seconds: float) -> list[tuple[Job, JobResult | None]]:
+        results: list[tuple[Job, JobResult | None]] = []
         for task in self._ray.wait(list(self._busy), timeout=seconds)[0]:
             job = self._busy.pop(task)
             try:
                 outcome, files = self._ray.get(task)
             except self._ray.exceptions.RayTaskError as error:
-                results.append((job, Outcome(f"{error.cause!r:.300} on the node. Is Recall installed there?", [])))
+                results.append((job, JobResult(f"{error.cause!r:.300} on the node. Is Recall installed there?", [])))
             except self._ray.exceptions.RayError:
                 results.append((job, None))
             else:
@@ -149,9 +149,9 @@ def _check_address(address: str) -> None:
 
 def _run_packed(
     release: str, config: Config, flag: Any, attempt: str, files: Files, paths: list[str], *inputs: Files
-) -> tuple[Outcome, Files]:
+) -> tuple[JobResult, Files]:
     if release != version("recall-rl"):
-        return Outcome(f"The node has Recall {version('recall-rl')}, and the sweep {release}", []), {}
+        return JobResult(f"The node has Recall {version('recall-rl')}, and the sweep {release}", []), {}
     with tempfile.TemporaryDirectory(prefix="recall-") as scratch, _watching(flag, attempt) as stop:
         moved = {}
         for number, (path, packed) in enumerate(zip(paths, inputs, strict=True)):

@@ -11,7 +11,7 @@ from recall_rl.base.processes import count_cpus
 from recall_rl.base.recipes import from_recipe, recipe
 from recall_rl.base.workers import Parent, Worker, WorkerError, end_workers
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import Outcome, run_job
+from recall_rl.sweeps.worker import JobResult, run_job
 
 
 class LocalWorkers:
@@ -20,7 +20,7 @@ class LocalWorkers:
     def __init__(self, count: int | None, threads: int) -> None:
         self._count, self._threads = count or max(1, count_cpus() // threads), threads
         self._idle: list[Worker] = []
-        self._busy: dict[Future[Outcome | None], tuple[Job, Worker]] = {}
+        self._busy: dict[Future[JobResult | None], tuple[Job, Worker]] = {}
         self._listeners, self._recipe = ThreadPoolExecutor(self._count), recipe(None)
 
     def has_room(self) -> bool:
@@ -31,7 +31,7 @@ class LocalWorkers:
         request = pickle.dumps((self._recipe, job.folder, job.config))
         self._busy[self._listeners.submit(_ask, worker, request)] = job, worker
 
-    def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
+    def collect(self, seconds: float) -> list[tuple[Job, JobResult | None]]:
         results = []
         for future in wait(self._busy, seconds, FIRST_COMPLETED).done:
             job, worker = self._busy.pop(future)
@@ -50,7 +50,7 @@ class LocalWorkers:
         self._listeners.shutdown()
 
 
-def _ask(worker: Worker, request: bytes) -> Outcome | None:
+def _ask(worker: Worker, request: bytes) -> JobResult | None:
     try:
         worker.send(request)
         return pickle.loads(worker.receive())

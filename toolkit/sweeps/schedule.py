@@ -11,7 +11,7 @@ from recall_rl.config.trees import flattened
 from recall_rl.runs.envs.names import free_settings
 from recall_rl.runs.files.folder import locked
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import Outcome
+from recall_rl.sweeps.worker import JobResult
 
 ATTEMPTS = 3
 SECONDS_BETWEEN_LOOKS = 0.2
@@ -22,7 +22,7 @@ class Workers(Protocol):
 
     def submit(self, job: Job) -> None: ...
 
-    def collect(self, seconds: float) -> list[tuple[Job, Outcome | None]]:
+    def collect(self, seconds: float) -> list[tuple[Job, JobResult | None]]:
         """The jobs that end within `seconds`, with None for one whose worker has died."""
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from recall_rl.runs.request import RunRequest
 from recall_rl.workers.training import train
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     """The rest is in the run's folder."""
 
     error: str | None
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 def run_job(
     folder: RunFolder, config: Config, should_stop: Callable[[], bool], moved: dict[str, str] | None = None
-) -> Outcome:
+) -> JobResult:
     """Carries on from whatever is in the folder. `moved` says where the files that the config names are now."""
     with warnings.catch_warnings(record=True) as caught:
         error = None
@@ -35,4 +35,4 @@ def run_job(
             error = "It was stopped before it began"
         except (Exception, SystemExit) as failure:
             error = describe_error(failure)
-    return Outcome(error, list(dict.fromkeys(str(warning.message) for warning in caught)))
+    return JobResult(error, list(dict.fromkeys(str(warning.message) for warning in caught)))

@@ -35,7 +35,7 @@ class Site:
     launcher = ""  # as `torchrun.launcher` names it
     seconds_between_looks = 0.2
 
-    def call_roll(self, check: Callable[[], None]) -> None:
+    def rendezvous(self, check: Callable[[], None]) -> None:
         """Wait for all workers, calling `check` meanwhile, and move to keys that no earlier attempt has used.
 
         After a restart, torchrun hands out the same store, with the dead workers' addresses still in it.
@@ -104,7 +104,7 @@ class Host(Site):
         return self._children[rank - 1].name if rank else f"Worker 0 (process {os.getpid()})"
 
     def find_dead(self, is_suspicious: bool) -> str | None:
-        return next(filter(None, map(Worker.obituary, self._children)), None)
+        return next(filter(None, map(Worker.cause_of_death, self._children)), None)
 
     def release(self) -> None:
         end_workers(self._children)
@@ -149,8 +149,8 @@ class Torchrun(Site):
         self._silences: dict[int, tuple[bytes, int]] = {}  # the last beat of each, and the looks since
         self._beats, self._names = 0, dict[int, str]()
 
-    def call_roll(self, check: Callable[[], None]) -> None:
-        super().call_roll(check)
+    def rendezvous(self, check: Callable[[], None]) -> None:
+        super().rendezvous(check)
         self.store.set_timeout(timedelta(seconds=SILENT_LOOKS * self.seconds_between_looks))
         self.store.set(f"beat/{self.rank}", "")
         self._names[self.rank] = f"Worker {self.rank} (process {os.getpid()} on {socket.gethostname()})"
@@ -161,7 +161,7 @@ class Torchrun(Site):
         return self._names.get(rank) or super().name(rank)
 
     def find_dead(self, is_suspicious: bool) -> str | None:
-        if not self._names:  # the roll is still being called
+        if not self._names:  # not all have joined yet
             return None
         self._beats += 1
         self.store.set(f"beat/{self.rank}", str(self._beats))

@@ -139,7 +139,7 @@ class Watch:
 def membership(site: Site, is_signalled: Callable[[], bool]) -> Iterator[tuple[Group, Watch]]:
     """Join a run's workers, and leave them so that none is left waiting."""
     watch = Watch(site, is_signalled)
-    site.call_roll(watch.check_before_start)
+    site.rendezvous(watch.check_before_start)
     group = Group(site.store, site.rank, site.count, site.host, watch.explain)
     watch.start(group)
     try:
