@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-import yaml
 
 import recall_rl
+from recall_rl.config.yaml_text import parse_yaml, to_yaml
 from recall_rl.runs.envs.names import kind_of, needs_naming
 from recall_rl.runs.files.progress import read_progress
 from tests.envs.godot.watch import assert_all_ended, posix_only
@@ -88,7 +88,7 @@ def test_a_game_with_no_two_sides_is_a_team():
     pytest.importorskip("mpe2")
     words = "train", "mpe2.simple_spread_v4", "--out", "run", "--env-arg", "max_cycles=5", *TINY
     succeed(*words, "--steps", 100)
-    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    config = parse_yaml(Path("run/config.yaml").read_text())
     assert (config["team"], config["n_envs"], config["policy_kwargs"]["privileged_size"]) == (True, 2, 54 + 3)
     succeed(*words, "--steps", 300, "--resume")
     assert column("time/total_timesteps")[-1] == 384
@@ -97,7 +97,7 @@ def test_a_game_with_no_two_sides_is_a_team():
 
 def test_a_curriculum_from_yaml_is_logged_and_scored_at_its_last_lesson():
     lessons = [{"value": 0.5, "progress": 0.5}, {"value": 0.01}]
-    Path("run.yaml").write_text(yaml.safe_dump({"env_parameters": {"x_threshold": {"lessons": lessons}}}))
+    Path("run.yaml").write_text(to_yaml({"env_parameters": {"x_threshold": {"lessons": lessons}}}))
     succeed("train", "CartPole-v1", "--config", "run.yaml", "--steps", 256, "--out", "run", "--seed", 0, *TINY)
     assert sorted(set(column("lesson/x_threshold"))) == [0, 1]
     assert json.loads(succeed("eval", "run", "--json").out)["mean_return"] < 6
@@ -107,5 +107,5 @@ def test_a_curriculum_from_yaml_is_logged_and_scored_at_its_last_lesson():
 def test_a_trainer_files_parameters_that_another_env_lacks_get_a_notice():
     words = "train", "CartPole-v1", *trainer("Pole"), "--out", "run", "--set", "eval_episodes=0"
     assert "environment_parameters.mass has no effect" in succeed(*words).err
-    assert list(yaml.safe_load(Path("run/config.yaml").read_text())["env_parameters"]) == ["length"]
+    assert list(parse_yaml(Path("run/config.yaml").read_text())["env_parameters"]) == ["length"]
     succeed(*words, "--resume", "--steps", 500)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-import yaml
 
 import recall_rl
 from recall_rl.config.wrappers import read_wrappers
+from recall_rl.config.yaml_text import parse_yaml, to_yaml
 from tests.toolkit.cli.commands import TINY, error_of, succeed
 
 OWN = "tests.toolkit.cli.test_wrappers:Paid"
@@ -27,7 +27,7 @@ class Paid(gym.RewardWrapper):
 
 
 def config_of(run):
-    return yaml.safe_load(Path(run, "config.yaml").read_text(encoding="utf-8"))
+    return parse_yaml(Path(run, "config.yaml").read_text(encoding="utf-8"))
 
 
 def mean_return(*words):
@@ -151,7 +151,7 @@ def test_a_stored_config_without_preprocessing_has_none():
     succeed("train", "MiniGrid-Empty-5x5-v0", *TINY, "--steps", 64, "--out", "run")
     config = config_of("run")
     del config["preprocessing"], config["policy_kwargs"]["features_extractor_kwargs"]
-    Path("old.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
+    Path("old.yaml").write_text(to_yaml(config), encoding="utf-8")
     succeed("train", "--config", "old.yaml", "--out", "again")
     assert "preprocessing" not in config_of("again")
     assert not recall_rl.load("again/model.zip").policy.features_extractor.patches
