@@ -135,7 +135,7 @@ class Heads:
         if any(tower.input_size != self.input_size for tower in towers) or not all(self.tips):
             raise Obstacle("the heads' sizes do not fit together")
         self.layers = [layer for part in (self.body, *self.tips) for layer in part]
-        self.parameters = [tensor for layer in self.layers for tensor in layer.affine.parameters]
+        self.parameters = [tensor for layer in self.layers for one in layer.affines for tensor in one.parameters]
 
     def __call__(self, x: np.ndarray) -> list[np.ndarray]:
         """Each tip's output."""
@@ -148,17 +148,20 @@ class Heads:
         latent = wiring.through(self.body, x)
         return [latent, *(wiring.through(tip, latent) for tip in self.tips)]
 
-    def backward(self, d_outputs: Iterable[np.ndarray], to_weights: bool = True) -> np.ndarray:
-        """The input's gradient, from a contiguous one for each output."""
+    def backward(self, d_outputs: Iterable[np.ndarray], to_weights: bool = True, to_input: bool = True) -> np.ndarray:
+        """The input's gradient, from a contiguous one for each output. With a body, it can be left out."""
         parts = [_back(tip, d_y, to_weights) for tip, d_y in zip(self.tips, d_outputs, strict=True)]
-        return _back(self.body, sum(parts[1:], parts[0]), to_weights)
+        return _back(self.body, sum(parts[1:], parts[0]), to_weights, to_input)
 
-    def slopes(self, d_outputs: Iterable[np.ndarray], count: int) -> np.ndarray:
-        """As `backward`, but only for the last `count` inputs, and not for the weights."""
+    def slopes(self, d_outputs: Iterable[np.ndarray], count: int, *d_latent: np.ndarray) -> np.ndarray:
+        """As `backward`, but only for the last `count` inputs, and not for the weights.
+
+        `d_latent` comes from whatever else reads the body's output.
+        """
         if not self.body:
             return self.backward(d_outputs, False)[:, -count:]
         first, parts = self.body[0].affine, [_back(tip, d, False) for tip, d in zip(self.tips, d_outputs, strict=True)]
-        first.backward(_back(self.body[1:], sum(parts[1:], parts[0]), False), False, False)
+        first.backward(_back(self.body[1:], sum([*parts[1:], *d_latent], parts[0]), False), False, False)
         return first.d_sums @ first.weight[:, -count:]
 
     def gradients(self) -> list[torch.Tensor]:
@@ -202,13 +205,12 @@ def gradients_of(layers: Iterable[Layer]) -> list[torch.Tensor]:
 
 def _dense_layers(modules: Sequence[nn.Module]) -> list[Dense]:
     layers = layers_for(modules)
-    dense = [layer for layer in layers if isinstance(layer, Dense)]
-    if len(dense) < len(layers):
+    if any(layer.state_end for layer in layers):
         raise Obstacle("a head has a recurrent layer")
-    return dense
+    return layers  # type: ignore[return-value]
 
 
-def _back(layers: list[Dense], d_y: Any, to_weights: bool) -> np.ndarray:
+def _back(layers: list[Dense], d_y: Any, to_weights: bool, to_input: bool = True) -> np.ndarray:
     for layer in reversed(layers):
-        d_y = layer.backward(d_y, True, to_weights)
+        d_y = layer.backward(d_y, to_input or layer is not layers[0], to_weights)
     return d_y
