@@ -30,7 +30,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 import recall_rl
-from recall_rl.families import family_of
+from recall_rl.wrappers.families import family_of
 
 
 class Task(NamedTuple):

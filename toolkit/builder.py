@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from recall_rl.advice import LearnerAdvice
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.sb3 import random_streams
 from recall_rl.agents.sb3.front import Front
@@ -18,7 +19,6 @@ from recall_rl.agents.sb3.ppo import RecurrentPPO
 from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.families import make_registered, register
 from recall_rl.presets.horizon import Horizon, probe, time_limit
 from recall_rl.presets.images import (
     as_decided,
@@ -33,14 +33,11 @@ from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, 
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
+from recall_rl.wrappers.families import make_by_id, register
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.privileged import privileged_size
 from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored, vectorize
 
-ALGORITHMS: dict[str, tuple[Any, Callable[..., dict[str, Any]]]] = {
-    "ppo": (RecurrentPPO, fit_ppo),
-    "sac": (RecurrentSAC, fit_sac),
-}
 _MEMORY = "core", "memory_size", "memory_horizon"
 _RECIPES = {"ppo": fit_ppo, "sac": fit_sac}  # for the learners that take an SB3 policy
 DEFAULT_STEPS = 50_000
@@ -56,10 +53,14 @@ class Plan:
     steps: int  # the preset's budget
     probe_steps: int  # env steps spent on finding the horizon
     reasons: list[str]  # what was chosen and why
+    advice: LearnerAdvice | None = None  # if another learner may turn out to suit the env better
 
     def build(self) -> Front:
         arguments = {name: as_argument(name, value) for name, value in self.settings.items()}
-        return self.algorithm(env=self.env, **arguments)  # type: ignore[call-arg]
+        model = self.algorithm(env=self.env, **arguments)  # type: ignore[call-arg]
+        if isinstance(model, RecurrentPPO):
+            model.advice = self.advice
+        return model
 
 
 @overload
@@ -103,7 +104,8 @@ def make(
         "env_workers": env_workers,
         "env_parameters": env_parameters,
     }
-    chosen = plan(env, algo, seed=seed, **options, **overrides)
+    advice = LearnerAdvice('recall_rl.make(env, "predictive")')
+    chosen = plan(env, algo, seed=seed, advice=advice, **options, **overrides)
     if overrides.get("verbose"):
         print(*chosen.reasons, sep="\n")
     return chosen.build()
@@ -118,6 +120,7 @@ def plan(
     env_workers: int | None = None,
     env_parameters: dict[str, Any] | None = None,
     sharing: Sharing | None = None,
+    advice: LearnerAdvice | None = None,
     **overrides: Any,
 ) -> Plan:
     """Everything that `make` decides, from the same arguments."""
@@ -143,7 +146,9 @@ def plan(
     decide_layouts(venv, overrides.get("seed"))
     n_envs = n_envs if factory else venv.num_envs
     if name in _RECIPES:
-        chosen, n_envs = _from_recipe(algorithm, name, venv, overrides, n_envs, env_workers, env_parameters, sharing)
+        chosen, n_envs = _from_recipe(
+            algorithm, name, venv, overrides, n_envs, env_workers, env_parameters, sharing, advice
+        )
     else:
         preset = getattr(algorithm.Learner, "preset", None)
         settings = dict(preset(venv.observation_space, venv.action_space, time_limit(venv))) if preset else {}
@@ -175,6 +180,7 @@ def _check_names(algorithm: type[Front], overrides: dict[str, Any], has_policy: 
 def _from_recipe(
     algorithm: type[Front], algo: str, venv: VecEnv, overrides: dict[str, Any], n_envs: int | None,
     env_workers: int | None, env_parameters: dict[str, Any] | None, sharing: Sharing | None,
+    advice: LearnerAdvice | None,
 ) -> tuple[Plan, int]:  # fmt: skip
     """PPO's or SAC's settings and number of envs, from a look at `venv`. `n_envs` is None if it is free."""
     memory = {name: overrides.pop(name) for name in _MEMORY if name in overrides}
@@ -190,7 +196,11 @@ def _from_recipe(
     # The last lesson is the task itself, and usually has the longest episodes.
     probed = Curriculum(venv, last_lessons(env_parameters)) if env_parameters else venv
     reads_rewards = algo == "ppo" or bool(ActionSpec(venv.action_space).continuous)
-    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards, has_frames)
+    # The predictive learner has no lead on frames, and takes neither PPO's weights nor several workers.
+    if algo != "ppo" or has_frames or overrides.get("init_path") or (sharing and sharing.workers > 1):
+        advice = None
+    on_step = advice and advice.begin(steps, env_workers or 1)
+    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards, has_frames, on_step)
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
         policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
@@ -214,14 +224,14 @@ def _from_recipe(
     if settings.get("device", "auto") == "auto" and runs_in_kernels(settings, venv.observation_space):
         settings["device"] = "cpu"
     reasons = explain(settings, given, horizon, n_envs, preset_name) + explain_images(settings["policy_kwargs"], venv)
-    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons), n_envs
+    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons, advice), n_envs
 
 
 def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
     """None for an env that is already built."""
     if isinstance(env, str):
         register(env)
-        return lambda: make_registered(env, **env_kwargs or {})
+        return lambda: make_by_id(env, **env_kwargs or {})
     if callable(env):
         return lambda: env(**env_kwargs or {})
     if env_kwargs:
@@ -236,7 +246,14 @@ def _env_id(venv: VecEnv) -> str | None:
         return None
 
 
-def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: bool, has_frames: bool) -> Horizon:
+def _horizon(
+    venv: VecEnv,
+    stated: int | None,
+    seed: int | None,
+    reads_rewards: bool,
+    has_frames: bool,
+    on_step: Callable[[int], None] | None,
+) -> Horizon:
     if stated is not None:
         return Horizon(check_integer("memory_horizon", stated, 1), "stated")
     limit = time_limit(venv)
@@ -247,4 +264,4 @@ def _horizon(venv: VecEnv, stated: int | None, seed: int | None, reads_rewards: 
     with contextlib.suppress(NotImplementedError, AttributeError):
         if seed is not None:
             inner.seed(int(seed))
-    return probe(inner, seed, limit, reads_rewards, has_frames)
+    return probe(inner, seed, limit, reads_rewards, has_frames, on_step)

@@ -1,6 +1,7 @@
 """How many steps a task's episodes last, and how often it pays."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,7 +58,12 @@ def time_limit(venv: VecEnv) -> int | None:
 
 
 def probe(
-    venv: VecEnv, seed: int | None, limit: int | None = None, reads_rewards: bool = False, sees_frames: bool = False
+    venv: VecEnv,
+    seed: int | None,
+    limit: int | None = None,
+    reads_rewards: bool = False,
+    sees_frames: bool = False,
+    on_step: Callable[[int], None] | None = None,
 ) -> Horizon:
     """From random actions: the longest of a few episodes or, if the time `limit` is known, only a look at rewards."""
     feed, rng = Feed(venv), np.random.default_rng(seed)
@@ -83,6 +89,8 @@ def probe(
         acting = collector.active if (pending := pending_rows(venv)) is None else collector.active & ~pending
         seen.steps, running = seen.steps + int(acting.sum()), running + acting
         step = collector.random_step(rng, seen.steps - int(acting.sum()))
+        if on_step is not None:
+            on_step(step.size)
         dones = step.dones
         seen.paid += reads_rewards * int(np.count_nonzero(step.rewards))
         if reads_rewards:

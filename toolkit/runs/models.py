@@ -163,7 +163,7 @@ def _plan(
         if "unity" not in config:  # a trainer file's may not fit the env, and are tried afterwards
             overrides["env_parameters"] = config.get("env_parameters")
         sharing = Sharing(config.get("workers", 1), config.get("steps"))
-        chosen = plan(env, algorithm, n_envs=n_envs, sharing=sharing, init_path=start, **overrides)
+        chosen = plan(env, algorithm, n_envs=n_envs, sharing=sharing, advice=advice, init_path=start, **overrides)
         del chosen.settings["init_path"]  # a config has it as init_from
     if not config.get("built_env"):
         config.pop("built_env", None)
