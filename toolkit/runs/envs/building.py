@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from recall_rl.agents.acting.episodes import WAS_CUT
+from recall_rl.agents.sb3.rewards.wrapper import RewardWrapper
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import KNOWN_WRAPPERS, split_wrapper
@@ -35,7 +36,6 @@ from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.families import PREPROCESSING, make_registered, register
 from recall_rl.wrappers.previous_reward import PreviousReward
-from recall_rl.wrappers.rewards.wrapper import RewardWrapper
 from recall_rl.wrappers.vector.pool import build_envs
 from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, monitored
 from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
