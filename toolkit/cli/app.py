@@ -30,39 +30,28 @@ def recall(context: typer.Context, version: Annotated[bool, o.flag("--version", 
 
 
 @app.command()
+@o.with_run_options
 def train(
-    env: o.Env = None,
-    algo: o.Algo = None,
-    core: o.Core = None,
-    config: o.ConfigFile = None,
-    behavior: o.Behavior = None,
-    steps: o.Steps = None,
     seed: Annotated[int | None, o.option("By default a random one, which the run's config records.", "N")] = None,
     out: Annotated[Path | None, o.option("The run's folder; by default runs/ENV.", "DIR")] = None,
     resume: Annotated[bool, o.flag("--resume", "Continue the run at --out.")] = False,
     force: o.Force = False,
-    init_from: o.InitFrom = None,
-    checkpoint_every: o.CheckpointEvery = None,
-    env_args: o.EnvArgs = None,
-    wrappers: o.Wrappers = None,
-    settings: o.Settings = None,
-    curiosity: o.Curiosity = None,
-    rnd: o.RND = None,
-    novelty: o.Novelty = None,
-    demos: o.Demos = None,
-    gail: o.GAIL = None,
-    cloning: o.Cloning = None,
-    env_workers: o.EnvWorkers = None,
-    eval_every: o.EvalEvery = None,
-    eval_env_args: o.EvalEnvArgs = None,
     workers: Annotated[int | None, o.option("Train PPO in this many processes, each with its own envs.", "N")] = None,
     cut_stragglers: Annotated[bool, o.flag("--cut-stragglers", "Do not wait for a slow worker's rollout.")] = False,
     env_option: Annotated[str | None, o.option("The same as the argument ENV.", "ENV", "--env")] = None,
+    **given: Any,
 ) -> int:
     """Train an agent, with checkpoints, logs and a learning curve."""
-    given = dict(locals())
     from recall_rl.cli.training import run_training
 
+    if given["env"] and env_option:
+        raise ValueError("Name the env once: with --env or without")
+    given |= {
+        "env": given["env"] or env_option,
+        "seed": seed,
+        "workers": workers,
+        "cut_stragglers": cut_stragglers or None,
+    }
     return run_training(given, out, resume, force)
 
 
@@ -124,7 +113,7 @@ def record(
     env: o.PlayEnv = None,
     env_args: o.EnvArgs = None,
     wrappers: o.Wrappers = None,
-    episodes: o.Episodes = 100,
+    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many episodes to play.")] = 100,
     seed: o.PlaySeed = 0,
     sample: o.Sample = False,
     max_steps: o.MaxSteps = None,
@@ -140,10 +129,10 @@ def record(
 def export(
     model: Annotated[Path, o.argument("A run folder or a checkpoint.", "MODEL")],
     out: Annotated[Path | None, o.option("By default beside the model, named after it.", "PATH")] = None,
-    target: Annotated[str, o.option("onnx (the default), unity, godot or tensorflow.", "NAME")] = "onnx",
+    target: Annotated[str, o.option("onnx, python, c, gdscript, godot, unity or tensorflow.", "NAME")] = "onnx",
     force: o.Force = False,
 ) -> None:
-    """Write an agent as ONNX, or for Unity, Godot or TensorFlow."""
+    """Write an agent as ONNX (the default), as one source file, or for Unity, Godot or TensorFlow."""
     from recall_rl.cli.playing import run_export
 
     run_export(model, out, target, force)
@@ -186,36 +175,17 @@ def show_config(
 
 
 @app.command()
+@o.with_run_options
 def sweep(
-    env: o.Env = None,
     seeds: Annotated[str, typer.Option(metavar="SEEDS", help="A count, a range such as 10-14, or a list.")] = "3",
     vary: Annotated[list[str] | None, o.option("A setting and its values. Repeatable.", "KEY=A,B,...")] = None,
     out: Annotated[Path | None, o.option("The sweep's folder; by default sweeps/ENV.", "DIR")] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs at a time; one for each CPU.")] = None,
     ray: Annotated[str | None, o.option("Run on the Ray cluster at HOST:PORT, or auto.", "ADDRESS")] = None,
     force: Annotated[bool, o.flag("--force", "Train all runs again.")] = False,
-    algo: o.Algo = None,
-    core: o.Core = None,
-    config: o.ConfigFile = None,
-    behavior: o.Behavior = None,
-    steps: o.Steps = None,
-    init_from: o.InitFrom = None,
-    checkpoint_every: o.CheckpointEvery = None,
-    env_args: o.EnvArgs = None,
-    wrappers: o.Wrappers = None,
-    settings: o.Settings = None,
-    curiosity: o.Curiosity = None,
-    rnd: o.RND = None,
-    novelty: o.Novelty = None,
-    demos: o.Demos = None,
-    gail: o.GAIL = None,
-    cloning: o.Cloning = None,
-    env_workers: o.EnvWorkers = None,
-    eval_every: o.EvalEvery = None,
-    eval_env_args: o.EvalEnvArgs = None,
+    **given: Any,
 ) -> int:
     """Train each setting with each seed, locally or on Ray."""
-    given = dict(locals())
     from recall_rl.cli.sweeping import run_sweep
 
     return run_sweep(given, seeds, vary or [], out, workers, ray, force)

@@ -11,7 +11,7 @@ from recall_rl.config.layers import Config, assignments
 from recall_rl.runs.console.output import notice, say, score_line, write
 from recall_rl.runs.console.signals import stoppable
 from recall_rl.runs.envs.names import kind_of
-from recall_rl.runs.envs.stored import env_config_for, usual_length
+from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import find_model
 from recall_rl.runs.reports import number
 
@@ -29,10 +29,11 @@ class Play:
 
     def find(self, is_watched: bool = False) -> tuple[Path, Config]:
         """The model's file, and the config of the env to play in."""
-        path = find_model(self.model)
-        return path, env_config_for(
-            path, self.env, assignments(self.env_args or (), "--env-arg"), is_watched, self.wrappers
-        )
+        path, env_kwargs = find_model(self.model), assignments(self.env_args or (), "--env-arg")
+        config = env_config_for(path, self.env, env_kwargs, is_watched, self.wrappers)
+        if self.max_steps is not None and kind_of(config["env"]) != "gymnasium":
+            notice("--max-steps has no effect: only a Gymnasium env's episodes can be cut off.")
+        return path, config
 
 
 def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: bool, gif: Path | None) -> None:
@@ -40,12 +41,10 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
     from stable_baselines3.common.vec_env import VecEnv
 
     from recall_rl.runs.console.progress import Lines
-    from recall_rl.runs.envs.building import Cut
-    from recall_rl.runs.scoring import cut_for, score_agent
+    from recall_rl.runs.scoring import cut_of, score_agent
     from recall_rl.runs.viewing import Viewer
 
     viewer, lines = Viewer(window, gif and gif.absolute()), Lines()  # an env may change the working folder
-    _check_cut(play, config)
 
     def watch(venv: VecEnv, episodes: int) -> None:
         viewer.watch(venv)
@@ -60,7 +59,7 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
             play.seed,
             deterministic=not play.sample,
             forget_every=forget_every,
-            cut=Cut(play.max_steps or cut_for(usual_length(path)), play.max_steps is not None),
+            cut=cut_of(path, play.max_steps),
             watch=watch,
             wrap=viewer.wrap if window or gif else None,
         )
@@ -77,13 +76,12 @@ def run_evaluation(play: Play, forget_every: int | None, as_json: bool, window: 
 def run_recording(play: Play, out: Path, force: bool) -> None:
     path, config = play.find()
     _check_free(out, force)
-    _check_cut(play, config)
     from recall_rl.agents.sb3.playing import seeded
-    from recall_rl.runs.envs.building import Cut, open_envs
-    from recall_rl.runs.scoring import cut_for, fitted_to
+    from recall_rl.runs.envs.building import open_envs
+    from recall_rl.runs.scoring import cut_of, fitted_to
 
     place = out.absolute()  # an env may change the working folder
-    agent, cut = recall_rl.Agent.load(path), Cut(play.max_steps or cut_for(usual_length(path)), bool(play.max_steps))
+    agent, cut = recall_rl.Agent.load(path), cut_of(path, play.max_steps)
     with stoppable(), contextlib.closing(open_envs(config | {"seed": play.seed}, 1, cut)) as venv:
         fitted_to(agent, venv, config["env"])
         with seeded(venv, play.seed):
@@ -98,11 +96,6 @@ def run_recording(play: Play, out: Path, force: bool) -> None:
         notice("Every other agent moved at random.")
 
 
-def _check_cut(play: Play, config: Config) -> None:
-    if play.max_steps is not None and kind_of(config["env"]) != "gymnasium":
-        notice("--max-steps has no effect: only a Gymnasium env's episodes can be cut off.")
-
-
 def _say_if_cut(play: Play, count: int, steps: int) -> None:
     if count:
         notice(f"{count} of {play.episodes} episodes were cut off at {steps:,} steps. --max-steps moves that limit.")
@@ -112,17 +105,15 @@ def run_export(model: Path, out: Path | None, target: str, force: bool) -> None:
     path = find_model(model)
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"{path} is an export already. Name the checkpoint or its run folder.")
-    ending = {"onnx": ".onnx", "tensorflow": "_tensorflow"}.get(target, f"_{target}.onnx")
-    if out is None or (out.is_dir() and target != "tensorflow"):
-        out = (out or path.parent) / (path.stem + ending)
-    if target != "tensorflow" and out.suffix.lower() != ".onnx":
-        raise ValueError(f"--out must end in .onnx or be a folder that exists, not {out}")
-    _check_free(out, force)
-    from recall_rl.agents.export.targets import export
+    from recall_rl.agents.export.targets import export, name_for
 
-    beside = set(out.parent.glob("*"))
-    export(recall_rl.load(path, device="cpu"), out, target)
-    for written in dict.fromkeys([out, *sorted(set(out.parent.glob("*.gd")) - beside)]):
+    name = name_for(path.stem, target)
+    if out is None or (out.is_dir() and target != "tensorflow"):
+        out = (out or path.parent) / name
+    if target != "tensorflow" and not out.suffix:
+        raise ValueError(f"--out must be a folder that exists or a name such as {name}, not {out}")
+    _check_free(out, force)
+    for written in export(recall_rl.load(path, device="cpu"), out, target):
         say(f"Wrote {written}")
 
 

@@ -45,15 +45,12 @@ def run_plot(paths: list[Path], out: Path, metric: str, env: str | None, wrapper
 def _random_score(model: Path, env: str, wrappers: list[str] | None) -> float | None:
     from recall_rl.agents.acting.players import RandomPlayer
     from recall_rl.runs.console.signals import stoppable
-    from recall_rl.runs.envs.building import Cut, open_envs
-    from recall_rl.runs.envs.stored import env_config_for, usual_length
+    from recall_rl.runs.envs.building import open_envs
+    from recall_rl.runs.envs.stored import env_config_for
     from recall_rl.runs.playing import Budget, play
-    from recall_rl.runs.scoring import cut_for
+    from recall_rl.runs.scoring import cut_of
 
-    cut, is_episodic = (
-        Cut(cut_for(usual_length(model))),
-        any(MEAN_RETURN in row for row in RunFolder(model.parent).read_rows()),
-    )
+    cut, is_episodic = cut_of(model), any(MEAN_RETURN in row for row in RunFolder(model.parent).read_rows())
     with stoppable(), contextlib.closing(open_envs(env_config_for(model, env, {}, wrappers=wrappers), 1, cut)) as venv:
         played = play(RandomPlayer(venv.action_space, 0), venv, Budget(100, seconds=5, patience=15, warms_up=True), 0)
     if is_episodic and played.typical_return is None:

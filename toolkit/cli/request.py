@@ -15,10 +15,8 @@ def read_layers(given: dict[str, Any], command: str, algo: str | None = None) ->
 
     :param algo: If none of them names one.
     """
-    flags = {name: given.get(name) for name in ("env", "algo", "core", "seed", "init_from", "demos", "env_workers")}
-    if command == "train":  # a sweep's workers are runs
-        flags |= {"workers": given["workers"], "cut_stragglers": given["cut_stragglers"] or None}
-    flags = {name: value for name, value in flags.items() if value is not None}
+    plain = "env", "algo", "core", "seed", "init_from", "demos", "env_workers", "workers", "cut_stragglers"
+    flags = {name: given[name] for name in plain if given.get(name) is not None}
     for name in "steps", "checkpoint_every", "eval_every":
         if given[name] is not None:
             flags[name] = read_value(given[name], f"--{name.replace('_', '-')}")

@@ -15,9 +15,6 @@ from recall_rl.workers import torchrun
 
 
 def run_training(given: dict[str, Any], out: Path | None, resume: bool, force: bool) -> int:
-    if given["env"] and given["env_option"]:
-        raise ValueError("Name the env once: with --env or without")
-    given["env"] = given["env"] or given["env_option"]
     folder = None if out is None else RunFolder(out.expanduser())
     if folder is None and given["env"]:
         folder = _default_folder(given["env"])

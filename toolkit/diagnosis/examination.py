@@ -29,11 +29,11 @@ from recall_rl.diagnosis.stored import from_files, threshold_of
 from recall_rl.runs.envs.building import Cut, open_envs
 from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.envs.names import is_engine
-from recall_rl.runs.envs.stored import env_config_for, usual_length
+from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import RunFolder, find_model
 from recall_rl.runs.files.progress import MEAN_RETURN
 from recall_rl.runs.playing import Budget, Played, play
-from recall_rl.runs.scoring import cut_for, fitted_to
+from recall_rl.runs.scoring import cut_of, fitted_to
 
 MOST_ENVS = 32
 # One way of playing gets this many episodes, unless they take more than these steps; then it gets the fewer.
@@ -90,7 +90,7 @@ def _examine(
     with generators_kept(), contextlib.ExitStack() as cleanup:
         agent = Agent.load(path)
         n_envs = manifest["n_envs"] if workers > 1 else min(manifest["n_envs"], MOST_ENVS)
-        trials = _Trials(agent, config, given, n_envs, Cut(cut_for(usual_length(path))), seconds, cleanup)
+        trials = _Trials(agent, config, given, n_envs, cut_of(path), seconds, cleanup)
         unended = 0 if any(MEAN_RETURN in row for row in rows) else trials.look_for_an_ending()
         evidence = Evidence(
             manifest["settings"],

@@ -39,6 +39,8 @@ class Run:
         self.folder.write_config(self.config)
         self.has_folder = True
         self.folder.write_summary("running", self.model.num_timesteps, self.requested)
+        if game_log := getattr(self.model.env.unwrapped, "game_log", None):
+            game_log.keep_in(self.folder.game_log)
         if self.request.launchers:
             write_text(self.folder.launchers, "\n".join(self.request.launchers))
 

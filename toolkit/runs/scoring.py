@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -15,6 +16,8 @@ from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
 from recall_rl.runs.envs.building import Cut, Wrap, open_envs
 from recall_rl.runs.envs.names import is_engine
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import MEAN_LENGTH
 from recall_rl.runs.measures import mean_numbers
 from recall_rl.runs.playing import Budget, Played, play
 
@@ -25,6 +28,18 @@ SHORTEST_CUT, USUAL_EPISODES_IN_A_CUT = 10_000, 10
 def cut_for(usual_length: float) -> int:
     """Where to cut the episodes of an env that has no time limit of its own."""
     return max(SHORTEST_CUT, int(USUAL_EPISODES_IN_A_CUT * usual_length))
+
+
+def cut_of(model: Path, max_steps: int | None = None) -> Cut:
+    """The user's limit, or one from the most that the model's run says of how long an episode lasts."""
+    lengths = [0.0]
+    if run := RunFolder.around(model):
+        with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
+            lengths.append(run.read_config().get("memory_horizon") or 0)
+            if (score := run.read_summary()["score"]) and not score.get("cut_short"):
+                lengths.append(score.get("mean_length", 0))
+            lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]
+    return Cut(max_steps or cut_for(max(lengths)), max_steps is not None)
 
 
 def score_agent(

@@ -77,9 +77,12 @@ def test_poca_trains_the_groups_of_a_unity_game():
 
 def test_which_names_are_unity_games():
     Path("Hallway_Data").mkdir()
+    Path("Hallway.x86_64").touch()
+    Path("Windows/Game_Data").mkdir(parents=True)
+    Path("Windows/Game.exe").touch()
     Path("Mac.app/Contents/Resources/Data").mkdir(parents=True)
     names = "Hallway", "Hallway.exe", "Hallway.x86_64 -level 2", "Mac.app/", "unity:any program", "unity-editor"
-    assert {kind_of(name) for name in names} == {"unity"}
+    assert {kind_of(name) for name in (*names, "Windows")} == {"unity"}
     assert kind_of("Other.x86_64") == "godot"
     assert [needs_naming(name) for name in names] == [True] * 5 + [False]
 

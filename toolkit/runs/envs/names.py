@@ -10,6 +10,7 @@ from typing import Any, Literal
 import gymnasium as gym
 
 from recall_rl.config.schema import STOCK
+from recall_rl.envs.process import unity_build
 from recall_rl.wrappers.families import family_of
 
 EDITOR, UNITY_EDITOR = "godot-editor", "unity-editor"
@@ -56,14 +57,9 @@ def is_engine(env: str) -> bool:
 
 
 def _is_unity(env: str) -> bool:
-    """A build is known by the folder of data that Unity puts beside it, or on macOS inside it."""
     if env == UNITY_EDITOR or (env.startswith(UNITY) and not _ID.fullmatch(env)):
         return True
-    for path in () if env in gym.registry else (env, env.partition(" -")[0]):  # perhaps with arguments
-        stem = re.sub(r"\.(x86_64|arm64|exe|app)$", "", os.path.expanduser(path).rstrip("/\\"))
-        if os.path.isdir(f"{stem}_Data") or os.path.isdir(f"{stem}.app/Contents/Resources/Data"):
-            return True
-    return False
+    return env not in gym.registry and any(map(unity_build, (env, env.partition(" -")[0])))  # perhaps with arguments
 
 
 def is_unnamed(env: str) -> bool:

@@ -1,6 +1,5 @@
 """The env in which a stored model plays. Nothing here imports torch, so a mistake is named at once."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from recall_rl.config.trees import merged
 from recall_rl.config.wrappers import chosen_wrappers, names_of
 from recall_rl.runs.envs.names import EDITOR, bare_name, check_named_by_file, is_same_env, kind_of
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.files.progress import MEAN_LENGTH
 from recall_rl.wrappers.families import RESIZED, usual_preprocessing
 
 _WATCHED_UNITY = {"n_parallel": 1, "time_scale": 1, "no_graphics": False, "resolution": [1280, 720]}
@@ -57,15 +55,3 @@ def _sees_frames_of(model: Path, sides: tuple[int, int]) -> bool:
     """Outside a run, only its observations tell whether a model was trained on preprocessed frames."""
     sensors = ObservationSpec(Agent.load(model).observation_space).sensors.values()
     return any(len(sensor.shape) > 2 and sensor.sides == sides for sensor in sensors)
-
-
-def usual_length(model: Path) -> float:
-    """The most that the model's run says of how long an episode lasts."""
-    lengths = [0.0]
-    if run := RunFolder.around(model):
-        with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
-            lengths.append(run.read_config().get("memory_horizon") or 0)
-            if (score := run.read_summary()["score"]) and not score.get("cut_short"):
-                lengths.append(score.get("mean_length", 0))
-            lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]
-    return max(lengths)

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 Traits = dict[str, str]
 KIND, WRAPPERS = "env", "wrappers"
+MOST_HASHED = 100_000  # of an array's values, spread evenly: every copy of an env may hold a whole data set
 # Arguments and wrappers that leave the task as it is.
 _INCIDENTAL = re.compile(r"(.*_)?(seed|rng|rank|id|index|port|render|log|logs|verbose|debug|device|worker)(_.*)?")
 _PLUMBING = re.compile(r"_.*|Monitor|OrderEnforcing|PassiveEnvChecker|Parameterized|Record.*|.*Render.*")
@@ -29,6 +30,7 @@ def fingerprint(value: Any, depth: int = 4) -> str:
     name = getattr(value, "__name__" if inspect.isroutine(value) else "", type(value).__name__)
     if hasattr(value, "__array__"):
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        array = array.flat[:: 1 + array.size // MOST_HASHED]
         return _hashed(name, repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
     parts: Any
     if isinstance(value, dict):
