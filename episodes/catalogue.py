@@ -101,7 +101,7 @@ class Catalogue:
     def drop_oldest(self) -> None:
         episode_id = self._ids.pop(self.head, self.head)
         self._handles.pop(episode_id, None)
-        self._rings[self._chosen.pop(self.head, None) or self._split_of(episode_id)].head += 1
+        self._rings[self._chosen.pop(self.head, "") or self._split_of(episode_id)].head += 1
         self.head += 1
 
     def label(self, handle: int) -> Label:

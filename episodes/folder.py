@@ -68,7 +68,7 @@ def write_folder(
         # An interrupt can come on either side of the replacement, so only the manifest knows which archive is spare.
         with contextlib.suppress(OSError, ValueError):
             in_use = read_manifest(folder)["archive"] if (folder / MANIFEST).exists() else None
-            for spare in (folder / name for name in {archive.name, previous.get("archive", in_use)} - {in_use}):
+            for spare in (folder / name for name in {archive.name, previous.get("archive", archive.name)} - {in_use}):
                 shutil.rmtree(spare) if spare.is_dir() else spare.unlink()
     return Saved.of(folder, json.loads(text))
 

@@ -48,7 +48,7 @@ def read_first_version(archive: Path, manifest: Mapping[str, Any]) -> tuple[Colu
         if hashlib.file_digest(file, "sha256").hexdigest() != manifest["sha256"]:
             raise ValueError(f"{archive.name} does not match the checksum in {MANIFEST}")
     try:
-        with np.lib.npyio.NpzFile(archive) as members:
+        with open(archive, "rb") as file, np.lib.npyio.NpzFile(file) as members:
             arrays = dict(members)
     except (zipfile.BadZipFile, EOFError, ValueError) as error:
         raise ValueError(f"{archive.name} is not an archive of episodes ({error})") from None

@@ -91,7 +91,7 @@ class EpisodeStore:
             finals[MASKS] = next_action_masks
         self._align_masks(rows, finals)
         firsts = self.steps.tail + np.arange(count) - (lengths - 1) * count
-        for env in () if active is None else np.flatnonzero(~active & (lengths > 0)):
+        for env in () if active is None else np.flatnonzero(~active & (lengths > 0)).tolist():
             self._postpone(rows, env, firsts[env] - count)
         if self.capacity is not None and len(self.steps) == self.capacity:
             self._forget_vector_step()

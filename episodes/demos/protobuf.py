@@ -39,4 +39,5 @@ class Message(bytes):
             raise ValueError("its bytes are not a protobuf message") from None
 
     def field_numbers(self) -> list[int]:
-        return [field.field_number for field in UnknownFieldSet(self.parse(Empty))]
+        fields = UnknownFieldSet(self.parse(Empty))
+        return [fields[index].field_number for index in range(len(fields))]

@@ -61,8 +61,8 @@ class Signal:
         if not self._context:
             return score(self.provider, Stretches([step]).batch, self.state)[:, 0]
         history = self._history
-        fields = (step[name] for name in ("obs", "actions", "rewards", "reached", "terminated", "truncated"))
-        handles = history.append(*fields, starts=step["starts"])
+        seen = step["obs"], step["actions"], step["rewards"], step["reached"]
+        handles = history.append(*seen, step["terminated"], step["truncated"], starts=step["starts"])
         lengths = history.lengths(handles)
         sizes = np.minimum(lengths, self._context + 1)
         batch = read_sequences(history, handles, lengths - sizes, int(sizes.max()))

@@ -31,7 +31,8 @@ class BonusWrapper(VecEnvWrapper):
         super().__init__(venv)
         self.extrinsic_strength, self.center_bonuses, self.rescore, self.training = 1.0, True, True, True
         self.report = Report()
-        self.paid = self.began = np.zeros(self.num_envs)  # the latest step's rewards, and whether it began an episode
+        self.paid: np.ndarray = np.zeros(self.num_envs)  # at the latest step
+        self.began = np.ones(self.num_envs, np.bool_)  # whether that step was an episode's first
         self.batches_drawn = 0  # from a replay buffer, since the providers last learned from it
         self._reader = StepReader(self.observation_space, self.action_space)
         self._obs: Any = None

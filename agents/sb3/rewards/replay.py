@@ -91,8 +91,10 @@ class Rescorer:
         total = total if env is None else env.normalize_reward(total)
         discounts = getattr(buffer, "gamma", 1.0) ** np.arange(mask.shape[1]) * mask
         fields = {"rewards": buffer.to_torch(np.sum(total * discounts, axis=1, keepdims=True, dtype=np.float32))}
-        for name in ("observations", "next_observations") if env is not None else ():
-            fields[name] = map_arrays(buffer.to_torch, env.normalize_obs(map_arrays(as_numpy, getattr(samples, name))))
+        for name in "observations", "next_observations":
+            if env is not None:
+                raw = map_arrays(as_numpy, getattr(samples, name))
+                fields[name] = map_arrays(buffer.to_torch, env.normalize_obs(raw))
         return samples._replace(**fields)
 
     def _wrapper(self) -> BonusWrapper | None:
@@ -100,12 +102,14 @@ class Rescorer:
         return wrapper if wrapper is not None and wrapper.training and wrapper.rescore else None
 
     def _pickled(self) -> dict[str, Any]:
-        state: Any = type(self._buffer).__getstate__(self._buffer)
+        state: Any = type(self._buffer).__getstate__(self._buffer)  # type: ignore[call-arg]
         return {name: value for name, value in state.items() if name not in _HOOKS}
 
     def _train(self, wrapper: BonusWrapper) -> None:
         """On the steps that the model learns from, so that a provider forgets none of them."""
         updates, wrapper.batches_drawn = divmod(wrapper.batches_drawn, UPDATE_INTERVAL)
+        if not self._buffer.size():  # those batches came from another buffer
+            return
         for provider in [provider for provider in wrapper.providers if learns(provider)] * updates:
             context = context_of(provider)
             batch = self._draw(LONG_ROWS if context else MINIBATCH_STEPS)[1](context, context + 1).batch

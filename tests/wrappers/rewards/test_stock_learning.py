@@ -115,6 +115,14 @@ def test_the_buffer_keeps_the_task_s_reward_and_pickles_as_sb3_s_own():
     assert (kept.replay_buffer.rewards == 101).all()
 
 
+def test_a_second_model_can_learn_in_the_same_wrapper():
+    venv = RewardWrapper(make_vec_env(Stairs, 2), [spy := Spy(100)])
+    for _ in range(2):
+        spy.trained.clear()
+        assert (off_policy(venv).learn(60).replay_buffer.sample(9).rewards == 101).all()
+        assert spy.trained
+
+
 def test_what_rescoring_would_undo_is_refused():
     class Doubled(VecEnvWrapper):
         def reset(self):
