@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recall_rl.base.arguments import check_flag, check_integer
-from recall_rl.episodes.catalogue import SPLITS, Catalogue, EpisodeId, check_fractions, check_id, check_split
+from recall_rl.episodes.catalogue import Catalogue, EpisodeId, check_fractions, check_id, check_split
 from recall_rl.episodes.columns import EXTRAS, MASKS, check_layout, label, to_columns
 from recall_rl.episodes.episode import Episode, Field, checked_episode
 from recall_rl.episodes.folder import Saved, open_store, write_folder
-from recall_rl.episodes.manifest import read_manifest
-from recall_rl.episodes.sequences import generator, read_sequences, tile, to_torch
+from recall_rl.episodes.manifest import Labels, read_manifest
+from recall_rl.episodes.sequences import Sequences, generator, read_sequences, tile, to_torch
 from recall_rl.episodes.store import EpisodeStore
 
 if TYPE_CHECKING:
+    import torch
     from torch.utils.data import Dataset
 
 SETTINGS = ("capacity_episodes", "sequence_length", "batch_size", "capacity_steps", "split_fractions")
@@ -36,6 +37,7 @@ class EpisodeBuffer:
 
     _saves: Mapping[Path, Saved] = {}  # the folders that it can append to
     _mapped_from: Path | None = None
+    _indexes: Mapping[str | None, tuple[np.ndarray, np.ndarray]] = {}  # by split, until an episode is added
 
     def __init__(
         self,
@@ -49,26 +51,27 @@ class EpisodeBuffer:
         self.capacity_episodes = _check_capacity("capacity_episodes", capacity_episodes)
         self.capacity_steps = _check_capacity("capacity_steps", capacity_steps)
         self.batch_size = check_integer("batch_size", batch_size, 1)
-        self._catalogue = Catalogue(
-            check_fractions(split_fractions), check_integer("sequence_length", sequence_length, 1)
-        )
-        self._store = EpisodeStore()
+        self.sequence_length = check_integer("sequence_length", sequence_length, 1)
+        self._catalogue, self._store = Catalogue(check_fractions(split_fractions)), EpisodeStore()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if "sequence_length" not in state:  # pickled by Recall 0.1.0
+            self.sequence_length = vars(self._catalogue).pop("sequence_length")
 
     def __len__(self) -> int:
         """The number of episodes."""
         return len(self._catalogue)
 
     def __repr__(self) -> str:
-        splits = ", ".join(f"{self._catalogue.count(split):,} {split}" for split in SPLITS)
-        parts = [f"{len(self):,} episodes ({splits})", f"{len(self._store):,} steps"]
-        parts += [
-            f"{label(name)} {rows.dtype}{list(rows.shape[1:])}" for name, rows in self._store.steps.layout().items()
-        ]
+        splits = ", ".join(f"{count:,} {split}" for split, count in self._catalogue.counts().items())
+        fields = [f"{label(name)} {one.dtype}{[*one.shape[1:]]}" for name, one in self._store.steps.layout().items()]
+        parts = f"{len(self):,} episodes ({splits})", f"{len(self._store):,} steps", *fields
         return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     @property
-    def sequence_length(self) -> int:
-        return self._catalogue.sequence_length
+    def store(self) -> EpisodeStore:
+        return self._store
 
     @property
     def split_fractions(self) -> tuple[float, ...]:
@@ -117,12 +120,9 @@ class EpisodeBuffer:
         while not self._fits(len(self) + 1, len(self._store) + episode.length) and len(self):
             self._store.drop_oldest()
             self._catalogue.drop_oldest()
-        rows = {name: array[:-1] for name, array in states.items()} | outcomes
-        finals = {name: array[-1:] for name, array in states.items()}
-        self._store.extend(rows, finals, np.array([episode.length]), episode.terminated[-1:], episode.truncated[-1:])
-        self._catalogue.add([(episode_id, split)], [episode.length])
-        self._store.steps.release()
-        self._store.episodes.release()
+        self._store.add(states, outcomes, episode.terminated[-1:], episode.truncated[-1:])
+        self._catalogue.add(episode_id, split)
+        self._indexes = {}
         return episode_id
 
     def episode_ids(self, split: str | None = None) -> list[EpisodeId]:
@@ -136,7 +136,7 @@ class EpisodeBuffer:
         rng: np.random.Generator | int | None = None,
         *,
         sequence_length: int | None = None,
-    ) -> dict[str, Any]:
+    ) -> Sequences:
         """`obs` [B, L+1, ...] and `actions`, `rewards`, `terminated`, `truncated`, `done`, `mask` [B, L, ...].
 
         A window of L steps is drawn uniformly from all that overlap an episode of the split (None for every episode),
@@ -144,13 +144,17 @@ class EpisodeBuffer:
         If the buffer has them, the batch has `action_masks` [B, L+1, choices], and `extras` [B, L, ...] by name.
         """
         count, length = self._setting("batch_size", batch_size), self._setting("sequence_length", sequence_length)
-        handles, starts = self._catalogue.draw(split, count, length, generator(rng))
-        starts = np.maximum(np.minimum(starts, self._store.lengths(handles) - length), 0)
-        return read_sequences(self._store, handles, starts, length)
+        handles, edges = self._index(split)
+        # A window starts at each step, and L - 1 more start before each episode.
+        windows = generator(rng).integers(edges[-1] + len(handles) * (length - 1), size=count)
+        is_early = windows >= edges[-1]
+        rows = np.where(is_early, windows % len(handles), edges.searchsorted(windows, "right") - 1)
+        starts = np.minimum(np.where(is_early, 0, windows - edges[rows]), edges[rows + 1] - edges[rows] - length)
+        return read_sequences(self._store, handles[rows], np.maximum(starts, 0), length)
 
     def iterate_sequences(
         self, split: str | None = "train", batch_size: int | None = None, *, sequence_length: int | None = None
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Iterator[Sequences]:
         """Batches like those of `sample_sequences`, which hold each step of the split once, in order.
 
         Each episode is cut into rows of L steps, of which the last is padded. The last batch may have fewer rows.
@@ -159,7 +163,7 @@ class EpisodeBuffer:
         windows = self._tile(split, length)
         return (self._read(length, windows[first : first + count]) for first in range(0, len(windows), count))
 
-    def dataset(self, split: str | None = "train", *, sequence_length: int | None = None) -> "Dataset[dict[str, Any]]":
+    def dataset(self, split: str | None = "train", *, sequence_length: int | None = None) -> "Dataset[Sequences]":
         """The rows of `iterate_sequences` as a torch Dataset, in the form of `batch_to_torch`.
 
         It has the episodes that the split has now.
@@ -170,15 +174,14 @@ class EpisodeBuffer:
         return SequenceDataset(partial(self._read, length), self._tile(split, length))
 
     @staticmethod
-    def batch_to_torch(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
+    def batch_to_torch(batch: Mapping[str, Any], device: "torch.device | str | None" = None) -> Sequences:
         """The batch as tensors. Images get their channels first and discrete actions become int64; no value changes."""
         return to_torch(batch, device)
 
     def summary(self) -> dict[str, int]:
         """Counts of `episodes`, `env_steps`, each split's episodes, and the `bytes` of its arrays, mapped or not."""
-        splits = {f"{split}_episodes": self._catalogue.count(split) for split in SPLITS}
-        size = self._store.nbytes + self._catalogue.nbytes
-        return {"episodes": len(self), "env_steps": len(self._store), **splits, "bytes": size}
+        splits = {f"{split}_episodes": count for split, count in self._catalogue.counts().items()}
+        return {"episodes": len(self), "env_steps": len(self._store), **splits, "bytes": self._store.nbytes}
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write the buffer into a folder. An earlier save there is replaced whole or not at all; other files stay.
@@ -215,27 +218,35 @@ class EpisodeBuffer:
     def _fits(self, episodes: int, steps: int) -> bool:
         return episodes <= (self.capacity_episodes or episodes) and steps <= (self.capacity_steps or steps)
 
+    def _index(self, split: str | None) -> tuple[np.ndarray, np.ndarray]:
+        """The handles of the split's episodes, and the number of steps before each and after the last."""
+        if split not in self._indexes:
+            if not len(handles := self._catalogue.handles(split)):
+                advice = f"The {split!r} split is empty in {self}. Add episodes, or pass split=None to use them all."
+                raise ValueError(advice if len(self) else "Cannot sample from an empty buffer")
+            self._indexes = {**self._indexes, split: (handles, np.append(0, self._store.lengths(handles).cumsum()))}
+        return self._indexes[split]
+
     def _tile(self, split: str | None, length: int) -> np.ndarray:
         """[windows, 2]: the handle of each one's episode, and its first step."""
-        self._catalogue.filled_splits(split)
-        handles = self._catalogue.handles(split)
-        episodes, starts = tile(self._store.lengths(handles), length)
+        handles, edges = self._index(split)
+        episodes, starts = tile(np.diff(edges), length)
         return np.stack([handles[episodes], starts], axis=1)
 
-    def _read(self, length: int, windows: np.ndarray) -> dict[str, Any]:
+    def _read(self, length: int, windows: np.ndarray) -> Sequences:
         if windows[:, 0].min() < self._catalogue.head:
             raise RuntimeError("The buffer has dropped episodes since this pass or dataset was made. Make a new one.")
         return read_sequences(self._store, windows[:, 0], windows[:, 1], length)
 
-    def _restore(self, manifest: Mapping[str, Any], saved: list[Any]) -> None:
-        labels = [(check_id(key), None if split is None else check_split(split)) for key, split in saved]
-        if (distinct := len(dict(labels))) < len(labels):
-            raise ValueError(f"it lists {len(labels)} ids, {distinct} of them distinct")
-        if not self._fits(len(labels), len(self._store)):
-            raise ValueError(f"its {len(labels)} episodes of {len(self._store)} steps in all exceed its capacity")
-        self._catalogue.head = self._catalogue.tail = self._store.episodes.head
-        self._catalogue.next_id = check_integer("next_id", manifest["next_id"], 0)
-        self._catalogue.add(labels, self._store.episodes.read("length").tolist() if labels else [])
+    def _restore(self, manifest: Mapping[str, Any], labels: Labels) -> None:
+        next_id = check_integer("next_id", manifest["next_id"], 0)
+        self._catalogue = catalogue = Catalogue(self.split_fractions, manifest["evicted"], next_id)
+        for episode_id, split in labels:
+            catalogue.add(check_id(episode_id), split and check_split(split))
+        if not len(catalogue) == len({*catalogue}) == len(self._store.episodes):
+            raise ValueError(f"it lists {len({*catalogue})} distinct ids for {len(self._store.episodes)} episodes")
+        if not self._fits(len(self), len(self._store)):
+            raise ValueError(f"its {len(self)} episodes of {len(self._store)} steps in all exceed its capacity")
 
 
 class _Episodes(Mapping[EpisodeId, Episode]):

@@ -3,18 +3,17 @@
 A lone array is the column "obs" or "actions"; the parts of a dict are "obs/camera", "actions/discrete" and so on.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.episodes.ring import Columns
 
 MASKS, EXTRAS = "action_masks", "extras"
 
 
-def to_columns(field: str, arrays: Any) -> dict[str, Any]:
+def to_columns(field: str, arrays: Rows) -> Columns:
     if isinstance(arrays, Mapping):
         return {f"{field}/{key}": array for key, array in arrays.items()}
     return {field: arrays}
@@ -28,6 +27,13 @@ def from_columns(field: str, columns: Columns) -> Arrays:
     if field in columns:
         return columns[field]
     return {name.partition("/")[2]: columns[name] for name in names_of(field, columns)}
+
+
+def combine(function: Callable[[list[np.ndarray]], np.ndarray], rows: list[Rows]) -> Rows:
+    """`function`, such as `np.concatenate`, of the arrays, or of those that the dicts have under each key."""
+    if isinstance(rows[0], dict):
+        return {key: function([row[key] for row in rows]) for key in rows[0]}
+    return function(rows)
 
 
 def label(name: str) -> str:

@@ -2,27 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from recall_rl.base.arrays import map_arrays
-from recall_rl.episodes.sequences import to_torch
+from recall_rl.episodes.sequences import Sequences, to_torch
 
 
-class SequenceDataset(Dataset[dict[str, Any]]):
+class SequenceDataset(Dataset[Sequences]):
     """`read` gives the batch for some of `windows` [count, 2], each an episode's handle and a first step."""
 
-    def __init__(self, read: Callable[[np.ndarray], dict[str, Any]], windows: np.ndarray) -> None:
+    def __init__(self, read: Callable[[np.ndarray], Sequences], windows: np.ndarray) -> None:
         self._read, self._windows = read, windows
 
     def __len__(self) -> int:
         return len(self._windows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sequences:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Sequences]:
         batch = to_torch(self._read(self._windows[list(indices)]), None)
         return [{key: map_arrays(itemgetter(row), part) for key, part in batch.items()} for row in range(len(indices))]

@@ -63,6 +63,16 @@ def checked_episode(
     )
 
 
+def finished_episode(
+    obs: Field, actions: Field, rewards: np.ndarray | Sequence[float], terminated: bool, truncated: bool = False,
+    action_masks: ArrayLike | None = None,
+) -> Episode:  # fmt: skip
+    """A checked episode, from the flags of its last step. One that did not terminate counts as truncated."""
+    last = np.arange(len(rewards)) == len(rewards) - 1
+    truncated = truncated or not terminated
+    return checked_episode(obs, actions, rewards, last & terminated, last & truncated, action_masks=action_masks)
+
+
 def _field(field: str, value: Any, rows: int, expected: str) -> Arrays:
     if isinstance(value, list | tuple) and value and all(isinstance(row, Mapping) for row in value):
         if any(row.keys() != value[0].keys() for row in value):

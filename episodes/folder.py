@@ -5,6 +5,8 @@ A save appends to the files where it can, and otherwise writes a new archive.
 """
 
 import contextlib
+import io
+import itertools
 import json
 import math
 import os
@@ -21,13 +23,13 @@ from recall_rl.base.arguments import check_integer
 from recall_rl.base.atomic import atomic_write, sync_folder
 from recall_rl.episodes.catalogue import Catalogue
 from recall_rl.episodes.columns import EXTRAS, MASKS, names_of
-from recall_rl.episodes.manifest import FORMAT, MANIFEST, VERSION, read_first_version, read_manifest
+from recall_rl.episodes.manifest import FORMAT, MANIFEST, VERSION, Labels, read_first_version, read_manifest
 from recall_rl.episodes.mapped import MappedFile
 from recall_rl.episodes.ring import Columns, Ring
 from recall_rl.episodes.store import EpisodeStore
 
 CHUNK_BYTES = 2**22  # read or written at once
-LABELS = "episodes/labels"  # as bytes, a line of JSON for each episode: its id, and its split if that was chosen
+LABELS = "episodes/labels"  # as bytes, a line of JSON for each episode: its id and its split
 
 
 class Saved(NamedTuple):
@@ -73,8 +75,8 @@ def write_folder(
     return Saved.of(folder, json.loads(text))
 
 
-def open_store(folder: Path, manifest: Mapping[str, Any], store: EpisodeStore, mapped: bool, verify: bool) -> list[Any]:
-    """Put the saved episodes in `store`, and return each one's id and chosen split. ValueError tells of any damage."""
+def open_store(folder: Path, manifest: Mapping[str, Any], store: EpisodeStore, mapped: bool, verify: bool) -> Labels:
+    """Put the saved episodes in `store`. ValueError tells of any damage."""
     evicted = check_integer("evicted", manifest["evicted"], 0)
     if not (archive := folder / manifest["archive"]).exists() and manifest.get("columns", True):
         raise ValueError(f"its archive {archive.name} is missing")
@@ -83,19 +85,19 @@ def open_store(folder: Path, manifest: Mapping[str, Any], store: EpisodeStore, m
     else:
         columns, first = enumerate(manifest["columns"].items()), check_integer("first", manifest["first"], 0)
         arrays = {name: _open(archive / f"{index}.bin", column, mapped, verify) for index, (name, column) in columns}
-        labels = json.loads(b"[%s]" % b",".join(arrays.pop(LABELS, np.zeros(0)).tobytes().splitlines()))
+        labels = map(json.loads, io.BytesIO(arrays.pop(LABELS, np.zeros(0)).tobytes()))
     steps, finals, table = (
         {name.partition("/")[2]: arrays[name] for name in names_of(group, arrays)}
         for group in ("steps", "finals", "episodes")
     )
-    if len(labels) != (count := len(table.get("length", ()))) or not 0 <= evicted - first < max(count, 1):
-        raise ValueError(f"it lists {len(labels)} ids for {count} episodes, {evicted - first} of them evicted")
+    if not 0 <= evicted - first < max(count := len(table.get("length", ())), 1):
+        raise ValueError(f"{evicted - first} of its {count} episodes count as evicted")
     store.episodes.head = store.episodes.tail = first
     if arrays:
         _check_arrays(steps, finals, table)
         store.adopt(steps, finals, table, first, mapped)
         store.steps.head, store.episodes.head = store.episodes.item("start", evicted), evicted
-    return labels[evicted - first :]
+    return itertools.islice(labels, evicted - first, None)
 
 
 def _end_of(manifest: Mapping[str, Any]) -> int:

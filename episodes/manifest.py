@@ -4,14 +4,17 @@ import hashlib
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from recall_rl.episodes.columns import check_finite
 from recall_rl.episodes.ring import Columns
+
+Labels: TypeAlias = Iterable[tuple[object, str | None]]  # each episode's id, and its split unless the id decides it
 
 FORMAT = "recall-episode-buffer"
 VERSION = 2
@@ -27,7 +30,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         reason = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
         raise FileNotFoundError(f"{folder} is not a saved EpisodeBuffer: {reason}")
     try:
-        manifest = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        manifest = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: it is not valid JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -42,16 +45,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_first_version(archive: Path, manifest: Mapping[str, Any]) -> tuple[Columns, list[Any]]:
-    """Its arrays, and each episode's id and chosen split."""
+def read_first_version(archive: Path, manifest: Mapping[str, Any]) -> tuple[Columns, Labels]:
     with open(archive, "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != manifest["sha256"]:
             raise ValueError(f"{archive.name} does not match the checksum in {MANIFEST}")
-    try:
-        with open(archive, "rb") as file, np.lib.npyio.NpzFile(file) as members:
-            arrays = dict(members)
-    except (zipfile.BadZipFile, EOFError, ValueError) as error:
-        raise ValueError(f"{archive.name} is not an archive of episodes ({error})") from None
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file))
+        except (zipfile.BadZipFile, EOFError, ValueError) as error:
+            raise ValueError(f"{archive.name} is not an archive of episodes ({error})") from None
     for name, array in arrays.items():
         check_finite(name, array)
     if not isinstance(manifest["ids"], list):
@@ -59,7 +60,7 @@ def read_first_version(archive: Path, manifest: Mapping[str, Any]) -> tuple[Colu
     return arrays, [(episode_id, None) for episode_id in manifest["ids"]]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return fields
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {repeated[0]!r:.80} is repeated")
+    return dict(pairs)

@@ -10,14 +10,12 @@ from recall_rl.episodes.ring import Columns, Ring
 
 
 class MappedRing(Ring):
-    """The rows of `stored`, which are never written, and after them those pushed since. A slot is a position."""
+    """The rows given to `hold`, which are never written, and after them those pushed since. A slot is a position."""
 
-    def __init__(self, stored: Columns, head: int) -> None:
-        super().__init__()
-        self._columns, self._origin, self._size = stored, head, len(next(iter(stored.values())))
+    def hold(self, columns: Columns, head: int) -> None:
+        super().hold(columns, head)
         self._pushed = Ring()
-        self._pushed.load_state_dict({"head": head + self._size, "columns": self.layout()})
-        self.head, self.tail = head, self._pushed.tail
+        self._pushed.hold(self.layout(), self.tail)
 
     @property
     def nbytes(self) -> int:

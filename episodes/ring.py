@@ -88,17 +88,19 @@ class Ring:
     def release(self) -> None:
         """Give memory back, if enough rows have gone to pay for the copy."""
         if len(self) * (1 + 3 * SLACK) < self._size:
-            self.load_state_dict(self.state_dict(), copy=False)
+            self.hold(**self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"head": self.head, "columns": {name: self.read(name) for name in self._columns}}
 
-    def load_state_dict(self, state: Mapping[str, Any], copy: bool = True) -> None:
-        columns = {name: np.array(array, order="C", copy=copy or None) for name, array in state["columns"].items()}
-        sizes = {len(column) for column in columns.values()}
-        if len(sizes) > 1:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.hold({name: np.array(array, order="C") for name, array in state["columns"].items()}, int(state["head"]))
+
+    def hold(self, columns: Columns, head: int) -> None:
+        """Take these very arrays, in place of all else."""
+        if len(sizes := {len(column) for column in columns.values()}) > 1:
             raise ValueError(f"The saved columns {list(columns)} differ in length")
-        self.head = self._origin = int(state["head"])
+        self.head = self._origin = head
         self._columns, self._size = columns, max(sizes, default=0)
         self.tail = self.head + self._size
 

@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from recall_rl.base.arrays import map_arrays, named
+from recall_rl.base.arrays import Rows, map_arrays, named
 from recall_rl.base.spaces.layout import guess_channels_first
 from recall_rl.episodes.columns import EXTRAS, MASKS
 from recall_rl.episodes.store import EpisodeStore
+
+if TYPE_CHECKING:
+    import torch
+
+Sequences: TypeAlias = dict[str, Rows]  # a batch, by field
 
 
 def generator(rng: np.random.Generator | int | None) -> np.random.Generator:
@@ -17,18 +22,18 @@ def generator(rng: np.random.Generator | int | None) -> np.random.Generator:
     return np.random.default_rng(np.random.randint(2**63, dtype=np.int64) if rng is None else rng)
 
 
-def read_sequences(store: EpisodeStore, handles: np.ndarray, starts: np.ndarray, length: int) -> dict[str, Any]:
-    """Up to `length` steps of each of [B] episodes from its start, which must be a step that the store holds.
+def read_sequences(store: EpisodeStore, handles: np.ndarray, starts: np.ndarray, sizes: int | np.ndarray) -> Sequences:
+    """Up to `sizes` steps of each of [B] episodes from its start, which must be a step that the store holds.
 
-    `obs` and any `action_masks` are [B, length + 1, ...]; the rest are [B, length, ...], and `mask` marks real steps.
+    `obs` and any `action_masks` are [B, L + 1, ...] and the rest [B, L, ...], where L is the largest size.
     Padding is zero, except that it allows every action, so that a masked distribution stays finite there.
     """
-    handles = handles[:, None]
-    ends = store.lengths(handles)
+    length = sizes if isinstance(sizes, int) else int(sizes.max())
+    handles, ends = handles[:, None], np.minimum(store.lengths(handles), starts + sizes)[:, None]
     steps = starts[:, None] + np.arange(length + 1)
     past_end, held = steps > ends, np.minimum(steps, ends)
     padding = past_end[:, 1:]
-    batch: dict[str, Any] = {"obs": store.observations(handles, held)}
+    batch: Sequences = {"obs": store.observations(handles, held)}
     batch |= store.transitions(handles, taken := np.minimum(steps[:, :-1], ends - 1))._asdict()
     if extras := store.extras(handles, taken):
         batch[EXTRAS] = extras
@@ -49,7 +54,7 @@ def tile(lengths: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     return episodes, (np.arange(len(episodes)) - (counts.cumsum() - counts)[episodes]) * length
 
 
-def to_torch(batch: Mapping[str, Any], device: Any) -> dict[str, Any]:
+def to_torch(batch: Mapping[str, Rows], device: "torch.device | str | None") -> Sequences:
     import torch
 
     def convert(field: str, array: np.ndarray) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Transitions(NamedTuple):
 
 
 class EpisodeStore:
-    """Filled either by `append`, which keeps the latest `capacity // n_envs` steps of each env, or by `extend`.
+    """Filled either by `append`, which keeps the latest `capacity // n_envs` steps of each env, or by `add`.
 
     It trusts the shapes, dtypes and values of what it is given, and copies all that goes in or out.
     A finished episode keeps its handle; a running one's handle lasts until the next write.
@@ -112,27 +112,28 @@ class EpisodeStore:
         """End every running episode as truncated."""
         self._take_running({}, np.ones(self.n_envs, np.bool_))
 
-    def extend(
-        self, rows: Columns, finals: Columns, lengths: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
-    ) -> None:
-        """Add whole episodes: `rows` has their steps end to end, and the other arguments have a row per episode."""
-        rows, finals = dict(rows), dict(finals)
+    def add(self, states: Columns, outcomes: Columns, terminated: np.ndarray, truncated: np.ndarray) -> None:
+        """Add a whole episode: the columns with T + 1 rows, those with T, and [1] of each flag."""
+        rows = {name: array[:-1] for name, array in states.items()} | outcomes
+        finals = {name: array[-1:] for name, array in states.items()}
         self._align_masks(rows, finals)
-        starts = self.steps.tail + lengths.cumsum() - lengths
+        place = {"start": np.array([self.steps.tail]), "length": np.array([len(rows["rewards"])])}
         self.steps.push(rows)
-        self._push_episodes(finals | {"start": starts, "length": lengths, "ending": _endings(terminated, truncated)})
+        self._push_episodes(finals | place | {"ending": _endings(terminated, truncated)})
+        self.steps.release()
+        self.episodes.release()
 
     def adopt(self, rows: Columns, finals: Columns, table: Columns, first: int, mapped: bool) -> None:
-        """Hold these very arrays, in place of all else. `table` has the rest of what `extend` takes, by name."""
+        """Hold these very arrays, in place of all else. `table` has each episode's length and last flags."""
         lengths = np.array(table["length"], np.int64)
         starts, endings = lengths.cumsum() - lengths, _endings(table["terminated"], table["truncated"])
         finals = finals | {"start": starts, "length": lengths, "ending": np.array(endings), "tickets": starts.copy()}
-        self.steps, self.episodes = (MappedRing(rows, 0), MappedRing(finals, first)) if mapped else (Ring(), Ring())
-        for ring, head, columns in () if mapped else ((self.steps, 0, rows), (self.episodes, first, finals)):
-            ring.load_state_dict({"head": head, "columns": columns}, copy=False)
+        self.steps, self.episodes = (MappedRing(), MappedRing()) if mapped else (Ring(), Ring())
+        self.steps.hold(rows, 0)
+        self.episodes.hold(finals, first)
 
     def drop_oldest(self) -> None:
-        """Forget the oldest of the episodes that `extend` added."""
+        """Forget the oldest of the episodes that `add` added."""
         self.steps.head += self.episodes.item("length", self.episodes.head)
         self.episodes.head += 1
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from recall_rl.base.arguments import check_finite, check_integer
-from recall_rl.episodes.demos.fit import Demos
-from recall_rl.wrappers.rewards.demonstrations import as_buffer
+from recall_rl.episodes.demos.read import Demos, as_buffer
 from recall_rl.wrappers.rewards.provider import Configurable
 
 

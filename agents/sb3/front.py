@@ -38,7 +38,7 @@ from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ComputePath
 from recall_rl.base.settings import read_settings, setting_names
 from recall_rl.base.transition import Transition
-from recall_rl.episodes.demos.fit import Demos
+from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.rewards.training import modules_of
 from recall_rl.wrappers.vector.feed import Feed

@@ -11,7 +11,7 @@ from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_finite, check_integer
 from recall_rl.base.arrays import named
-from recall_rl.episodes.demos.fit import Demos
+from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.rewards.demonstrations import Demonstrations
 from recall_rl.wrappers.rewards.gail import GAIL
 from recall_rl.wrappers.rewards.training import check_providers, set_up

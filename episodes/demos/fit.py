@@ -1,23 +1,20 @@
 """Demonstrations laid out as a model sees its own env's data."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.arrays import SINGLE, Arrays, named, unnamed
+from recall_rl.base.arrays import Arrays, named, unnamed
 from recall_rl.base.spaces.actions import MASK_KEYS, ActionSpec
 from recall_rl.base.spaces.matching import mask_columns
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.episodes.demos.endings import finished_episode
+from recall_rl.episodes.columns import combine
 from recall_rl.episodes.demos.matching import MismatchError, Parts, match_actions, match_observations
-from recall_rl.episodes.demos.read import add_episode, read_demos
-
-Demos: TypeAlias = str | os.PathLike[str] | EpisodeBuffer
+from recall_rl.episodes.demos.read import Demos, as_buffer
+from recall_rl.episodes.episode import finished_episode
 
 
 def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: spaces.Space) -> EpisodeBuffer:
@@ -27,10 +24,8 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
     `action_space`; those of a Tuple or Dict are a flat dict, keyed like observations. Every episode ends as terminated
     or truncated. Masks allow the action that was taken, and some action in every branch.
     """
-    if not isinstance(demos, str | os.PathLike | EpisodeBuffer):
-        raise ValueError(f"Demonstrations must be a path or an EpisodeBuffer, not {demos!r:.80}")
-    source = demos if isinstance(demos, EpisodeBuffer) else read_demos(demos)
-    subject = "The demonstrations" if isinstance(demos, EpisodeBuffer) else f"The demonstrations in {os.fspath(demos)}"
+    source = as_buffer(demos)
+    subject = "The demonstrations" if source is demos else f"The demonstrations in {demos}"
     episodes = list(source.episodes.values())
     if not episodes:
         raise ValueError(f"{subject} are empty: they hold no steps")
@@ -46,11 +41,8 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
         )
     # A flat mask has no names: its columns follow the order of the action's parts.
     recorded = list(named(episodes[0].actions))
-    order = (
-        spaces.Dict([(key, leaves[key].space) for key in recorded])
-        if len(leaves) > 1 and {*recorded} == {*leaves}
-        else action_space
-    )
+    is_named = len(leaves) > 1 and {*recorded} == {*leaves}
+    order = spaces.Dict([(key, leaves[key].space) for key in recorded]) if is_named else action_space
     columns = mask_columns(ActionSpec(order), ActionSpec(action_space)) if choices else np.zeros(0, np.int64)
     obs |= {key: obs[key][:, columns] for key in MASK_KEYS if key in obs and obs[key].shape[1:] == (choices,)}
 
@@ -59,16 +51,12 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
     for index, (episode_id, episode) in enumerate(zip(source.episodes, episodes, strict=True)):
         stop = start + episode.length
         taken = {key: part[start:stop] for key, part in actions.items()}
+        seen = {key: part[start + index : stop + index + 1] for key, part in obs.items()}
         masks = episode.action_masks
-        result = finished_episode(
-            unnamed({key: part[start + index : stop + index + 1] for key, part in obs.items()}),
-            unnamed(taken),
-            episode.rewards,
-            terminated=episode.terminated[-1],
-            truncated=episode.truncated[-1],
-            action_masks=_usable_masks(masks[:, columns], taken, specs) if choices and masks is not None else None,
-        )
-        add_episode(fitted, result, episode_id)
+        masks = _usable_masks(masks[:, columns], taken, specs) if choices and masks is not None else None
+        ending = episode.terminated[-1], episode.truncated[-1]
+        result = finished_episode(unnamed(seen), unnamed(taken), episode.rewards, *ending, masks)
+        fitted.add_episode(**vars(result), episode_id=episode_id)
         start = stop
     return fitted
 
@@ -81,20 +69,14 @@ def _fit(
     match: Callable[[Parts, Mapping[str, Sensor]], Parts],
     convert: Callable[[np.ndarray, Sensor], np.ndarray],
 ) -> Parts:
-    parts = {key: np.concatenate([named(value)[key] for value in values]) for key in named(values[0])}
+    parts = named(combine(np.concatenate, values))
     try:
         return {key: convert(part, leaves[key]) for key, part in match(parts, leaves).items()}
     except MismatchError as error:
-        held = _describe({key: part.shape[1:] for key, part in parts.items()})
-        wanted = _describe({key: leaf.shape for key, leaf in leaves.items()})
-        raise ValueError(
-            f"{subject} do not fit the env: their {field}s have {held}, and its {field} space has {wanted}."
-            + (f" {error}." if error.args else "")
-        ) from None
-
-
-def _describe(shapes: dict[str, tuple[int, ...]]) -> str:
-    return f"shape {shapes[SINGLE]}" if SINGLE in shapes else f"shapes {shapes}"
+        held = unnamed({key: part.shape[1:] for key, part in parts.items()})
+        wanted = unnamed({key: leaf.shape for key, leaf in leaves.items()})
+        fault = f"their {field}s have shape {held}, and its {field} space has shape {wanted}"
+        raise ValueError(f"{subject} do not fit the env: {fault}. {error}".rstrip()) from None
 
 
 def _observed(array: np.ndarray, sensor: Sensor) -> np.ndarray:

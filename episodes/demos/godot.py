@@ -3,96 +3,48 @@
 godot-native-rl wraps the same list in an object that also describes the actions.
 """
 
-import gc
-import json
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from recall_rl.base.arrays import Arrays
 from recall_rl.episodes.columns import numbers
-from recall_rl.episodes.demos import limits
-from recall_rl.episodes.demos.endings import finished_episode
-from recall_rl.episodes.episode import Episode
+from recall_rl.episodes.demos.reading import prefixed, read_json, validated
+from recall_rl.episodes.episode import Episode, finished_episode
 
-WRAPPER_VERSION = "gnrl_v1"
+
+class ActionPart(BaseModel):
+    size: int = Field(ge=1, le=2**31)
+    action_type: Literal["discrete", "continuous"]
+
+
+class Wrapper(BaseModel):
+    format_version: Literal["gnrl_v1"]
+    action_space: dict[str, ActionPart] = {}
 
 
 def read_godot(path: Path) -> Iterator[Episode]:
-    episodes, action_space = _unwrap(read_json(path))
-    for index, entry in enumerate(episodes):
-        try:
-            episode = _episode(entry, action_space)
-        except ValueError as error:
-            raise ValueError(f"episode {index} is not valid: {error}") from None
-        if episode is not None:
-            yield episode
-
-
-def read_json(path: Path) -> Any:
-    text = limits.read_file(path, limits.JSON_FILE_BYTES)
-    # The cycle collector would scan the rows again and again while they pile up, and JSON holds no cycles.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return json.loads(text, object_pairs_hook=_unique_keys)
-    except RecursionError:
-        raise ValueError(f"the lists in {path.name} are nested too deeply") from None
-    except ValueError as error:
-        raise ValueError(f"{path.name} is cut short or is not valid JSON: {error}") from None
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r:.80} is repeated")
-    return dict(pairs)
-
-
-def _unwrap(document: Any) -> tuple[list[Any], dict[str, tuple[int, bool]]]:
-    """The episodes, and each action's size and whether it is discrete, if the file says."""
-    parts = {}
-    if isinstance(document, dict) and "demo_trajectories" in document:
-        if (version := document.get("format_version")) != WRAPPER_VERSION:
-            raise ValueError(f"its format_version is {version!r:.80}, but only {WRAPPER_VERSION!r} is known")
-        if not isinstance(space := document.get("action_space", {}), dict):
-            raise ValueError(f"its action_space must be an object, not {space!r:.80}")
-        for name, part in space.items():
-            size, kind = (part.get("size"), part.get("action_type")) if isinstance(part, dict) else (0, None)
-            # Godot writes an integer that has been through its own JSON parser as 5.0.
-            if kind not in ("discrete", "continuous") or not isinstance(size, int | float) or size % 1 or size < 1:
-                raise ValueError(
-                    f"the action {name!r:.80} needs a size of 1 or more and an action_type of 'discrete' or "
-                    f"'continuous', not {part!r:.80}"
-                )
-            parts[name] = (min(int(size), 2**31), kind == "discrete")
-        document = document["demo_trajectories"]
-    if not isinstance(document, list):
+    episodes, action_space = read_json(path), {}
+    if isinstance(episodes, dict) and "demo_trajectories" in episodes:
+        episodes, action_space = episodes["demo_trajectories"], validated(Wrapper, episodes).action_space
+    if not isinstance(episodes, list):
         raise ValueError("it is JSON, but not a list of Godot episodes, [[observations, actions], ...]")
-    return document, parts
-
-
-def _episode(entry: Any, action_space: dict[str, tuple[int, bool]]) -> Episode | None:
-    if not (isinstance(entry, list) and len(entry) == 2 and all(isinstance(part, list) for part in entry)):
-        raise ValueError("it must be a pair of lists, [observations, actions]")
-    obs, actions = entry
-    if not actions and len(obs) <= 1:  # it ended before its first decision
-        return None
-    if len(obs) != len(actions) + 1:
-        raise ValueError(f"{len(actions)} actions need {len(actions) + 1} observations, but it has {len(obs)}")
-    rows = _table("actions", actions)
-    return finished_episode(
-        _table("observations", obs),
-        _typed(rows, action_space) if action_space else rows,
-        np.zeros(len(rows), np.float32),
-        terminated=True,
-    )
+    for index, entry in enumerate(episodes):
+        with prefixed(f"episode {index} is not valid"):
+            match entry:
+                case [[] | [_], []]:  # it ended before its first decision
+                    continue
+                case [list(obs), list(actions)]:
+                    if len(obs) != (length := len(actions)) + 1:
+                        raise ValueError(f"{length} actions need {length + 1} observations, but it has {len(obs)}")
+                    rows = _typed(_table("actions", actions), action_space)
+                    yield finished_episode(_table("observations", obs), rows, np.zeros(length), terminated=True)
+                case _:
+                    raise ValueError("it must be a pair of lists, [observations, actions]")
 
 
 def _table(name: str, rows: list[Any]) -> np.ndarray:
@@ -112,15 +64,16 @@ def _table(name: str, rows: list[Any]) -> np.ndarray:
         raise ValueError(f"a number in the {name} is too large") from None
 
 
-def _typed(rows: np.ndarray, action_space: dict[str, tuple[int, bool]]) -> Arrays:
-    widths = [1 if is_discrete else size for size, is_discrete in action_space.values()]
+def _typed(rows: np.ndarray, action_space: dict[str, ActionPart]) -> Arrays:
+    if not action_space:
+        return rows
+    widths = [1 if part.action_type == "discrete" else part.size for part in action_space.values()]
     if rows.shape[1] != sum(widths):
         raise ValueError(f"its actions have {rows.shape[1]} values, but the action_space describes {sum(widths)}")
     parts = dict(zip(action_space, np.split(rows, np.cumsum(widths)[:-1], axis=1), strict=True))
-    for name, (size, is_discrete) in action_space.items():
-        if is_discrete:
-            choices = parts[name]
-            if (wrong := (choices % 1 != 0) | (choices < 0) | (choices >= size)).any():
-                raise ValueError(f"the action {name!r:.80} is {choices[wrong][0]}, not an index from 0 to {size - 1}")
-            parts[name] = choices.astype(np.int64)
+    for name, part in action_space.items():
+        if part.action_type == "discrete":
+            if (wrong := parts[name][(parts[name] % 1 != 0) | (parts[name] < 0) | (parts[name] >= part.size)]).size:
+                raise ValueError(f"the action {name!r:.80} is {wrong[0]}, not an index from 0 to {part.size - 1}")
+            parts[name] = parts[name].astype(np.int64)
     return parts if len(parts) > 1 else parts.popitem()[1]

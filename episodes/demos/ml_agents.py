@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from recall_rl.episodes.demos import limits
-from recall_rl.episodes.demos.endings import finished_episode
-from recall_rl.episodes.demos.ml_agents_records import BadActionError, Behaviour, Record, observations
+from recall_rl.episodes.demos.ml_agents_records import Behaviour, Record, observations
 from recall_rl.episodes.demos.protobuf import Message, message_classes
-from recall_rl.episodes.episode import Episode
+from recall_rl.episodes.demos.reading import prefixed
+from recall_rl.episodes.episode import Episode, finished_episode
 
 HEADER_BYTES = 33
 _HEADER = message_classes({"Header": "version 1 int32, steps 3 int32, episodes 4 int32"})["Header"]
@@ -27,60 +27,41 @@ def read_ml_agents(path: Path) -> Iterator[Episode]:
     with open(path, "rb") as file:
         steps, is_closed = _header(file.read(HEADER_BYTES))
     data = limits.read_file(path, limits.DEMO_FILE_BYTES)
-    try:
+    with prefixed("it is cut short or damaged before its first record"):
         start, end = _frame_at(data, HEADER_BYTES)
-    except ValueError as error:
-        raise ValueError(f"it is cut short or damaged before its first record: {error}") from None
-    positions = _find_records(path, data, end, steps, is_closed)
-    if not positions:
+    if not (positions := _find_records(path, data, end, steps, is_closed)):
         return
     index = 0
     try:
         behaviour = Behaviour(Message(data[start:end]), _message_at(data, positions[0]))
         first = behaviour.record(_message_at(data, positions[0]))
         last = behaviour.record(_message_at(data, positions[index := len(positions) - 1]))
-    except ValueError as error:
-        raise _at_record(index, error) from None
-    shapes = _shapes(first)
-    state_bytes = sum(part.nbytes for part in first.obs.values())
-    limits.check_claim(len(positions) * (state_bytes + behaviour.mask_size), len(data))
-    # Unity writes a record before it decides, so a record holds the action that led to it. In the files that Unity
-    # converted in November 2019 it holds the action that follows it, which leaves the last record with none.
-    is_converted = not (behaviour.has_typed_actions or len(last.continuous) or len(last.discrete))
-
-    records: list[Record] = []
-    for index, position in enumerate(positions):
-        try:
+        shapes, state_bytes = _shapes(first), sum(part.nbytes for part in first.obs.values())
+        limits.check_claim(len(positions) * (state_bytes + behaviour.mask_size), len(data))
+        # Unity writes a record before it decides, so a record holds the action that led to it. In the files that Unity
+        # converted in November 2019 it holds the action that follows it, which leaves the last record with none.
+        is_converted = not (behaviour.has_typed_actions or len(last.continuous) or len(last.discrete))
+        records: list[Record] = []
+        for index, position in enumerate(positions):
             records.append(record := behaviour.record(_message_at(data, position)))
             if _shapes(record) != shapes:
                 raise ValueError(f"its sensors are {_shapes(record)!r:.200}, but the first record has {shapes!r:.200}")
-        except ValueError as error:
-            raise _at_record(index, error) from None
-        if record.done or index == len(positions) - 1:
-            if len(records) > 1:  # an episode can end before its first decision
-                try:
-                    episode = _episode(behaviour, records, is_converted)
-                except ValueError as error:
-                    raise ValueError(f"in records {index + 1 - len(records)}-{index}, {error}") from None
-                yield episode
-            records = []
-
-
-def _at_record(index: int, error: ValueError) -> ValueError:
-    verdict = "" if isinstance(error, BadActionError) else "it is damaged "
-    return ValueError(f"{verdict}at record {index}: {error}")
+            if record.done or index == len(positions) - 1:
+                if len(records) > 1:  # an episode can end before its first decision
+                    yield _episode(behaviour, records, is_converted)
+                records = []
+    except ValueError as error:
+        raise ValueError(f"at or before record {index}: {error}") from None
 
 
 def _header(data: bytes) -> tuple[int, bool]:
     """The number of records, and whether the recording was closed, which that of a game that crashes never is."""
     if len(data) < HEADER_BYTES:
         raise ValueError(f"it is cut short: it has {len(data)} bytes, and the header of a .demo file takes 33")
-    try:
+    with prefixed("it is not a .demo file, or its header is damaged"):
         header = (message := _message_at(data, 0)).parse(_HEADER)
         if not message or header.steps < 0 or header.episodes < 0:
             raise ValueError("it is blank or has a negative count")
-    except ValueError as error:
-        raise ValueError(f"it is not a .demo file, or its header is damaged: {error}") from None
     if header.version not in (0, 1):
         raise ValueError(f"its header has the version {header.version}, but only 0 and 1 are known")
     return header.steps, bool(header.steps or header.episodes)
@@ -144,16 +125,8 @@ def _shapes(record: Record) -> dict[str, tuple[tuple[int, ...], str]]:
 
 
 def _episode(behaviour: Behaviour, records: list[Record], is_converted: bool) -> Episode:
-    masks = None
-    if any(record.forbidden for record in records):
-        masks = np.ones((len(records), behaviour.mask_size), np.bool_)
-        for row, record in zip(masks, records, strict=True):
-            if record.forbidden:
-                np.logical_not(record.forbidden, out=row)
-    return finished_episode(
-        observations(records),
-        behaviour.actions(records[:-1] if is_converted else records[1:]),
-        [record.reward for record in records[1:]],
-        terminated=records[-1].done and not records[-1].max_step_reached,
-        action_masks=masks,
-    )
+    forbidden = [record.forbidden or [False] * behaviour.mask_size for record in records]
+    masks = np.logical_not(forbidden) if any(record.forbidden for record in records) else None
+    actions = behaviour.actions(records[:-1] if is_converted else records[1:])
+    rewards, terminated = [record.reward for record in records[1:]], records[-1].done > records[-1].max_step_reached
+    return finished_episode(observations(records), actions, rewards, terminated, action_masks=masks)

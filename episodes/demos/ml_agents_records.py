@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recall_rl.base.arrays import SINGLE, Arrays, unnamed
+from recall_rl.episodes.columns import combine
 from recall_rl.episodes.demos import limits
 from recall_rl.episodes.demos.png import decode_image
 from recall_rl.episodes.demos.protobuf import Message, message_classes
 
 # The keys of a hybrid action.
 CONTINUOUS, DISCRETE = "continuous", "discrete"
+
+# Unity records whatever Heuristic() returns.
+ADVICE = "Make Heuristic() agree with the Behavior Parameters, and record again"
 
 _MESSAGES = message_classes(
     {
@@ -32,13 +36,6 @@ _MESSAGES = message_classes(
         "Floats": "data 1 *float",
     }
 )
-
-
-class BadActionError(ValueError):
-    """A sound record of an action that the agent does not have. Unity records whatever Heuristic() returns."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}. Make Heuristic() agree with the Behavior Parameters, and record again"
 
 
 class Record(NamedTuple):
@@ -87,9 +84,7 @@ class Behaviour:
         discrete = np.array([record.discrete for record in records])
         if (outside := ((discrete < 0) | (discrete >= self.branches)).any(axis=1)).any():
             action = discrete[outside.argmax()].tolist()
-            raise BadActionError(
-                f"the action {action!r:.80} lies outside the branches {self.branches!r:.80}, whose choices count from 0"
-            )
+            raise ValueError(f"the action {action!r:.80} lies outside the branches {self.branches!r:.80}. {ADVICE}")
         if self.continuous:
             return {CONTINUOUS: continuous, DISCRETE: discrete} if self.branches else continuous
         return discrete
@@ -100,7 +95,7 @@ class Behaviour:
         values = _floats(record.action.old_values if self.is_paired else record.old_action)
         choices = values[self.continuous :].tolist()
         if not all(choice.is_integer() and abs(choice) < 2**31 for choice in choices):
-            raise BadActionError(f"the action {values.tolist()!r:.80} is not {self.continuous} values and then indices")
+            raise ValueError(f"the action {choices!r:.80} is not a list of indices. {ADVICE}")
         return values[: self.continuous], np.array(choices, np.int64)
 
     def _observation(self, info: Any) -> dict[str, np.ndarray]:
@@ -122,7 +117,7 @@ class Behaviour:
 
 
 def observations(records: list[Record]) -> Arrays:
-    return unnamed({key: np.array([record.obs[key] for record in records]) for key in records[0].obs})
+    return unnamed(combine(np.array, [record.obs for record in records]))
 
 
 def _floats(values: Any) -> np.ndarray:

@@ -4,15 +4,19 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from recall_rl.base.arrays import named
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.episodes.demos import limits
 from recall_rl.episodes.demos.godot import read_godot
-from recall_rl.episodes.demos.minari_dataset import METADATA, find_minari_data, read_minari
+from recall_rl.episodes.demos.minari_dataset import HDF5, METADATA, find_minari_data, read_minari
 from recall_rl.episodes.demos.ml_agents import HEADER_START, read_ml_agents
+from recall_rl.episodes.demos.reading import prefixed
 from recall_rl.episodes.episode import Episode
 from recall_rl.episodes.manifest import ARCHIVE, MANIFEST
+
+Demos: TypeAlias = str | os.PathLike[str] | EpisodeBuffer
 
 FORMATS = "ML-Agents .demo files, Godot RL Agents .json files, Minari datasets and saved EpisodeBuffers"
 
@@ -41,26 +45,24 @@ def read_demos(path: str | os.PathLike[str]) -> EpisodeBuffer:
     buffer, total = EpisodeBuffer(), 0
     for source, episodes in _sources(location):
         before = len(buffer)
-        try:
-            for episode in episodes:
-                total += sum(part.nbytes for field in (episode.obs, episode.actions) for part in named(field).values())
-                limits.check_total(total)
-                add_episode(buffer, episode)
-        except ValueError as error:
-            raise ValueError(f"Cannot read demonstrations from {source}: {error}") from None
-        except MemoryError:
-            raise ValueError(f"Cannot read demonstrations from {source}: it needs more memory than is left") from None
+        with prefixed(f"Cannot read demonstrations from {source}"):
+            try:
+                for episode in episodes:
+                    total += sum(part.nbytes for one in (episode.obs, episode.actions) for part in named(one).values())
+                    limits.check_total(total)
+                    with prefixed(f"an episode does not match the {len(buffer)} read before it"):
+                        buffer.add_episode(**vars(episode))
+            except MemoryError:
+                raise ValueError("it needs more memory than is left") from None
         if len(buffer) == before:
             _warn_of_no_steps(source)
     return buffer
 
 
-def add_episode(buffer: EpisodeBuffer, episode: Episode, episode_id: int | str | None = None) -> None:
-    fields = episode.obs, episode.actions, episode.rewards, episode.terminated, episode.truncated
-    try:
-        buffer.add_episode(*fields, episode_id=episode_id, action_masks=episode.action_masks)
-    except ValueError as error:
-        raise ValueError(f"an episode does not match the {len(buffer)} read before it. {error}") from None
+def as_buffer(demos: Demos) -> EpisodeBuffer:
+    if not isinstance(demos, str | os.PathLike | EpisodeBuffer):
+        raise ValueError(f"Demonstrations must be a path or an EpisodeBuffer, not {demos!r:.80}")
+    return demos if isinstance(demos, EpisodeBuffer) else read_demos(demos)
 
 
 def _warn_of_no_steps(source: Path) -> None:
@@ -70,7 +72,7 @@ def _warn_of_no_steps(source: Path) -> None:
 def _is_part_of_a_folder(file: Path) -> bool:
     if file.name == MANIFEST or ARCHIVE.fullmatch(file.name):
         return (file.parent / MANIFEST).is_file()
-    return file.is_file() and file.name in (METADATA, "main_data.hdf5") and find_minari_data(file.parent) == file.parent
+    return file.is_file() and file.name in (METADATA, HDF5) and find_minari_data(file.parent) == file.parent
 
 
 def _sources(location: Path) -> list[tuple[Path, Iterator[Episode]]]:

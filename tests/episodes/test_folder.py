@@ -94,6 +94,15 @@ def test_format_version_1_opens_and_goes_on_in_its_folder(first_version):
     assert not list(first_version.glob("*.npz"))
 
 
+def test_a_buffer_that_the_first_release_pickled_goes_on():
+    buffer = pickle.loads((Path(__file__).parent / "version_1.pkl").read_bytes())
+    twin = EpisodeBuffer(5, 4, 8)
+    for number in range(9):
+        twin.add_episode(**episode(number, 3), episode_id="café" if number == 5 else None)
+    assert buffer.add_episode(**episode(8, 3)) == 8
+    assert_alike(buffer, twin)
+
+
 def test_saving_and_loading_copy_little_and_one_more_episode_costs_one(tmp_path, monkeypatch):
     def peak_of(call):
         tracemalloc.start()
@@ -209,7 +218,7 @@ def test_a_foreign_or_newer_manifest_is_neither_read_nor_replaced(buffer, tmp_pa
     ("fields", "message"),
     [
         ({"version": "1"}, "its version is '1'"),
-        ({"evicted": 2}, "2 ids for 2 episodes"),
+        ({"evicted": 2}, "2 of its 2 episodes count as evicted"),
         ({"columns": []}, ""),
         ({"columns": {"steps/obs": {"dtype": "O", "shape": [1]}}}, "does not hold the object"),
         ({"capacity_steps": 5}, "exceed its capacity"),

@@ -7,7 +7,7 @@ from torch import nn
 
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.wrappers.rewards.networks import Senses, mlp
+from recall_rl.wrappers.rewards.networks import FeatureExtractor, mlp
 
 TYPICAL_BONUS = 0.1
 
@@ -39,10 +39,10 @@ class InverseModel(nn.Module):
 
     def __init__(self, observations: ObservationSpec, actions: ActionSpec, hidden_size: int, size: int) -> None:
         super().__init__()
-        senses, self._actions = Senses(observations), actions
+        extractor, self._actions = FeatureExtractor(observations), actions
         # Of a fixed size, so that no loss can be lowered by shrinking them.
         self.features = nn.Sequential(
-            senses, mlp(senses.width, hidden_size, size), nn.LayerNorm(size, elementwise_affine=False)
+            extractor, mlp(extractor.width, hidden_size, size), nn.LayerNorm(size, elementwise_affine=False)
         )
         self.action = mlp(2 * size, hidden_size, actions.encoded_size)
 

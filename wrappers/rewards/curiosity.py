@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from recall_rl.base.arguments import check_integer
+from recall_rl.episodes.columns import combine
 from recall_rl.wrappers.rewards.bonus import BonusScale, InverseModel
 from recall_rl.wrappers.rewards.networks import (
     NeuralProvider,
@@ -15,7 +15,7 @@ from recall_rl.wrappers.rewards.networks import (
     mlp,
 )
 from recall_rl.wrappers.rewards.provider import Batch
-from recall_rl.wrappers.rewards.steps import Step, both_observations
+from recall_rl.wrappers.rewards.steps import Step
 
 FEATURES = 32
 FORWARD_SHARE = 0.2
@@ -28,18 +28,6 @@ class Curiosity(NeuralProvider):
 
     :param hidden_size: The width of its networks.
     """
-
-    def __init__(
-        self,
-        strength: float = 1.0,
-        gamma: float = 0.99,
-        learning_rate: float = 3e-4,
-        name: str | None = None,
-        *,
-        hidden_size: int = 128,
-    ) -> None:
-        super().__init__(strength, gamma, learning_rate, name)
-        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> np.ndarray:
@@ -67,16 +55,13 @@ class Curiosity(NeuralProvider):
 
     def _step_scorer(self) -> StepScorer:
         module = self._module
-        standardize, features, predict = (
-            module.standardize.in_numpy(),
-            in_numpy(module.inverse.features),
-            in_numpy(module.predict),
-        )
+        standardize = module.standardize.in_numpy()
+        features, predict = in_numpy(module.inverse.features), in_numpy(module.predict)
         scale = np.full(FEATURES, module.scale.factor() / FEATURES if module.scale.count else 0, np.float32)
 
         def score(step: Step, _: np.ndarray) -> np.ndarray:
             count = len(step["done"])
-            both = features(standardize(both_observations(step)))
+            both = features(standardize(combine(np.concatenate, [step["obs"], step["reached"]])))
             errors = predict(np.concatenate([both[:count], self._encoded(step)], axis=1)) - both[count:]
             bonus = np.square(errors).dot(scale)
             return np.minimum(bonus, 1 / abs(self.strength)) if self.strength else bonus

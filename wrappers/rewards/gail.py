@@ -8,12 +8,12 @@ from torch import nn
 from torch.nn.functional import softplus
 
 from recall_rl.base.arguments import check_finite, check_flag, check_integer
-from recall_rl.episodes.demos.fit import Demos
-from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations, as_buffer
+from recall_rl.episodes.demos.read import Demos, as_buffer
+from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, Demonstrations
 from recall_rl.wrappers.rewards.gru import run_gru, step_gru
 from recall_rl.wrappers.rewards.networks import (
+    FeatureExtractor,
     NeuralProvider,
-    Senses,
     Standardizer,
     Steps,
     StepScorer,
@@ -23,7 +23,7 @@ from recall_rl.wrappers.rewards.networks import (
     mlp,
 )
 from recall_rl.wrappers.rewards.provider import Batch, Traits
-from recall_rl.wrappers.rewards.steps import Step, both_observations
+from recall_rl.wrappers.rewards.steps import Step
 
 WINDOW = 32  # with a memory, the expert's steps come this many at a time
 # The bottleneck's width, the information in nats that it lets through, and how fast its weight adapts.
@@ -90,13 +90,12 @@ class GAIL(NeuralProvider):
         memory_size: int | None = None,
         hidden_size: int = 128,
     ) -> None:
-        super().__init__(strength, gamma, learning_rate, name)
+        super().__init__(strength, gamma, learning_rate, name, hidden_size=hidden_size)
         self.use_actions, self.use_vail = check_flag("use_actions", use_actions), check_flag("use_vail", use_vail)
         self.gradient_penalty_weight = check_finite("gradient_penalty_weight", gradient_penalty_weight, 0)
         self.memory_size = None if memory_size is None else check_integer("memory_size", memory_size, 1)
-        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
         self._traits = self._traits._replace(state_size=self.memory_size or 0)
-        self.demos = as_buffer(demos)
+        self.demos = as_buffer(demos)  # at once, so that a bad file is reported early
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -140,7 +139,7 @@ class GAIL(NeuralProvider):
         self._expert = Demonstrations(self.demos, self._observations.space, self._actions.space)
         self.demos = self._expert.buffer  # what is saved is what was learned from, whatever becomes of the user's
         self._windows = self._expert.windows(WINDOW if self.memory_size else 1)
-        senses = Senses(self._observations)
+        senses = FeatureExtractor(self._observations)
         width = senses.width + (self._actions.encoded_size if self.use_actions else senses.width) + 1
         module = Discriminator(width, self.hidden_size, self.memory_size, self.use_vail)
         module.standardize, module.senses = Standardizer(self._observations), senses
@@ -153,11 +152,8 @@ class GAIL(NeuralProvider):
         weights = [as_numpy(weight) for weight in module.memory.parameters()] if module.memory else []
 
         def score(step: Step, state: np.ndarray) -> np.ndarray:
-            if self.use_actions:
-                parts = [standardize(step["obs"]), self._encoded(step)]
-            else:
-                parts = np.split(standardize(both_observations(step)), 2)
-            inputs = np.concatenate([*parts, step["terminated"][:, None]], axis=1)
+            taken = self._encoded(step) if self.use_actions else standardize(step["reached"])
+            inputs = np.concatenate([standardize(step["obs"]), taken, step["terminated"][:, None]], axis=1)
             if weights:
                 state[:] = step_gru(inputs.dot(weights[0].T) + weights[2], state, weights[1], weights[3])[0]
                 inputs = np.concatenate([inputs, state], axis=1)
@@ -169,9 +165,9 @@ class GAIL(NeuralProvider):
         """For each step: its observation, its action or outcome, whether it terminated, and any memory after it."""
         module, before = self._module, self._tensor(steps.before)
         seen = module.senses(module.standardize(steps.obs, learn))
-        deed = self._tensor(self._actions.encode(steps.actions)) if self.use_actions else seen[before + 1]
+        taken = self._tensor(self._actions.encode(steps.actions)) if self.use_actions else seen[before + 1]
         ends = self._tensor(as_numpy(batch["terminated"])[steps.mask].astype(np.float32))
-        inputs = torch.cat([seen[before], deed, ends[:, None]], dim=1)
+        inputs = torch.cat([seen[before], taken, ends[:, None]], dim=1)
         if module.memory is None:
             return inputs
         mask = self._tensor(steps.mask)

@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim.adam import adam
 
+from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.layout import stated_layout, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+from recall_rl.base.units import AdaptiveMoments
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, Traits
 from recall_rl.wrappers.rewards.steps import Step
 
@@ -90,13 +92,17 @@ class Standardizer(nn.Module):
         sensors = spec.sensors.values()
         self.spec, widths = spec, [sensor.width for sensor in sensors]
         self._is_box = np.repeat([isinstance(sensor.space, spaces.Box) for sensor in sensors], widths)
+        # In float32, values with a large offset would lose their differences.
+        self._dtype = np.float64 if any(sensor.dtype == np.float64 for sensor in sensors) else np.float32
         self.register_buffer("moments", torch.tensor([[0.0], [1.0], [0.0]], dtype=torch.float64).repeat(1, sum(widths)))
         self.register_buffer("is_pixels", torch.tensor([sensor.is_pixels for sensor in sensors]))
 
     def forward(self, obs: Arrays, learn: bool = False) -> torch.Tensor:
         if learn:
-            moments = as_numpy(self.moments)
-            mean, variance, count = merge_moments(moments[0], moments[1], moments[2, 0], self._rows(obs))
+            rows, known = self._rows(obs), AdaptiveMoments(self.moments.shape[1])
+            known.state[:3] = mean, variance, count = as_numpy(self.moments)
+            rows = known.trimmed(rows) if count[0] and not self.is_pixels.any() else rows
+            mean, variance, count = merge_moments(mean, variance, count[0], rows)
             moments = np.stack([mean * self._is_box, np.where(self._is_box, variance, 1), np.full_like(mean, count)])
             self.moments.copy_(torch.from_numpy(moments))
         return torch.as_tensor(self.in_numpy()(obs), device=self.moments.device)
@@ -104,19 +110,17 @@ class Standardizer(nn.Module):
     def in_numpy(self) -> Callable[[Arrays], np.ndarray]:
         """With the moments as they are now."""
         mean, variance, _ = as_numpy(self.moments)
-        mean, deviation = mean.astype(np.float32), deviation_of(mean, variance).astype(np.float32)
-        return lambda obs: np.minimum(np.maximum((self._rows(obs) - mean) / deviation, -STANDARD_LIMIT), STANDARD_LIMIT)
+        mean, deviation = mean.astype(self._dtype), deviation_of(mean, variance).astype(self._dtype)
+        low, high = np.float32([-STANDARD_LIMIT, STANDARD_LIMIT])
+        return lambda obs: np.minimum(np.maximum((self._rows(obs) - mean) / deviation, low), high, dtype=np.float32)
 
     def _rows(self, obs: Arrays) -> np.ndarray:
-        parts = [sensor.features(named(obs)[key], scale_pixels=False) for key, sensor in self.spec.sensors.items()]
-        parts = [
-            part / np.float32(255) if is_pixels else part
-            for part, is_pixels in zip(parts, self.is_pixels.tolist(), strict=True)
-        ]
+        parts = [sensor.features(named(obs)[key], False, self._dtype) for key, sensor in self.spec.sensors.items()]
+        parts = [part / 255 if scales else part for part, scales in zip(parts, self.is_pixels.tolist(), strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-class Senses(nn.Module):
+class FeatureExtractor(nn.Module):
     """Standardised rows with each image replaced by a few bounded features."""
 
     def __init__(self, spec: ObservationSpec) -> None:
@@ -183,7 +187,19 @@ class NeuralProvider(RewardProvider):
     """A provider with one trainable module."""
 
     _traits = Traits(is_centred=True)
-    _module: Any = None
+    _module: Any = None  # a Trainable, with attributes of the subclass's choosing
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        gamma: float = 0.99,
+        learning_rate: float = 3e-4,
+        name: str | None = None,
+        *,
+        hidden_size: int = 128,
+    ) -> None:
+        super().__init__(strength, gamma, learning_rate, name)
+        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
 
     def setup(
         self, observation_space: spaces.Space, action_space: spaces.Space, device: torch.device | str = "cpu"
@@ -217,16 +233,20 @@ class NeuralProvider(RewardProvider):
         return torch.as_tensor(array, device=self.device)
 
 
-def version_of(provider: RewardProvider) -> object:
-    return provider._module.version if isinstance(provider, NeuralProvider) else None
-
-
 def step_scorer(provider: RewardProvider) -> StepScorer | None:
     """A built-in provider's, unless `evaluate` is a user's, or it reads images or runs on a GPU."""
     if not (isinstance(provider, NeuralProvider) and provider.evaluate.__module__.startswith(f"{__package__}.")):
         return None
     has_images = any(map(_is_image, provider._observations.sensors.values()))
     return provider._step_scorer() if provider.device.type == "cpu" and not has_images else None
+
+
+def is_untrained(provider: RewardProvider) -> bool:
+    return isinstance(provider, NeuralProvider) and not provider._module.adam.step_0
+
+
+def version_of(provider: RewardProvider) -> object:
+    return provider._module.version if isinstance(provider, NeuralProvider) else None
 
 
 def in_numpy(*modules: nn.Module) -> Callable[[np.ndarray], np.ndarray]:

@@ -33,8 +33,7 @@ class EpisodicNovelty(NeuralProvider):
         *,
         hidden_size: int = 64,
     ) -> None:
-        super().__init__(strength, gamma, learning_rate, name)
-        self.hidden_size = check_integer("hidden_size", hidden_size, 2)
+        super().__init__(strength, gamma, learning_rate, name, hidden_size=check_integer("hidden_size", hidden_size, 2))
         self._traits = self._traits._replace(state_size=self.hidden_size**2)  # C, without the ridge
 
     @torch.no_grad()

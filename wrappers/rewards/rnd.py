@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays
 from recall_rl.wrappers.rewards.bonus import BonusScale
-from recall_rl.wrappers.rewards.networks import NeuralProvider, Senses, Standardizer, Steps, Trainable, mlp
+from recall_rl.wrappers.rewards.networks import FeatureExtractor, NeuralProvider, Standardizer, Steps, Trainable, mlp
 from recall_rl.wrappers.rewards.provider import Batch
 
 FEATURES = 32
@@ -28,8 +27,7 @@ class RND(NeuralProvider):
         *,
         hidden_size: int = 128,
     ) -> None:
-        super().__init__(strength, gamma, learning_rate, name)
-        self.hidden_size = check_integer("hidden_size", hidden_size, 1)
+        super().__init__(strength, gamma, learning_rate, name, hidden_size=hidden_size)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> np.ndarray:
@@ -51,8 +49,8 @@ class RND(NeuralProvider):
         return module
 
     def _network(self) -> nn.Module:
-        senses = Senses(self._observations)
-        return nn.Sequential(senses, mlp(senses.width, self.hidden_size, self.hidden_size, FEATURES))
+        extractor = FeatureExtractor(self._observations)
+        return nn.Sequential(extractor, mlp(extractor.width, self.hidden_size, self.hidden_size, FEATURES))
 
     def _errors(self, steps: Steps, learn: bool) -> torch.Tensor:
         reached = self._module.standardize(map_arrays(lambda rows: rows[steps.before + 1], steps.obs), learn)

@@ -6,7 +6,7 @@ import numpy as np
 
 from recall_rl.episodes.sequences import read_sequences
 from recall_rl.episodes.store import EpisodeStore
-from recall_rl.wrappers.rewards.networks import StepScorer, step_scorer, version_of
+from recall_rl.wrappers.rewards.networks import StepScorer, is_untrained, step_scorer, version_of
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
 from recall_rl.wrappers.rewards.steps import Step, Stretches
 from recall_rl.wrappers.rewards.training import Report, checked_rewards, context_of, score
@@ -27,17 +27,18 @@ class Signal:
         self._history = EpisodeStore((self._context + 1) * n_envs, n_envs)
         self._scorer: StepScorer | None = None
         self._version: object = None
+        self._is_untrained = False
 
     def pay(self, step: Step, report: Report, centers: bool) -> np.ndarray:
         """[envs], times the provider's strength."""
         provider = self.provider
         if np.count_nonzero(step["starts"]):
-            self.state[step["starts"]] = self.total[step["starts"]] = 0
+            self.state[step["starts"]] = 0
         rewards = self._score(step)
-        self.total += provider.strength * rewards
-        if np.count_nonzero(step["done"]):
-            report.add_returns(provider.name, self.total[step["done"]])
+        report.add_rewards(provider.name, [provider.strength * rewards], [step["starts"]], [step["done"]], self.total)
         if centers and traits_of(provider).is_centred:
+            if self._is_untrained:  # its scale is not known yet, and the mean would take long to forget a wrong one
+                return np.zeros_like(rewards)
             self.count = min(self.count + 1, self._horizon)
             self.mean += (sum(rewards.tolist()) / len(rewards) - self.mean) / self.count
             rewards = rewards - self.mean
@@ -56,6 +57,7 @@ class Signal:
     def _score(self, step: Step) -> np.ndarray:
         if (version := version_of(self.provider)) is not self._version:
             self._version, self._scorer = version, step_scorer(self.provider)
+            self._is_untrained = is_untrained(self.provider)
         if self._scorer is not None:
             return checked_rewards(self.provider, self._scorer(step, self.state))
         if not self._context:
@@ -65,5 +67,5 @@ class Signal:
         handles = history.append(*seen, step["terminated"], step["truncated"], starts=step["starts"])
         lengths = history.lengths(handles)
         sizes = np.minimum(lengths, self._context + 1)
-        batch = read_sequences(history, handles, lengths - sizes, int(sizes.max()))
+        batch = read_sequences(history, handles, lengths - sizes, sizes)
         return score(self.provider, batch)[np.arange(len(sizes)), sizes - 1]

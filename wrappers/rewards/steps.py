@@ -8,8 +8,9 @@ from gymnasium import spaces
 
 from recall_rl.base.arrays import SINGLE, Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.episodes.columns import combine
 
-Step = dict[str, Any]  # by field, arrays with a row for each env
+Step = dict[str, Rows]  # by field, arrays with a row for each env
 Nested = Any  # observations or actions as an env has them: arrays, in any nest of dicts and tuples
 
 
@@ -64,14 +65,6 @@ def step_of(
     }  # fmt: skip
 
 
-def both_observations(step: Step) -> Arrays:
-    """[2 * envs, ...]: those that it began with, and then those that it reached."""
-    obs, reached = step["obs"], step["reached"]
-    if isinstance(obs, dict):
-        return {key: np.concatenate([part, reached[key]]) for key, part in obs.items()}
-    return np.concatenate([obs, reached])
-
-
 class Stretches:
     """Consecutive steps as a batch: a row for each env, and another wherever an episode starts.
 
@@ -79,7 +72,7 @@ class Stretches:
     """
 
     def __init__(self, steps: list[Step], active: np.ndarray | None = None) -> None:
-        fields = {field: _stack([step[field] for step in steps]) for field in steps[0]}  # [steps, envs, ...]
+        fields = {field: combine(np.array, [step[field] for step in steps]) for field in steps[0]}  # [steps, envs, ...]
         starts, obs, reached = fields.pop("starts"), named(fields.pop("obs")), named(fields.pop("reached"))
         self.shape = starts.shape
         envs, times = (np.ones_like(starts) if active is None else active).T.nonzero()
@@ -113,9 +106,3 @@ class Stretches:
         result = np.zeros((*self.mask.shape, *array.shape[2:]), array.dtype)
         result[self.mask] = array[self._sources]
         return result
-
-
-def _stack(rows: list[Rows]) -> Rows:
-    return (
-        {key: np.array([row[key] for row in rows]) for key in rows[0]} if isinstance(rows[0], dict) else np.array(rows)
-    )

@@ -5,21 +5,25 @@ import math
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import set_random_seed
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.base.peers import Peers
+from recall_rl.base.protocols import Logger, Stateful
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, rows_of
+from recall_rl.episodes.columns import combine
+from recall_rl.episodes.sequences import Sequences
+from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY
 from recall_rl.wrappers.rewards.networks import as_numpy, shapes_of, turned
 from recall_rl.wrappers.rewards.provider import Batch, RewardProvider, traits_of
+
+ByStep = np.ndarray | list[np.ndarray]  # [steps, envs]
 
 # Fresh steps are learned from this many times, in minibatches of about this many.
 PASSES, MINIBATCH_STEPS = 4, 256
@@ -56,9 +60,8 @@ def set_up(
         defaults = {"observation_space": observation_space, "action_space": action_space, "device": device}
         for name, value in defaults.items():  # a subclass need not call the base's `setup`
             vars(provider).setdefault(name, value)
-        if any(isinstance(one, torch.optim.Optimizer) for one in vars(provider).values()) and not modules_of(
-            [provider]
-        ):
+        has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in vars(provider).values())
+        if has_optimizer and not modules_of([provider]):
             warnings.warn(
                 f"{provider.name} has an optimiser, but its get_modules() is empty, so no checkpoint will hold what it "
                 "learns. Return its networks and optimisers there.",
@@ -69,8 +72,8 @@ def set_up(
             raise ValueError(f"{provider.name} was set up for {own} and cannot serve {given}. Build a new provider.")
 
 
-def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -> dict[str, Any]:
-    modules: dict[str, Any] = {}
+def modules_of(providers: Iterable[RewardProvider], taken: Iterable[str] = ()) -> dict[str, Stateful]:
+    modules: dict[str, Stateful] = {}
     for provider in providers:
         if not isinstance(own := provider.get_modules(), Mapping):
             raise TypeError(f"{provider.name}.get_modules must return a dict by name, not {own!r:.80}")
@@ -116,7 +119,7 @@ def checked_rewards(provider: RewardProvider, rewards: np.ndarray) -> np.ndarray
     return rewards
 
 
-def _batch_for(provider: RewardProvider, batch: Batch) -> dict[str, Any]:
+def _batch_for(provider: RewardProvider, batch: Batch) -> Sequences:
     """A user's code gets a copy, as other providers read the batch after it."""
     if _is_built_in(provider):
         return dict(batch)
@@ -132,19 +135,15 @@ class Report:
         self._returns: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=EPISODES_AVERAGED))
         self._statistics: dict[str, list[float]] = defaultdict(list)
 
-    def add_rewards(
-        self, name: str, rewards: np.ndarray, starts: np.ndarray, dones: np.ndarray, totals: np.ndarray
-    ) -> None:
-        """[steps, envs] of each. `totals` [envs] carries the running episodes' on, in place."""
-        for step, ended in enumerate(dones):
+    def add_rewards(self, name: str, rewards: ByStep, starts: ByStep, dones: ByStep, totals: np.ndarray) -> None:
+        """`totals` [envs] carries the running episodes' on, in place."""
+        for step in range(len(rewards)):
             totals[starts[step]] = 0
             totals += rewards[step]
-            if np.count_nonzero(ended):
-                self.add_returns(name, totals[ended])
+            if np.count_nonzero(dones[step]):
+                self._returns[name].extend(totals[dones[step]].tolist())
 
-    def add_returns(self, name: str, returns: np.ndarray) -> None:
-        self._returns[name].extend(returns.tolist())
-
+    @torch.enable_grad()
     def update(self, provider: RewardProvider, batch: Batch) -> None:
         statistics = provider.update(_batch_for(provider, batch))
         if not (statistics is None or isinstance(statistics, Mapping)):
@@ -162,7 +161,7 @@ class Report:
         self._statistics.clear()
 
 
-def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report) -> None:
+def train(provider: RewardProvider, batch: Sequences, state: np.ndarray, report: Report) -> None:
     """Several shuffled passes over fresh rows, which begin from `state`."""
     if not learns(provider) or not len(state):
         return
@@ -171,12 +170,10 @@ def train(provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, re
     parts = min(rows, max(1, round(np.count_nonzero(batch["mask"]) / MINIBATCH_STEPS)))
     for _ in range(PASSES):
         for chosen in np.array_split(np.random.permutation(rows), parts):
-            report.update(provider, rows_of(batch, chosen))
+            report.update(provider, {field: map_arrays(itemgetter(chosen), rows) for field, rows in batch.items()})
 
 
-def train_together(
-    provider: RewardProvider, batch: dict[str, Any], state: np.ndarray, report: Report, peers: Peers
-) -> None:
+def train_together(provider: RewardProvider, batch: Sequences, state: np.ndarray, report: Report, peers: Peers) -> None:
     """`train`, so that the provider ends the same on every worker.
 
     A built-in one learns from this worker's rows, and its copies are then averaged. What a user's keeps may not be
@@ -212,20 +209,14 @@ def _seeded(seed: int) -> Iterator[None]:
         set_random_seed(own)
 
 
-def joined(batches: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def joined(batches: Sequence[Sequences]) -> Sequences:
     """The rows of all, padded to one length."""
-    length = max(batch["mask"].shape[1] for batch in batches)
 
-    def padded(batch: dict[str, Any]) -> dict[str, Any]:
-        extra = length - batch["mask"].shape[1]
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        starts = np.cumsum([0, *map(len, arrays)])
+        rows = np.zeros((starts[-1], max(one.shape[1] for one in arrays), *arrays[0].shape[2:]), arrays[0].dtype)
+        for start, array in zip(starts, arrays, strict=False):
+            rows[start : start + len(array), : array.shape[1]] = array
+        return rows
 
-        def pad(array: np.ndarray) -> np.ndarray:
-            return np.concatenate([array, np.zeros((len(array), extra, *array.shape[2:]), array.dtype)], axis=1)
-
-        return {field: named(map_arrays(pad, arrays) if extra else arrays) for field, arrays in batch.items()}
-
-    even = [padded(batch) for batch in batches]
-    return {
-        field: unnamed({key: np.concatenate([batch[field][key] for batch in even]) for key in parts})
-        for field, parts in even[0].items()
-    }
+    return {field: combine(join, [batch[field] for batch in batches]) for field in batches[0]}

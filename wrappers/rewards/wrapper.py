@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from importlib import import_module
 from typing import Any
 
 import numpy as np
-import torch
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from recall_rl.base.arrays import Rows
+from recall_rl.base.protocols import Logger, Stateful
 from recall_rl.wrappers.rewards.networks import channels_first
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.signal import Signal
@@ -35,8 +35,9 @@ class BonusWrapper(VecEnvWrapper):
         self.began = np.ones(self.num_envs, np.bool_)  # whether that step was an episode's first
         self.batches_drawn = 0  # from a replay buffer, since the providers last learned from it
         self._reader = StepReader(self.observation_space, self.action_space)
-        self._obs: Any = None
+        self._obs: Rows = None
         self._learns_from_steps = True
+        self._logger: Logger | None = None
         BonusWrapper.set_providers(self, [])
 
     def set_providers(self, providers: Iterable[RewardProvider]) -> None:
@@ -50,7 +51,7 @@ class BonusWrapper(VecEnvWrapper):
         self._listed, self._starts = list(self.providers), np.ones(self.num_envs, np.bool_)
         self._steps: list[Step] = []  # not yet learned from
 
-    def get_modules(self) -> dict[str, Any]:
+    def get_modules(self) -> dict[str, Stateful]:
         """Everything that the providers learn, by name."""
         return modules_of(self.providers)
 
@@ -112,17 +113,14 @@ class BonusWrapper(VecEnvWrapper):
             self._steps.append(step)
             if len(self._steps) >= max(2, TRAINING_STEPS // self.num_envs):
                 self._train()
-        if has_ended or not self._steps:
-            self._log()
+        if self._logger is not None and (has_ended or not self._steps):
+            self.report.write(self._logger)
         self.paid, self.began = total.copy(), step["starts"]
         return obs, total, dones, infos
 
     def _is_wanted(self) -> bool:
         """Whether the step that begins now is one to pay for and learn from."""
         return True
-
-    def _log(self) -> None:
-        """Write `report` wherever there is a log."""
 
     def _train(self) -> None:
         steps, self._steps = self._steps, []
@@ -131,8 +129,7 @@ class BonusWrapper(VecEnvWrapper):
         for signal in self._signals:
             states, signal.window_states = signal.window_states, []
             firsts = [windows.first_states(state) for windows, state in zip(cut, states, strict=True)]
-            with torch.enable_grad():
-                train(signal.provider, batch, np.concatenate(firsts), self.report)
+            train(signal.provider, batch, np.concatenate(firsts), self.report)
 
 
 def find_wrapper(venv: VecEnv | None) -> BonusWrapper | None:
@@ -152,18 +149,8 @@ def refuse_unknown_providers(wrapper: BonusWrapper, providers: Iterable[RewardPr
 @contextlib.contextmanager
 def without_bonus(venv: VecEnv | None) -> Iterator[None]:
     """Meanwhile, any RewardWrapper in `venv` only passes steps on."""
-    wrapper = find_wrapper(venv)
-    if wrapper is None:
+    with contextlib.ExitStack() as stack:
+        if (wrapper := find_wrapper(venv)) is not None:
+            stack.callback(setattr, wrapper, "training", wrapper.training)
+            wrapper.training = False
         yield
-        return
-    was_training, wrapper.training = wrapper.training, False
-    try:
-        yield
-    finally:
-        wrapper.training = was_training
-
-
-def __getattr__(name: str) -> Any:
-    if name != "RewardWrapper":
-        raise AttributeError(name)
-    return import_module("recall_rl.agents.sb3.rewards.wrapper").RewardWrapper

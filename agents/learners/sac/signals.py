@@ -16,7 +16,7 @@ from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.transition import Transition
 from recall_rl.episodes.sequences import read_sequences
 from recall_rl.episodes.store import EpisodeStore
-from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY, shortened
+from recall_rl.wrappers.rewards.demonstrations import LONGEST_HISTORY
 from recall_rl.wrappers.rewards.provider import RewardProvider, empty_states, traits_of
 from recall_rl.wrappers.rewards.steps import Step, Stretches
 from recall_rl.wrappers.rewards.training import Report, score
@@ -100,7 +100,7 @@ class ReplaySignals:
         return state
 
     def _read(self, store: EpisodeStore, handles: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
-        batch = shortened(read_sequences(store, handles, starts, int(sizes.max())), sizes)
+        batch = read_sequences(store, handles, starts, sizes)
         shape = batch["mask"].shape
         taken = self._actions.to_arrays(batch["actions"].reshape(-1, self._actions.width))
         return batch | {"actions": map_arrays(lambda rows: rows.reshape(*shape, *rows.shape[1:]), taken)}

@@ -4,7 +4,7 @@ SB3 tells a wrapper neither which model it serves nor whether it is being evalua
 """
 
 import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
@@ -14,8 +14,8 @@ LEARNING = frozenset({"learn", "_setup_learn", "collect_rollouts"})
 
 
 class Caller(NamedTuple):
-    model: Any = None  # the innermost one that is in one of the methods asked for
-    callback: Any = None  # which that method was given
+    model: BaseAlgorithm | None = None  # the innermost one that is in one of the methods asked for
+    callback: object = None  # which that method was given
     is_evaluating: bool = False  # in SB3's `evaluate_policy`, as its EvalCallback is
     is_frozen: bool = False  # the step comes through a VecNormalize that is not training
 

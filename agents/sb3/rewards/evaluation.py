@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from recall_rl.agents.sb3.rewards.callers import is_from_recall
 from recall_rl.wrappers.rewards.wrapper import BonusWrapper
@@ -23,15 +22,7 @@ def match_eval_envs(callback: object, venv: VecEnv) -> None:
             )
         normalizer = unwrap_vec_normalize(one.eval_env)
         while normalizer is not None and len(layers_of(one.eval_env)) < len(layers_of(venv)):
-            normalizer.venv = _PassingOn(normalizer.venv)
-
-
-class _PassingOn(VecEnvWrapper):
-    def reset(self) -> VecEnvObs:
-        return self.venv.reset()
-
-    def step_wait(self) -> VecEnvStepReturn:
-        return self.venv.step_wait()
+            normalizer.venv = BonusWrapper(normalizer.venv)
 
 
 def _eval_callbacks(callback: object) -> Iterator[EvalCallback]:

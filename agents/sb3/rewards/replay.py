@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
@@ -14,9 +13,8 @@ from stable_baselines3.her import HerReplayBuffer
 from recall_rl.agents.sb3.replay_buffer import EpisodeReplayBuffer
 from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.episodes.sequences import read_sequences
+from recall_rl.episodes.sequences import Sequences, read_sequences
 from recall_rl.episodes.store import Draw, EpisodeStore
-from recall_rl.wrappers.rewards.demonstrations import shortened
 from recall_rl.wrappers.rewards.networks import as_numpy
 from recall_rl.wrappers.rewards.provider import empty_states, traits_of
 from recall_rl.wrappers.rewards.training import MINIBATCH_STEPS, context_of, learns, score
@@ -28,14 +26,14 @@ GOAL = "desired_goal"
 _HOOKS = "add", "sample", "__getstate__"
 
 
-class Rows(NamedTuple):
+class Context(NamedTuple):
     """Around each drawn step, a stretch of its episode."""
 
-    batch: dict[str, Any]
+    batch: Sequences
     offsets: np.ndarray  # [B]: where in its row the drawn step is
 
 
-Reader = Callable[[int, int], Rows]  # given the most steps to read before the drawn ones, and from them on
+Reader = Callable[[int, int], Context]  # given the most steps to read before the drawn ones, and from them on
 
 
 class Rescorer:
@@ -113,8 +111,7 @@ class Rescorer:
         for provider in [provider for provider in wrapper.providers if learns(provider)] * updates:
             context = context_of(provider)
             batch = self._draw(LONG_ROWS if context else MINIBATCH_STEPS)[1](context, context + 1).batch
-            with torch.enable_grad():
-                wrapper.report.update(provider, batch)
+            wrapper.report.update(provider, batch)
 
     def _draw(self, count: int, **options: Any) -> tuple[Any, Reader]:
         """The buffer's own sample, not normalised, and a way to read around its steps."""
@@ -133,23 +130,23 @@ class Rescorer:
         samples = samples._replace(actions=buffer.to_torch(actions[slots, envs]))
         return samples, partial(self._for_providers, partial(_read_arrays, buffer, slots, envs, samples))
 
-    def _for_providers(self, read: Reader, before: int, after: int) -> Rows:
+    def _for_providers(self, read: Reader, before: int, after: int) -> Context:
         """With observations and actions as the env gave and took them."""
         (batch, offsets), model = read(before, after), self._model
         parts, shape, space = named(batch["obs"]), batch["mask"].shape, model.action_space
         obs = {key: parts[key].reshape(shape[0], -1, *one.shape) for key, one in self._sensors.items()}
         actions = batch["actions"].reshape(*shape, *space.shape)
         actions = model.policy.unscale_action(actions) if isinstance(space, spaces.Box) else actions
-        return Rows(batch | {"obs": unnamed(obs), "actions": actions.astype(space.dtype)}, offsets)
+        return Context(batch | {"obs": unnamed(obs), "actions": actions.astype(space.dtype)}, offsets)
 
 
-def _read_store(store: EpisodeStore, draw: Draw, before: int, after: int) -> Rows:
+def _read_store(store: EpisodeStore, draw: Draw, before: int, after: int) -> Context:
     starts = np.maximum(draw.steps - before, draw.firsts)
     sizes = np.minimum(draw.steps + after, draw.lengths) - starts
-    return Rows(shortened(read_sequences(store, draw.handles, starts, int(sizes.max())), sizes), draw.steps - starts)
+    return Context(read_sequences(store, draw.handles, starts, sizes), draw.steps - starts)
 
 
-def _read_arrays(buffer: Any, slots: np.ndarray, envs: np.ndarray, samples: Any, before: int, after: int) -> Rows:
+def _read_arrays(buffer: Any, slots: np.ndarray, envs: np.ndarray, samples: Any, before: int, after: int) -> Context:
     """From one of SB3's buffers, whose arrays are [size, n_envs, ...] and wrap round at `pos`."""
     size, rows, slots, envs = buffer.buffer_size, np.arange(len(slots)), slots[:, None], envs[:, None]
     older = (slots - buffer.pos) % size if buffer.full else slots  # the number of steps held before each
@@ -176,4 +173,4 @@ def _read_arrays(buffer: Any, slots: np.ndarray, envs: np.ndarray, samples: Any,
         is_new = (goals != obs[GOAL][rows, offsets]).reshape(len(rows), -1).any(axis=1)
         obs[GOAL][is_new], rewards[rows, offsets] = goals[is_new, None], as_numpy(samples.rewards)[:, 0]
     flags = {"terminated": done > truncated, "truncated": truncated > 0, "done": done > 0, "mask": mask}
-    return Rows({"obs": unnamed(obs), "actions": buffer.actions[times, envs], "rewards": rewards} | flags, offsets)
+    return Context({"obs": unnamed(obs), "actions": buffer.actions[times, envs], "rewards": rewards} | flags, offsets)

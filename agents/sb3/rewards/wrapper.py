@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
@@ -59,7 +58,6 @@ class RewardWrapper(BonusWrapper):
         self.extrinsic_strength = check_finite("extrinsic_strength", extrinsic_strength, 0)
         self.center_bonuses, self.rescore = check_flag("center_bonuses", center_bonuses), check_flag("rescore", rescore)
         self._joined: tuple[object, ...] = ()  # which call of which model's `learn`
-        self._logger: Logger | None = None
         self._spaces = channels_first(self.observation_space, floats=False), self.action_space
         self._fresh: list[FreshProvider] = []
         self.set_providers(providers)
@@ -80,7 +78,7 @@ class RewardWrapper(BonusWrapper):
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         """A model's seed also decides the networks of providers that have learned nothing yet."""
         model = find_caller(SEEDING).model
-        if self._serves(model) and not model.num_timesteps:
+        if model is not None and self in layers_of(model.env) and not model.num_timesteps:
             for fresh in self._fresh:
                 fresh.start_over(*self._spaces, seed)
         return self.venv.seed(seed)
@@ -91,39 +89,32 @@ class RewardWrapper(BonusWrapper):
 
     def _is_wanted(self) -> bool:
         caller = find_caller()
-        is_learning = self._join(caller)
-        if caller.is_evaluating or (caller.is_frozen and not is_learning):
+        model = self._join(caller)
+        if caller.is_evaluating or (caller.is_frozen and model is None):
             return False
         self._fresh = []
-        self._logger = caller.model.logger if is_learning else None
-        self._learns_from_steps = not (is_learning and self._rescores(caller.model))
+        self._logger = None if model is None else model.logger
+        self._learns_from_steps = not self._rescores(model)
         return True
 
-    def _log(self) -> None:
-        if self._logger is not None:
-            self.report.write(self._logger)
-
-    def _serves(self, model: BaseAlgorithm | None) -> bool:
-        return self in layers_of(getattr(model, "env", None))
-
-    def _rescores(self, model: BaseAlgorithm) -> bool:
+    def _rescores(self, model: BaseAlgorithm | None) -> bool:
         return self.rescore and getattr(model, "replay_buffer", None) is not None
 
-    def _join(self, caller: Caller) -> bool:
-        """Whether a stock model is learning in this env. As it begins, it is given all that it needs."""
+    def _join(self, caller: Caller) -> BaseAlgorithm | None:
+        """The stock model that is learning in this env, if any. As it begins, it is given all that it needs."""
         if (model := caller.model) is None:
-            return False
+            return None
         if (call := (id(model), model.start_time, id(getattr(model, "replay_buffer", None)))) == self._joined:
-            return True
-        if not self._serves(model) or is_from_recall(model):
-            return False
+            return model
+        if model.env is None or self not in layers_of(model.env) or is_from_recall(model):
+            return None
         self._check_outer_layers(model)
         carry_providers(model)
         match_eval_envs(caller.callback, model.env)
         if self._rescores(model):
             Rescorer(model).attach()
         self._joined = call
-        return True
+        return model
 
     def _check_outer_layers(self, model: BaseAlgorithm) -> None:
         layers = layers_of(model.env)
@@ -134,21 +125,13 @@ class RewardWrapper(BonusWrapper):
                 "Outside it, rollout/ep_rew_mean would count the bonus as the task's return."
             )
         own = shapes_of(self.observation_space), shapes_of(self.action_space)
-        for layer in reversed(layers) if self.providers else ():
-            if (
-                isinstance(layer, VecTransposeImage)
-                or (shapes_of(layer.observation_space), shapes_of(layer.action_space)) == own
-            ):
-                continue
-            fault = f"{type(layer).__name__} changes the spaces outside RewardWrapper"
+        layers = [layer for layer in layers if not isinstance(layer, VecTransposeImage)]
+        changed = [one for one in layers if (shapes_of(one.observation_space), shapes_of(one.action_space)) != own]
+        if changed and self.providers:
+            fault = f"{type(changed[-1]).__name__} changes the spaces outside RewardWrapper"
             if self._rescores(model):
                 raise ValueError(f"{fault}, so the providers cannot score the replay buffer. Put it inside.")
-            warnings.warn(
-                f"{fault}, so this model's checkpoint will load only with an env that is wrapped in just this way. "
-                "Put it inside RewardWrapper.",
-                stacklevel=2,
-            )
-            break
+            warnings.warn(f"{fault}, so a checkpoint will load only into the same stack. Put it inside.", stacklevel=2)
 
 
 def with_rewards(venv: VecEnv, providers: Sequence[RewardProvider], extrinsic_strength: float = 1.0) -> VecEnv:

@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 from recall_rl import read_demos
-from recall_rl.episodes.demos.minari_child import cap_memory
+from recall_rl.episodes.demos.minari_dataset import cap_memory
 from tests.episodes.demos import writers as w
 
 MEMORY_BYTES = 256 * 2**20

@@ -23,5 +23,5 @@ def test_damaged_files_are_read_or_refused_within_the_caps():
 
 
 def test_the_memory_cap_stops_a_large_allocation():
-    run = python("-c", "from recall_rl.episodes.demos.minari_child import *; cap_memory(2**26); np.empty(2**25)")
+    run = python("-c", "from recall_rl.episodes.demos.minari_dataset import *; cap_memory(2**26); np.empty(2**25)")
     assert "MemoryError" in run.stderr

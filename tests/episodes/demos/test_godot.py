@@ -39,7 +39,7 @@ DAMAGED = {
     "does not match the 1 read before it": b"[[[[1], [1]], [[1]]], [[[1, 2], [1, 2]], [[1]]]]",
     "'gnrl_v2'": WRAPPED.replace(b"v1", b"v2"),
     "'turn' is repeated": WRAPPED.replace(b"move", b"turn"),
-    "needs a size of 1 or more": WRAPPED.replace(b'"size": 3', b'"size": NaN'),
+    "action_space.turn.size should be a finite number": WRAPPED.replace(b'"size": 3', b'"size": NaN'),
     "2.0, not an index from 0 to 1": WRAPPED.replace(b'"size": 3', b'"size": 2'),
     "3 values, but the action_space describes 10": WRAPPED.replace(b'"size": 2', b'"size": 9'),
 }

@@ -114,8 +114,8 @@ DAMAGED = {
     "record 1: its sensors are": two_records([w.vector([1])], [w.vector([1, 2])]),
     "NaN or infinite": two_records([w.vector([np.nan])]),
     "no observation": two_records([]),
-    "fails its checksum": two_records([w.camera(w.png(RGB)[:50] + b"xx" + w.png(RGB)[52:], (4, 6, 3))]),
-    "PNG is cut off": two_records([w.camera(w.png(RGB)[:-20], (4, 6, 3))]),
+    "bad header checksum": two_records([w.camera(w.png(RGB)[:50] + b"xx" + w.png(RGB)[52:], (4, 6, 3))]),
+    "Truncated File Read": two_records([w.camera(w.png(RGB)[:-20], (4, 6, 3))]),
     "does not fit the stated shape": two_records([w.camera(w.png(RGB), (6, 4, 3))]),
     "cannot hold the 99999 channels": two_records([w.camera(w.png(RGB), (4, 6, 99_999))]),
     "channel mapping": two_records([w.camera(w.png(RGB), (4, 6, 3), (0, 1, 2**30))]),
@@ -124,7 +124,7 @@ DAMAGED = {
     "60000×60000 pixels": claiming(60_000),
     "claim to hold 2,147,483,656": w.demo(w.brain(0, (2**30,)), [w.pair(w.info([w.vector([1])]), discrete=[0])] * 2),
     "[3] lies outside the branches [3]": w.demo(w.brain(0, (3,)), [w.pair(w.info([w.vector([1])]), discrete=[3])] * 2),
-    "then indices": w.demo(w.brain(0, (3,), False), [w.pair(w.info([w.vector([1])]), old=[0.5])] * 2),
+    "[0.5] is not a list of indices": w.demo(w.brain(0, (3,), False), [w.pair(w.info([w.vector([1])]), old=[0.5])] * 2),
     "(1, 0) continuous and discrete values": w.demo(w.brain(2), [w.pair(w.info([w.vector([1])]), [1])] * 2),
 }
 
@@ -142,6 +142,6 @@ def test_damage_is_named(read, cause):
 def test_an_action_outside_its_branch_is_not_called_damage(tmp_path, is_typed, action):
     path = tmp_path / "keys.demo"
     path.write_bytes(w.demo(w.brain(0, (3,), is_typed), [w.pair(w.info([w.vector([1])]), **action)] * 2))
-    with pytest.raises(ValueError, match=r"keys\.demo: (in|at) record.* the action \[.*Heuristic") as error:
+    with pytest.raises(ValueError, match=r"keys\.demo: at or before record.* the action \[.*Heuristic") as error:
         read_demos(path)
     assert "damaged" not in str(error.value)

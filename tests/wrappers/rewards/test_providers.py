@@ -6,7 +6,9 @@ import torch
 from gymnasium import spaces
 
 from recall_rl import GAIL, RND, Curiosity, EpisodeBuffer, EpisodicNovelty, RewardProvider
+from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.rewards import novelty
+from recall_rl.wrappers.rewards.networks import Standardizer
 from recall_rl.wrappers.rewards.provider import empty_states
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything
 from tests.wrappers.rewards.samples import batch_of, differences, every_provider, random_demos, tensors
@@ -95,6 +97,17 @@ def test_what_is_familiar_pays_less(kind):
     known, new = batch_of([[0, 1, 2, 3, 0]], [[0, 1, 0, 1]]), batch_of([[4, 5, 6, 7, 4]], [[0, 1, 0, 1]])
     trained(provider, known, 100)
     assert 0 <= 20 * provider.evaluate(known).max() < provider.evaluate(new).min()
+
+
+@pytest.mark.parametrize(("offset", "glitch"), [(0, 1e9), (1e6, 0)])
+def test_neither_an_offset_nor_one_outlier_hides_small_differences(offset, glitch):
+    standardize = Standardizer(ObservationSpec(spaces.Box(-np.inf, np.inf, (1,), np.float64)))
+    rows = offset + np.random.default_rng(0).normal(0, 0.2, (9, 256, 1))
+    rows[4, 7] += glitch
+    for batch in rows:
+        standardize(batch, learn=True)
+    low, high = standardize(offset + np.array([[0], [0.01]]))[:, 0]
+    assert high - low == pytest.approx(0.05, rel=0.2)
 
 
 def test_curiosity_waits_for_an_update_is_capped_and_learns_the_action():

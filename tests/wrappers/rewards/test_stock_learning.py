@@ -12,6 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 
 from recall_rl import GAIL, RND, Curiosity, EpisodeReplayBuffer, RewardWrapper
@@ -148,7 +149,7 @@ def test_info_gives_the_task_s_reward_and_each_bonus_apart():
 @pytest.mark.parametrize("kind", [Curiosity, RND])
 def test_a_bonus_pays_neither_for_going_on_nor_for_ending(kind):
     def paid(center_bonuses):
-        torch.manual_seed(0)
+        set_random_seed(0)
         env, providers = make_vec_env("Pendulum-v1", 4, seed=0), [kind(hidden_size=8)]
         venv = RewardWrapper(env, providers, extrinsic_strength=0, center_bonuses=center_bonuses)
         venv.reset()
