@@ -4,7 +4,6 @@ from .agents.checkpoints.errors import CheckpointError as CheckpointError
 from .agents.cores.contract import check_core as check_core
 from .agents.cores.core import Core as Core
 from .agents.imitation.cloning import Cloning as Cloning
-from .agents.imitation.recording import record as record
 from .agents.sb3.checkpoint_callback import CheckpointCallback as CheckpointCallback
 from .agents.sb3.checkpoints.modules import get_modules as get_modules
 from .agents.sb3.checkpoints.opening import load as load
@@ -13,6 +12,7 @@ from .agents.sb3.evaluation import EvalCallback as EvalCallback
 from .agents.sb3.evaluation import evaluate as evaluate
 from .agents.sb3.policies.memory import MemoryPolicy as MemoryPolicy
 from .agents.sb3.ppo import RecurrentPPO as RecurrentPPO
+from .agents.sb3.recording import record as record
 from .agents.sb3.replay_buffer import EpisodeReplayBuffer as EpisodeReplayBuffer
 from .agents.sb3.rewards.wrapper import RewardWrapper as RewardWrapper
 from .agents.sb3.sac import RecurrentSAC as RecurrentSAC

@@ -1,6 +1,5 @@
 """`make`: a model with tuned settings, in one line."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from recall_rl.agents.sb3.ppo import RecurrentPPO
 from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.presets.horizon import Horizon, probe, time_limit
+from recall_rl.presets.horizon import Horizon, probe, seed_if_possible, time_limit
 from recall_rl.presets.images import (
     as_decided,
     bound_memory,
@@ -56,8 +55,8 @@ class Plan:
     advice: LearnerAdvice | None = None  # if another learner may turn out to suit the env better
 
     def build(self) -> Front:
-        arguments = {name: as_argument(name, value) for name, value in self.settings.items()}
-        model = self.algorithm(env=self.env, **arguments)  # type: ignore[call-arg]
+        arguments: dict[str, Any] = {name: as_argument(name, value) for name, value in self.settings.items()}
+        model = self.algorithm(env=self.env, **arguments)
         if isinstance(model, RecurrentPPO):
             model.advice = self.advice
         return model
@@ -97,25 +96,20 @@ def make(
     :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's. With
         `verbose=1`, `make` prints what it chose and why.
     """
-    options: dict[str, Any] = {"core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
-    options |= {
-        "env_kwargs": env_kwargs,
-        "n_envs": n_envs,
-        "env_workers": env_workers,
-        "env_parameters": env_parameters,
-    }
+    overrides |= {"seed": seed, "core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
+    overrides |= {"env_kwargs": env_kwargs, "env_workers": env_workers, "env_parameters": env_parameters}
     advice = LearnerAdvice('recall_rl.make(env, "predictive")')
-    chosen = plan(env, algo, seed=seed, advice=advice, **options, **overrides)
+    chosen = plan(env, algo, n_envs=n_envs, advice=advice, **overrides)
     if overrides.get("verbose"):
         print(*chosen.reasons, sep="\n")
     return chosen.build()
 
 
 def plan(
-    env: Any,
+    env: Env,
     algo: str | type = "ppo",
     *,
-    env_kwargs: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
     n_envs: int | None = None,
     env_workers: int | None = None,
     env_parameters: dict[str, Any] | None = None,
@@ -133,7 +127,7 @@ def plan(
 
     random_streams.put_aside()  # the envs may draw from the global generators too
     factory = env_factory(env, env_kwargs)
-    first = factory() if factory else env
+    first: Any = factory() if factory else env
     if isinstance(first, gym.vector.VectorEnv | VecEnv):
         factory = None  # it builds all of its envs at once
     else:
@@ -227,7 +221,7 @@ def _from_recipe(
     return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons, advice), n_envs
 
 
-def env_factory(env: Any, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
+def env_factory(env: Env, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
     """None for an env that is already built."""
     if isinstance(env, str):
         register(env)
@@ -261,7 +255,5 @@ def _horizon(
         return Horizon(limit, "limit")
     normalizer = unwrap_vec_normalize(venv)
     inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics
-    with contextlib.suppress(NotImplementedError, AttributeError):
-        if seed is not None:
-            inner.seed(int(seed))
+    seed_if_possible(inner, seed)
     return probe(inner, seed, limit, reads_rewards, has_frames, on_step)

@@ -49,7 +49,7 @@ def train(
     resume: bool = False,
     force: bool = False,
     workers: int | None = None,
-    eval_env: Any = None,
+    eval_env: Env | None = None,
     callback: MaybeCallback = None,
     verbose: int = 1,
     **settings: Any,
@@ -99,7 +99,7 @@ def train(
     return trained.model
 
 
-def _check_arguments(callback: Any, settings: dict[str, Any]) -> None:
+def _check_arguments(callback: object, settings: dict[str, Any]) -> None:
     """Those that no config checks. Now, before an earlier run is replaced."""
     for one in callback if isinstance(callback, list) else [] if callback is None else [callback]:
         if not isinstance(one, BaseCallback) and (isinstance(one, type) or not callable(one)):
@@ -121,7 +121,8 @@ def _split(settings: dict[str, Any], algo: str, arguments: set[str]) -> tuple[Co
     policy = [{"policy_kwargs": {key: value}} for key, value in (settings.pop("policy_kwargs", None) or {}).items()]
     plain: Config = {}
     objects: dict[str, Any] = {}
-    for setting in [*({name: _simplified(value)} for name, value in settings.items()), *policy]:
+    others: list[Config] = [{name: _simplified(value)} for name, value in settings.items()]
+    for setting in others + policy:
         try:
             checked({"algo": algo} | setting)
             is_held = is_plain(setting)
@@ -135,5 +136,5 @@ def _split(settings: dict[str, Any], algo: str, arguments: set[str]) -> tuple[Co
     return plain, objects
 
 
-def _simplified(value: Any) -> Any:
+def _simplified(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else os.fspath(value) if isinstance(value, Path) else value

@@ -1,6 +1,7 @@
 """The part of a learner that acts, as `Agent`, export and cloning see it."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ class Actor(Protocol):
     ) -> tuple[ActionDistribution, torch.Tensor]:
         """The next state comes without the action's columns."""
 
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
 
 class Sequences(NamedTuple):
     """Arrays whose rows are in the order of `pieces`, each of which begins with an empty memory."""
@@ -52,7 +55,7 @@ class ActorPolicy:
     def act(
         self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        actor, device = self.actor, _device_of(self.actor)
+        actor, device = self.actor, next(self.actor.parameters()).device
         distribution, after = actor(*(as_tensors(one, device) for one in (obs, state, masks)))
         if distribution.outputs.isnan().any():
             raise FloatingPointError(NOT_FINITE)
@@ -82,26 +85,19 @@ class NetworkActor(nn.Module):
         return Network.distribution(network, seen, masks), after
 
     def unroll(self, sequences: Sequences) -> ActionDistribution:
-        network, pieces, device = network_of(self.policy), sequences.pieces, _device_of(self)
+        network, pieces, device = network_of(self.policy), sequences.pieces, next(self.parameters()).device
         obs, actions, masks = (as_tensors(part, device) for part in sequences[1:])
         state = actions.new_zeros(pieces.count, self.state_size)
-        if not network.own_forward:
-            timeline = Packed(pieces, vars(self.policy).get("use_kernels", True))
-            seen, _ = network.trunk.recall(network.trunk.encode(obs), state, timeline, network.encode(actions))
-            return ActionDistribution.of(self.actions, network.distribution(seen, masks))
-        # Through sb3-contrib's interface, which takes padded sequences and no masks.
-        obs = as_tensors(map_arrays(lambda a: pieces.pad(a if a.ndim > 1 else a[:, None]), sequences[1]), device)
-        pair, starts = network.layout.to_states(state, device).pi, actions.new_zeros(pieces.count * pieces.longest)
-        padded = ActionDistribution.of(self.actions, network.policy.get_distribution(obs, pair, starts)[0])
-        rows = pieces.padded_rows()
-        return ActionDistribution(self.actions, padded.outputs[rows], padded.log_std.expand_as(padded.mean)[rows])
+        timeline = Packed(pieces, vars(self.policy).get("use_kernels", True))
+        seen, _ = network.trunk.recall(network.trunk.encode(obs), state, timeline, network.encode(actions))
+        return ActionDistribution.of(self.actions, network.distribution(seen, masks))
 
 
 def unroll(actor: Actor, sequences: Sequences) -> ActionDistribution:
     """What the actor would do at each row, had it taken the sequences' actions."""
     if hasattr(actor, "unroll"):
         return actor.unroll(sequences)
-    obs, actions, masks = (as_tensors(part, _device_of(actor)) for part in sequences[1:])
+    obs, actions, masks = (as_tensors(part, next(actor.parameters()).device) for part in sequences[1:])
     sizes, steps = sequences.pieces.sizes.tolist(), []
     state, first = actions.new_zeros(sizes[0], actor.state_size), 0
     for size in sizes:
@@ -116,7 +112,3 @@ def unroll(actor: Actor, sequences: Sequences) -> ActionDistribution:
 
 def _remember(actor: Actor, state: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
     return torch.cat([state, encode_actions(actor.actions, actions)], dim=1) if actor.previous_action_size else state
-
-
-def _device_of(actor: Any) -> torch.device:
-    return next(actor.parameters()).device

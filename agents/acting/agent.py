@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
-from recall_rl.agents.acting.masks import masks_for
-from recall_rl.base.arrays import count_rows
+from recall_rl.base.arrays import Arrays, count_rows
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.protocols import Policy
+from recall_rl.base.spaces.actions import mask_in
 
 # What opens a file, by its suffix. Each is imported only when it is needed, so an ONNX file needs no torch.
 _LOADERS = {
@@ -74,7 +75,7 @@ class Agent:
             raise ValueError("The memory holds NaN or infinite values")
         self._state = memory if len(memory) else None
 
-    def reset(self, rows: Any = None) -> None:
+    def reset(self, rows: ArrayLike | None = None) -> None:
         """Forget everything, as at an episode's start. In a batch, `rows` picks by index or with a bool for each."""
         if rows is None:
             self._state = None
@@ -87,7 +88,7 @@ class Agent:
             except IndexError:
                 raise ValueError(f"{rows!r:.80} does not fit a batch of {len(self._state)}") from None
 
-    def act(self, obs: Any, action_masks: Any = None, deterministic: bool = True) -> Any:
+    def act(self, obs: object, action_masks: object = None, deterministic: bool = True) -> Any:
         """One step, for one observation or a batch. In `action_masks`, True means allowed."""
         policy = self._policy
         batch, is_batched = policy.observations.batch(obs)
@@ -101,3 +102,14 @@ class Agent:
         actions, self._state = policy.act(batch, state, masks, deterministic)
         actions = policy.actions.to_env(actions)
         return actions if is_batched else policy.actions.single(actions)
+
+
+def masks_for(policy: Policy, obs: Arrays, rows: int, given: object, required: bool) -> np.ndarray | None:
+    if given is None:
+        given = mask_in(obs, policy.actions)
+    if given is None and required:
+        raise ValueError(
+            "This model saw actions forbidden in training, so it needs action_masks=. "
+            "recall_rl.evaluate and recall_rl.EvalCallback supply them; SB3's own do not."
+        )
+    return policy.actions.masks(given, rows)

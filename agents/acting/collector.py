@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.base.protocols import Decision
 from recall_rl.base.transition import Observed, Transition
 from recall_rl.wrappers.vector.feed import Feed
 
 # From observations, the state and the masks.
 Decide = Callable[[Arrays, np.ndarray, np.ndarray | None], Decision]
-
-
-__all__ = ["Collector", "Decide", "Transition"]
 
 
 class Collector:
@@ -24,8 +21,8 @@ class Collector:
     """
 
     feed: Feed
-    obs: Any = None  # None until the envs are reset, and whenever their state is unknown
-    raw_obs: Any = None
+    obs: Rows = None  # None until the envs are reset, and whenever their state is unknown
+    raw_obs: Rows = None
     masks: np.ndarray | None = None
     transition: Transition | None = None
     _held: tuple[np.ndarray, Decision] | None = None  # the pending rows, and a decision that has theirs

@@ -1,13 +1,13 @@
 """The one loop that plays whole episodes. Evaluation, recording, a run's scores and diagnosis iterate over it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, Rows
 from recall_rl.wrappers.vector.batched import Info, active_rows, pending_rows
 from recall_rl.wrappers.vector.masks import MaskReader
 
@@ -25,7 +25,8 @@ class TimeStep(NamedTuple):
     waiting: np.ndarray | None  # bool: the row has acted and waits for the outcome, so it decides nothing now
 
 
-Player = Callable[[TimeStep], Any]  # returns actions for the envs
+EnvActions: TypeAlias = np.ndarray | list[Any]  # as a VecEnv takes them: a list if they are Dicts or Tuples
+Player = Callable[[TimeStep], EnvActions]
 
 
 class EpisodeResult(NamedTuple):
@@ -38,8 +39,8 @@ class EpisodeResult(NamedTuple):
 
 class PlayedStep(NamedTuple):
     before: TimeStep
-    actions: Any
-    outcome: tuple[Any, np.ndarray, np.ndarray, Sequence[Info]]  # what the VecEnv's `step` returned
+    actions: EnvActions
+    outcome: tuple[Rows, np.ndarray, np.ndarray, Sequence[Info]]  # what the VecEnv's `step` returned
     counted: np.ndarray  # bool: the row took a real step, in an episode that is wanted
     returns: np.ndarray  # of the running episodes, with this step
     lengths: np.ndarray
@@ -61,7 +62,8 @@ class EpisodeLoop:
 
     def __iter__(self) -> Iterator[PlayedStep]:
         venv, n = self._venv, self._venv.num_envs
-        obs, ages, idle_steps = venv.reset(), np.zeros(n, np.int64), np.zeros(n, np.int64)
+        obs: Rows = venv.reset()
+        ages, idle_steps = np.zeros(n, np.int64), np.zeros(n, np.int64)
         reader = MaskReader(venv)  # only now, as an env's `action_masks()` may need a running episode
         masks, waiting = reader.read(obs), pending_rows(venv)
         while np.count_nonzero(counted := self.counts < self.shares):
@@ -69,7 +71,7 @@ class EpisodeLoop:
                 masks = np.ones((n, reader.spec.mask_size), np.bool_)
             before, active = TimeStep(obs, masks, ages, waiting), active_rows(venv)
             actions = self._player(before)
-            outcome = obs, rewards, dones, infos = venv.step(actions)  # type: ignore[assignment]
+            outcome = obs, rewards, dones, infos = venv.step(actions)  # type: ignore[arg-type]
             masks, dones = reader.read(obs, dones, infos), np.asarray(dones, np.bool_)
             ages = (ages + (1 if waiting is None else ~waiting)) * ~dones
             if (waiting := pending_rows(venv)) is not None:

@@ -3,18 +3,17 @@
 import threading
 from itertools import chain
 from operator import is_
-from typing import Any
 
 import torch
-from stable_baselines3.sac.policies import SACPolicy
 from torch import nn
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
-from recall_rl.agents.acting.torch_runner import ForeignRunner, TorchRunner
+from recall_rl.agents.acting.torch_runner import TorchRunner
 from recall_rl.agents.kernels.obstacles import GLOBAL_HOOKS, HOOKS, Obstacle
-from recall_rl.agents.networks.network import PPONetwork, SACNetwork
+from recall_rl.agents.networks.network import Network, PPONetwork, SACNetwork
 
 _CACHE = "_runner_cache"
+_NOT_SETTINGS = "training", "in_features", "out_features", "inplace", "steps_since_cloning"
 Runner = KernelRunner | TorchRunner
 
 
@@ -26,7 +25,8 @@ class Fingerprint:
         self._tables = [t for part in modules for t in (part._modules, part._parameters, part._buffers) if t]
         self._sized = [*GLOBAL_HOOKS, *(vars(part)[name] for part in modules for name in HOOKS), *map(vars, modules)]
         self._tensors = [*root.parameters(), *root.buffers()]
-        settings = [(vars(part), name) for part in modules for name in vars(part) if _is_setting(part, name)]
+        names = [(vars(part), name) for part in modules for name in vars(part)]
+        settings = [(owner, name) for owner, name in names if name[0] != "_" and name not in _NOT_SETTINGS]
         self._owners, self._names = [pair[0] for pair in settings], [pair[1] for pair in settings]
         self._members, self._numbers = self._read()
 
@@ -49,15 +49,15 @@ class _Cache(threading.local):
         return _Cache, ()
 
 
-def runner_of(policy: Any) -> Runner:
-    """The fastest implementation of the `Policy` protocol that gives this policy's results."""
+def runner_of(policy: nn.Module) -> Runner:
+    """The fastest implementation of the `Policy` protocol that gives the results of this policy's network."""
     cache = policy.__dict__.get(_CACHE) or policy.__dict__.setdefault(_CACHE, _Cache())
     if cache.fingerprint is None or not cache.fingerprint.matches():
         cache.runner, cache.fingerprint = _make_runner(policy), Fingerprint(policy)
     return cache.runner
 
 
-def network_of(policy: Any) -> Any:
+def network_of(policy: nn.Module) -> Network:
     return runner_of(policy).network
 
 
@@ -66,15 +66,11 @@ def choose_anew(policy: nn.Module, use_kernels: bool) -> None:
     vars(policy).update({"use_kernels": use_kernels, _CACHE: _Cache()})
 
 
-def _make_runner(policy: Any) -> Runner:
-    network = SACNetwork(policy) if isinstance(policy, SACPolicy) else PPONetwork(policy)
+def _make_runner(policy: nn.Module) -> Runner:
+    network = SACNetwork(policy) if hasattr(policy, "critic_target") else PPONetwork(policy)
     try:
         if not policy.__dict__.get("use_kernels", True):
             raise Obstacle("use_kernels is False")
         return KernelRunner(network)
     except Obstacle as obstacle:
-        return (ForeignRunner if network.own_forward else TorchRunner)(network, str(obstacle))
-
-
-def _is_setting(module: nn.Module, name: str) -> bool:
-    return name[0] != "_" and name not in ("training", "in_features", "out_features", "inplace")
+        return TorchRunner(network, str(obstacle))

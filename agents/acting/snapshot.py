@@ -1,55 +1,28 @@
-"""Freeze a torch policy as an `Agent`."""
+"""Copy a policy for acting, with what it has noted of its training."""
 
 import copy
-import inspect
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
 import torch
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from torch import nn
 
-from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.predict import requires_masks
-from recall_rl.agents.acting.runners import runner_of
-from recall_rl.base.arrays import Arrays
-from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.base.spaces.observations import ObservationSpec
+Anything = TypeVar("Anything")
+Module = TypeVar("Module", bound=nn.Module)
 
 
-class StockRunner:
-    """The `Policy` protocol over the `predict` of a stock policy that has no memory."""
-
-    state_size = 0
-
-    def __init__(self, policy: Any) -> None:
-        self.policy, self._takes_masks = policy, "action_masks" in inspect.signature(policy.predict).parameters
-        self.observations, self.actions = ObservationSpec(policy.observation_space), ActionSpec(policy.action_space)
-
-    def act(
-        self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if masks is not None and not self._takes_masks:
-            raise ValueError(f"A stock {type(self.policy).__name__} cannot obey action masks")
-        options = {} if masks is None else {"action_masks": masks}
-        return self.actions.from_env(self.policy.predict(obs, deterministic=deterministic, **options)[0]), state
+def requires_masks(policy: nn.Module) -> bool:
+    """Whether it saw an action forbidden in training, and so never learnt to avoid it unaided."""
+    return policy.__dict__.get("requires_masks", False)
 
 
-def snapshot(policy: Any, normalizer: Normalizer | None) -> Agent:
-    """Draws no random numbers."""
-    policy = uncompiled(policy)
-    is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(getattr(policy, "actor", None), "memories")
-    return Agent((runner_of if is_known else StockRunner)(frozen_copy(policy)), normalizer, requires_masks(policy))
-
-
-def uncompiled(module: Any) -> Any:
+def uncompiled(module: Anything) -> Anything:
     """What is inside torch.compile's wrapper, which would hide it from the kernels and prefix its weights' names."""
     return getattr(module, "_orig_mod", module)
 
 
-def frozen_copy(policy: Any) -> Any:
+def frozen_copy(policy: Module) -> Module:
     """A copy for acting, without optimisers or gradients."""
-    replacements: dict[int, Any] = {}
+    replacements: dict[int, torch.Tensor | None] = {}
     for module in policy.modules():
         for value in vars(module).values():
             if isinstance(value, torch.optim.Optimizer):

@@ -11,8 +11,7 @@ from sb3_contrib import RecurrentPPO
 from torch import nn
 
 from recall_rl.agents.acting.actor import NetworkActor
-from recall_rl.agents.acting.predict import requires_masks
-from recall_rl.agents.acting.snapshot import frozen_copy
+from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
 from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.agents.networks.encoder import Encoder

@@ -1,16 +1,15 @@
 """Gradient steps that move an actor towards demonstrated actions."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from recall_rl.agents.acting.actor import Actor, Sequences
-from recall_rl.agents.imitation.losses import cloning_loss
+from recall_rl.agents.acting.actor import Actor, Sequences, unroll
 from recall_rl.agents.kernels.adam import ClippedStep
-from recall_rl.base.arrays import map_arrays
+from recall_rl.agents.networks.trunk import as_tensors
+from recall_rl.base.arrays import Rows, map_arrays
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.pieces import Pieces
@@ -32,10 +31,11 @@ class Cloner:
         self._windows: dict[int, tuple[np.ndarray, ...]] = {}
 
     def teach(
-        self, actor: Any, rates: Sequence[float], batch_size: int, normalize: Normalizer | None, peers: Peers = ALONE
+        self, actor: Actor, rates: Sequence[float], batch_size: int, normalize: Normalizer | None, peers: Peers = ALONE
     ) -> float:
         """One step at each learning rate. Returns the mean loss."""
         step, total = ClippedStep(self.optimizer, getattr(self._settings, "use_kernels", True)), 0.0
+        assert isinstance(actor, torch.nn.Module)
         modes = {module: module.training for module in actor.modules()}
         actor.train()
         try:
@@ -64,7 +64,7 @@ class Cloner:
         batch, pieces = self.demos.read(episodes, starts - history, history + sizes), Pieces(history + sizes)
         owners = pieces.order[pieces.owners]
 
-        def packed(name: str) -> Any:
+        def packed(name: str) -> Rows:
             return map_arrays(lambda array: array[owners, pieces.steps], batch[name])
 
         masks = packed("action_masks") if "action_masks" in batch else None
@@ -75,6 +75,25 @@ class Cloner:
             None if masks is None or masks.all() or not getattr(self._settings, "use_masking", True) else masks,
         )
         return sequences, np.flatnonzero(pieces.steps >= history[owners])
+
+
+def cloning_loss(actor: Actor, sequences: Sequences, counted: np.ndarray) -> torch.Tensor:
+    """The mean cross-entropy of the branches, plus the mean squared error of sampled values on a scale of ±1.
+
+    Only the `counted` rows count; the others fill the memory. A likelihood for the values would drive their spread to
+    zero on a deterministic expert, and end exploration.
+    """
+    spec, distribution = actor.actions, unroll(actor, sequences)
+    actions = as_tensors(sequences.actions, distribution.outputs.device)
+    values = actions[:, : spec.continuous]
+    errors = sum(-one / len(spec.branches) for one in distribution.choice_log_probs(actions))
+    if spec.continuous and spec.squashed:
+        noise = torch.randn_like(distribution.mean) * distribution.log_std.exp()  # fresh for each row, even with gSDE
+        errors = errors + (distribution.squash(distribution.mean + noise) - values).square().mean(dim=1)
+    elif spec.continuous:
+        squares = (distribution.mean - values).square() + (2 * distribution.log_std).exp()
+        errors = errors + (squares / values.new_tensor(spec.radius**2)).mean(dim=1)
+    return torch.as_tensor(errors)[counted].mean()
 
 
 def check_normalizer(normalizer: Normalizer | None, observation_space: spaces.Space) -> None:

@@ -35,11 +35,6 @@ def count(policy: nn.Module, gradient_steps: int) -> None:
         vars(policy)[NOTE] += gradient_steps
 
 
-def slow_down(optimizer: torch.optim.Optimizer, share: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= share
-
-
 @contextlib.contextmanager
 def frozen(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     trained = [tensor.requires_grad_(False) for tensor in tensors if tensor.requires_grad]

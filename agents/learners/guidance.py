@@ -1,26 +1,30 @@
-"""What PPO and SAC share: a network that users may edit, reward providers, cloning and a loss that may be replaced."""
+"""What guides a learner beside the task's reward: demonstrations, reward providers and a user's loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 from pydantic import SkipValidation
 from torch import nn
 
-from recall_rl.agents.acting.actor import NetworkActor
+from recall_rl.agents.acting.actor import Actor, NetworkActor
 from recall_rl.agents.acting.runners import Runner, runner_of
+from recall_rl.agents.imitation import handover
 from recall_rl.agents.imitation.cloner import Cloner
 from recall_rl.agents.imitation.cloning import Cloning
+from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.base.arrays import Arrays
-from recall_rl.base.protocols import Stateful
+from recall_rl.base.protocols import Stateful, Update
 from recall_rl.base.settings import Amount
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.rewards.demonstrations import Demonstrations
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.steps import Step, step_of
+
+Batch = TypeVar("Batch")
 
 
 @dataclass(kw_only=True)
@@ -37,62 +41,92 @@ class LossSettings(GuidedSettings):
     loss_terms: Sequence[nn.Module] | None = None
 
 
-class GuidedLearner:
-    """`module` holds the weights of the actor and the critics."""
+class Imitation:
+    """`settings.cloning`, beside any learner's own updates. It trains `parameters`, and without one does nothing."""
 
-    signals: Any = None  # the reward providers' part of the learner, if there are any
-    own_loss: Callable[..., torch.Tensor] | None = None  # a user's, in place of `loss`
-
-    def __init__(self, settings: Any, context: Context, module: Any) -> None:
-        self.settings, self.context, self.module = settings, context, module
-        self.cloner: Cloner | None = None
-        self._logged: dict[str, float] = {}
-        terms = getattr(settings, "loss_terms", None)
-        self.terms = LossTerms(terms, context.device, self.log_terms) if terms else None
+    def __init__(self, settings: GuidedSettings, context: Context, parameters: Iterable[torch.Tensor]) -> None:
+        self._settings, self._context, self._cloner = settings, context, None
         if (cloning := settings.cloning) is not None:
             demos = Demonstrations(cloning.demos, context.observation_space, context.action_space)
-            self.cloner = Cloner(demos, getattr(module, "actor", module).parameters(), settings)
+            self._cloner = Cloner(demos, parameters, settings)
             cloning.demos = demos.buffer  # a copy, so what is saved is what was learned from
+
+    def parts(self) -> dict[str, Stateful]:
+        return {} if self._cloner is None else {"Optimizer:Cloning": self._cloner.optimizer}
+
+    def follow(self, actor: Actor, steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
+        """Call after the learner has taken so many gradient steps of its own. Returns figures for the log."""
+        if self._cloner is None or self._settings.cloning is None:
+            return {}
+        context, rate = self._context, self._settings.cloning.share(self._context.steps) * learning_rate
+        if rate <= 0:
+            return {"cloning/learning_rate": rate}
+        loss = self._cloner.teach(actor, [rate] * steps, batch_size, context.normalizer(), context.peers)
+        return {"cloning/loss": loss, "cloning/learning_rate": rate}
+
+
+class Weights(nn.Module):
+    """What PPO and SAC ask of the module that holds their networks. SB3's policies have all of it."""
+
+    optimizer: torch.optim.Optimizer
+    set_training_mode: Callable[[bool], None]
+    reset_noise: Callable[..., None]  # for gSDE
+    value_net: nn.Linear  # PPO's
+    features_extractor: nn.Module
+    actor: "Weights"  # SAC's
+    critic: "Weights"
+
+
+class GuidedLearner:
+    """What PPO and SAC share. `heads` has a value head for each reward provider."""
+
+    heads: Sequence[nn.Module] = ()
+    own_loss: Callable[..., torch.Tensor] | None = None  # a user's, in place of `loss`
+
+    def __init__(self, settings: LossSettings, context: Context, module: Weights) -> None:
+        self.settings, self.context, self.module, self.n_updates = settings, context, module, 0
+        self._logged: dict[str, float] = {}
+        self.terms = LossTerms(settings.loss_terms, context.device, self.log_terms) if settings.loss_terms else None
+        self._imitation = Imitation(settings, context, getattr(module, "actor", module).parameters())
 
     @property
     def actor(self) -> NetworkActor:
         return NetworkActor(self.module)
 
-    @property
-    def heads(self) -> list[Any]:
-        """A value head for each reward provider."""
-        return [] if self.signals is None else self.signals.heads
-
     def policy(self) -> Runner:
         return runner_of(self.module)
 
     def parts(self) -> dict[str, Stateful]:
-        parts: dict[str, Stateful] = {} if self.cloner is None else {"Optimizer:Cloning": self.cloner.optimizer}
-        for provider, head in zip(self.signals.providers if self.signals else (), self.heads, strict=True):
-            parts |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": head.optimizer}
+        parts = self._imitation.parts()
+        for provider, head in zip(self.settings.reward_providers or (), self.heads, strict=False):
+            parts |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": vars(head)["optimizer"]}
         return parts if self.terms is None else parts | self.terms.parts()
 
-    def other_optimizers(self) -> list[torch.optim.Optimizer]:
-        """Those that follow the learning rate, beside the network's."""
-        return [*(head.optimizer for head in self.heads), *(self.terms.optimizers if self.terms else ())]
+    def pretrain(self, demos: Demonstrations, clone: Callable[..., None]) -> None:
+        clone(self.actor, getattr(self.module, "actor", self.module))
+        handover.begin(self.module)
 
     def log_terms(self, **terms: torch.Tensor | float) -> None:
         self._logged |= {name: term.item() if torch.is_tensor(term) else term for name, term in terms.items()}
 
-    def descend(self, update: Callable[[Any], dict[str, float]], batch: Any) -> dict[str, float]:
+    def descend(self, update: Update[Batch], batch: Batch) -> dict[str, float]:
         """One gradient step's figures, with those that its loss has logged."""
         self._logged = {}
         return update(batch) | self._logged
 
-    def _clone(self, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
-        """Call after as many gradient steps of the learner's own."""
-        if self.cloner is None or self.settings.cloning is None:
-            return {}
-        context, rate = self.context, self.settings.cloning.share(self.context.steps) * learning_rate
-        if rate <= 0:
-            return {"cloning/learning_rate": rate}
-        loss = self.cloner.teach(self.actor, [rate] * gradient_steps, batch_size, context.normalizer(), context.peers)
-        return {"cloning/loss": loss, "cloning/learning_rate": rate}
+    def _clone(self, steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
+        return self._imitation.follow(self.actor, steps, batch_size, learning_rate) if self.settings.cloning else {}
+
+    def _check_kernels(self) -> None:
+        if not self.settings.use_kernels:
+            raise Obstacle("use_kernels is False")
+        if self.own_loss is not None:
+            raise Obstacle("loss is overridden")
+
+
+def noise_draws(step: int, every: int) -> range:
+    """How often SB3 draws gSDE's noise before this step of a rollout. No checkpoint need then hold it."""
+    return range((step == 0) + (every > 0 and step % every == 0))
 
 
 def for_providers(step: Transition, actions: Arrays) -> Step:

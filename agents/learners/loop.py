@@ -3,7 +3,7 @@
 import math
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -66,4 +66,4 @@ def _sample(learner: Learner, obs: Arrays, state: np.ndarray, masks: np.ndarray 
     return Decision(*learner.policy().act(obs, state, masks, False))
 
 
-def _nothing(*_: Any) -> None: ...
+def _nothing(*_: bool) -> None: ...

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.networks.distribution import ActionDistribution
 from recall_rl.agents.networks.network import checked_loss
 from recall_rl.agents.networks.trunk import as_tensors
-from recall_rl.base.peers import ALONE, Peers
+from recall_rl.base.arrays import Rows
 from recall_rl.base.protocols import Stateful
 from recall_rl.base.spaces.actions import ActionSpec
 
@@ -52,38 +52,30 @@ class LossTerms:
 
     def __init__(self, terms: Sequence[nn.Module], device: torch.device, log: Callable[..., None]) -> None:
         self.terms, self._log = nn.ModuleList(terms).to(device), log
-        self._step: ClippedStep | None = None
-        self.parameters = list(self.terms.parameters())
-        if any(map(nn.parameter.is_lazy, self.parameters)):
+        self._parameters = parameters = list(self.terms.parameters())
+        if any(map(nn.parameter.is_lazy, parameters)):
             raise ValueError("A loss term cannot have lazy layers, since a checkpoint needs their sizes")
-        self.optimizers = [torch.optim.Adam(self.parameters)] if self.parameters else []
+        self.optimizers = [torch.optim.Adam(parameters)] if parameters else []
         kinds = [type(term).__name__ for term in terms]
         self._names = [kind if kinds.count(kind) == 1 else f"{kind}_{index}" for index, kind in enumerate(kinds)]
 
     def parts(self) -> dict[str, Stateful]:
         parts: dict[str, Stateful] = {f"Loss:{name}": term for name, term in zip(self._names, self.terms, strict=True)}
-        return parts | {"Optimizer:Loss": one for one in self.optimizers}
+        return parts | {"Optimizer:Loss": self.optimizers[0]} if self.optimizers else parts
 
-    def loss(self, batch: Any, outputs: Outputs) -> torch.Tensor:
-        for tensor in self.parameters:
+    def loss(self, batch: NamedTuple, outputs: Outputs) -> torch.Tensor:
+        for tensor in self._parameters:
             tensor.grad = None
         losses = [checked_loss(term(batch, outputs)).reshape(()) for term in self.terms]
         self._log(**dict(zip(self._names, losses, strict=True)))
         return sum(losses[1:], losses[0])
 
-    def backward(self, batch: Any, spec: ActionSpec, *arrays: np.ndarray) -> tuple[float, list[np.ndarray | float]]:
+    def backward(self, batch: NamedTuple, spec: ActionSpec, *arrays: np.ndarray) -> tuple[float, list[Rows]]:
         """The loss, and its gradient for each of `arrays`: the memory, the head's outputs, `log_std` and any values."""
         batch = batch._make(map(as_tensors, batch))
+        masks, actions = attrgetter("masks", "actions")(batch)
         memory, outputs, log_std, *values = leaves = [torch.from_numpy(array).requires_grad_() for array in arrays]
-        seen = Outputs(memory, lambda: ActionDistribution(spec, outputs, log_std, batch.masks), batch.actions, *values)
+        seen = Outputs(memory, lambda: ActionDistribution(spec, outputs, log_std, masks), actions, *values)
         if (loss := self.loss(batch, seen)).requires_grad:
             loss.backward()
         return loss.item(), [0.0 if leaf.grad is None else leaf.grad.numpy() for leaf in leaves]
-
-    def descend(self, max_norm: float, use_kernels: bool, peers: Peers = ALONE, share: float = 1.0) -> None:
-        """Once the gradients are there. `share` is as for `Peers.sum_gradients`."""
-        for optimizer in self.optimizers:
-            if self._step is None or not self._step.is_current():
-                self._step = ClippedStep(optimizer, use_kernels)
-            peers.sum_gradients(self.parameters, share)
-            self._step(max_norm)

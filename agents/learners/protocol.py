@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.actor import Actor
 from recall_rl.agents.acting.collector import Collector
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.peers import ALONE, Peers
@@ -16,7 +18,7 @@ from recall_rl.base.transition import Transition
 
 
 class _NoLogger:
-    def record(self, key: str, value: Any, exclude: Any = None) -> None: ...
+    def record(self, key: str, value: object, exclude: object = None) -> None: ...
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class Context:
     action_space: spaces.Space
     n_envs: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    env: Any = None  # a VecEnv, or None for a model that was loaded without one
+    env: VecEnv | None = None  # None for a model that was loaded without one
     collector: Collector = field(default_factory=Collector)
     peers: Peers = ALONE
     logger: Logger = field(default_factory=_NoLogger)
@@ -48,16 +50,18 @@ class Learner(Protocol):
     - `decide(obs, state, masks) -> Decision`, to explore in another way than by sampling from `policy()`.
     - `begin()` and `end(is_complete)`, called around each stretch of steps between two updates.
     - `replay_buffer`, a `Stateful` with a `size()`, which is saved only on request.
+    - `path`, a `ComputePath` that says what computes its updates.
     - `running`, a dict of what has a row for each env. It comes back only if the saved episodes carry on.
     - `preset(observation_space, action_space, time_limit)`, a static method: settings for `make`, `steps` and `n_envs`.
+    - `pretrain(demos, clone)`, to do more than `clone(self.actor)`, which teaches any `Actor` the demonstrations.
     - `shares_updates = True`, if all that it learns goes through `context.peers`, so that workers can train it.
     """
 
     Settings: ClassVar[type]  # a dataclass with defaults. Constructors, configs and checkpoints read its fields.
 
     @property
-    def actor(self) -> Any:
-        """A torch module that follows `acting.actor.Actor`. It is all that `Agent`, export and cloning see."""
+    def actor(self) -> Actor:
+        """A torch module. It is all that `Agent`, export and cloning see."""
 
     def policy(self) -> Policy:
         """What acts while it trains. `ActorPolicy(self.actor)` will do."""

@@ -11,9 +11,10 @@ import numpy as np
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep
 from recall_rl.agents.sb3.checkpoints.saving import save
-from recall_rl.agents.sb3.playing import borrowed, fitted, player_in, seeded, trains_in
+from recall_rl.agents.sb3.playing import Predictor, borrowed, fitted, player_in, seeded, trains_in
 from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.vector.vectorize import vectorize
 
@@ -21,7 +22,7 @@ StepCallback = Callable[[dict[str, Any], dict[str, Any]], None]
 
 
 def evaluate(
-    model: Any,
+    model: Agent | Predictor,
     env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv,
     n_eval_episodes: int = 10,
     deterministic: bool = True,
@@ -120,7 +121,7 @@ class EvalCallback(callbacks.EvalCallback):
 
 
 def _play(
-    model: Any,
+    model: Agent | Predictor,
     venv: VecEnv,
     episodes: int,
     deterministic: bool,

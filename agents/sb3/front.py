@@ -1,72 +1,57 @@
-"""Any learner as an SB3 model. Settings are the model's attributes, as in SB3, and are passed on as they change."""
+"""Any learner as an SB3 model: built, saved, loaded and given an env as in SB3."""
 
-import math
+import inspect
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from copy import deepcopy
-from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from numpy.typing import ArrayLike
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, configure_logger, get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.collector import Collector
 from recall_rl.agents.acting.snapshot import uncompiled
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import Location
-from recall_rl.agents.learners.loop import Collected, collect
 from recall_rl.agents.learners.protocol import Context
+from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.sb3 import guidance, random_streams
-from recall_rl.agents.sb3.callbacks import CallbackWatcher
 from recall_rl.agents.sb3.checkpoints import attributes, carried
 from recall_rl.agents.sb3.checkpoints.contents import Request
 from recall_rl.agents.sb3.checkpoints.loading import initialize, load_model
 from recall_rl.agents.sb3.checkpoints.modules import own_modules, state_of
 from recall_rl.agents.sb3.checkpoints.resume import resume
 from recall_rl.agents.sb3.checkpoints.saving import save_model
+from recall_rl.agents.sb3.collecting import Collecting, Kind
+from recall_rl.agents.sb3.predict import State, predict
 from recall_rl.base.arguments import check_integer, check_number
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.peers import ALONE, Peers
-from recall_rl.base.protocols import ComputePath
-from recall_rl.base.settings import read_settings, setting_names
-from recall_rl.base.transition import Transition
+from recall_rl.base.protocols import ComputePath, Policy
+from recall_rl.base.settings import read_settings
 from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.rewards.training import modules_of
-from recall_rl.wrappers.vector.feed import Feed
 from recall_rl.wrappers.vector.fitting import fit_spaces, with_channels_first
 from recall_rl.wrappers.vector.vectorize import vectorize
 
 _NOT_SAVED = "_learner", "_settings", "_context", "_built_guidance", "_logged_run_end", "peers", "schedule_end"
 
 
-def _of_collector(name: str) -> Any:
-    return property(
-        lambda model: getattr(model.collector, name), lambda model, new: setattr(model.collector, name, new)
-    )
-
-
-class Front(BaseAlgorithm):
+class Front(Collecting[Kind]):
     """What `make`, `train` and `load` return. A subclass is a dataclass of its constructor's arguments."""
 
-    Learner: ClassVar[Any]
+    Learner: ClassVar[type[Any]]
     schedule_end: int | None = None  # where schedules end, if one `learn` is only a part of a run
-    peers: Peers = ALONE  # the workers that share this run
-    _shared: ClassVar[dict[str, str]] = {}  # the learner's attributes that a user may replace, by their names here
     _logged_run_end: int | None = None
-    _kept_policy: Any = None  # while the model is being fitted to another number of envs
-    _learner: Any = None
-    _last_obs = _of_collector("obs")
-    _last_original_obs = _of_collector("raw_obs")
-    _last_episode_starts = _of_collector("starts")
+    _kept_policy: torch.nn.Module | None = None  # while the model is being fitted to another number of envs
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__  # and not those of its settings
 
     @property
@@ -77,23 +62,29 @@ class Front(BaseAlgorithm):
             raise AttributeError("This model has no policy yet") from None
 
     @policy.setter
-    def policy(self, policy: Any) -> None:
+    def policy(self, policy: torch.nn.Module) -> None:
         self.__dict__["policy"] = uncompiled(policy)
-
-    @property
-    def learner(self) -> Any:
-        """The plain object that does the learning, as `learners.protocol.Learner` describes it."""
-        self._sync()
-        return self._learner
-
-    @cached_property
-    def collector(self) -> Collector:
-        """Holds the running episodes. In a callback's `on_step`, its `transition` is the step just taken."""
-        return Collector()
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
         raise NotImplementedError
+
+    def predict(
+        self,
+        observation: object,
+        state: State = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        action_masks: object = None,
+    ) -> tuple[np.ndarray, State]:
+        """As in SB3. In `action_masks`, True means allowed."""
+        policy, arguments = self.policy, (observation, state, episode_start, deterministic)
+        if not is_overridden(getattr(policy, "predict", predict)):
+            return predict(policy, self._runner(), *arguments, action_masks)
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        if masks and "action_masks" not in inspect.signature(policy.predict).parameters:
+            raise TypeError(f"{type(policy).__name__}.predict takes no action_masks")
+        return policy.predict(*arguments, **masks)
 
     def compute_path(self) -> ComputePath:
         """What would compute the next update, and why. It is found anew, so ask again after you change the model."""
@@ -110,7 +101,7 @@ class Front(BaseAlgorithm):
         :param learning_rate: At the start; it falls linearly to zero.
         """
         random_streams.lend(self)
-        guidance.pretrain(self, demos, gradient_steps, batch_size, learning_rate)
+        guidance.pretrain(self, self.learner, demos, gradient_steps, batch_size, learning_rate)
         return self
 
     def get_modules(self) -> dict[str, Any]:
@@ -118,23 +109,10 @@ class Front(BaseAlgorithm):
         modules = {"Policy": self.policy} | self.learner.parts()
         return modules | modules_of(getattr(self, "reward_providers", ()), taken=modules)
 
-    def episodes_state(self) -> dict[str, Any] | None:
-        """What the running episodes have left in the model, for a checkpoint. None if they cannot be carried on."""
-        if self.collector.obs is None or self.collector.transition is not None:
-            return None
-        running = getattr(self._learner, "running", {})
-        return self.collector.state_dict() | {f"_last_{name}": value for name, value in running.items()}
-
-    def load_episodes_state(self, state: Mapping[str, Any]) -> None:
-        self._connect().load_state_dict(state)
-        for name, value in (running := getattr(self._learner, "running", {})).items():
-            if isinstance(value, dict):  # what was added since, such as a reward provider, starts with nothing
-                value |= state.get(f"_last_{name}", {})
-            else:
-                running[name] = state.get(f"_last_{name}", value)
-
     def export(self, path: str | os.PathLike[str], target: str = "onnx") -> None:
-        """Write the actor for use outside Recall. The targets are "onnx", "unity", "godot" and "tensorflow"."""
+        """Write the actor for use outside Recall. A target is "onnx", "unity", "godot", "tensorflow", or for
+        one source file "python", "c" or "gdscript".
+        """
         import_module("recall_rl.agents.export.targets").export(self, path, target)
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
@@ -163,7 +141,8 @@ class Front(BaseAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, for any number of envs. VecNormalize's statistics and wrappers' modules move to the new env."""
-        venv = fit_spaces(vectorize(maybe_make_env(env, 0)), self.observation_space, self.action_space)
+        venv = vectorize(carried.made(env, self.observation_space))
+        venv = fit_spaces(venv, self.observation_space, self.action_space)
         venv = carried.wrapped(type(self), venv, carried.current_statistics(self))
         check_for_correct_spaces(venv, self.observation_space, self.action_space)
         if venv.num_envs != self.n_envs:
@@ -185,13 +164,13 @@ class Front(BaseAlgorithm):
         except (NotImplementedError, AttributeError):
             warnings.warn("The env cannot be seeded, so this run may not repeat exactly", stacklevel=2)
 
-    def _construct(self, base: Any, **options: Any) -> None:
-        """The constructor's end. `base`, one of SB3's, is given no env, as it would refuse some of our spaces."""
+    def _construct(self, construct: Callable[..., None], **options: Any) -> None:
+        """The constructor's end. `construct`, SB3's own, is given no env, as it would refuse some of our spaces."""
         own = vars(self)
         env, init_path, is_new = own.pop("env"), own.pop("init_path"), own.pop("_init_setup_model")
         options |= {name: own.pop(name) for name in ("stats_window_size", "verbose", "device")}
         policy, given = own.pop("policy", None), own.copy()
-        base.__init__(self, policy, None, **options)
+        construct(self, policy, None, **options)
         own.update(given)
         if env is None and is_new:
             raise ValueError(f"{type(self).__name__} needs an env")
@@ -226,21 +205,12 @@ class Front(BaseAlgorithm):
         self._built_guidance = guidance.of(self)
         self.get_modules()  # refuses two of one name
 
-    def _build_learner(self) -> Any:
+    def _build_learner(self) -> Kind:
         """And the model's `policy` and `collector`."""
         raise NotImplementedError
 
-    def _sync(self) -> None:
-        """Tell the learner what has changed in the model, by SB3's hand or a user's."""
-        context, settings = self._context, vars(self._settings)
-        for name in setting_names(self.Learner.Settings):
-            settings[name] = getattr(self, name)
-        for name, theirs in self._shared.items():
-            setattr(self._learner, theirs, getattr(self, name))
-        context.env, context.collector, context.peers = self.env, self.collector, self.peers
-        context.steps, context.total_steps = self.num_timesteps, self._total_timesteps
-        context.progress_remaining = self._current_progress_remaining
-        context.logger = vars(self).get("_logger", context.logger)
+    def _runner(self) -> Policy:
+        return self._learner.policy()
 
     def _normalizer(self) -> Normalizer | None:
         return Normalizer.of(self._vec_normalize_env)
@@ -281,55 +251,11 @@ class Front(BaseAlgorithm):
             self._custom_logger = keeps_logger
             self.action_noise = noise or self.action_noise
 
-    def _collect(self, callback: BaseCallback, names: dict[str, Any], until: float = math.inf) -> Collected:
-        """Once `_sync` has run. `names` are for callbacks' `locals`."""
-        watcher = CallbackWatcher(self, callback, names)
-        self._context.is_watched = not watcher.is_idle
-        collected = collect(self._learner, self._context, watcher, until)
-        self.num_timesteps = self._context.steps
-        if collected.goes_on:
-            callback.on_rollout_end()
-            random_streams.lend(self)
-            self.peers.before_update()
-        return collected
-
     def _log(self, figures: dict[str, float]) -> None:
         if figures:
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, value in figures.items():
             self.logger.record(name if "/" in name else f"train/{name}", value)
-
-    def _step_locals(self, step: Transition) -> dict[str, Any]:
-        return {"actions": step.env_actions}
-
-    def _after_callback(self, step: Transition) -> None:
-        self._sync()
-
-    def _after_step(self, step: Transition, log_interval: int | None) -> None:
-        """As off-policy algorithms do in SB3, it follows the progress at each step, and logs by episodes."""
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        for _ in range(np.count_nonzero(step.dones)):
-            self._episode_num += 1
-            if log_interval is not None and self._episode_num % log_interval == 0:
-                self.dump_logs()
-
-    def _connect(self) -> Collector:
-        """The collector, on the env that the model has now. A callback may set another in the middle of a run."""
-        collector = self.collector
-        feed = vars(collector).get("feed")
-        if feed is None or feed.venv is not self.env:
-            assert self.env is not None
-            feed = collector.feed = Feed(self.env, self._learner.actor.actions.squashed)
-        feed.use_masking = getattr(self, "use_masking", True)
-        return collector
-
-    def _start_episodes(self) -> None:
-        self._connect().reset(self.num_timesteps)
-
-    def _ensure_episodes(self) -> None:
-        if self._connect().obs is None:
-            attach(self.env, self)
-            self._start_episodes()
 
     def _resize(self, n_envs: int) -> None:
         """Rebuild the parts that have a row for each env."""

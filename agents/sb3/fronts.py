@@ -4,9 +4,8 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -15,8 +14,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from recall_rl.agents.acting.actor import ActorPolicy
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.collector import Collector
-from recall_rl.agents.acting.predict import requires_masks, watch_for_lost_state
-from recall_rl.agents.acting.snapshot import frozen_copy
+from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
+from recall_rl.agents.learners import protocol
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.agents.sb3 import guidance
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
@@ -38,11 +37,11 @@ class _Arguments:
 
 
 @dataclass(eq=False, repr=False)
-class LearnerFront(Front, _Arguments):  # type: ignore[misc]
+class LearnerFront(Front[protocol.Learner], _Arguments):  # type: ignore[misc]
     """`policy` is the learner's actor. To name one, derive a dataclass from this and the settings, with `Learner`."""
 
     def __post_init__(self) -> None:
-        self._construct(BaseAlgorithm, learning_rate=0.0)
+        self._construct(BaseAlgorithm.__init__, learning_rate=0.0)
 
     def learn(
         self,
@@ -76,29 +75,11 @@ class LearnerFront(Front, _Arguments):  # type: ignore[misc]
     def agent(self) -> Agent:
         return Agent(ActorPolicy(frozen_copy(self.policy)), normalizer_of(self), requires_masks(self.policy))
 
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3. In `action_masks`, True means allowed."""
-        agent = Agent(policy := self._learner.policy(), None, requires_masks(self.policy))
-        is_midway = episode_start is None or not np.all(episode_start)
-        watch_for_lost_state(self.policy, state is None and policy.state_size > 0 and is_midway)
-        if state is not None:
-            agent.load_state_dict({"memory": state[0]})
-            agent.reset([] if episode_start is None else np.asarray(episode_start, np.bool_))
-        actions = agent.act(observation, action_masks, deterministic)
-        return actions, (agent.state_dict()["memory"],) if policy.state_size else None
-
     def dump_logs(self) -> None:
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
         OnPolicyAlgorithm.dump_logs(self)  # type: ignore[arg-type]
 
-    def _build_learner(self) -> Any:
+    def _build_learner(self) -> protocol.Learner:
         guidance.prepare(self, self._settings)
         learner = self.Learner(self._settings, self._context)
         self.policy, self.replay_buffer = learner.actor, getattr(learner, "replay_buffer", None)
@@ -126,7 +107,7 @@ def name_of(algo: str | type) -> str | None:
 
 
 @cache
-def _front_around(learner: Any) -> type[Front]:
+def _front_around(learner: type[protocol.Learner]) -> type[Front]:
     """It goes by the learner's name, which is how a checkpoint finds it again."""
     members = {"Learner": learner, "__module__": learner.__module__, "__qualname__": learner.__qualname__}
     return dataclass(eq=False, repr=False)(type(learner.__name__, (LearnerFront, learner.Settings), members))

@@ -1,27 +1,38 @@
 """Play in an env that is wrapped for training, or that a model trains in, and leave both as they were."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.episodes import Player
-from recall_rl.agents.acting.players import AgentPlayer, ModelPlayer
+from recall_rl.agents.acting.episodes import EnvActions, Player, TimeStep
+from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.carried import current_statistics, normalizer_of
 from recall_rl.agents.sb3.checkpoints.normalization import is_unused, put_statistics, statistics_of
+from recall_rl.agents.sb3.predict import State
+from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 from recall_rl.wrappers.vector.fitting import fit_spaces
 
 
-def fitted(venv: VecEnv, model: Any) -> VecEnv:
+class Predictor(Protocol):
+    """A model or a policy with SB3's `predict`."""
+
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, State]: ...
+
+
+def fitted(venv: VecEnv, model: object) -> VecEnv:
     """With its Dict parts, masks and pictures arranged as that model or `Agent` has them."""
-    has_spaces = isinstance(model, Agent | BaseAlgorithm)
-    return fit_spaces(venv, model.observation_space, model.action_space) if has_spaces else venv
+    if isinstance(model, Agent | BaseAlgorithm):
+        return fit_spaces(venv, model.observation_space, model.action_space)
+    return venv
 
 
 @contextlib.contextmanager
@@ -53,7 +64,9 @@ def seeded(venv: VecEnv, seed: int | None) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def player_in(venv: VecEnv, model: Any, deterministic: bool, prefers_model: bool = False) -> Iterator[Player]:
+def player_in(
+    venv: VecEnv, model: Agent | Predictor, deterministic: bool, prefers_model: bool = False
+) -> Iterator[Player]:
     """The player for a model or an `Agent`, which sees its observations normalised exactly once.
 
     A VecNormalize in `venv` does that for a model, so that the wrappers outside it count. It borrows the model's
@@ -65,10 +78,12 @@ def player_in(venv: VecEnv, model: Any, deterministic: bool, prefers_model: bool
         return
     if not hasattr(model, "predict"):
         raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
-    layer, normalizer = unwrap_vec_normalize(venv), normalizer_of(model) if isinstance(model, BaseAlgorithm) else None
+    layer, owner = unwrap_vec_normalize(venv), model if isinstance(model, BaseAlgorithm) else None
+    normalizer = normalizer_of(owner) if owner else None
     with contextlib.ExitStack() as undo:
         if layer is not None and layer.norm_obs:
-            if normalizer and (prefers_model or is_unused(layer)) and (statistics := current_statistics(model)):
+            borrows = normalizer and (prefers_model or is_unused(layer))
+            if owner and borrows and (statistics := current_statistics(owner)):
                 undo.callback(put_statistics, layer, statistics_of(layer), False)
                 put_statistics(layer, statistics, False)
             normalizer = None
@@ -76,15 +91,15 @@ def player_in(venv: VecEnv, model: Any, deterministic: bool, prefers_model: bool
         yield ModelPlayer(model, deterministic, normalizer)
 
 
-def trains_in(model: Any, venv: VecEnv) -> bool:
+def trains_in(model: object, venv: VecEnv) -> bool:
     """Whether playing in `venv` would step an env that the model trains in, however each of the two is wrapped."""
     return isinstance(model, BaseAlgorithm) and model.env is not None and bool(_innermost(model.env) & _innermost(venv))
 
 
 @contextlib.contextmanager
-def borrowed(model: Any, venv: VecEnv) -> Iterator[None]:
+def borrowed(model: object, venv: VecEnv) -> Iterator[None]:
     """If these are the model's own envs, it starts new episodes afterwards, and does not go on with the player's."""
-    if not trains_in(model, venv):
+    if not isinstance(model, BaseAlgorithm) or model.env is None or not trains_in(model, venv):
         yield
         return
     collector = getattr(model, "collector", None)
@@ -99,7 +114,7 @@ def borrowed(model: Any, venv: VecEnv) -> Iterator[None]:
         if collector is not None:
             collector.abandon()
         elif model._last_obs is not None:  # a stock model has no other seam
-            model._last_obs, model._last_episode_starts[:] = model.env.reset(), True
+            vars(model).update(_last_obs=model.env.reset(), _last_episode_starts=np.ones(model.n_envs, np.bool_))
             if (layer := model.get_vec_normalize_env()) is not None:
                 model._last_original_obs = layer.get_original_obs()
 
@@ -108,3 +123,20 @@ def _innermost(venv: VecEnv) -> set[int]:
     base = venv.unwrapped
     members = [*vars(base).get("envs", ()), vars(base).get("env", base)]
     return {id(getattr(member, "unwrapped", member)) for member in members}
+
+
+class ModelPlayer:
+    def __init__(self, model: Predictor, deterministic: bool, normalizer: Normalizer | None) -> None:
+        self._model, self._deterministic, self._normalizer = model, deterministic, normalizer
+        self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
+        self._state: State = None
+
+    def __call__(self, now: TimeStep) -> EnvActions:
+        obs, before = now.obs if self._normalizer is None else self._normalizer(now.obs), self._state
+        masks = {"action_masks": now.masks} if self._takes_masks and now.masks is not None else {}
+        actions, self._state = self._model.predict(
+            obs, state=before, episode_start=now.ages == 0, deterministic=self._deterministic, **masks
+        )
+        if now.waiting is not None and before and self._state:
+            self._state = tuple(np.where(now.waiting[:, None], *pair) for pair in zip(before, self._state, strict=True))
+        return actions

@@ -2,11 +2,11 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
@@ -14,15 +14,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.collector import Collector
-from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import choose_anew, network_of
-from recall_rl.agents.acting.snapshot import snapshot
+from recall_rl.agents.learners.sac.learner import SAC
 from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.sb3 import guidance
 from recall_rl.agents.sb3.checkpoints import carried
 from recall_rl.agents.sb3.front import Front
+from recall_rl.agents.sb3.own_forward import ContribPPO, runner_for
+from recall_rl.agents.sb3.predict import snapshot
 from recall_rl.base.arguments import unknown_name
-from recall_rl.base.protocols import ComputePath
+from recall_rl.base.protocols import ComputePath, Policy
 from recall_rl.base.spaces.actions import ActionSpec
 
 
@@ -47,28 +48,15 @@ class LastArguments:
     init_path: str | os.PathLike[str] | None = None
 
 
-class PolicyFront(Front):
+Kind = TypeVar("Kind", bound=ContribPPO | SAC)
+
+
+class PolicyFront(Front[Kind]):
     use_kernels: bool
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
         return snapshot(self.policy, carried.normalizer_of(self))
-
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3. In `action_masks`, True means allowed."""
-        if not is_overridden(self.policy.predict):
-            return predict(self.policy, observation, state, episode_start, deterministic, action_masks)
-        masks = {} if action_masks is None else {"action_masks": action_masks}
-        if masks and "action_masks" not in inspect.signature(self.policy.predict).parameters:
-            raise TypeError(f"{type(self.policy).__name__}.predict takes no action_masks")
-        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
     def compute_path(self) -> ComputePath:
         self._look_again()
@@ -78,12 +66,15 @@ class PolicyFront(Front):
         """Call in `loss`, to log numbers under "train/". Each is averaged over the gradient steps of an update."""
         self._learner.log_terms(**terms)
 
-    def _get_policy_from_name(self, policy_name: str) -> Any:
+    def _runner(self) -> Policy:
+        return runner_for(self.policy)
+
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name not in self.policy_aliases:
             raise ValueError(unknown_name("policy", policy_name, self.policy_aliases))
         return self.policy_aliases[policy_name]
 
-    def _build_policy(self, policy_class: Any, **options: Any) -> None:
+    def _build_policy(self, policy_class: Callable[..., BasePolicy], **options: Any) -> None:
         if self.use_sde and ActionSpec(self.action_space).branches:
             raise ValueError("generalized State-Dependent Exploration (gSDE) can only be used with continuous actions.")
         spaces = self.observation_space, self.action_space
@@ -99,11 +90,11 @@ class PolicyFront(Front):
     def _look_again(self) -> None:
         """Forget every choice between kernels and torch, since a user may have changed anything."""
         choose_anew(self.policy, self.use_kernels)
-        self._learner.current_update, self._learner.own_loss = None, self._own_loss()
+        vars(self._learner).update(current_update=None, own_loss=self._own_loss())
 
-    def _own_loss(self) -> Any:
+    def _own_loss(self) -> Callable[..., torch.Tensor] | None:
         """A script may keep a number or a torch criterion in `self.loss`, which is no override."""
-        loss: Any = vars(self).get("loss")
+        loss = vars(self).get("loss")
         if not (inspect.isroutine(loss) or isinstance(loss, partial)):
             loss = type(self).loss.__get__(self)  # type: ignore[attr-defined]
         return loss if is_overridden(loss) else None

@@ -9,6 +9,8 @@ import numpy as np
 import sb3_contrib
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import FloatSchedule
@@ -16,10 +18,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch
-from recall_rl.agents.learners.ppo.learner import PPO
+from recall_rl.agents.learners.ppo.learner import Backend
 from recall_rl.agents.learners.ppo.rollout import Rollout
-from recall_rl.agents.learners.ppo.settings import Settings
+from recall_rl.agents.learners.ppo.settings import PPOSettings
 from recall_rl.agents.networks.trunk import as_tensors
+from recall_rl.agents.sb3.own_forward import ContribPPO
 from recall_rl.agents.sb3.policies.lstm import FOR_STOCK_CLASS, CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
 from recall_rl.agents.sb3.policies.rates import apply_shares
@@ -30,7 +33,7 @@ from recall_rl.base.transition import Transition
 
 
 @dataclass(eq=False, repr=False)
-class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Settings, FirstArguments):  # type: ignore[misc]
+class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArguments, PPOSettings, FirstArguments):  # type: ignore[misc]
     """sb3-contrib's RecurrentPPO, with its arguments and their meanings. `ent_coef` may be a schedule too.
 
     It also takes these keywords:
@@ -56,7 +59,7 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
     - `use_kernels=True`: With False, everything runs in plain torch.
     """
 
-    Learner = PPO
+    Learner = ContribPPO
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpLstmPolicy": MlpLstmPolicy,
         "CnnLstmPolicy": CnnLstmPolicy,
@@ -69,16 +72,19 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
 
     def __post_init__(self) -> None:
         self.policy_kwargs = {} if self.policy_kwargs is None else self.policy_kwargs
-        self._construct(sb3_contrib.RecurrentPPO, _init_setup_model=False)
-        if self._learner is not None:
+        self._construct(sb3_contrib.RecurrentPPO.__init__, _init_setup_model=False)
+        if hasattr(self, "_learner"):
             self.learner.explorer()  # another framework refuses now what it does not support
 
     def loss(self, batch: Minibatch, outputs: Evaluation) -> torch.Tensor:
         """PPO's loss for a minibatch. Override it to change it; the updates then run in torch."""
         return self._learner.loss(batch, outputs)
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
-        if self._is_foreign(rollout_buffer):
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        if not isinstance(rollout_buffer, Rollout):
+            self._check_plain(rollout_buffer)
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         if (n_rollout_steps, self.sequence_length) != (rollout_buffer.first_size, rollout_buffer.sequence_length):
             raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
@@ -86,7 +92,8 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
         return self._collect(callback, {}).goes_on
 
     def train(self) -> None:
-        if self._is_foreign(self.rollout_buffer):
+        if not isinstance(self.rollout_buffer, Rollout):
+            self._check_plain(self.rollout_buffer)
             return super().train()
         learner = self.learner
         learner.own_loss = self._own_loss()
@@ -107,7 +114,7 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
         self._take_back_states()
         super().load_episodes_state(state)
 
-    def _build_learner(self) -> PPO:
+    def _build_learner(self) -> ContribPPO:
         if self.env is not None:
             step = step_bytes(self.observation_space, self.policy_kwargs)
             check_rollout(step, self.n_steps * self.n_envs, self.batch_size, self.sequence_length, self.rollout_growth)
@@ -118,11 +125,12 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
         self.clip_range = FloatSchedule(self.clip_range)
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
-        learner = PPO(self._settings, self._context, self.policy)
-        learner.backend, self.rollout_buffer, self._lent = self._other_framework, learner.rollout, None
+        learner = ContribPPO(self._settings, self._context, self.policy)
+        learner.backend, self._lent = self._other_framework, None
+        self.rollout_buffer = cast(RolloutBuffer, learner.rollout)
         return learner
 
-    def _other_framework(self) -> Any:
+    def _other_framework(self) -> Backend:
         self._backend = self._backend or import_module(f"recall_rl.agents.{self.framework}.backend").Backend(self)
         return self._backend
 
@@ -131,25 +139,22 @@ class RecurrentPPO(PolicyFront, sb3_contrib.RecurrentPPO, LastArguments, Setting
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             apply_shares(optimizer)
 
-    def _is_foreign(self, buffer: object) -> bool:
+    def _check_plain(self, buffer: object) -> None:
         """A buffer of sb3-contrib's, or of a user's, is filled and learned from by sb3-contrib's own loops."""
-        if isinstance(buffer, Rollout):
-            return False
-        ours = [one for one in fields(Settings) if one.kw_only and one.name not in ("use_masking", "use_kernels")]
+        ours = [one for one in fields(PPOSettings) if one.kw_only and one.name not in ("use_masking", "use_kernels")]
         needs = [one.name for one in ours if getattr(self, one.name) not in (one.default, [])]
         if needs := needs + ["action masks"] * (self.collector.masks is not None):
             kind = type(buffer).__name__
             raise ValueError(f"With a {kind} as the rollout buffer, there can be no {', '.join(needs)}")
-        return True
 
     @property
-    def _last_lstm_states(self) -> Any:
+    def _last_lstm_states(self) -> RNNStates:  # type: ignore[override]
         if self._lent is None:
             self._lent = network_of(self.policy).layout.to_states(self.collector.state, self.device)
         return self._lent
 
     @_last_lstm_states.setter
-    def _last_lstm_states(self, states: Any) -> None:
+    def _last_lstm_states(self, states: RNNStates) -> None:
         self._lent = states
 
     def _take_back_states(self) -> None:

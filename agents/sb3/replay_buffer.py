@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from recall_rl.base.arguments import check_flag, check_integer
-from recall_rl.base.arrays import Arrays, map_arrays, unnamed
+from recall_rl.base.arrays import Arrays, Rows, map_arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.episodes.columns import check_layout, flags, numbers, to_columns
@@ -152,7 +152,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     def _checked_masks(self, name: str, masks: np.ndarray | None) -> np.ndarray | None:
         return None if masks is None else self._per_env(name, flags(name, masks), (self._actions.mask_size,))
 
-    def _obs_tensors(self, obs: Arrays, env: VecNormalize | None) -> Any:
+    def _obs_tensors(self, obs: Arrays, env: VecNormalize | None) -> Rows:
         return map_arrays(self._tensor, self._normalize_obs(obs, env))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """The SAC learner as SB3's SAC."""
 
+import io
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.learners.sac.learner import SAC
 from recall_rl.agents.learners.sac.sampling import Batch
-from recall_rl.agents.learners.sac.settings import Settings, pace_of
+from recall_rl.agents.learners.sac.settings import SACSettings, pace_of
 from recall_rl.agents.learners.sac.torch_update import Estimates
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
 from recall_rl.agents.sb3.policies.sac import CnnPolicy, MlpPolicy, MultiInputPolicy, SoftMemoryPolicy
@@ -40,7 +42,7 @@ _FOR_CLASS: dict[type, type] = {
 
 
 @dataclass(eq=False, repr=False)
-class RecurrentSAC(PolicyFront, stable_baselines3.SAC, LastArguments, Settings, FirstArguments):  # type: ignore[misc]
+class RecurrentSAC(PolicyFront[SAC], stable_baselines3.SAC, LastArguments, SACSettings, FirstArguments):  # type: ignore[misc]
     """SB3's SAC, with its arguments and their meanings, for any action space.
 
     It also takes these keywords:
@@ -68,7 +70,7 @@ class RecurrentSAC(PolicyFront, stable_baselines3.SAC, LastArguments, Settings, 
     def __post_init__(self) -> None:
         self.policy_kwargs = (self.policy_kwargs or {}) | {"use_sde": self.use_sde}
         self.replay_buffer_kwargs = self.replay_buffer_kwargs or {}
-        self._construct(stable_baselines3.SAC, _init_setup_model=False)
+        self._construct(stable_baselines3.SAC.__init__, _init_setup_model=False)
 
     def loss(self, part: str, batch: Batch, outputs: Estimates) -> torch.Tensor:
         """SAC's three losses, which each update descends in turn: `part` is "ent_coef", "critic" or "actor".
@@ -82,7 +84,7 @@ class RecurrentSAC(PolicyFront, stable_baselines3.SAC, LastArguments, Settings, 
         env: VecEnv,
         callback: BaseCallback,
         train_freq: TrainFreq,
-        replay_buffer: Any,
+        replay_buffer: ReplayBuffer,
         action_noise: ActionNoise | None = None,
         learning_starts: int = 0,
         log_interval: int | None = None,
@@ -98,7 +100,7 @@ class RecurrentSAC(PolicyFront, stable_baselines3.SAC, LastArguments, Settings, 
         figures, self._n_updates = learner.update(gradient_steps, batch_size), learner.n_updates
         self._log(figures)
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """SB3's, which unpickles: only for files that you trust. `save(include=["replay_buffer"])` runs no code."""
         before: Any = self.replay_buffer
         super().load_replay_buffer(path, truncate_last_traj)
@@ -151,7 +153,7 @@ class RecurrentSAC(PolicyFront, stable_baselines3.SAC, LastArguments, Settings, 
                 )
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        read_settings(Settings, self)
+        read_settings(SACSettings, self)
         self._check_against_env()
         if self.n_envs > 1 and pace_of(self.train_freq)[1]:
             raise ValueError("train_freq can count episodes only with one env")

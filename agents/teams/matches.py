@@ -12,8 +12,8 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.snapshot import snapshot
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
+from recall_rl.agents.sb3.predict import snapshot
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.wrappers.games.game import open_games
 from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit

@@ -1,6 +1,6 @@
 """What `RecurrentPPO(framework="tensorflow")` acts and updates with."""
 
-from typing import Any
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.tensorflow.runner import TensorFlowRunner
@@ -12,7 +12,7 @@ from recall_rl.agents.tensorflow.update import TensorFlowUpdate
 class Backend:
     """Both methods first bring TensorFlow up to date with `model.policy`. Nothing here needs saving."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: BaseAlgorithm) -> None:
         self._model = model
         self._twin: Twin | None = None
 
@@ -30,6 +30,6 @@ class Backend:
         self._update.pull()
         return self._update
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
+    def __reduce__(self) -> tuple[type, tuple[BaseAlgorithm]]:
         """Graphs cannot be copied, so a copy of the model builds its own."""
         return Backend, (self._model,)

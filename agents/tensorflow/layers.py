@@ -51,7 +51,7 @@ class Recurrent:
         def steps(width: int) -> tf.TensorArray:
             return tf.TensorArray(tf.float32, tf.size(sizes), infer_shape=False, element_shape=[None, width])
 
-        def advance(t: tf.Tensor, parts: list[tf.Tensor], outputs: tf.TensorArray) -> Any:
+        def advance(t: tf.Tensor, parts: list[tf.Tensor], outputs: tf.TensorArray) -> tuple[object, ...]:
             parts = self._step(drives.read(t), [part[: sizes[t]] for part in parts])  # pieces that ended drop out
             return t + 1, parts, outputs.write(t, parts[0])
 
@@ -95,7 +95,7 @@ class Chain:
         return x, tf.concat(states, axis=1) if states else state
 
 
-def _translate(mirror: Mirror, module: nn.Module) -> list[Any]:
+def _translate(mirror: Mirror, module: nn.Module) -> list[Recurrent | Callable[[tf.Tensor], tf.Tensor]]:
     if type(module) is nn.Sequential:
         return [layer for part in module for layer in _translate(mirror, part)]
     if type(module) is nn.Linear:

@@ -1,7 +1,5 @@
 """Acting in TensorFlow."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -44,7 +42,7 @@ class TensorFlowRunner:
         # Needed too seldom to repay the tracing of a graph without the actor.
         return self._explore(*self._twin.inputs(obs, None), state, _NO_SEED).values
 
-    def _act_step(self, obs: list[tf.Tensor], masks: tf.Tensor, state: tf.Tensor, seed: tf.Tensor | None) -> Any:
+    def _act_step(self, obs: list[tf.Tensor], masks: tf.Tensor, state: tf.Tensor, seed: tf.Tensor | None) -> Rows:
         distribution, states = self._twin.act(obs, state, self._twin.previous(state), masks)
         actions = distribution.mode() if seed is None else distribution.sample(tf.ensure_shape(seed, [2]))
         return actions, distribution.log_prob(actions), self._twin.remember(states, actions)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.export import description as names
 from recall_rl.agents.export.actor import RawActor
 from recall_rl.agents.export.check import Expected, check, roll_out
 from recall_rl.agents.export.interface import Feed
 from recall_rl.agents.export.plain import Plain
+from recall_rl.agents.tensorflow.distributions import Choices
 from recall_rl.agents.tensorflow.support import supported_network
 from recall_rl.agents.tensorflow.twin import Twin
 from recall_rl.base.arrays import SINGLE
@@ -27,7 +29,7 @@ METADATA = Path("assets.extra", "recall.json")
 _OWN_FILES = re.compile(r"saved_model\.pb|fingerprint\.pb|variables/variables\.[\w-]+|assets\.extra/recall\.json")
 
 
-def export(model: Any, path: str | os.PathLike[str]) -> None:
+def export(model: BaseAlgorithm, path: str | os.PathLike[str]) -> None:
     """The folder `path` is replaced only by a SavedModel that was loaded back and matched torch."""
     twin, interface = Twin(supported_network(model), with_critic=False), Plain(RawActor(model))
     actor, rollout = interface.actor, roll_out(interface)
@@ -60,7 +62,7 @@ def _input_names(actor: RawActor) -> dict[str, str]:
     return inputs
 
 
-def _step_function(twin: Twin, actor: RawActor) -> Any:
+def _step_function(twin: Twin, actor: RawActor) -> tf.types.experimental.ConcreteFunction:
     spec, obs_names = actor.actions, _input_names(actor)
     forms: dict[str, Any] = {obs_names[key]: (sensor.shape, sensor.dtype) for key, sensor in actor.sensors.items()}
     forms |= {names.STATE_IN: ((twin.layout.size,), np.float32), names.EPISODE_START: ((), np.bool_)}
@@ -70,13 +72,13 @@ def _step_function(twin: Twin, actor: RawActor) -> Any:
     def step(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         obs = [_normalized(inputs[name], key, actor.normalizer) for key, name in obs_names.items()]
         state = tf.where(inputs[names.EPISODE_START][:, None], 0.0, inputs[names.STATE_IN])
-        masks: Any = inputs.get(names.MASKS)
+        masks: tf.Tensor = inputs.get(names.MASKS)
         if actor.mask_keys:
             masks &= tf.cast(tf.reshape(inputs[obs_names[MASK_KEY]], [-1, spec.mask_size]), tf.bool)
         distribution, states = twin.act(obs, state, twin.previous(state), masks)
         chosen = distribution.mode()
         outputs = {names.action_name(SINGLE): _to_env(spec, chosen), names.STATE_OUT: twin.remember(states, chosen)}
-        if spec.branches:
+        if isinstance(distribution, Choices):
             return outputs | {names.LOGITS: distribution.logits}
         return outputs | {names.MEAN: chosen, names.STD: distribution.std + tf.zeros_like(chosen)}
 
@@ -97,11 +99,11 @@ def _to_env(spec: ActionSpec, actions: tf.Tensor) -> tf.Tensor:
         values = tf.cast(actions if spec.low.dtype.kind == "f" else tf.math.rint(actions), tf.float64)
         values = tf.clip_by_value(values, spec.low.astype(np.float64), spec.high.astype(np.float64))
     else:
-        values = tf.cast(actions, tf.int64) + spec._first
+        values = tf.cast(actions, tf.int64) + np.reshape(getattr(spec.space, "start", 0), -1).astype(np.int64)
     return tf.reshape(tf.cast(values, spec.space.dtype), [-1, *spec.shape])
 
 
-def _check(saved: Any, interface: Plain, rollout: list[Expected]) -> None:
+def _check(saved: tf.Module, interface: Plain, rollout: list[Expected]) -> None:
     renamed = {names.observation_name(key): name for key, name in _input_names(interface.actor).items()}
 
     def run(feed: Feed) -> Feed:

@@ -1,9 +1,10 @@
 """What the TensorFlow side cannot do, refused by name. Layers are refused where they are translated."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 
 from recall_rl.agents.acting.runners import network_of
@@ -19,11 +20,11 @@ def refuse(what: str) -> NoReturn:
     raise ValueError(f'Recall does not support {what} in TensorFlow. Train with framework="torch", and export to ONNX.')
 
 
-def supported_network(model: Any) -> PPONetwork:
+def supported_network(model: BaseAlgorithm) -> PPONetwork:
     policy: Any = model.policy
     if not isinstance(model.policy, RecurrentActorCriticPolicy):
         refuse(type(model).__name__)
-    network, core = network_of(policy), getattr(policy, "core", "lstm")
+    network, core = cast(PPONetwork, network_of(policy)), getattr(policy, "core", "lstm")
     if policy.use_sde:
         refuse("gSDE (use_sde=True)")
     if network.actions.parts:
@@ -52,13 +53,13 @@ def supported_network(model: Any) -> PPONetwork:
     return network
 
 
-def check_training(model: Any) -> None:
-    for name in "reward_providers", "cloning":
+def check_training(model: BaseAlgorithm) -> None:
+    for name in "reward_providers", "cloning", "loss_terms":
         if getattr(model, name, None):
             refuse(name)
     if getattr(model.policy, "privileged_size", 0):
         refuse("privileged_size")
-    if is_overridden(type(model).loss):
+    if is_overridden(getattr(type(model), "loss", None)):
         refuse("a loss of your own")
     optimizer = model.policy.optimizer
     if type(optimizer) is not torch.optim.Adam:

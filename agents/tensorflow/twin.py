@@ -1,12 +1,12 @@
 """A policy's forward pass in TensorFlow: the twin of `Network`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from torch import nn
 
 from recall_rl.agents.cores.stack import chained
 from recall_rl.agents.kernels.standardize import LIMIT
@@ -14,7 +14,7 @@ from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.agents.tensorflow.distributions import Choices, Gaussian
 from recall_rl.agents.tensorflow.layers import Chain
 from recall_rl.agents.tensorflow.mirror import Mirror
-from recall_rl.base.arrays import Arrays, named
+from recall_rl.base.arrays import Arrays, Rows, named
 from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -46,19 +46,24 @@ class Twin:
         ]
         return arrays, np.ones((len(arrays[0]), self.actions.mask_size), np.bool_) if masks is None else masks
 
-    def previous(self, state: Any) -> Any:
+    def previous(self, state: Rows) -> Rows:
         return state[:, self.layout.core_size : self.layout.size]
 
     def act(
         self, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, masks: tf.Tensor
-    ) -> tuple[Any, list[tf.Tensor]]:
+    ) -> tuple[Gaussian | Choices, list[tf.Tensor]]:
         """The distribution, and the state of the actor's core in a list of one."""
         memory, after = self._recall(0, obs, state, previous, None)
         return self._distribution(memory, masks), [after]
 
     def run(
-        self, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, masks: tf.Tensor, sizes: Any = None
-    ) -> tuple[Any, tf.Tensor, list[tf.Tensor]]:
+        self,
+        obs: list[tf.Tensor],
+        state: tf.Tensor,
+        previous: tf.Tensor,
+        masks: tf.Tensor,
+        sizes: tf.Tensor = None,
+    ) -> tuple[Gaussian | Choices, tf.Tensor, list[tf.Tensor]]:
         """The distribution, the values [rows] and each core's state, from the joint state."""
         recalled = [self._recall(index, obs, state, previous, sizes) for index in range(len(self._cores))]
         memory = recalled[-1][0]
@@ -92,7 +97,7 @@ class Twin:
         return tf.clip_by_value((features - mean - remainder) / deviation, -LIMIT, LIMIT)
 
     def _recall(
-        self, half: int, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, sizes: Any
+        self, half: int, obs: list[tf.Tensor], state: tf.Tensor, previous: tf.Tensor, sizes: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         inputs, column = self._features(half, obs), half * self.layout.size
         if self.layout.action_size:
@@ -104,7 +109,7 @@ class Twin:
         return Gaussian(outputs, self._log_std) if self.actions.continuous else Choices(self.actions, outputs, masks)
 
 
-def _units_of(mirror: Mirror, extractor: Any) -> Callable[[], Any] | None:
+def _units_of(mirror: Mirror, extractor: nn.Module) -> Callable[[], Sequence[tf.Tensor]] | None:
     """A function that gives the extractor's `Standardizer.units` as they are now, if it standardises."""
     if standardizer := getattr(extractor, "standardizer", None):
         return partial(tf.unstack, mirror.attribute(standardizer, "units"))
@@ -112,7 +117,7 @@ def _units_of(mirror: Mirror, extractor: Any) -> Callable[[], Any] | None:
         return None
     mean, variance = (mirror.attribute(extractor, name) for name in ("mean", "variance"))
 
-    def units() -> Any:
+    def units() -> Sequence[tf.Tensor]:
         is_constant = variance <= SMALLEST_VARIANCE + (ROUNDING * mean) ** 2  # as in `deviation_of`
         return mean, 0.0, tf.where(is_constant, tf.maximum(tf.abs(mean), 1), tf.sqrt(variance + 1e-8))
 

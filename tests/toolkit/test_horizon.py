@@ -52,14 +52,14 @@ def test_frames_that_pay_along_the_way_are_learned_in_short_windows():
 
 
 @pytest.mark.parametrize(
-    ("shape", "gap", "factor", "is_toll"),
+    ("shape", "gap", "factor", "has_step_cost"),
     [((40, 40, 1), 1, -0.01, True), ((40, 40, 1), 1, 0.01, False), ((40, 40, 1), 50, -1, False), ((2,), 1, -1, False)],
 )
-def test_only_frames_with_one_cost_for_every_step_keep_their_advantages_as_they_are(shape, gap, factor, is_toll):
+def test_only_frames_with_one_cost_for_every_step_keep_their_advantages_as_they_are(shape, gap, factor, has_step_cost):
     def build():
         return gym.wrappers.TransformReward(Long(shape, gap=gap), lambda reward: factor * reward)
 
-    assert plan(build).settings.get("normalize_advantage", True) is not is_toll
+    assert plan(build).settings.get("normalize_advantage", True) is not has_step_cost
 
 
 @pytest.mark.parametrize(("task", "ratio"), [("Tally", 3), ("Lookup", 3), ("Parity", 1), ("Bandit", 1), ("KeyDoor", 1)])

@@ -1,5 +1,6 @@
 """How many steps a task's episodes last, and how often it pays."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,28 +21,28 @@ PROBE_STEPS = 1000  # of each env, once one episode has ended
 MOST_PROBE_STEPS = 20_000
 ENDLESS_HORIZON = 128
 SHORT_HORIZON = 128  # up to here, episodes are learned from whole however often they pay
-LONGEST_BUSY_HORIZON = 1024
-BUSY_SHARE = 0.05  # of the steps, with a reward other than 0
+LONGEST_DENSE_HORIZON = 1024
+DENSE_SHARE = 0.05  # of the steps, with a reward other than 0
 UNEVEN = 4  # if the longest episode is this many times the shortest, it is the actions that end them
 
 
 class Horizon(NamedTuple):
     steps: int
     source: str  # "stated", "limit", "probe" or "endless"
-    is_busy: bool = False  # long, and with frequent rewards, so that short windows have something to learn from
+    is_dense: bool = False  # long, and with frequent rewards, so that short windows have something to learn from
     probe_steps: int = 0
     ends_early: bool = False  # a random episode was shorter
     has_paid: bool = False
     is_cut: bool = False  # rewards are frequent, and only a time limit ends the episodes
-    is_quest: bool = False  # the agent has to find the ending, so episodes will grow shorter as it learns
-    is_quiz: bool = False  # episodes are short and of one length, and pay for none but their last choice, among several
-    is_toll: bool = False  # busy with frames, but only because each step before the last costs about the same
+    has_goal: bool = False  # the agent has to find the ending, so episodes will grow shorter as it learns
+    has_final_choice: bool = False  # episodes are short and of one length, and pay only for a last choice of several
+    has_step_cost: bool = False  # dense, with frames, but only since each step before the last costs the same
 
     @property
     def is_sparse(self) -> bool:
         """Long episodes with few rewards, which need no searching for. A time limit alone does not show that."""
-        longest = SHORT_HORIZON if self.has_paid else LONGEST_BUSY_HORIZON
-        return self.steps > longest and self.source != "limit" and not self.is_busy and not self.is_quest
+        longest = SHORT_HORIZON if self.has_paid else LONGEST_DENSE_HORIZON
+        return self.steps > longest and self.source != "limit" and not self.is_dense and not self.has_goal
 
 
 def time_limit(venv: VecEnv) -> int | None:
@@ -55,6 +56,12 @@ def time_limit(venv: VecEnv) -> int | None:
         if isinstance(limit, int | np.integer) and 0 < limit <= LONGEST_TRUSTED_LIMIT:
             return int(limit)
     return None
+
+
+def seed_if_possible(venv: VecEnv, seed: int | None) -> None:
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        if seed is not None:
+            venv.seed(int(seed))
 
 
 def probe(
@@ -76,14 +83,14 @@ def probe(
         if limit:
             return rounds >= limit if limit <= SHORT_HORIZON else seen.steps >= max(SHORT_HORIZON, 16 * venv.num_envs)
         if not seen.lengths:
-            return rounds >= LONGEST_BUSY_HORIZON and (seen.steps >= MOST_PROBE_STEPS or seen.pays_often)
+            return rounds >= LONGEST_DENSE_HORIZON and (seen.steps >= MOST_PROBE_STEPS or seen.pays_often)
         if len(seen.lengths) >= PROBE_EPISODES and not awaited.any():
             return True
         if rounds < PROBE_STEPS:
             return False
-        # One or two episodes of a quest can look like those of a sparse task.
+        # One or two episodes of a search for a goal can look like a sparse task's.
         so_far = seen.horizon(int(running.max()))
-        return not so_far.is_sparse or so_far.steps > LONGEST_BUSY_HORIZON or seen.steps >= MOST_PROBE_STEPS
+        return not so_far.is_sparse or so_far.steps > LONGEST_DENSE_HORIZON or seen.steps >= MOST_PROBE_STEPS
 
     while not is_enough():
         acting = collector.active if (pending := pending_rows(venv)) is None else collector.active & ~pending
@@ -127,7 +134,7 @@ class _Evidence:
     @property
     def pays_often(self) -> bool:
         """Frames are too costly to learn from in whole episodes, so there any reward before the end is enough."""
-        return self.paid > BUSY_SHARE * self.steps or (self.sees_frames and self.pays_midway)
+        return self.paid > DENSE_SHARE * self.steps or (self.sees_frames and self.pays_midway)
 
     def horizon(self, unfinished: int, limit: int | None = None) -> Horizon:
         """`unfinished` is the longest of the episodes that are still running."""
@@ -135,12 +142,12 @@ class _Evidence:
         shortest = min(self.lengths, default=longest)
         source = "limit" if limit else "probe" if self.lengths else "endless"
         if self.pays_often and longest > SHORT_HORIZON:
-            is_toll = self.sees_frames and self.highest < 0 and math.isclose(self.lowest, self.highest, rel_tol=0.01)
-            steps = min(longest, LONGEST_BUSY_HORIZON)
-            return Horizon(steps, source, True, self.steps, shortest < longest, is_toll=is_toll)
-        is_cut = self.paid > BUSY_SHARE * self.steps and bool(self.lengths) and not self.has_ended
-        is_quest = UNEVEN * shortest < longest or (self.has_timed_out and (self.has_ended or not self.paid))
+            is_cost = self.sees_frames and self.highest < 0 and math.isclose(self.lowest, self.highest, rel_tol=0.01)
+            steps = min(longest, LONGEST_DENSE_HORIZON)
+            return Horizon(steps, source, True, self.steps, shortest < longest, has_step_cost=is_cost)
+        is_cut = self.paid > DENSE_SHARE * self.steps and bool(self.lengths) and not self.has_ended
+        has_goal = UNEVEN * shortest < longest or (self.has_timed_out and (self.has_ended or not self.paid))
         is_even = self.has_ended and shortest == longest <= SHORT_HORIZON
-        is_quiz = is_even and self.has_many_choices and not self.pays_midway
+        has_final_choice = is_even and self.has_many_choices and not self.pays_midway
         longest = ENDLESS_HORIZON if source == "endless" else longest
-        return Horizon(longest, source, False, self.steps, False, self.paid > 0, is_cut, is_quest, is_quiz)
+        return Horizon(longest, source, False, self.steps, False, self.paid > 0, is_cut, has_goal, has_final_choice)

@@ -1,6 +1,5 @@
 """What `make` decides for images and grids: their encoder, and sizes that keep a run's memory bounded."""
 
-import contextlib
 import warnings
 from collections.abc import Iterator
 from itertools import count, islice
@@ -10,12 +9,14 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.collector import Collector
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.arrays import Arrays, named, unnamed
 from recall_rl.base.footprint import SAC_COPIES, step_bytes
 from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes
 from recall_rl.base.spaces.layout import guess_channels_first, is_unclear, stated_layout, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+from recall_rl.presets.horizon import seed_if_possible
 from recall_rl.wrappers.vector.feed import Feed
 from recall_rl.wrappers.vector.fitting import byte_texts, fit_spaces
 
@@ -37,7 +38,7 @@ def decide_layouts(venv: VecEnv, seed: int | None) -> None:
                 continue
             if first is None and is_unclear(sensor.shape):
                 first = named(next(_random_observations(venv, seed)))
-            parts[key] = with_layout(sensor.space, guess_channels_first(sensor.shape, first and first[key]))
+            parts[key] = with_layout(sensor.space, guess_channels_first(sensor.shape, first[key] if first else None))
     if any(parts[key] is not sensor.space for key, sensor in sensors.items()):
         space = unnamed(parts)
         venv.observation_space = spaces.Dict(list(space.items())) if isinstance(space, dict) else space
@@ -139,12 +140,8 @@ def _grids_of_codes(venv: VecEnv, images: dict[str, Sensor], seed: int | None) -
 
 
 def _random_observations(venv: VecEnv, seed: int | None) -> Iterator[Arrays]:
-    with contextlib.suppress(NotImplementedError, AttributeError):
-        if seed is not None:
-            venv.seed(int(seed))
-    feed, rng = Feed(venv), np.random.default_rng(seed)
-    sight = feed.reset(0)
+    seed_if_possible(venv, seed)
+    collector, rng = Collector.started(Feed(venv)), np.random.default_rng(seed)
     for step in count():
-        yield sight.obs
-        actions = feed.actions.to_env(feed.actions.random(venv.num_envs, sight.masks, rng))
-        sight = feed.step(actions, step, sight.obs, sight.raw_obs).following
+        yield collector.obs
+        collector.random_step(rng, step)

@@ -29,9 +29,9 @@ def explain(settings: dict[str, Any], given: set[str], horizon: Horizon, n_envs:
         return ", ".join(f"{name}={flat[name]}{' (yours)' * (name in given)}" for name in names if name in flat)
 
     windows = "windows span the horizon if they can, so that a gradient reaches what had to be remembered"
-    if horizon.is_busy and flat["sequence_length"] != horizon.steps:
+    if horizon.is_dense and flat["sequence_length"] != horizon.steps:
         windows = "episodes are long and rewards frequent, so short windows give more updates"
-    if horizon.is_toll and "n_epochs" in settings:
+    if horizon.has_step_cost and "n_epochs" in settings:
         windows += "; but each step costs the same and only endings differ, so the default is plain PPO"
     if horizon.is_sparse and "n_epochs" in settings:
         windows += "; a rollout holds few episodes, so the default is plain PPO"

@@ -3,7 +3,7 @@
 A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
 may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
 Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `steps`, the budget that `recall train` uses,
-and the tables `sparse`, `busy`, `toll`, `quiz`, `informed` and `control`, each of which says when it applies.
+and the tables `sparse`, `dense`, `step_cost`, `final_choice`, `informed` and `control`, which say when they apply.
 """
 
 import tomllib
@@ -26,7 +26,7 @@ from recall_rl.presets.horizon import SHORT_HORIZON, Horizon
 SHORTEST_ROLLOUT = 32
 # Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
 ROLLOUT, LARGEST_ROLLOUT, GROWN_ROLLOUT = 2048, 8192, 20_000
-WINDOW, LONGEST_BUSY_SPAN = 64, 256  # for long episodes with frequent rewards
+WINDOW, LONGEST_DENSE_SPAN = 64, 256  # for long episodes with frequent rewards
 CONTROL_WINDOW = 8  # SAC's, for such episodes with continuous actions
 WIDEST_OTHER_CORE = 64
 EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
@@ -56,9 +56,9 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | {"policy_kwargs": (base.get("policy_kwargs") or {}) | (changes.get("policy_kwargs") or {})}
 
 
-def as_argument(name: str, value: Any) -> Any:
+def as_argument(name: str, value: object) -> object:
     """A setting as the constructor takes it. Files give classes by name, and a ramp as `{start, end}`."""
-    if name == "policy_kwargs":
+    if name == "policy_kwargs" and isinstance(value, dict):
         names = {key: value[key] for key in _CLASSES if isinstance(value.get(key), str)}
         return value | {key: getattr(_CLASSES[key], text) for key, text in names.items()}
     if isinstance(value, dict) and value.keys() == {"start", "end"}:
@@ -69,7 +69,7 @@ def as_argument(name: str, value: Any) -> Any:
 def ppo_envs(horizon: Horizon) -> int:
     """As many as fill a rollout, since each step of all the envs has a fixed cost."""
     span = _span(horizon)
-    return 8 if horizon.is_sparse or span > LONGEST_BUSY_SPAN else 32 if span <= 96 else 16
+    return 8 if horizon.is_sparse or span > LONGEST_DENSE_SPAN else 32 if span <= 96 else 16
 
 
 def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
@@ -79,13 +79,13 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     """
     settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
     # Cutting a short episode gains little, and loses what lies a whole window back.
-    window = WINDOW if horizon.is_busy and (span == WINDOW or span > 3 * WINDOW) else horizon.steps
+    window = WINDOW if horizon.is_dense and (span == WINDOW or span > 3 * WINDOW) else horizon.steps
     # Whole episodes, if they all have the horizon's length, and eight or more windows however few the envs.
     fewest = max(SHORTEST_ROLLOUT, -(-8 * window // n_envs))
     n_steps = span * max(round(ROLLOUT / (n_envs * span)), -(-fewest // span))
     largest = max(LARGEST_ROLLOUT, 16 * window)
     if "n_steps" not in settings and n_steps * n_envs > largest:
-        is_needed = horizon.source == "stated" or (window <= SHORT_HORIZON and not horizon.is_busy)
+        is_needed = horizon.source == "stated" or (window <= SHORT_HORIZON and not horizon.is_dense)
         least = settings.get("sequence_length") or (window if is_needed else 1)
         n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", least, 1))
         window = min(window, n_steps)
@@ -93,7 +93,7 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
     settings.setdefault("batch_size", max(1, min(rollout // 8, 256 if rollout <= 2 * ROLLOUT else 1024)))
     if "rollout_growth" in settings.keys() - overrides.keys():
         settings["rollout_growth"] = max(1, min(settings["rollout_growth"], GROWN_ROLLOUT // rollout))
-    reach = span if span == horizon.steps else 100 if horizon.steps <= LONGEST_BUSY_SPAN else 200
+    reach = span if span == horizon.steps else 100 if horizon.steps <= LONGEST_DENSE_SPAN else 200
     # What lies beyond a time limit is never seen, so a critic that looks much further only adds its own guesses.
     settings.setdefault("gamma", max(0.95 if horizon.is_cut else 0.99, 1 - 1 / reach))
     return _fit_window(settings, overrides, window)
@@ -102,7 +102,7 @@ def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon,
 def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
     preset, given, window = dict(preset), overrides["policy_kwargs"], horizon.steps
     control = preset.pop("control")
-    if horizon.is_busy and preset["policy_kwargs"]:  # rewards are probed only where actions are continuous
+    if horizon.is_dense and preset["policy_kwargs"]:  # rewards are probed only where actions are continuous
         preset, window = merged(preset, control), CONTROL_WINDOW
         overrides = merged(overrides, {"policy_kwargs": {"memory_horizon": preset["policy_kwargs"]["memory_horizon"]}})
     if "learning_rate" in overrides:
@@ -140,16 +140,16 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
 
 def _span(horizon: Horizon) -> int:
     """The steps that a rollout keeps together. Episodes of differing lengths do not line up with it anyway."""
-    return WINDOW if horizon.is_busy and (horizon.ends_early or horizon.steps > LONGEST_BUSY_SPAN) else horizon.steps
+    return WINDOW if horizon.is_dense and (horizon.ends_early or horizon.steps > LONGEST_DENSE_SPAN) else horizon.steps
 
 
 def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
     """The preset, less what would contradict the overrides or cannot run with them."""
     preset = dict(preset)
-    names = "sparse", "informed", "busy", "toll", "quiz"
-    sparse, informed, busy, toll, quiz = (preset.pop(name, {}) for name in names)
-    preset = merged(preset, busy if horizon.is_busy else quiz if horizon.is_quiz else {})
-    preset = merged(preset, toll if horizon.is_toll else {})
+    names = "sparse", "informed", "dense", "step_cost", "final_choice"
+    sparse, informed, dense, step_cost, final_choice = (preset.pop(name, {}) for name in names)
+    preset = merged(preset, dense if horizon.is_dense else final_choice if horizon.has_final_choice else {})
+    preset = merged(preset, step_cost if horizon.has_step_cost else {})
     if horizon.is_cut and overrides["policy_kwargs"].get("privileged_size"):
         preset = merged(preset, informed | {"gamma": max(0.9, 1 - 2 / horizon.steps)})
     if horizon.is_sparse:

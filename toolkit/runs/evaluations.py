@@ -10,12 +10,12 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.episodes import Player
-from recall_rl.agents.acting.players import AgentPlayer, ModelPlayer, RandomPlayer
+from recall_rl.agents.acting.players import AgentPlayer, RandomPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.checkpoints.modules import env_modules
 from recall_rl.agents.sb3.checkpoints.saving import save_model
-from recall_rl.agents.sb3.playing import borrowed, seeded, trains_in
+from recall_rl.agents.sb3.playing import ModelPlayer, borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
 from recall_rl.runs.envs.building import Cut, open_envs

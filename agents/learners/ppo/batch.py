@@ -1,15 +1,14 @@
-"""What PPO's learners, and its `loss`, are given."""
+"""What PPO's update and its `loss` are given, and the two ways to cut a rollout for them."""
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples
 
-from recall_rl.agents.networks.states import StateLayout
-from recall_rl.agents.networks.trunk import as_tensors
-from recall_rl.base.arrays import Rows, map_arrays
+from recall_rl.base.arrays import Rows
 from recall_rl.base.peers import Peers
 from recall_rl.base.pieces import Pieces
 
@@ -29,7 +28,7 @@ class Objective(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """Rows are in the order of `pieces`. A learner gets arrays, and `loss` tensors."""
+    """Rows are in the order of `pieces`. An update gets arrays, and `loss` tensors."""
 
     pieces: Pieces
     state: Rows  # [pieces, joint state size], before each piece's first step
@@ -71,19 +70,22 @@ class Evaluation(NamedTuple):
     barriers: torch.Tensor | None = None  # minus the mean log-probability of the allowed choices, if the loss has that
 
 
-def padded(batch: Minibatch, layout: StateLayout, device: torch.device) -> RecurrentRolloutBufferSamples:
-    def pad(rows: np.ndarray) -> torch.Tensor:
-        return as_tensors(batch.pieces.pad(rows), device)
+def slices(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each minibatch's pieces, by first position and length. As in sb3-contrib, rotated at random and cut by `size`."""
+    total, offset = len(begins), np.random.randint(len(begins))
+    cuts = np.concatenate([begins[offset:], begins[: offset + 1]])  # one more, to end the last piece
+    cuts[::size] = cuts[-1] = True
+    (positions,) = cuts.nonzero()
+    firsts, lengths = (positions[:-1] + offset) % total, positions[1:] - positions[:-1]
+    for low, high in pairwise([*positions.searchsorted(np.arange(0, total, size)).tolist(), len(lengths)]):
+        yield firsts[low:high], lengths[low:high]
 
-    mask = pad(np.ones_like(batch.returns))
-    return RecurrentRolloutBufferSamples(
-        map_arrays(lambda rows: pad(rows if rows.ndim > 1 else rows[:, None]), batch.observations),
-        pad(batch.actions),
-        pad(batch.old_values),
-        pad(batch.old_log_probs),
-        pad(batch.advantages),
-        pad(batch.returns),
-        layout.to_states(batch.state, device),
-        torch.zeros_like(mask),  # a fresh episode's state is zero already
-        mask,
-    )
+
+def windows(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The same for whole windows, shuffled, in minibatches of about `size` steps."""
+    total, (positions,) = len(begins), begins.nonzero()
+    order = np.random.permutation(len(positions))
+    firsts, lengths = positions[order], np.diff(positions, append=total)[order]
+    groups = (lengths.cumsum() - lengths / 2) * -(-total // size) // total
+    for low, high in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]):
+        yield firsts[low:high], lengths[low:high]

@@ -48,8 +48,8 @@ class Credit(nn.Module):
         (envs, steps), peers = rollout.active.T.nonzero(), rollout.peers  # env after env, so groups share few episodes
         values, columns = np.concatenate([rollout.values, last_values[None]]), []
         for rung, (gamma, lam) in enumerate(_ladder(rollout)):
-            own = (rollout.rewards, values) if HOME <= rung < RUNGS else (rewards, np.zeros_like(values))
-            columns.append(rollout.estimate_advantages(*own, dones, gamma, lam)[steps, envs])
+            paid, baseline = (rollout.rewards, values) if HOME <= rung < RUNGS else (rewards, np.zeros_like(values))
+            columns.append(rollout.estimate_advantages(paid, baseline, dones, gamma, lam)[steps, envs])
         estimates = np.stack(columns, axis=1)
         features = np.concatenate([np.ones((len(steps), 1), np.float32), rollout.latents[steps, envs]], axis=1)
         moments = peers.sum((features.T @ features).astype(np.float64))

@@ -1,6 +1,6 @@
 """PPO's loss and its gradients on kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,13 +8,11 @@ import numpy as np
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.dense import Dense
-from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.ppo.batch import Minibatch, Objective
 from recall_rl.agents.learners.ppo.second_thread import SecondThread
-from recall_rl.agents.learners.ppo.signals import ValueHead
+from recall_rl.agents.learners.ppo.torch_update import Parts
 from recall_rl.agents.networks.kernel_network import Gradients, KernelCritic
 from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_backward
-from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.protocols import ON_KERNELS
 
 SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second thread wakes
@@ -26,23 +24,25 @@ class KernelUpdate:
 
     path = ON_KERNELS
 
-    def __init__(
-        self, runner: KernelRunner, heads: Sequence[ValueHead], peers: Peers = ALONE, terms: LossTerms | None = None
-    ) -> None:
-        self._network, self._actor, self._critic = runner.network, runner.actor, runner.critic
+    def __init__(self, runner: KernelRunner, parts: Parts) -> None:
+        self._network, heads, self._terms, self._peers = parts
+        self._actor, self._critic = runner.actor, runner.critic
         if heads:
             self._critic = KernelCritic(runner.critic.network, [Dense(head.weight, head.bias) for head in heads])
-        actor, critic, policy = self._actor, self._critic, runner.network.policy
+        actor, critic = self._actor, self._critic
         self._trunks = [trunk for trunk in (actor.trunk, critic.trunk) if trunk is not None]
         self._d_log_std = np.zeros(runner.actions.continuous, np.float32)
         others = [(actor.log_std, self._d_log_std)] if self._d_log_std.size else []
         self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)
-        self._steps = [ClippedStep(owner.optimizer, use_kernels=True) for owner in (policy, *heads)]
+        self._steps = [ClippedStep(one, use_kernels=True) for one in parts.optimizers()]
         self._threads, self._weight_count = SecondThread(), self._gradients.size
-        self._is_shown, self._peers, self._terms = False, peers, terms
+        self._is_shown = False
 
     def __call__(self, batch: Minibatch) -> dict[str, float]:
         actor, critic, objective, threads = self._actor, self._critic, batch.objective, self._threads
+        if not self._is_shown:  # the kernels reuse their arrays
+            self._gradients.show(self._steps)
+            self._is_shown = True
         features = critic_features = actor.trunk.encode(batch.observations, trains=True)
         if critic.trunk is not None and not self._network.policy.share_features_extractor:
             critic_features = critic.trunk.encode(batch.observations, trains=True)
@@ -60,17 +60,12 @@ class KernelUpdate:
 
         threads.work, added = len(batch.actions) * self._weight_count, 0.0
         if self._terms is None:  # neither half waits for the other
-            halves = (
-                partial(_in_turn, actor_forward, self._actor_backward),
-                partial(_in_turn, critic_forward, self._critic_backward),
-            )
-            from_actor, from_critic = threads.both(*halves)
+            first = partial(_in_turn, actor_forward, self._actor_backward)
+            from_actor, from_critic = threads.both(first, partial(_in_turn, critic_forward, self._critic_backward))
         else:
             threads.both(actor_forward, critic_forward)
-            arrays = self._seen, *self._outputs, self._values
-            added, (d_seen, d_outputs, d_log_std, d_values) = self._terms.backward(
-                batch, self._network.actions, *arrays
-            )
+            spec, arrays = self._network.actions, (self._seen, *self._outputs, self._values)
+            added, (d_seen, d_outputs, d_log_std, d_values) = self._terms.backward(batch, spec, *arrays)
             self._d_outputs += d_outputs
             self._d_log_std[None] += d_log_std
             self._d_values[0] += d_values
@@ -86,15 +81,10 @@ class KernelUpdate:
         if not (objective.barrier_coef and self._network.actions.branches):
             del statistics["barrier_loss"]
         if not objective.has_diverged(statistics["approx_kl"]):
-            if not self._is_shown:  # the kernels reuse their arrays
-                self._gradients.show(self._steps)
-                self._is_shown = True
             finish_backward(from_actor + from_critic, self._trunks)
             self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
                 step(objective.max_grad_norm, threads.both if self._weight_count > SHARED_ADAM_SIZE else None)
-            if self._terms is not None:
-                self._terms.descend(objective.max_grad_norm, True, self._peers, batch.share)
         return statistics
 
     def _policy_loss(self, seen: np.ndarray, batch: Minibatch) -> None:
@@ -110,7 +100,8 @@ class KernelUpdate:
         """Summed over the task and the reward providers."""
         targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
         values = [outputs[:, 0] for outputs in self._critic.outputs(seen, batch.privileged)]
-        results = [_squared_error(own, *target, batch.objective) for own, target in zip(values, targets, strict=True)]
+        pairs = zip(values, targets, strict=True)
+        results = [_squared_error(new, old, returns, batch.objective) for new, (old, returns) in pairs]
         self._values, self._d_values, self._critic_width = values[0], [d for d, _ in results], seen.shape[1]
         self._statistics["value_loss"] = sum(loss for _, loss in results)
 

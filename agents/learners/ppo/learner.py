@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
-from recall_rl.agents.learners.guidance import GuidedLearner, means
+from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, Objective
 from recall_rl.agents.learners.ppo.centering import center_values
 from recall_rl.agents.learners.ppo.credit import Credit
@@ -22,11 +22,12 @@ from recall_rl.agents.learners.ppo.kernel_update import KernelUpdate
 from recall_rl.agents.learners.ppo.reward_scale import RewardScale
 from recall_rl.agents.learners.ppo.rollout import Rollout
 from recall_rl.agents.learners.ppo.search import Search
-from recall_rl.agents.learners.ppo.settings import Settings
-from recall_rl.agents.learners.ppo.signals import RolloutSignals
-from recall_rl.agents.learners.ppo.torch_update import TorchUpdate
+from recall_rl.agents.learners.ppo.settings import PPOSettings
+from recall_rl.agents.learners.ppo.signals import RolloutSignals, ValueHead
+from recall_rl.agents.learners.ppo.torch_update import Parts, TorchUpdate
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.networks.encoder import observe
+from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
@@ -37,32 +38,42 @@ HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and
 _CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
 
+class Backend(Protocol):
+    """Acts and updates in a framework other than torch."""
+
+    def runner(self) -> Explorer: ...
+    def update(self) -> Update[Minibatch]: ...
+
+
 class PPO(GuidedLearner):
-    Settings = Settings
+    Settings: ClassVar[type] = PPOSettings
+    rollout_class = Rollout
     shares_updates = True
-    settings: "Settings"
-    backend: Callable[[], Any]  # gives what acts and updates in a framework other than torch
+    settings: PPOSettings
+    heads: Sequence[ValueHead]
+    signals: RolloutSignals | None = None
+    backend: Callable[[], Backend]
     diverged_in: int | None = None  # the epoch in which `target_kl` ended the last update
 
-    def __init__(self, settings: Any, context: Context, module: Any) -> None:
+    def __init__(self, settings: PPOSettings, context: Context, module: Weights) -> None:
         if settings.center_values and getattr(module.value_net, "bias", None) is None:
             raise ValueError("center_values needs a policy whose value_net is one layer with a bias")
         super().__init__(settings, context, module)
-        network, self.n_updates = network_of(module), 0
+        network = self.network
         self._reward_scale, self._privileged = RewardScale(), PrivilegedReader(getattr(module, "privileged_size", 0))
         self._credit = Credit(network) if settings.adaptive_credit else None
         self._search = Search(network.observations) if settings.novelty_bonus else None
         self._explorer: Explorer | None = None
-        self.rollout = Rollout(
-            settings.n_steps, context.n_envs, context.observation_space, context.action_space, network.layout,
-            settings.sequence_length, context.device, settings.gamma, settings.gae_lambda,
-            self._credit.width if self._credit else 0,
-        )  # fmt: skip
+        self.rollout = self.rollout_class(settings, context, network.layout, self._credit.width if self._credit else 0)
         self.running: dict[str, Any] = {"returns": np.zeros(context.n_envs)}  # discounted, for the reward's scale
         if providers := settings.reward_providers:
-            width = getattr(module.value_net, "in_features", module.mlp_extractor.latent_dim_vf)
+            width = getattr(module.value_net, "in_features", network.policy.mlp_extractor.latent_dim_vf)
             self.signals = RolloutSignals(providers, self.rollout, width, settings.normalize_reward)
-            self.running["signals"] = self.signals.running
+            self.heads, self.running["signals"] = self.signals.heads, self.signals.running
+
+    @property
+    def network(self) -> PPONetwork:
+        return cast(PPONetwork, network_of(self.module))
 
     def parts(self) -> dict[str, Stateful]:
         own = self._reward_scale if self.settings.normalize_reward else None, self._credit, self._search
@@ -85,10 +96,8 @@ class PPO(GuidedLearner):
             self.signals.begin()
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
-        if self.settings.use_sde:  # not in `begin`, so that a checkpoint saved after that need not hold the noise
-            index, every = self.rollout.pos, self.settings.sde_sample_freq
-            for _ in range((index == 0) + (every > 0 and index % every == 0)):  # as often as sb3-contrib draws it
-                self.module.reset_noise(self.context.n_envs)
+        for _ in noise_draws(self.rollout.pos, self.settings.sde_sample_freq) if self.settings.use_sde else ():
+            self.module.reset_noise(self.context.n_envs)
         self._explorer = self._explorer or self.explorer()
         return self._explorer.explore(obs, state, masks, self._privileged.read(self.context.env))
 
@@ -102,8 +111,7 @@ class PPO(GuidedLearner):
             rollout.final_values[rollout.pos, rows] = self._explorer.values(*final)
         if rollout.privileged is not None:
             rollout.privileged[rollout.pos] = self._privileged.latest
-        active = None if step.size == context.n_envs else step.active
-        rollout.record(step.obs, step.starts, step.state, step.decision, step.rewards, step.masks, active)
+        rollout.record(step)
         if self.signals is not None:
             self.signals.record(step, self._explorer, self._privileged)
         if not rollout.full and context.peers.is_lagging(rollout.pos / rollout.buffer_size):
@@ -128,20 +136,21 @@ class PPO(GuidedLearner):
         if not rows:
             return {}
         module.set_training_mode(True)
-        self.context.set_learning_rate([module.optimizer, *self.other_optimizers()])
+        self.context.set_learning_rate(self._trained_parts().optimizers())
         objective, batch_size = self.objective(), settings.batch_size and settings.batch_size * rollout.growth
         rate, share = module.optimizer.param_groups[0]["lr"], handover.actor_share(module, *HANDOVER)
-        handover.slow_down(module.optimizer, share or 1)  # the critic's layers share this optimiser
+        for group in module.optimizer.param_groups if share else ():  # the critic's layers share this optimiser
+            group["lr"] *= share
         with handover.frozen(() if share else self._actor_parameters()):
             history = self._run_epochs(objective, batch_size)
         handover.count(module, len(history["loss"]))
         cloned = self._clone(len(history["loss"]), batch_size or rollout.active.size, rate)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
-        extractors = module.pi_features_extractor, module.vf_features_extractor
-        starts = np.count_nonzero(rollout.real(rollout.episode_starts))
+        extractors = [module.get_submodule(f"{half}_features_extractor") for half in ("pi", "vf")]
+        starts = int(rollout.real(rollout.episode_starts).sum())
         observe(extractors, rollout.real(rollout.observations), peers, starts)
         if rollout.privileged is not None:
-            observe([network_of(module).privileged_encoder], rollout.real(rollout.privileged), peers, starts)
+            observe([self.network.privileged_encoder], rollout.real(rollout.privileged), peers, starts)
         return means(history) | {"loss": history["loss"][-1]} | cloned | self._figures(objective)
 
     def loss(self, batch: Minibatch, outputs: Evaluation) -> torch.Tensor:
@@ -182,16 +191,18 @@ class PPO(GuidedLearner):
         """On kernels, unless they would not do just what torch does."""
         if self.settings.framework != "torch":
             return self.backend().update()
-        runner, peers = self.policy(), self.context.peers
+        runner = self.policy()
         try:
             if not isinstance(runner, KernelRunner):
                 raise Obstacle(runner.reason)
-            if self.own_loss is not None:
-                raise Obstacle("loss is overridden")
-            return KernelUpdate(runner, self.heads, peers, self.terms)
+            self._check_kernels()
+            return KernelUpdate(runner, self._trained_parts())
         except Obstacle as obstacle:
-            loss, use_kernels = self.own_loss or self.loss, self.settings.use_kernels
-            return TorchUpdate(runner.network, self.heads, loss, use_kernels, str(obstacle), peers, self.terms)
+            loss = self.own_loss or self.loss
+            return TorchUpdate(self._trained_parts(), loss, self.settings.use_kernels, str(obstacle))
+
+    def _trained_parts(self) -> Parts:
+        return Parts(self.network, self.heads, self.terms, self.context.peers)
 
     def _actor_parameters(self) -> list[torch.Tensor]:
         """With those that the critic shares."""
@@ -214,7 +225,7 @@ class PPO(GuidedLearner):
         if settings.center_values:
             values = center_values(self.module.value_net, rollout, values, collector.starts)
         if self._credit is not None:
-            rollout.advantages = self._credit(network_of(self.module), rollout, earned, values, collector.starts)
+            rollout.advantages = self._credit(self.network, rollout, earned, values, collector.starts)
             for name, value in zip(("gamma", "gae_lambda"), self._credit.setting(rollout), strict=True):
                 context.logger.record(f"train/actor_{name}", value)
         if not settings.extrinsic_strength:  # only the critic's noise is in them
@@ -241,8 +252,8 @@ class PPO(GuidedLearner):
         spread = np.var(returns)
         figures = {"explained_variance": float(1 - np.var(returns - values) / spread) if spread else np.nan}
         figures["clip_range"] = objective.clip_range
-        if hasattr(self.module, "log_std"):
-            figures["std"] = self.module.log_std.exp().mean().item()
+        if isinstance(log_std := getattr(self.module, "log_std", None), torch.Tensor):
+            figures["std"] = log_std.exp().mean().item()
         if objective.clip_range_vf is not None:
             figures["clip_range_vf"] = objective.clip_range_vf
         if callable(self.settings.ent_coef):

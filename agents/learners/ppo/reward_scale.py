@@ -28,7 +28,7 @@ class RewardScale(nn.Module):
         trace, discounts = np.empty(rewards.shape), np.where(active, gamma, 1) * (1 - starts)
         for step, reward in enumerate(rewards):
             returns[:] = trace[step] = returns * discounts[step] + reward
-        spread.add(trace[active][:, None], np.count_nonzero(starts[active]), peers)
+        spread.add(trace[active][:, None], int(starts[active].sum()), peers)
         self.moments.copy_(torch.from_numpy(spread.state[:3, 0]))
         self.watch.copy_(torch.from_numpy(np.append(spread.state[3:, 0], largest)))
         mean, variance = spread.state[:2, 0]

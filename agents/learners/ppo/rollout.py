@@ -1,68 +1,36 @@
 """One rollout, and the ways to cut it into minibatches."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from sb3_contrib.common.recurrent.buffers import RecurrentRolloutBuffer
-from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples, RNNStates
-from stable_baselines3.common.preprocessing import get_obs_shape
 
-from recall_rl.agents.learners.ppo.batch import Minibatch, Objective, padded
+from recall_rl.agents.learners.ppo.batch import Minibatch, Objective, slices, windows
+from recall_rl.agents.learners.ppo.settings import PPOSettings
+from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.networks.states import StateLayout
-from recall_rl.base.arrays import Arrays, map_arrays, named, unnamed
+from recall_rl.base.arrays import Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.pieces import Pieces
 from recall_rl.base.protocols import Decision
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.transition import Transition
 
 
-def _states_view(half: int, part: int) -> Any:
-    """sb3-contrib's [steps, layers, envs, hidden]."""
+class Rollout:
+    """Arrays are [steps, envs, ...], and stay so. A flat index is step × envs + env."""
 
-    def read(rollout: "Rollout") -> np.ndarray:
-        if rollout.sequence_length is not None:
-            raise AttributeError("With a sequence_length, states are kept only where a window begins")
-        layout, shape = rollout.layout, rollout.rewards.shape
-        states = rollout.states[1:, layout.size * (half and layout.has_critic) :][:, : layout.size]
-        return layout.to_pair(states)[part].reshape(-1, *shape, layout.shape.hidden_size).swapaxes(0, 1)
-
-    return property(read)
-
-
-class Rollout(RecurrentRolloutBuffer):
-    """Arrays are [steps, envs, ...] under SB3's names, and stay so. A flat index is step × envs + env."""
-
-    observations: Any
+    observations: Rows
     peers: Peers = ALONE  # who hold the other parts of the run's rollout
-    generator_ready, growth = False, 0
-    hidden_states_pi, cell_states_pi = _states_view(0, 0), _states_view(0, 1)
-    hidden_states_vf, cell_states_vf = _states_view(1, 0), _states_view(1, 1)
+    growth = 0
 
-    def __init__(
-        self,
-        buffer_size: int,
-        n_envs: int,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        layout: StateLayout,
-        sequence_length: int | None,
-        device: torch.device,
-        gamma: float,
-        gae_lambda: float,
-        latent_size: int = 0,
-    ) -> None:
-        self.first_size, self.n_envs, self.device = buffer_size, n_envs, device
-        self.gamma, self.gae_lambda = gamma, gae_lambda
-        self.observation_space, self.action_space = observation_space, action_space
-        self._observations, self._actions = ObservationSpec(observation_space), ActionSpec(action_space)
-        self.layout, self.sequence_length = layout, sequence_length
-        self.obs_shape: Any = get_obs_shape(self._observations.space)
-        self.action_dim, self._latent_size = self._actions.width, latent_size
+    def __init__(self, settings: PPOSettings, context: Context, layout: StateLayout, latent_size: int = 0) -> None:
+        self.first_size, self.n_envs, self.device = settings.n_steps, context.n_envs, context.device
+        self.gamma, self.gae_lambda = settings.gamma, settings.gae_lambda
+        self.observation_space, self.action_space = context.observation_space, context.action_space
+        self._observations, self._actions = ObservationSpec(self.observation_space), ActionSpec(self.action_space)
+        self.layout, self.sequence_length, self._latent_size = layout, settings.sequence_length, latent_size
         self.grow(1)
         self.reset()
 
@@ -72,9 +40,8 @@ class Rollout(RecurrentRolloutBuffer):
             return
         self.growth, self.buffer_size = growth, growth * self.first_size
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
-        kept, shape = -(-self.buffer_size // (self.sequence_length or 1)), self.layout.shape
+        kept = -(-self.buffer_size // (self.sequence_length or 1))
         self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)
-        self.hidden_state_shape = self.buffer_size, shape.num_layers, self.n_envs, shape.hidden_size
         self.latents = np.zeros((self.buffer_size, self.n_envs, self._latent_size), np.float32)  # as in a `Decision`
 
     def reset(self) -> None:
@@ -92,17 +59,15 @@ class Rollout(RecurrentRolloutBuffer):
         self._window_ends = np.zeros(self.n_envs, np.int64)
         self.pos, self.full = 0, False
 
-    def record(
-        self,
-        obs: Arrays,
-        starts: np.ndarray,
-        state: np.ndarray,
-        decision: Decision,
-        rewards: np.ndarray,
-        masks: np.ndarray | None = None,
-        active: np.ndarray | None = None,
-    ) -> None:
-        """One step of every env, as in a `Transition`. None allows every action, and makes every row a real step."""
+    def record(self, step: Transition) -> None:
+        active = None if step.size == self.n_envs else step.active
+        self._write(step.obs, step.starts, step.state, step.decision, step.rewards, step.masks, active)
+
+    def _write(
+        self, obs: Arrays, starts: np.ndarray, state: np.ndarray, decision: Decision, rewards: np.ndarray,
+        masks: np.ndarray | None = None, active: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        """None allows every action, and makes every row a real step."""
         step, self.pos = self.pos, self.pos + 1
         self.rewards[step], self.full = rewards, self.pos == self.buffer_size
         for key, rows in named(self.observations).items():
@@ -133,18 +98,7 @@ class Rollout(RecurrentRolloutBuffer):
         """End it here: the rest are no real steps. `starts` says which envs are about to begin an episode."""
         self.active[self.pos :], self.episode_starts[self.pos :], self.full = False, starts, True
 
-    def add(  # type: ignore[override]
-        self, obs: Arrays, action: np.ndarray, reward: np.ndarray, episode_start: np.ndarray, value: torch.Tensor,
-        log_prob: torch.Tensor, lstm_states: RNNStates,
-    ) -> None:  # fmt: skip
-        """sb3-contrib's `record`, for a subclass with a `collect_rollouts` of its own."""
-        starts = np.asarray(episode_start, np.bool_)
-        state = self.layout.from_states(lstm_states).detach().cpu().numpy() * ~starts[:, None]
-        log_probs, values = (tensor.detach().cpu().numpy().reshape(-1) for tensor in (log_prob, value))
-        decision = Decision(np.reshape(action, (self.n_envs, -1)), state, log_probs, values)
-        self.record(self._observations.batch(obs)[0], starts, state, decision, reward)
-
-    def compute_returns_and_advantage(self, last_values: Any, dones: np.ndarray) -> None:
+    def compute_returns_and_advantage(self, last_values: np.ndarray | torch.Tensor, dones: np.ndarray) -> None:
         """`rewards` must already include what truncated episodes had to come."""
         last = last_values.cpu().numpy() if isinstance(last_values, torch.Tensor) else last_values
         values = np.concatenate([self.values, last.reshape(1, -1)])
@@ -168,7 +122,7 @@ class Rollout(RecurrentRolloutBuffer):
             discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         return advantages * self.active
 
-    def real(self, arrays: Arrays) -> Any:
+    def real(self, arrays: Arrays) -> Rows:
         """The rows that are real steps, with one first axis."""
         return map_arrays(_flat if self.active.all() else lambda array: array[self.active], arrays)
 
@@ -183,7 +137,7 @@ class Rollout(RecurrentRolloutBuffer):
         size, observations = batch_size or len(order), named(map_arrays(_flat, self.observations))
         if self.sequence_length is not None:
             begins |= self._state_rows.take(order) > 0
-        for firsts, lengths in (_slices if self.sequence_length is None else _windows)(begins, size):
+        for firsts, lengths in (slices if self.sequence_length is None else windows)(begins, size):
             pieces = Pieces(lengths)
             rows = order[pieces.indices(firsts)]
             heads = rows[: pieces.count]
@@ -201,32 +155,6 @@ class Rollout(RecurrentRolloutBuffer):
                 None if self.signals is None else self.signals.take(rows, axis=2),
                 None if self.privileged is None else _flat(self.privileged).take(rows, axis=0),
             )
-
-    def get(self, batch_size: int | None = None) -> Iterator[RecurrentRolloutBufferSamples]:  # type: ignore[override]
-        """Minibatches in sb3-contrib's padded form, for a subclass with a `train` of its own."""
-        for batch in self.minibatches(batch_size, Objective(0, None, 0, 0, 0, None)):
-            yield padded(batch, self.layout, self.device)
-
-
-def _slices(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each minibatch's pieces, by first position and length. As in sb3-contrib, rotated at random and cut by `size`."""
-    total, offset = len(begins), np.random.randint(len(begins))
-    cuts = np.concatenate([begins[offset:], begins[: offset + 1]])  # one more, to end the last piece
-    cuts[::size] = cuts[-1] = True
-    (positions,) = cuts.nonzero()
-    firsts, lengths = (positions[:-1] + offset) % total, positions[1:] - positions[:-1]
-    for low, high in pairwise([*positions.searchsorted(np.arange(0, total, size)).tolist(), len(lengths)]):
-        yield firsts[low:high], lengths[low:high]
-
-
-def _windows(begins: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The same for whole windows, shuffled, in minibatches of about `size` steps."""
-    total, (positions,) = len(begins), begins.nonzero()
-    order = np.random.permutation(len(positions))
-    firsts, lengths = positions[order], np.diff(positions, append=total)[order]
-    groups = (lengths.cumsum() - lengths / 2) * -(-total // size) // total
-    for low, high in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]):
-        yield firsts[low:high], lengths[low:high]
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 # Multiply-adds in a forward pass below which handing over the GIL costs more than a second thread gains.
 SMALLEST_SHARED_WORK = 8_000_000
+Result = TypeVar("Result")
 
 
 class SecondThread:
@@ -17,7 +18,7 @@ class SecondThread:
         self._pool = ThreadPoolExecutor(1) if torch.get_num_threads() > 1 else None
         self.work = 0
 
-    def both(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+    def both(self, first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
         if self._pool is None or self.work < SMALLEST_SHARED_WORK:
             return first(), second()
         future = self._pool.submit(second)

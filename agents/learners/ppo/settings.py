@@ -11,7 +11,7 @@ from recall_rl.base.settings import Amount, Limit, Positive, Rate, Schedule, Sha
 
 
 @dataclass
-class Settings(LossSettings):
+class PPOSettings(LossSettings):
     learning_rate: Rate = 3e-4
     n_steps: Positive = 128
     batch_size: Positive | None = 128

@@ -78,6 +78,8 @@ class KernelUpdate(SoftUpdate):
 
     def __call__(self, batch: Batch) -> dict[str, float]:
         actor, critics, count = self._actor, self._critics, self._spec.continuous
+        for part, steps in self.steps.items():
+            self._gradients[part].show(steps)
         now, ahead, share = batch.now, batch.ahead, np.float32(1 / len(batch.now))
         taken = self._spec.encode(batch.actions)
         (memory,) = _see([actor.trunk], batch, taken, batch.used, True)
@@ -90,27 +92,27 @@ class KernelUpdate(SoftUpdate):
         if "ent_coef" in self.steps:
             self._d_ent_coefs[:] = mean_entropies - batch.target_entropies
             statistics["ent_coef_loss"] = float(log_ent_coefs @ self._d_ent_coefs)
-            self._show_and_descend("ent_coef", [], [])
+            self.descend("ent_coef")
 
         values = self._targets.values(_see(self._targets.trunks, batch, taken, batch.used[ahead]), sampled[ahead])
-        steps = np.arange(len(now))
-        soft_values = values[values.sum(axis=1).argmin(axis=0), :, steps].T
+        each = np.arange(len(now))
+        soft_values = values[values.sum(axis=1).argmin(axis=0), :, each].T
         soft_values[0] += entropies[ahead] @ ent_coefs
         rows, trains_extractor = batch.used[now], not self.parts.network.policy.share_features_extractor
         seen = _see(critics.trunks, batch, taken, rows, trains_extractor)
         errors = critics.values(seen, taken[rows]) - (batch.returns + batch.discounts * soft_values)
         statistics["critic_loss"] = float(0.5 * share * np.vdot(errors, errors))
-        self._show_and_descend("critic", critics.trunks, critics.backward(errors * share))
+        self._descend_through("critic", critics.trunks, critics.backward(errors * share))
 
         totals = critics.values(seen, sampled[now]).sum(axis=1)
         lowest, d_sampled = totals.argmin(axis=0), np.empty((len(now), sampled.shape[1]), np.float32)
-        statistics["actor_loss"] = -float(totals[lowest, steps].sum() * share + mean_entropies @ ent_coefs)
+        statistics["actor_loss"] = -float(totals[lowest, each].sum() * share + mean_entropies @ ent_coefs)
         if count:
             d_values = np.zeros_like(errors)
-            d_values[lowest, :, steps] = -share
+            d_values[lowest, :, each] = -share
             d_sampled[:, :count] = critics.slopes(d_values)
         if branches := len(self._spec.branches):
-            d_sampled[:, count:] = critics.outputs[lowest, :, steps].sum(axis=1) * (-share / branches)
+            d_sampled[:, count:] = critics.outputs[lowest, :, each].sum(axis=1) * (-share / branches)
         d_outputs, d_log_std = actor.distribution.relax_backward(now, d_sampled, -share * ent_coefs)
         if (terms := self.parts.terms) is not None:
             arrays = memory[now], outputs[now], log_std[now] if count else log_std
@@ -123,11 +125,10 @@ class KernelUpdate(SoftUpdate):
         d_seen = [actor.heads.backward([d_outputs, d_log_std][: 1 + bool(count)])]
         if terms is not None:
             d_seen[0][now] += d_memory
-        self._show_and_descend("actor", [actor.trunk], d_seen)
+        self._descend_through("actor", [actor.trunk], d_seen)
         return statistics
 
-    def _show_and_descend(self, part: str, trunks: list[KernelTrunk], d_seen: list[np.ndarray]) -> None:
-        self._gradients[part].show(self.steps[part])
+    def _descend_through(self, part: str, trunks: list[KernelTrunk], d_seen: list[np.ndarray]) -> None:
         finish_backward([pair for trunk, d in zip(trunks, d_seen, strict=True) for pair in trunk.backward(d)], trunks)
         self.descend(part)
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol, cast
 
 import numpy as np
 import torch
@@ -10,45 +11,59 @@ import torch
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
-from recall_rl.agents.learners.guidance import GuidedLearner, means
+from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.learners.sac.kernel_update import KernelUpdate
 from recall_rl.agents.learners.sac.sampling import Batch, draw_windows, read_batch
-from recall_rl.agents.learners.sac.settings import Settings, pace_of
-from recall_rl.agents.learners.sac.signals import ReplaySignals
+from recall_rl.agents.learners.sac.settings import SACSettings, pace_of
+from recall_rl.agents.learners.sac.signals import QHead, ReplaySignals
 from recall_rl.agents.learners.sac.temperature import Temperature, target_entropies
 from recall_rl.agents.learners.sac.torch_update import Estimates, TorchUpdate
 from recall_rl.agents.learners.sac.update import Parts
 from recall_rl.agents.networks.encoder import observe
+from recall_rl.agents.networks.network import SACNetwork
 from recall_rl.agents.networks.reward_scales import RewardScale
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.protocols import Decision, Stateful
 from recall_rl.base.transition import Transition
 from recall_rl.episodes.sequences import generator
+from recall_rl.episodes.store import EpisodeStore
 
 DEFAULT_SEQUENCE_LENGTH = 64
 HANDOVER = 1000, 2000  # gradient steps after `pretrain`: of the critics alone, and while the actor's rate rises
 
 
+class Replay(Protocol):
+    """`add` is SB3's, and fills the store."""
+
+    add: Callable[..., None]
+    store: EpisodeStore
+
+
 class SAC(GuidedLearner):
-    Settings = Settings
-    settings: "Settings"
+    Settings: ClassVar[type] = SACSettings
+    settings: SACSettings
+    heads: Sequence[QHead]
+    signals: ReplaySignals | None = None
+    ent_coef_optimizer: torch.optim.Adam | None = None
     current_update: KernelUpdate | TorchUpdate | None = None  # kept while the parts stay the same objects
 
-    def __init__(self, settings: Any, context: Context, module: Any, replay_buffer: Any) -> None:
+    def __init__(self, settings: SACSettings, context: Context, module: Weights, replay_buffer: Replay) -> None:
         super().__init__(settings, context, module)
-        self.replay_buffer, self._actions, self.n_updates = replay_buffer, network_of(module).actions, 0
+        self.replay_buffer, self._actions = replay_buffer, network_of(module).actions
         self._temperature = Temperature(settings.ent_coef, self._actions).to(context.device)
         self.log_ent_coef: torch.Tensor = self._temperature.log_ent_coef
-        self.ent_coef_optimizer, self._reward_scale = None, RewardScale()
+        self._reward_scale = RewardScale()
         if self.log_ent_coef.requires_grad:
             self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], module.actor.optimizer.defaults["lr"])
         if settings.reward_providers:
-            self.signals = ReplaySignals(settings.reward_providers, module.critic, self._actions, context.n_envs)
+            critics = network_of(module).policy.critic.q_networks
+            self.signals = ReplaySignals(settings.reward_providers, critics, self._actions, context.n_envs)
+            self.heads = self.signals.heads
         self.steps_collected = self.episodes_collected = 0  # since the last update; a step is one of every env
 
     def parts(self) -> dict[str, Stateful]:
-        parts = {
+        parts: dict[str, Stateful | None] = {
             "Optimizer:Actor": self.module.actor.optimizer,
             "Optimizer:Critic": self.module.critic.optimizer,
             "Module:EntropyCoefficient": self._temperature,
@@ -64,10 +79,8 @@ class SAC(GuidedLearner):
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
         settings, n_envs = self.settings, self.context.n_envs
-        if settings.use_sde:  # not in `begin`, so that a checkpoint saved after that need not hold the noise
-            index, every = self.steps_collected, settings.sde_sample_freq
-            for _ in range((index == 0) + (every > 0 and index % every == 0)):  # as often as SB3 draws it
-                self.module.actor.reset_noise(n_envs)
+        for _ in noise_draws(self.steps_collected, settings.sde_sample_freq) if settings.use_sde else ():
+            self.module.actor.reset_noise(n_envs)
         # The policy runs during the warm-up too, so that its memory is ready when that ends in mid-episode.
         runner, self.steps_collected = self.policy(), self.steps_collected + 1
         actions, state = runner.act(obs, state, masks, False)
@@ -101,8 +114,8 @@ class SAC(GuidedLearner):
             self.signals.watch(step, self.context.logger)
         obs = obs if np.count_nonzero(active) == n_envs else map_arrays(lambda rows: rows[active], obs)
         feed.warn_if_out_of_bounds(obs)
-        ended = np.count_nonzero(step.dones)
-        observe([self.module.actor.features_extractor, self.module.critic.features_extractor], obs, starts=ended)
+        ended = int(np.count_nonzero(step.dones))
+        observe([half.features_extractor for half in (self.module.actor, self.module.critic)], obs, starts=ended)
         self.episodes_collected += ended
         count, counts_episodes = self._pace
         return (self.episodes_collected if counts_episodes else self.steps_collected) >= count
@@ -149,10 +162,7 @@ class SAC(GuidedLearner):
         """On kernels, unless they would not do just what torch does."""
         parts, use_kernels = self._trained_parts(), self.settings.use_kernels
         try:
-            if not use_kernels:
-                raise Obstacle("use_kernels is False")
-            if self.own_loss is not None:
-                raise Obstacle("loss is overridden")
+            self._check_kernels()
             return KernelUpdate(parts)
         except Obstacle as obstacle:
             return TorchUpdate(parts, self.own_loss or self.loss, use_kernels, str(obstacle))
@@ -175,19 +185,23 @@ class SAC(GuidedLearner):
         gammas = [settings.gamma, *(provider.gamma for provider in settings.reward_providers or ())]
         return batch.with_targets(rewards, gammas, target_entropies(self._actions, settings.target_entropy, masks))
 
+    def _optimizers(self) -> dict[str, list[torch.optim.Optimizer]]:
+        """By the part of the loss that they descend."""
+        critics = [self.module.critic.optimizer, *(head.optimizer for head in self.heads)]
+        actors = [self.module.actor.optimizer, *(self.terms.optimizers if self.terms else ())]
+        tuned = {"ent_coef": [self.ent_coef_optimizer]} if self.ent_coef_optimizer else {}
+        return tuned | {"critic": critics, "actor": actors}
+
     def _trained_parts(self) -> Parts:
-        heads, tuned = self.heads, {"ent_coef": [self.ent_coef_optimizer]} if self.ent_coef_optimizer else {}
-        critics = [self.module.critic.optimizer, *(head.optimizer for head in heads)]
-        optimizers: dict[str, Any] = tuned | {"critic": critics, "actor": [self.module.actor.optimizer]}
-        return Parts(network_of(self.module), heads, self.log_ent_coef, optimizers, self.terms)
+        network = cast(SACNetwork, network_of(self.module))
+        return Parts(network, self.heads, self.log_ent_coef, self._optimizers(), self.terms)
 
     def _set_learning_rates(self) -> None:
-        optimizers = [self.module.actor.optimizer, self.module.critic.optimizer]
-        tuned = [self.ent_coef_optimizer] if self.ent_coef_optimizer else []
-        self.context.set_learning_rate([*optimizers, *tuned, *self.other_optimizers()])
+        optimizers, actor = self._optimizers(), self.module.actor.optimizer
+        self.context.set_learning_rate([one for own in optimizers.values() for one in own])
         if (rate := self.settings.core_learning_rate) is not None:
-            for group in (group for optimizer in optimizers for group in optimizer.param_groups[1:]):
+            for group in *actor.param_groups[1:], *self.module.critic.optimizer.param_groups[1:]:
                 group["lr"] = rate(self.context.progress_remaining) if callable(rate) else rate
         if (share := handover.actor_share(self.module, *HANDOVER)) < 1:
-            for optimizer in self.module.actor.optimizer, *tuned:
-                handover.slow_down(optimizer, share)
+            for group in (group for one in (actor, *optimizers.get("ent_coef", ())) for group in one.param_groups):
+                group["lr"] *= share

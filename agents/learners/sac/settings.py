@@ -13,7 +13,7 @@ from recall_rl.base.settings import Count, Limit, Positive, Rate, Share
 
 
 @dataclass
-class Settings(LossSettings):
+class SACSettings(LossSettings):
     learning_rate: Rate = 3e-4
     buffer_size: Positive = 1_000_000
     learning_starts: Limit = 100
@@ -44,7 +44,7 @@ class Settings(LossSettings):
         check_window(self.sequence_length, self.batch_size)
 
 
-def pace_of(train_freq: Any) -> tuple[int, bool]:
+def pace_of(train_freq: int | tuple[int, object]) -> tuple[int, bool]:
     """How many steps of each env lie between two updates, and whether it is episodes that are counted instead."""
     count, unit = train_freq if isinstance(train_freq, tuple) else (train_freq, "step")
     return count, getattr(unit, "value", unit) == "episode"

@@ -32,9 +32,9 @@ class QHead(nn.Module):
 
     mean_reward: torch.Tensor
 
-    def __init__(self, critic: Any) -> None:
+    def __init__(self, networks: Sequence[nn.Sequential]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(deepcopy(network[-1]) for network in critic.q_networks)
+        self.layers = nn.ModuleList(deepcopy(network[-1]) for network in networks)
         for tensor in self.layers.parameters():
             nn.init.zeros_(tensor)
         self.targets = deepcopy(self.layers).requires_grad_(False)
@@ -46,9 +46,9 @@ class ReplaySignals:
     """Scores each sampled batch with the providers as they are now, and trains them on it."""
 
     def __init__(
-        self, providers: Sequence[RewardProvider], critic: nn.Module, actions: ActionSpec, n_envs: int
+        self, providers: Sequence[RewardProvider], networks: Sequence[nn.Sequential], actions: ActionSpec, n_envs: int
     ) -> None:
-        self.providers, self.heads = list(providers), [QHead(critic) for _ in providers]
+        self.providers, self.heads = list(providers), [QHead(networks) for _ in providers]
         self._actions, self._report = actions, Report()
         # These serve the log alone, so a resumed run need not have them.
         self._steps: list[tuple[Step, np.ndarray]] = []

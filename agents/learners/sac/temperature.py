@@ -1,7 +1,5 @@
 """The entropy coefficients."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
@@ -16,10 +14,10 @@ DISCRETE_ENTROPY_SHARE = 0.2
 class Temperature(nn.Module):
     """One for the continuous values, if there are any, and one for each branch. `ent_coef` is as in SB3."""
 
-    def __init__(self, ent_coef: Any, spec: ActionSpec) -> None:
+    def __init__(self, ent_coef: str | float, spec: ActionSpec) -> None:
         super().__init__()
         is_tuned = isinstance(ent_coef, str) and ent_coef.split("_")[0] == "auto"
-        first = ent_coef.partition("_")[2] or 1.0 if is_tuned else ent_coef
+        first = str(ent_coef).partition("_")[2] or 1.0 if is_tuned else ent_coef
         try:
             first = float(first)
         except (TypeError, ValueError):

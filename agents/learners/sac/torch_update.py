@@ -96,13 +96,12 @@ class TorchUpdate(SoftUpdate):
             loss = checked_loss(self._loss(part, batch, estimates))
             for step in steps:
                 step.clear_gradients()
-            trained = [tensor for step in steps for tensor in step.parameters]
             if part == "actor" and (terms := self.parts.terms) is not None:
                 rows, memory = batch.learned_rows(), estimates.memory
                 distribution = partial(self.parts.network.distribution, memory, rows.masks)
                 loss = loss + terms.loss(rows, Outputs(memory, distribution, rows.actions))
-                trained += terms.parameters
-            if (trained := [tensor for tensor in trained if tensor.requires_grad]) and loss.requires_grad:
+            trained = [tensor for step in steps for tensor in step.parameters if tensor.requires_grad]
+            if trained and loss.requires_grad:
                 loss.backward(inputs=trained, retain_graph=True)  # a user's terms may share a part of the graph
                 self.descend(part)
             statistics[f"{part}_loss"] = loss.item()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ class SoftUpdate:
         self.needs_training_mode = not (use_kernels and is_modeless)
         targets = nn.ModuleList([policy.critic_target, *(head.targets for head in parts.heads)])
         sources = nn.ModuleList([policy.critic, *(head.layers for head in parts.heads)])
-        self._averaged: tuple[Any, Any] = list(targets.parameters()), list(sources.parameters())
+        self._averaged: tuple[list[torch.Tensor], ...] = list(targets.parameters()), list(sources.parameters())
         if [tensor.shape for tensor in targets.parameters()] != [tensor.shape for tensor in sources.parameters()]:
             raise ValueError("The critic's parameters no longer match critic_target's. Make the same change to both.")
         self._copied = list(zip(targets.buffers(), sources.buffers(), strict=True))
@@ -48,12 +48,10 @@ class SoftUpdate:
         """Once the gradients are there."""
         for step in self.steps[part]:
             step(math.inf)
-        if part == "actor" and self.parts.terms is not None:
-            self.parts.terms.descend(math.inf, self.use_kernels)
 
     @torch.no_grad()
     def update_targets(self, tau: float) -> None:
-        torch._foreach_lerp_(*self._averaged, tau)
+        torch._foreach_lerp_(self._averaged[0], self._averaged[1], tau)
         for target, source in self._copied:
             target.copy_(source)
 

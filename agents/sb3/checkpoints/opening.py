@@ -9,7 +9,6 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.snapshot import snapshot
 from recall_rl.agents.checkpoints.classes import OWN, find_class
 from recall_rl.agents.checkpoints.manifest import Location
 from recall_rl.agents.learners.registry import LEARNERS
@@ -18,6 +17,7 @@ from recall_rl.agents.sb3.checkpoints.contents import Request
 from recall_rl.agents.sb3.checkpoints.loading import load_model
 from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.fronts import front_of
+from recall_rl.agents.sb3.predict import snapshot
 
 
 def load(

@@ -1,29 +1,30 @@
 """sb3-contrib's policy interface, for every space and with masks."""
 
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.networks.distribution import HybridDistribution
 from recall_rl.agents.networks.encoder import Encoder, stand_in
 from recall_rl.agents.networks.network import Outputs, PPONetwork
 from recall_rl.agents.networks.timelines import Grid
 from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
+from recall_rl.agents.sb3.predict import Predicts
+from recall_rl.base.arrays import Rows
 from recall_rl.base.spaces.actions import ActionSpec
 
 Pair = tuple[torch.Tensor, ...]
 
 
-class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
+class ActorCritic(SavablePolicy, Predicts, RecurrentActorCriticPolicy):
     """Tensors of actions count from zero, whatever the space's `start`. `predict` returns what the env takes."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
@@ -31,7 +32,7 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         self._build_modules(observation_space, self._actions.flat_space, *args, **kwargs)
         self.action_space = action_space
 
-    def _build(self, lr_schedule: Any) -> None:
+    def _build(self, lr_schedule: Schedule) -> None:
         if self._actions.continuous and self._actions.branches:
             self.action_dist = HybridDistribution(self._actions)
         super()._build(lr_schedule)
@@ -51,7 +52,7 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         extractor._features_dim = int(extractor.features_dim)  # a NumPy integer for MultiDiscrete, which LSTM refuses
         return extractor
 
-    def extract_features(self, obs: Any, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor | None = None) -> Rows:
         if not isinstance(self.features_extractor, Encoder):
             return super().extract_features(obs, features_extractor)
         if self.share_features_extractor:
@@ -59,7 +60,7 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         return self.pi_features_extractor(obs), self.vf_features_extractor(obs)
 
     def forward(  # type: ignore[override]
-        self, obs: Any, lstm_states: RNNStates, episode_starts: torch.Tensor, deterministic: bool = False
+        self, obs: PyTorchObs, lstm_states: RNNStates, episode_starts: torch.Tensor, deterministic: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, RNNStates]:
         network, outputs = self._run(obs, lstm_states, episode_starts)
         distribution = self._distribution(outputs.seen)
@@ -68,7 +69,7 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         return actions.reshape(-1, *network.actions.shape), outputs.values, distribution.log_prob(actions), states
 
     def get_distribution(  # type: ignore[override]
-        self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor
+        self, obs: PyTorchObs, lstm_states: Pair, episode_starts: torch.Tensor
     ) -> tuple[Distribution, Pair]:
         """The state that it returns still has the earlier action as the previous one."""
         network, outputs = self._run(obs, lstm_states, episode_starts, critic=False)
@@ -76,11 +77,11 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         state = network.trunk.remember(outputs.core_states[0], previous)
         return self._distribution(outputs.seen), network.layout.to_pair(state)
 
-    def predict_values(self, obs: Any, lstm_states: Pair, episode_starts: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def predict_values(self, obs: PyTorchObs, lstm_states: Pair, episode_starts: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return self._run(obs, lstm_states, episode_starts, actor=False)[1].values
 
     def evaluate_actions(  # type: ignore[override]
-        self, obs: Any, actions: torch.Tensor, lstm_states: RNNStates, episode_starts: torch.Tensor
+        self, obs: PyTorchObs, actions: torch.Tensor, lstm_states: RNNStates, episode_starts: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         actions = actions.reshape(-1, self._actions.width).float()
         network, outputs = self._run(obs, lstm_states, episode_starts, actions)
@@ -88,32 +89,20 @@ class ActorCritic(SavablePolicy, RecurrentActorCriticPolicy):
         return outputs.values, distribution.log_prob(network.sb3_actions(actions)), distribution.entropy()
 
     def _predict(  # type: ignore[override]
-        self, observation: Any, lstm_states: Pair, episode_starts: torch.Tensor, deterministic: bool = False
+        self, observation: PyTorchObs, lstm_states: Pair, episode_starts: torch.Tensor, deterministic: bool = False
     ) -> tuple[torch.Tensor, Pair]:
-        network, (distribution, pair) = (
-            network_of(self),
-            self.get_distribution(observation, lstm_states, episode_starts),
-        )
-        actions, layout = distribution.get_actions(deterministic=deterministic), network.layout
-        return actions, layout.to_pair(network.remember([layout.from_pair(pair)[:, : layout.core_size]], actions))
+        distribution, pair = self.get_distribution(observation, lstm_states, episode_starts)
+        network, actions = network_of(self), distribution.get_actions(deterministic=deterministic)
+        core_state = network.layout.from_pair(pair)[:, : network.layout.core_size]
+        return actions, network.layout.to_pair(network.trunk.remember(core_state, network.encode(actions)))
 
     def _run(
-        self, obs: Any, states: Any, starts: torch.Tensor, actions: torch.Tensor | None = None, **halves: bool
+        self, obs: PyTorchObs, states: Rows, starts: torch.Tensor, actions: torch.Tensor | None = None, **halves: Any
     ) -> tuple[PPONetwork, Outputs]:
         """From one half's pair of states if `halves` leaves the other out, and otherwise from both."""
-        network = network_of(self)
+        network = cast(PPONetwork, network_of(self))
         state = network.layout.from_pair(states) if halves else network.layout.from_states(states)
         return network, network.run(obs, state, Grid(starts, len(state)), actions, **halves)
 
     def _distribution(self, seen: torch.Tensor) -> Distribution:
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(seen))
-
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        return predict(self, observation, state, episode_start, deterministic, action_masks)

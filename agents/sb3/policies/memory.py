@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
@@ -81,8 +81,8 @@ class MemoryPolicy(ActorCritic):
         defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
         super().__init__(observation_space, action_space, lr_schedule, **defaults | kwargs)
 
-    def _build_modules(self, observation_space: Any, action_space: Any, lr_schedule: Schedule, **kwargs: Any) -> None:
-        ActorCriticPolicy.__init__(self, observation_space, action_space, lr_schedule, **kwargs)  # builds no LSTM
+    def _build_modules(self, inputs: spaces.Space, outputs: spaces.Space, lr_schedule: Schedule, **kwargs: Any) -> None:
+        ActorCriticPolicy.__init__(self, inputs, outputs, lr_schedule, **kwargs)  # builds no LSTM
         actions = self._actions
         action_size = actions.encoded_size if self.previous_action else 0
         sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
@@ -139,12 +139,10 @@ class MemoryPolicy(ActorCritic):
         return make_encoder(self) or super().make_features_extractor()
 
 
-def make_encoder(policy: Any) -> Encoder | None:
+def make_encoder(policy: BasePolicy) -> Encoder | None:
     """The default encoder with the policy's settings, or None if the user chose another extractor."""
     if policy.features_extractor_class is Encoder:
-        options = {
-            name: getattr(policy, name) for name in ("normalize_images", "normalize_observations", "adapt_units")
-        }
+        options = {name: vars(policy)[name] for name in ("normalize_images", "normalize_observations", "adapt_units")}
         return Encoder(policy.observation_space, **options | policy.features_extractor_kwargs)
     if policy.normalize_observations:
         raise ValueError("normalize_observations works only with the default features extractor. Use VecNormalize.")

@@ -2,27 +2,26 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import sac as stock
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
-from recall_rl.agents.acting.predict import predict
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder, stand_in
 from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
 from recall_rl.agents.sb3.policies.memory import check_policy_arguments, make_encoder
+from recall_rl.agents.sb3.predict import Predicts
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 
 
-class MlpPolicy(SavablePolicy, SACPolicy):
+class MlpPolicy(SavablePolicy, Predicts, SACPolicy):
     """For Box actions, SB3's modules and initialisation.
 
     The actor's `mu` gives the means and then each branch's logits. Each critic takes the continuous values as input,
@@ -71,17 +70,7 @@ class MlpPolicy(SavablePolicy, SACPolicy):
             network[-1] = nn.Linear(network[-1].in_features, spec.mask_size)
         return critic
 
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        return predict(self, observation, state, episode_start, deterministic, action_masks)
-
-    def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> torch.Tensor:
         if self.actor.memories or self._actions.branches:
             raise TypeError("This policy takes a state or masks: call predict() instead")
         return super()._predict(observation, deterministic)
@@ -90,10 +79,10 @@ class MlpPolicy(SavablePolicy, SACPolicy):
         return None
 
     def _arguments(
-        self, base: dict[str, Any], extractor: Any, actions: int, count: int, sees_actions: bool
-    ) -> tuple[dict[str, Any], Any]:
+        self, base: dict[str, Any], shared: BaseFeaturesExtractor | None, actions: int, count: int, sees_actions: bool
+    ) -> tuple[dict[str, Any], nn.ModuleList]:
         """SB3's arguments for an actor or critic, whose heads read the memory beside the features; and its cores."""
-        arguments = self._update_features_extractor(base, extractor)
+        arguments = self._update_features_extractor(base, shared)
         width = int(arguments["features_dim"])
         input_size = width + (self._actions.encoded_size if sees_actions else 0)
         cores = [core for _ in range(count) if (core := self._make_core(input_size))]
@@ -115,7 +104,7 @@ class SoftMemoryPolicy(MlpPolicy):
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: Any,
+        action_space: spaces.Box,
         lr_schedule: Schedule,
         *,
         core: str | type[Core] = "lstm",

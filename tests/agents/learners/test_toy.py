@@ -52,7 +52,7 @@ def test_predict_carries_the_state_as_an_agent_does():
     for obs in np.random.default_rng(0).uniform(-1, 1, (8, 1)).astype(np.float32):
         action, state = model.predict(obs, state, deterministic=True)
         assert action == agent.act(obs)
-        np.testing.assert_array_equal(state[0], agent.state_dict()["memory"])
+        np.testing.assert_array_equal(np.concatenate(state, axis=2)[0], agent.state_dict()["memory"])
 
 
 def test_it_clones_demonstrations():

@@ -1,7 +1,8 @@
 """Take demonstrations from an agent."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -9,13 +10,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.episodes import EpisodeLoop, Player, TimeStep
-from recall_rl.agents.acting.players import AgentPlayer, ModelPlayer
+from recall_rl.agents.acting.episodes import EnvActions, EpisodeLoop, Player, TimeStep
+from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.agents.imitation.cloner import check_normalizer
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
-from recall_rl.agents.sb3.playing import borrowed, frozen
+from recall_rl.agents.sb3.playing import ModelPlayer, Predictor, borrowed, frozen
 from recall_rl.base.arguments import check_flag, check_integer
-from recall_rl.base.arrays import map_arrays, named, unnamed
+from recall_rl.base.arrays import Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.spaces.actions import ActionSpec, nested
 from recall_rl.episodes.buffer import EpisodeBuffer
@@ -24,12 +25,13 @@ from recall_rl.wrappers.rewards.steps import Step, StepReader
 from recall_rl.wrappers.vector.fitting import fit_spaces
 from recall_rl.wrappers.vector.vectorize import vectorize
 
+Teacher: TypeAlias = Agent | Predictor | Callable[..., object]
 FIELDS = "actions", "rewards", "terminated", "truncated"
 
 
 def record(
     env: str | gym.Env[Any, Any] | VecEnv,
-    agent: Any,
+    agent: Teacher,
     episodes: int,
     *,
     deterministic: bool = True,
@@ -67,10 +69,10 @@ def _play(player: Player, venv: VecEnv, episodes: int) -> EpisodeBuffer:
     everything = np.ones((venv.num_envs, ActionSpec(venv.action_space).mask_size), np.bool_)
     running: list[list[Step]] = [[] for _ in everything]
     finished: list[list[Step]] = []
-    seen: Any = None
-    held: Any = None
+    seen: Rows = None
+    held: EnvActions = []
 
-    def act(now: TimeStep) -> Any:
+    def act(now: TimeStep) -> EnvActions:
         nonlocal seen, held
         seen, actions = reader.observations(now.obs), player(now)  # a copy, as the env may write into `obs`
         for row in () if now.waiting is None else np.flatnonzero(now.waiting).tolist():
@@ -101,7 +103,7 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
     buffer.add_episode(obs, **fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
 
 
-def _player(agent: Any, space: gym.Space[Any], venv: VecEnv, deterministic: bool) -> Player:
+def _player(agent: Teacher, space: gym.Space[Any], venv: VecEnv, deterministic: bool) -> Player:
     """It gets raw observations, so a model's are normalised here: by its own statistics, or else by the env's."""
     if not isinstance(agent, Agent) and not hasattr(agent, "predict"):
         return _function_player(agent, space, venv)
@@ -113,12 +115,12 @@ def _player(agent: Any, space: gym.Space[Any], venv: VecEnv, deterministic: bool
     return ModelPlayer(agent, deterministic, own or normalizer)
 
 
-def _function_player(function: Any, space: gym.Space[Any], venv: VecEnv) -> Player:
+def _function_player(function: Callable[..., object], space: gym.Space[Any], venv: VecEnv) -> Player:
     if hasattr(function, "reset") and venv.num_envs > 1:
         raise ValueError("A function with a reset method remembers one episode, so it needs a single env")
     is_hybrid = isinstance(venv.action_space, gym.spaces.Dict | gym.spaces.Tuple)
 
-    def act(now: TimeStep) -> Any:
+    def act(now: TimeStep) -> EnvActions:
         if now.ages[0] == 0 and hasattr(function, "reset"):
             function.reset()
         rows = [named(_row(now.obs, row)) for row in range(venv.num_envs)]
@@ -129,14 +131,14 @@ def _function_player(function: Any, space: gym.Space[Any], venv: VecEnv) -> Play
     return act
 
 
-def _checked(action: Any, space: gym.Space[Any]) -> Any:
+def _checked(action: object, space: gym.Space[Any]) -> object:
     try:
         return _member(action, space)
     except (ValueError, TypeError, LookupError):
         raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}") from None
 
 
-def _member(action: Any, space: Any) -> Any:
+def _member(action: Rows, space: gym.Space[Any]) -> object:
     """In the space's shapes and dtypes. A Box takes finite values beyond its bounds, which many envs clip."""
     if isinstance(space, gym.spaces.Dict):
         return {key: _member(action[key], part) for key, part in space.spaces.items()}
@@ -145,7 +147,7 @@ def _member(action: Any, space: Any) -> Any:
     array = np.asarray(action)
     if array.dtype.kind not in "fiub" or not np.isfinite(array).all():
         raise ValueError
-    member = array.astype(space.dtype).reshape(space.shape)
+    member = array.astype(space.dtype).reshape(space.shape or ())
     if isinstance(space, gym.spaces.Box):
         return member
     if not (space.contains(member) and np.array_equal(member.flat, array.flat)):
@@ -153,5 +155,5 @@ def _member(action: Any, space: Any) -> Any:
     return member[()]
 
 
-def _row(arrays: Any, row: int) -> Any:
+def _row(arrays: Arrays, row: int) -> Arrays:
     return unnamed(map_arrays(lambda rows: rows[row].copy(), named(arrays)))
