@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -15,6 +16,7 @@ from recall_rl.agents.learners.loop import Collected, collect
 from recall_rl.agents.learners.protocol import Context, Learner
 from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.sb3 import random_streams
+from recall_rl.agents.sb3.checkpoints import carried
 from recall_rl.base.arrays import Rows
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.transition import Transition
@@ -85,6 +87,8 @@ class Collecting(BaseAlgorithm, Generic[Kind]):
         self._context.is_watched = not watcher.is_idle
         collected = collect(self._learner, self._context, watcher, until)
         self.num_timesteps = self._context.steps
+        if not collected.goes_on or self.num_timesteps >= self._total_timesteps:
+            carried.take_note(self)
         if collected.goes_on:
             callback.on_rollout_end()
             random_streams.lend(self)
@@ -163,9 +167,9 @@ class _CallbackWatcher:
         if step.episodes is None or is_overridden(model._update_info_buffer):
             model._update_info_buffer(cast(list, step.infos), step.dones)
         elif step.episodes:  # spares a look at every env's info
-            assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
-            model.ep_info_buffer.extend(step.episodes)
-            model.ep_success_buffer.extend(one["is_success"] for one in step.episodes if "is_success" in one)
+            cast(deque, model.ep_info_buffer).extend(step.episodes)
+            successes = (one["is_success"] for one in step.episodes if "is_success" in one)
+            cast(deque, model.ep_success_buffer).extend(successes)
         model._after_step(step, self._names.get("log_interval"))
 
 

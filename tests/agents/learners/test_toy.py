@@ -1,12 +1,17 @@
 """A new learner is one file and one line in the registry."""
 
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import recall_rl
 from recall_rl.agents.learners.registry import LEARNERS
-from tests.agents.learners.toy import Toy
+from tests.agents.learners.toy import Toy, ToyActor
+from tests.toolkit.cli.commands import succeed
+from tests.wrappers.rewards.samples import differences, tensors
 
 
 class Sign(gym.Env):
@@ -59,3 +64,25 @@ def test_it_clones_demonstrations():
     teacher, pupil = recall_rl.make(Sign, "toy", n_envs=2, seed=0).learn(1000), recall_rl.make(Sign, "toy", seed=1)
     demos = recall_rl.record(Sign(), teacher, 20)
     assert score(pupil) < 0.7 < 0.9 < score(pupil.pretrain(demos, gradient_steps=60, learning_rate=0.1))
+
+
+def test_it_is_saved_resumed_exported_and_run_by_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = "train", "--env", f"{__name__}:Sign", "--algo", "toy", "--seed", 0, "--set", "width=4", "--out"
+    succeed(*words, "whole", "--steps", 640)
+    succeed(*words, "parts", "--steps", 320)
+    half = recall_rl.load("parts/model.zip")
+    succeed(*words, "parts", "--steps", 640, "--resume")
+    whole, parts = (recall_rl.load(f"{name}/model.zip") for name in ("whole", "parts"))
+    assert (parts.num_timesteps, parts.width) == (640, 4)
+    assert not differences(tensors(whole.get_modules()), tensors(parts.get_modules()))
+    assert differences(tensors(half.get_modules()), tensors(parts.get_modules()))
+
+    succeed("export", "parts")
+    (exported,) = tmp_path.glob("parts/*.onnx")
+    assert recall_rl.evaluate(recall_rl.Agent.load(exported), Sign(), 20)[0] == pytest.approx(1)
+
+
+def test_it_is_short_and_derives_from_nothing_of_ours():
+    assert len(inspect.getsource(inspect.getmodule(Toy)).splitlines()) < 100
+    assert (Toy.__bases__, Toy.Settings.__bases__, ToyActor.__bases__) == ((object,), (object,), (torch.nn.Module,))
