@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 import recall_rl
 from recall_rl.builder import plan
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 SEEDS = 21, 22, 23  # for reports; tuning uses seeds from 100 up
 # Tasks, learners and steps.

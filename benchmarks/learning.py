@@ -21,7 +21,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
 from recall_rl.builder import env_factory, plan
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 gym.register(
     "PendulumNoVelocity-v1",

@@ -35,7 +35,7 @@ from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.families import make_by_id, register
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.privileged import privileged_size
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored, vectorize
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 
 _MEMORY = "core", "memory_size", "memory_horizon"
 _RECIPES = {"ppo": fit_ppo, "sac": fit_sac}  # for the learners that take an SB3 policy

@@ -22,8 +22,8 @@ from recall_rl.foreground import train_in_foreground
 from recall_rl.runs.algorithms import algo_name, algorithm_of, arguments_of
 from recall_rl.runs.console.progress import reporter
 from recall_rl.runs.console.signals import StopSignals
+from recall_rl.runs.env_names import algo_named_by_file, short_name
 from recall_rl.runs.envs.given import named_env
-from recall_rl.runs.envs.names import algo_named_by_file, short_name
 from recall_rl.runs.envs.traits import fingerprint
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.reports import Reporter

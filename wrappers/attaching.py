@@ -6,7 +6,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.games.members import MemberVecEnv
 from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 
 def attach(venv: VecEnv | None, model: BaseAlgorithm) -> None:

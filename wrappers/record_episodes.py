@@ -18,7 +18,7 @@ from recall_rl.episodes.catalogue import check_split
 from recall_rl.wrappers.rewards.steps import StepReader
 from recall_rl.wrappers.vector.batched import active_rows, pending_rows
 from recall_rl.wrappers.vector.masks import find_mask_method
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 Row = dict[str, np.ndarray]
 

@@ -16,7 +16,7 @@ from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedS
 from recall_rl.agents.sb3.checkpoints.saving import save
 from recall_rl.agents.sb3.playing import Predictor, borrowed, fitted, player_in, seeded, trains_in
 from recall_rl.base.arguments import check_integer
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 StepCallback = Callable[[dict[str, Any], dict[str, Any]], None]
 

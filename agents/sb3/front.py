@@ -40,7 +40,7 @@ from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.rewards.training import modules_of
 from recall_rl.wrappers.vector.fitting import fit_spaces, with_channels_first
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 _NOT_SAVED = "_learner", "_settings", "_context", "_built_guidance", "_logged_run_end", "peers", "schedule_end"
 

@@ -23,7 +23,7 @@ from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.wrappers.families import make_by_id
 from recall_rl.wrappers.rewards.steps import Step, StepReader
 from recall_rl.wrappers.vector.fitting import fit_spaces
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 Teacher: TypeAlias = Agent | Predictor | Callable[..., object]
 FIELDS = "actions", "rewards", "terminated", "truncated"

@@ -7,7 +7,7 @@ from recall_rl.base.spaces.layout import guess_channels_first, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.vector.fitting import fit_spaces, with_channels_first
 from recall_rl.wrappers.vector.masks import MaskReader
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 from tests.tasks import Anything
 
 CHOICES = {"z": spaces.Discrete(3), "a": spaces.Discrete(2)}

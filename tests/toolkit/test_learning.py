@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import recall_rl
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 BUDGETS = {("ppo", "Simple1D-v0"): 1500, ("ppo", "Memory1D-v0"): 3000}
 actions = pytest.mark.parametrize("discrete", [True, False])

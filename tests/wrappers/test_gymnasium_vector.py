@@ -17,7 +17,7 @@ from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.presets.horizon import probe, time_limit
 from recall_rl.wrappers.vector.batched import active_rows
 from recall_rl.wrappers.vector.masks import MaskReader
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, monitored, vectorize
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
 from tests.wrappers.vector_envs import Clock, Clocks, each_mode, sync
 

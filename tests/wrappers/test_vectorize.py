@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import recall_rl
 from recall_rl.envs.cue import MemoryCue
-from recall_rl.wrappers.vector.vectorize import SerialVecEnv, vectorize
+from recall_rl.wrappers.vectorize import SerialVecEnv, vectorize
 from tests.tasks import Counter
 from tests.wrappers.vector_envs import each_mode, sync
 

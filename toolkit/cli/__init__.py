@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from recall_rl.cli.app import app
-from recall_rl.runs.console.output import complain, notice
-from recall_rl.runs.errors import describe_error
+from recall_rl.runs.console.output import complain, describe_error, notice
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 

@@ -10,7 +10,7 @@ import recall_rl
 from recall_rl.config.layers import Config, assignments
 from recall_rl.runs.console.output import notice, say, score_line, write
 from recall_rl.runs.console.signals import stoppable
-from recall_rl.runs.envs.names import kind_of
+from recall_rl.runs.env_names import kind_of
 from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import find_model
 from recall_rl.runs.reports import number

@@ -7,7 +7,7 @@ from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.runs.console.output import notice
-from recall_rl.runs.envs.names import algo_named_by_file, check_is_env, check_named_by_file, kind_of
+from recall_rl.runs.env_names import algo_named_by_file, check_is_env, check_named_by_file, kind_of
 
 
 def read_layers(given: dict[str, Any], command: str, algo: str | None = None) -> list[Config]:

@@ -16,7 +16,7 @@ from recall_rl.cli.request import read_layers, require_env
 from recall_rl.config.layers import Config, value_text
 from recall_rl.runs.console.output import notice, one_line, say, write
 from recall_rl.runs.console.signals import StopSignals
-from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, short_name
+from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, short_name
 from recall_rl.runs.files.folder import locked
 from recall_rl.runs.reports import number
 from recall_rl.runs.request import requested_config

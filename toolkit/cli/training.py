@@ -8,7 +8,7 @@ from recall_rl.foreground import train_in_foreground
 from recall_rl.runs.console.output import say
 from recall_rl.runs.console.progress import reporter
 from recall_rl.runs.console.signals import StopSignals
-from recall_rl.runs.envs.names import algo_named_by_file, check_named_by_file, is_unnamed, short_name
+from recall_rl.runs.env_names import algo_named_by_file, check_named_by_file, is_unnamed, short_name
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.request import RunRequest, requested_config
 from recall_rl.workers import torchrun

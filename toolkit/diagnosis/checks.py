@@ -10,7 +10,7 @@ from recall_rl.diagnosis import env_checks, learning_checks
 from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample
 from recall_rl.diagnosis.report import Finding, finding_lines
 from recall_rl.diagnosis.stored import from_files, threshold_of
-from recall_rl.runs.envs.names import needs_naming
+from recall_rl.runs.env_names import needs_naming
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import MEAN_RETURN, STEP_REWARD, columns
 from recall_rl.runs.training import Trained

@@ -26,9 +26,9 @@ from recall_rl.diagnosis.memory import memory_use
 from recall_rl.diagnosis.recording import Recording
 from recall_rl.diagnosis.report import Diagnosis
 from recall_rl.diagnosis.stored import from_files, threshold_of
+from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.envs.building import Cut, open_envs
 from recall_rl.runs.envs.given import is_ready, named_env
-from recall_rl.runs.envs.names import is_engine
 from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import RunFolder, find_model
 from recall_rl.runs.files.progress import MEAN_RETURN

@@ -18,9 +18,9 @@ from recall_rl.agents.sb3.checkpoints.saving import save_model
 from recall_rl.agents.sb3.playing import ModelPlayer, borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.envs.building import Cut, open_envs
 from recall_rl.runs.envs.given import is_ready, named_env
-from recall_rl.runs.envs.names import is_engine
 from recall_rl.runs.files.describing import noted_score
 from recall_rl.runs.files.progress import EVAL_LENGTH, EVAL_RETURN
 from recall_rl.runs.playing import Budget, Played, play

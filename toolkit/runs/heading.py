@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import algo_label
+from recall_rl.runs.env_names import algo_label
 from recall_rl.runs.files.folder import RunFolder
 
 

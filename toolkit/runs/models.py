@@ -29,17 +29,17 @@ from recall_rl.config.wrappers import names_of
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
+from recall_rl.runs.env_names import is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.building import gym_factory, loaded_kind, open_bare_envs, open_copies
 from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.envs.given import is_ready
-from recall_rl.runs.envs.names import is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.traits import KIND, common_traits
 from recall_rl.runs.reports import RECENT_EPISODES, Reporter
 from recall_rl.runs.request import RunRequest
 from recall_rl.wrappers.families import check_preprocessing, usual_preprocessing
 from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 PROVIDERS: dict[str, type] = {
     "curiosity": curiosity.Curiosity,

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep, Player, TimeStep
 from recall_rl.agents.sb3.playing import frozen, seeded
 from recall_rl.wrappers.curriculum.wrapper import COURSE, Curriculum
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 
 class Budget(NamedTuple):

@@ -7,7 +7,36 @@ from typing import Any
 from recall_rl.config.layers import Config, layered, paths_of
 from recall_rl.config.trees import merged, nested
 from recall_rl.runs.files.folder import find_model
-from recall_rl.runs.other_workers import OtherWorkers
+
+
+class OtherWorkers:
+    """A run's other workers, as the one that keeps its folder sees them. This base class stands for none."""
+
+    def brief(self, model: Any, config: Config, checkpoint: Path | None) -> None:
+        """Have them build the same model, which came from `checkpoint` if the run is resumed."""
+
+    def begin(self, total: int) -> None:
+        """The folder is this run's, and learning starts."""
+
+    def meet(self) -> None:
+        """Between rollouts, and after the last: wait for all, and take in their episodes."""
+
+    def pooled(self, row: dict[str, Any]) -> dict[str, Any]:
+        """In a meeting, the columns of the log that change when theirs are counted too."""
+        return {}
+
+    def states(self) -> dict[str, Any]:
+        """In a meeting, what a checkpoint must hold for them to resume exactly."""
+        return {}
+
+    def go_on(self) -> None:
+        """End the meeting."""
+
+    def check(self) -> None:
+        """Raises if one of them is lost."""
+
+    def dismiss(self, is_finished: bool) -> None:
+        """Learning is over."""
 
 
 @dataclass

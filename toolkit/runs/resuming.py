@@ -17,10 +17,10 @@ from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.algorithms import algorithm_of
+from recall_rl.runs.env_names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
 from recall_rl.runs.envs.building import open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.envs.given import is_ready
-from recall_rl.runs.envs.names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
 from recall_rl.runs.envs.traits import KIND
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS

@@ -14,8 +14,8 @@ from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.agents.sb3.playing import fitted
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
+from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.envs.building import Cut, Wrap, open_envs
-from recall_rl.runs.envs.names import is_engine
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import MEAN_LENGTH
 from recall_rl.runs.measures import mean_numbers

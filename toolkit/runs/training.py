@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import Logger
 
 from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import EDITOR
+from recall_rl.runs.env_names import EDITOR
 from recall_rl.runs.evaluations import Evaluator
 from recall_rl.runs.files.folder import RunFolder, locked, write_text
 from recall_rl.runs.heading import heading

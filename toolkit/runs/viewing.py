@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
 from recall_rl.config.trees import merged
-from recall_rl.runs.envs.names import EDITOR, is_engine, kind_of
+from recall_rl.runs.env_names import EDITOR, is_engine, kind_of
 from recall_rl.wrappers.vector.serial import as_env
 
 MOST_FRAMES = 2000

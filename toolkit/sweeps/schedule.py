@@ -8,7 +8,7 @@ from typing import Protocol
 
 from recall_rl.config.layers import paths_of, value_text
 from recall_rl.config.trees import flattened
-from recall_rl.runs.envs.names import free_settings
+from recall_rl.runs.env_names import free_settings
 from recall_rl.runs.files.folder import locked
 from recall_rl.sweeps.grid import Job
 from recall_rl.sweeps.worker import JobResult

@@ -22,9 +22,9 @@ from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.runs.algorithms import algorithm_of
 from recall_rl.runs.console.signals import StopSignals
+from recall_rl.runs.env_names import check_named_by_file
 from recall_rl.runs.envs.building import is_ready, open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
-from recall_rl.runs.envs.names import check_named_by_file
 from recall_rl.runs.measures import Measures
 from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.runs.request import RunRequest

@@ -12,8 +12,7 @@ from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.manifest import open_zip
 from recall_rl.agents.sb3.checkpoints.attributes import settings_of
 from recall_rl.config.layers import Config
-from recall_rl.runs.other_workers import OtherWorkers
-from recall_rl.runs.request import RunRequest
+from recall_rl.runs.request import OtherWorkers, RunRequest
 from recall_rl.workers.follower import Command
 from recall_rl.workers.group import Group
 from recall_rl.workers.replica import Replica, saved

@@ -21,7 +21,7 @@ from recall_rl.base.peers import Peers
 from recall_rl.config.trees import flattened
 from recall_rl.workers.group import Group
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 
 def saved(model: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ import psutil
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.base.processes import count_cpus
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import EDITOR, UNITY_EDITOR, is_engine
+from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, is_engine
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest

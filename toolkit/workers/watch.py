@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from recall_rl.runs.errors import describe_error
+from recall_rl.runs.console.output import describe_error
 from recall_rl.workers.group import Group
 from recall_rl.workers.sites import Site
 

@@ -18,7 +18,7 @@ from recall_rl.wrappers.games.members import MemberVecEnv
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.serial import monitored
-from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 COURSE = "Module:Curriculum"  # its name in a checkpoint
 SMOOTHING = 0.25  # the weight of the earlier measure, as in ML-Agents

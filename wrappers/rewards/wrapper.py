@@ -16,7 +16,7 @@ from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.signal import Signal
 from recall_rl.wrappers.rewards.steps import Step, StepReader, Stretches
 from recall_rl.wrappers.rewards.training import Report, check_providers, joined, modules_of, set_up, train
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 # Providers learn whenever this many steps have been taken in all, from rows of at most WINDOW.
 TRAINING_STEPS, WINDOW = 256, 32

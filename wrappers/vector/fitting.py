@@ -13,7 +13,7 @@ from recall_rl.base.spaces.layout import with_layout
 from recall_rl.base.spaces.matching import arranged_like, mask_columns
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.wrappers.vector.masks import MaskReader
-from recall_rl.wrappers.vector.vectorize import FlatObservations
+from recall_rl.wrappers.vectorize import FlatObservations
 
 
 def with_channels_first(venv: VecEnv) -> VecEnv:

@@ -12,7 +12,7 @@ from recall_rl.base.spaces.actions import MASK_KEY, ActionSpec, mask_in, mask_ke
 from recall_rl.wrappers.vector.batched import BatchedVecEnv, Info, active_rows, mask_of
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 METHOD = "action_masks"
 

@@ -30,7 +30,7 @@ from recall_rl.base.arrays import SINGLE, named
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.families import make_by_id
 from recall_rl.wrappers.vector.fitting import fit_spaces
-from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 ATTRIBUTE = "_carried"
 CHANNELS_LAST = "_saved_channels_last"

@@ -25,7 +25,7 @@ from recall_rl.wrappers.vector.fitting import ReorderedActions
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.task_rewards import TaskRewards
-from recall_rl.wrappers.vector.vectorize import FlatObservations, layers_of
+from recall_rl.wrappers.vectorize import FlatObservations, layers_of
 
 _TALLIES = "episode_returns", "episode_lengths"
 # Wrappers without a state_dict(), and the attributes that are all of their state.

@@ -12,7 +12,7 @@ from recall_rl.agents.sb3.checkpoints.gym_statistics import gym_statistics
 from recall_rl.agents.sb3.checkpoints.providers import PROVIDERS, provider_settings
 from recall_rl.base.protocols import Stateful
 from recall_rl.wrappers.rewards.training import modules_of
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 POLICY = "Policy"
 __all__ = ["POLICY", "env_modules", "get_modules", "own_modules", "state_of"]

@@ -25,7 +25,7 @@ from recall_rl.agents.sb3.checkpoints.normalization import put_statistics
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.vector.fitting import fit_spaces
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 
 def arranged_for(init_path: Location | None, env: Any) -> Any:

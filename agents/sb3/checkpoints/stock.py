@@ -15,7 +15,7 @@ from recall_rl.agents.sb3.checkpoints.resume import resume
 from recall_rl.agents.sb3.rewards.wrapper import with_rewards
 from recall_rl.wrappers.rewards.training import check_providers
 from recall_rl.wrappers.rewards.wrapper import find_wrapper
-from recall_rl.wrappers.vector.vectorize import vectorize
+from recall_rl.wrappers.vectorize import vectorize
 
 
 def with_providers(env: Any, settings: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from recall_rl.agents.sb3.rewards.callers import is_from_recall
 from recall_rl.wrappers.rewards.wrapper import BonusWrapper
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 
 def match_eval_envs(callback: object, venv: VecEnv) -> None:

@@ -19,7 +19,7 @@ from recall_rl.wrappers.rewards.networks import channels_first, shapes_of
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.training import check_providers, is_set_up
 from recall_rl.wrappers.rewards.wrapper import BonusWrapper, find_wrapper, refuse_unknown_providers
-from recall_rl.wrappers.vector.vectorize import layers_of
+from recall_rl.wrappers.vectorize import layers_of
 
 SEEDING = frozenset({"set_random_seed", "_setup_model"})
 

@@ -8,7 +8,7 @@ import pytest
 
 import recall_rl
 from recall_rl.config.yaml_text import parse_yaml, to_yaml
-from recall_rl.runs.envs.names import kind_of, needs_naming
+from recall_rl.runs.env_names import kind_of, needs_naming
 from recall_rl.runs.files.progress import read_progress
 from tests.envs.godot.watch import assert_all_ended, posix_only
 from tests.envs.unity.stand_in import command

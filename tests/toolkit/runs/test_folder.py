@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from recall_rl.config.trees import flattened
-from recall_rl.runs.envs.names import kind_of, short_name
+from recall_rl.runs.env_names import kind_of, short_name
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS, read_progress
 from tests.toolkit.cli.commands import error_of, succeed

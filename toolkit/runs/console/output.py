@@ -3,11 +3,17 @@
 import contextlib
 import re
 import sys
+import traceback
+from pathlib import Path
 from typing import Any, TextIO
+
+from gymnasium.error import Error as GymnasiumError
 
 from recall_rl.runs.reports import number
 
-MOST_SHOWN_NUMBERS = 8
+MOST_SHOWN_NUMBERS, MOST_CHARACTERS = 8, 1500
+# Those that Recall raises on purpose, with a message that stands by itself.
+_DELIBERATE = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
@@ -59,3 +65,20 @@ def score_line(score: dict[str, Any] | None) -> str:
         rest = ", and more" if len(score["info"]) > len(shown) else ""
         line += f" At an episode's end: {', '.join(f'{name} {number(value)}' for name, value in shown)}{rest}."
     return line
+
+
+def describe_error(error: BaseException) -> str:
+    """As one line. One that comes from other code, such as a user's env, also gets its type and place."""
+    text = " | ".join(line.strip() for line in str(error).splitlines() if line.strip())
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        text = f"{error.strerror}: {error.filename}"
+    elif not isinstance(error, GymnasiumError) and error.__traceback__:
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        is_ours = frame.f_globals.get("__name__", "").startswith("recall_rl.")
+        if not (is_ours and isinstance(error, _DELIBERATE)):
+            place = f"{Path(frame.f_code.co_filename).name}, line {line}"
+            text = f"{type(error).__name__} in {place}" + (f": {text}" if text else "")
+    if len(text) > MOST_CHARACTERS:
+        text = f"{text[:MOST_CHARACTERS]}…"
+    notes = getattr(error, "__notes__", [])
+    return " ".join([text if text.endswith((".", "?")) or not notes else f"{text}.", *notes])

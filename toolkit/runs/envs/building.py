@@ -28,9 +28,9 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import KNOWN_WRAPPERS, split_wrapper
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.runs.env_names import KNOWN_MODULES, game_command, game_id, is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.games import open_pettingzoo, open_unity
 from recall_rl.runs.envs.given import arguments_for, is_ready
-from recall_rl.runs.envs.names import KNOWN_MODULES, game_command, game_id, is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.traits import check_traits
 from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
@@ -38,7 +38,7 @@ from recall_rl.wrappers.families import PREPROCESSING, make_registered, register
 from recall_rl.wrappers.previous_reward import PreviousReward
 from recall_rl.wrappers.vector.pool import build_envs
 from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, monitored
-from recall_rl.wrappers.vector.vectorize import layers_of, vectorize
+from recall_rl.wrappers.vectorize import layers_of, vectorize
 
 _VECTORS = gym.vector.VectorEnv, VecEnv
 Wrap = Callable[[Any], Any]

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import game_command
+from recall_rl.runs.env_names import game_command
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.games.self_play.teams import is_one_team

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from recall_rl.config.layers import Config
 from recall_rl.config.yaml_text import is_plain
-from recall_rl.runs.envs.names import check_is_env
+from recall_rl.runs.env_names import check_is_env
 from recall_rl.runs.envs.traits import fingerprint
 from recall_rl.wrappers.families import make_registered
 

@@ -8,7 +8,7 @@ from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.config.layers import Config, checked
 from recall_rl.config.trees import merged
 from recall_rl.config.wrappers import chosen_wrappers, names_of
-from recall_rl.runs.envs.names import EDITOR, bare_name, check_named_by_file, is_same_env, kind_of
+from recall_rl.runs.env_names import EDITOR, bare_name, check_named_by_file, is_same_env, kind_of
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.wrappers.families import RESIZED, usual_preprocessing
 

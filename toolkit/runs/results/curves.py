@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
-from recall_rl.runs.envs.names import algo_label, short_name
+from recall_rl.runs.env_names import algo_label, short_name
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import (
     CLONING_LOSS,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from recall_rl.config.layers import Config, value_text
 from recall_rl.config.trees import flattened
-from recall_rl.runs.envs.names import BOOKKEEPING, algo_label, short_name
+from recall_rl.runs.env_names import BOOKKEEPING, algo_label, short_name
 from recall_rl.runs.files.folder import RunFolder
 
 LONGEST_LABEL = 70
