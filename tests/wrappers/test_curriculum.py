@@ -97,9 +97,15 @@ def test_going_on_without_the_curriculum_warns(tmp_path):
         ({"step": 3}, "public attribute of Tightrope"),
         ({"length": [1, 2]}, "env_parameters.length must be a finite number"),
         ({"length": {"uniform": [2, 1]}}, "the low end 2 lies above"),
+        ({"length": {"gaussian": [2, -1]}}, r"must be gaussian with \[mean, deviation\]"),
+        ({"length": {"choice": []}}, "must be a choice from a list"),
+        ({"length": float("nan")}, "must be a finite number"),
         ({"length": {"normal": [2, 1]}}, "Unknown distribution 'normal'"),
         ({"length": {"lessons": [{"value": 1}, {"value": 2}]}}, r"lessons\[0\] needs either reward or progress"),
-        ({"length": {"lessons": [{"value": 1, "progress": 50}, {"value": 2}]}}, "at most 1"),
+        (
+            {"length": {"lessons": [{"value": 1, "progress": 50}, {"value": 2}]}},
+            "progress must be less",
+        ),
         ({"length": {"lessons": [{"value": 1, "reward": 1}]}}, "last lesson"),
     ],
 )

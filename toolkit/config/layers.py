@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from recall_rl.config import ml_agents
+from recall_rl.config.ml_agents.layouts import is_trainer_file
+from recall_rl.config.ml_agents.translation import translate
 from recall_rl.config.schema import ALTERNATIVES, MEMORY_SETTINGS, VERSION, Run, block_of, read_algo
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
@@ -27,8 +28,8 @@ def read_config(path: Path, behavior: str | None = None, algo: str | None = None
     try:
         if not isinstance(data, dict) or not data:
             raise ValueError("a config is a block of `key: value` lines" + ("" if data else ", and this one is empty"))
-        if ml_agents.is_trainer_file(data):
-            data, notices = ml_agents.translate(data, behavior)
+        if is_trainer_file(data):
+            data, notices = translate(data, behavior)
         elif behavior is not None:
             raise ValueError("--behavior is for ML-Agents trainer files, and this is a Recall config")
         config = checked(data if data.get("algo") or not algo else data | {"algo": algo})
@@ -101,7 +102,7 @@ def read_value(text: str, flag: str) -> Any:
         raise ValueError(f"{flag} cannot read the value {text!r:.80}: {error}") from None
 
 
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     """As `read_value` takes it."""
     if isinstance(value, str):
         return value

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SafeRepresenter, ScalarNode, Ta
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
 
-from recall_rl.config.ml_agents import is_trainer_file
+from recall_rl.config.ml_agents.layouts import is_trainer_file
 
 MOST_BYTES = 2**20
 MOST_VALUES = 100_000  # with aliases expanded

@@ -1,7 +1,6 @@
 """A worker other than the first. It trains, and between rollouts does what worker 0 asks. It writes no file."""
 
 import contextlib
-import enum
 import os
 import sys
 import time
@@ -9,13 +8,13 @@ import warnings
 from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from recall_rl.agents.sb3.checkpoints.resume import own_state, take_own_state
+from recall_rl.agents.sb3.front import Front
 from recall_rl.base.recipes import from_recipe
 from recall_rl.base.workers import Parent
 from recall_rl.config.layers import Config
@@ -26,49 +25,43 @@ from recall_rl.runs.env_names import check_named_by_file
 from recall_rl.runs.envs.building import is_ready, open_bare_envs
 from recall_rl.runs.envs.games import with_curriculum
 from recall_rl.runs.measures import Measures
-from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.runs.request import RunRequest
 from recall_rl.runs.supervisor import GRACE_SECONDS
 from recall_rl.runs.training import threads
 from recall_rl.runs.watchdog import Watchdog
-from recall_rl.workers.group import Group
 from recall_rl.workers.replica import Replica, loaded, seed_of
-from recall_rl.workers.sites import Child, Site
-from recall_rl.workers.watch import Watch, WorkerLost, membership, report
+from recall_rl.workers.sites import Child
+from recall_rl.workers.watch import Watch, WorkerLost, report
+
+Command = Literal["go", "log", "state", "leave"]
 
 
-class Command(enum.IntEnum):
-    GO = enum.auto()
-    SEND_LOG = enum.auto()
-    SEND_STATE = enum.auto()
-    LEAVE = enum.auto()
-
-
-def follow(site: Site, request: Callable[[], RunRequest], is_signalled: Callable[[], bool]) -> tuple[Any, bool]:
+def follow(watch: Watch, request: Callable[[], RunRequest]) -> tuple[Front, bool]:
     """The model, and whether the run has reached its end.
 
     :param request: Gives what the user has asked of this process. Only that may name code, as peers are not trusted.
     """
-    with contextlib.ExitStack() as cleanup:
-        with membership(site, is_signalled) as (group, watch):
-            group.collect(site.launcher)
-            config, checkpoint, states = group.share()
-            seed, group.cuts_stragglers = seed_of(config["seed"], site.rank), config.get("cut_stragglers", False)
-            with Watchdog(watch.should_stop, lambda: watch.announce(KeyboardInterrupt())) as watchdog:
-                watchdog.protect(lambda: None)
-                config = _as_asked(config, own := request())
-                venv = open_bare_envs(config | {"seed": seed}, config.get("n_envs"), given=own.env)
-                if not is_ready(own.env):
-                    cleanup.callback(venv.close)
-                with threads(config.get("threads")):
-                    venv, device = with_curriculum(venv, config)[0], config.get("device", "auto")
-                    model = loaded(checkpoint, venv, own.objects, seed=seed, device=device)
-                    if site.rank <= len(states):
-                        take_own_state(model, states[site.rank - 1])
-                    is_finished = _Follower(model, group, watch, watchdog).run()
+    group, watchdog = watch.group, Watchdog(watch.should_stop, lambda: watch.announce(KeyboardInterrupt()))
+    with contextlib.ExitStack() as cleanup, watch, watchdog:
+        watchdog.protect(lambda: None)
+        watchdog.pause()
+        group.collect(watch.site.launcher)
+        config, checkpoint, states = group.share()
+        watchdog.resume()
+        seed, group.cuts_stragglers = seed_of(config["seed"], group.rank), config.get("cut_stragglers", False)
+        config = _as_asked(config, own := request())
+        venv = open_bare_envs(config | {"seed": seed}, config.get("n_envs"), given=own.env)
+        if not is_ready(own.env):
+            cleanup.callback(venv.close)
+        with threads(config.get("threads")):
+            venv, device = with_curriculum(venv, config)[0], config.get("device", "auto")
+            model = loaded(checkpoint, venv, own.objects, seed=seed, device=device)
+            if group.rank <= len(states):
+                take_own_state(model, states[group.rank - 1])
+            is_finished = _Follower(model, watch, watchdog).run()
         if own.keeps_envs and is_finished:
             cleanup.pop_all()
-        return model, is_finished
+    return model, is_finished
 
 
 def main(parent: Parent) -> None:
@@ -77,7 +70,7 @@ def main(parent: Parent) -> None:
     warnings.simplefilter("ignore")  # worker 0 gives the same ones
     try:
         with StopSignals().caught() as should_stop:
-            follow(site, lambda: from_recipe(parent.receive()), should_stop)
+            follow(Watch(site, should_stop), lambda: from_recipe(parent.receive()))
     except (Exception, KeyboardInterrupt, SystemExit) as error:  # worker 0 has been told, and reports it
         if isinstance(error, WorkerLost) and site.is_heard():
             report(str(error))
@@ -99,46 +92,39 @@ def _as_asked(config: Config, request: RunRequest) -> Config:
 
 
 class _Left(Exception):
-    """Leaves `learn` between two rollouts."""
+    """Leaves `learn` between two rollouts. Its argument says whether the run has finished."""
 
 
 class _Follower(BaseCallback):
     """The other side of `Leader`."""
 
     _needs_locals = False
-    model: Any
+    model: Front
 
-    def __init__(self, model: Any, group: Group, watch: Watch, watchdog: Watchdog) -> None:
+    def __init__(self, model: Front, watch: Watch, watchdog: Watchdog) -> None:
         super().__init__()
-        self.model, self._group, self._watch, self._watchdog = model, group, watch, watchdog
-        self._measures, self._replica = Measures(), Replica(model, group)
+        self.model, self._group, self._watch, self._watchdog = model, watch.group, watch, watchdog
+        self._measures, self._replica = Measures(), Replica(model, watch.group)
         self._deadline = float("inf")
 
     def run(self) -> bool:
-        model = self.model
-        model.set_logger(Logger(None, []))
+        self.model.set_logger(Logger(None, []))
         self._watchdog.pause()
         self._group.collect("ready")
-        with contextlib.suppress(_Left):
-            self._serve()
-            total = self._group.share()
-            self._watchdog.resume()
-            model.learn(max(0, total - model.num_timesteps), self, log_interval=None, reset_num_timesteps=False)
-        vars(model).pop("peers", None)
-        return self._group.share()
+        try:
+            steps = max(0, self._serve() - self.model.num_timesteps)
+            self.model.learn(steps, self, log_interval=None, reset_num_timesteps=False)
+        except _Left as left:
+            return left.args[0]
+        finally:
+            vars(self.model).pop("peers", None)
+        return False
 
     def _on_rollout_start(self) -> None:
         self._watchdog.pause()
         self._replica.align()
-        # Worker 0's own episodes fill the rest of its window.
-        episodes, successes = self.model.ep_info_buffer, self.model.ep_success_buffer
-        most = -(-RECENT_EPISODES // self._group.count)
-        figures = [{name: episode[name] for name in "rl"} for episode in list(episodes)[-most:]]
-        self._group.collect((figures, list(map(float, successes))[-most:]))
-        episodes.clear()
-        successes.clear()
+        self._replica.collect_episodes()
         self._serve()
-        self._watchdog.resume()
 
     def _on_step(self) -> bool:
         self._measures.add(self.model.collector.transition)
@@ -154,15 +140,18 @@ class _Follower(BaseCallback):
     def _on_training_end(self) -> None:
         self._on_rollout_start()
 
-    def _serve(self) -> None:
-        group = self._group
-        while (command := int(group.sum(np.array(0)))) != Command.GO:
-            if command == Command.SEND_LOG:
-                recorded = self.logger.name_to_value
-                numbers = {name: one for name, one in recorded.items() if isinstance(one, Real)}
-                group.collect(self._measures.take() | numbers)
-                recorded.clear()
-            elif command == Command.SEND_STATE:
-                group.collect(own_state(self.model))
-            else:
-                raise _Left
+    def _serve(self) -> int:
+        """Answer worker 0 until it says to go on. Returns the step at which the run ends."""
+        while True:
+            match self._group.share():
+                case "go", total:
+                    self._watchdog.resume()
+                    return total
+                case "log", _:
+                    numbers = {name: one for name, one in self.logger.name_to_value.items() if isinstance(one, Real)}
+                    self._group.collect(self._measures.take() | numbers)
+                    self.logger.name_to_value.clear()
+                case "state", _:
+                    self._group.collect(own_state(self.model))
+                case _, is_finished:
+                    raise _Left(is_finished)

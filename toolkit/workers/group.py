@@ -92,21 +92,16 @@ class Group(Peers):
     def collect(self, value: Value) -> list[Value]:
         """Worker 0 gets each worker's, by rank. The others get nothing."""
         if self.rank:
-            size, content = _packed(value)
-            with self._waiting():
-                for message in size, content:
-                    self._gloo.send([message], 0, 0).wait()
+            self._send(value, lambda part: self._gloo.send([part], 0, 0))
             return []
-        return [value, *(self._receive(rank) for rank in range(1, self.count))]
+        return [value, *(self._receive(lambda part, i=i: self._gloo.recv([part], i, 0)) for i in range(1, self.count))]
 
     def share(self, value: Any = None) -> Any:
         """Worker 0's."""
-        size, content = (torch.zeros(1, dtype=torch.int64), None) if self.rank else _packed(value)
-        with self._waiting():
-            self._gloo.broadcast(size, 0).wait()
-            content = torch.empty(int(size), dtype=torch.uint8) if content is None else content
-            self._gloo.broadcast(content, 0).wait()
-        return tree_from_bytes(content.numpy().tobytes()) if self.rank else value
+        if self.rank:
+            return self._receive(lambda part: self._gloo.broadcast(part, 0))
+        self._send(value, lambda part: self._gloo.broadcast(part, 0))
+        return value
 
     def before_update(self) -> None:
         self.on_update()
@@ -151,12 +146,16 @@ class Group(Peers):
                 os.sched_yield()
             work.wait()
 
-    def _receive(self, rank: int) -> Any:
-        size = torch.zeros(1, dtype=torch.int64)
+    def _send(self, value: object, move: Callable[..., distributed.Work]) -> None:
+        content = torch.frombuffer(bytearray(tree_to_bytes(value)), dtype=torch.uint8)
         with self._waiting():
-            self._gloo.recv([size], rank, 0).wait()
-            content = torch.empty(int(size), dtype=torch.uint8)
-            self._gloo.recv([content], rank, 0).wait()
+            move(torch.tensor([len(content)])).wait()
+            move(content).wait()
+
+    def _receive(self, move: Callable[..., distributed.Work]) -> Any:
+        with self._waiting():
+            move(size := torch.zeros(1, dtype=torch.int64)).wait()
+            move(content := torch.empty(int(size), dtype=torch.uint8)).wait()
         return tree_from_bytes(content.numpy().tobytes())
 
     @contextlib.contextmanager
@@ -170,9 +169,3 @@ class Group(Peers):
         finally:
             self.is_waiting = False
             self.seconds += time.perf_counter() - began
-
-
-def _packed(value: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its size and its bytes."""
-    content = torch.frombuffer(bytearray(tree_to_bytes(value)), dtype=torch.uint8)
-    return torch.tensor([len(content)]), content

@@ -16,21 +16,23 @@ from recall_rl.agents.checkpoints.states import restore, state_of
 from recall_rl.agents.sb3.checkpoints.modules import own_modules
 from recall_rl.agents.sb3.checkpoints.opening import load
 from recall_rl.agents.sb3.edits import current_values, take_values
+from recall_rl.agents.sb3.front import Front
 from recall_rl.base.arrays import named
 from recall_rl.base.peers import Peers
 from recall_rl.config.trees import flattened
+from recall_rl.runs.reports import RECENT_EPISODES
 from recall_rl.workers.group import Group
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.vectorize import layers_of
 
 
-def saved(model: Any) -> torch.Tensor:
+def saved(model: Front) -> torch.Tensor:
     """A checkpoint's bytes, so that no other worker needs the run's files."""
     model.save(file := io.BytesIO())
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
-def loaded(checkpoint: torch.Tensor, venv: VecEnv, objects: dict[str, Any], **overrides: Any) -> Any:
+def loaded(checkpoint: torch.Tensor, venv: VecEnv, objects: dict[str, Any], **overrides: Any) -> Front:
     """As any checkpoint, it runs no code. Functions come from `objects`, which are this worker's own."""
     file = io.BytesIO(checkpoint.numpy().data)
     if (count := (read_manifest(file) or {})["n_envs"]) != venv.num_envs:
@@ -49,7 +51,7 @@ def seed_of(seed: int, rank: int) -> int:
 class Replica:
     """Each worker has one, and all of them call its methods together."""
 
-    def __init__(self, model: Any, group: Group) -> None:
+    def __init__(self, model: Front, group: Group) -> None:
         self._model, self._group, self._normalizer = model, group, SharedNormalizer(model, group)
         model.peers, group.on_update = group, self._share_edits
 
@@ -64,6 +66,16 @@ class Replica:
                     layer.attach(None)
         if not self._is_alike([*policy.parameters(), *policy.buffers()]):
             self._share(own_modules(self._model))
+
+    def collect_episodes(self) -> None:
+        """Into worker 0's log, whose own episodes fill the rest of its window."""
+        for window in self._model.ep_info_buffer, self._model.ep_success_buffer:
+            assert window is not None
+            latest = list(window)[-RECENT_EPISODES // self._group.count :]
+            own = [{name: one[name] for name in "rl"} if isinstance(one, dict) else float(one) for one in latest]
+            window.extend(one for theirs in self._group.collect(own)[1:] for one in theirs)
+            if self._group.rank:
+                window.clear()
 
     def _share_edits(self) -> None:
         """Callbacks run on worker 0 alone. What they have changed reaches the others before the update."""
@@ -86,7 +98,7 @@ class Replica:
 class SharedNormalizer:
     """VecNormalize learns at every step. Between rollouts, each worker's takes in what the others have seen."""
 
-    def __init__(self, model: Any, peers: Peers) -> None:
+    def __init__(self, model: Front, peers: Peers) -> None:
         layer, self._peers = model.get_vec_normalize_env(), peers
         observed = named(layer.obs_rms).values() if layer is not None and layer.norm_obs else ()
         self._moments: list[RunningMeanStd] = [] if layer is None else [layer.ret_rms, *observed]

@@ -32,7 +32,7 @@ class Site:
     rank: int
     count: int
     host: str | None = LOOPBACK  # as for `Group`
-    launcher = ""  # as `torchrun.launcher` names it
+    launcher = ""  # as `torchrun.next_launcher` names it
     seconds_between_looks = 0.2
 
     def rendezvous(self, check: Callable[[], None]) -> None:
@@ -80,7 +80,7 @@ class Site:
         """The run is over: end any worker that this one has started."""
 
     def close(self) -> None:
-        """Once the store is no longer needed."""
+        """As `release`, once the store is no longer needed."""
 
 
 class Host(Site):
@@ -110,6 +110,7 @@ class Host(Site):
         end_workers(self._children)
 
     def close(self) -> None:
+        self.release()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
@@ -142,7 +143,7 @@ class Torchrun(Site):
     def __init__(self) -> None:
         patience = timedelta(seconds=JOINING_SECONDS)
         self.store, self.rank, self.count = next(distributed.rendezvous("env://", timeout=patience))
-        self.launcher = torchrun.launcher()
+        self.launcher = torchrun.next_launcher()
         is_local = int(os.environ["LOCAL_WORLD_SIZE"]) == self.count or _is_loopback(os.environ["MASTER_ADDR"])
         self.host = LOOPBACK if is_local and "GLOO_SOCKET_IFNAME" not in os.environ else None
         self._watched = range(1, self.count) if self.rank == 0 else range(1)

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from recall_rl.base.arrays import map_arrays
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter, parameterize
@@ -34,7 +36,7 @@ class Course:
         self.returns: deque[float] = deque(maxlen=window)  # of the latest episodes since any lesson ended
 
     def samplers(self) -> dict[str, Sampler]:
-        return {name: self.lessons[name][number].sampler for name, number in self.numbers.items()}
+        return {name: self.lessons[name][number].value for name, number in self.numbers.items()}
 
     def advance(self, progress: float) -> list[Lesson]:
         """The lessons that end now."""
@@ -56,16 +58,14 @@ class Course:
         self.returns = deque(state["returns"], self.returns.maxlen)
 
     def _is_passed(self, name: str, lesson: Lesson, progress: float) -> bool:
-        if lesson.measure is None or len(self.returns) < lesson.episodes:
+        if len(self.returns) < lesson.episodes:
             return False
-        if lesson.measure == "progress":
-            return progress > lesson.threshold
-        if not self.returns:
-            return False
+        if lesson.reward is None or not self.returns:
+            return lesson.progress is not None and progress > lesson.progress
         measure = sum(self.returns) / len(self.returns)
         if lesson.smoothing:
             measure = self._smoothed[name] = SMOOTHING * self._smoothed[name] + (1 - SMOOTHING) * measure
-        return measure > lesson.threshold
+        return measure > lesson.reward
 
 
 class Curriculum(VecEnvWrapper):
@@ -76,14 +76,13 @@ class Curriculum(VecEnvWrapper):
         `{"choice": [...]}`; or `{"lessons": [{"value": ..., "reward": 0.8}, ..., {"value": ...}]}`.
     """
 
-    def __init__(self, env: Any, env_parameters: Mapping[str, Any]) -> None:
+    def __init__(self, env: gym.Env | VectorEnv | VecEnv, env_parameters: Mapping[str, Any]) -> None:
         self._course = Course(read_parameters(env_parameters))
         super().__init__(vectorize(env))
         if any(isinstance(layer, Curriculum) for layer in layers_of(self.venv)):
             raise ValueError("This env has a Curriculum already. Give all of its env_parameters to one.")
-        if isinstance(base := self.unwrapped, DummyVecEnv) and any(
-            self._course.lessons[name][1:] for name in env_parameters
-        ):
+        has_lessons = any(len(lessons) > 1 for lessons in self._course.lessons.values())
+        if has_lessons and isinstance(base := self.unwrapped, DummyVecEnv):
             base.envs[:] = map(monitored, base.envs)  # lessons count the episodes that Monitor reports
         self._learner: BaseAlgorithm | None = None
         self._sent: dict[str, Sampler] = {}
@@ -103,11 +102,11 @@ class Curriculum(VecEnvWrapper):
         self._learner, self._steps_seen = model, -1
         self._send()
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         self._send()  # a checkpoint may have brought other lessons
         return self.venv.reset()
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
         model, course = self._learner, self._course
         if model is None or not self._is_learning(model):
@@ -131,7 +130,7 @@ class Curriculum(VecEnvWrapper):
         seen, self._steps_seen = self._steps_seen, model.num_timesteps
         return model.ep_info_buffer is not None and seen != model.num_timesteps
 
-    def _restart(self, obs: Any, dones: np.ndarray, infos: Any) -> tuple[Any, np.ndarray]:
+    def _restart(self, obs: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> tuple[Any, np.ndarray]:
         if isinstance(base := self.unwrapped, MemberVecEnv):
             base.restart()
             return obs, dones

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from recall_rl.config import layers
-from recall_rl.config import ml_agents_schema as theirs
 from recall_rl.config.layers import checked, read_config
-from recall_rl.config.ml_agents import is_trainer_file, translate
-from recall_rl.config.ml_agents_layouts import modernized, split_file, trainer_of
+from recall_rl.config.ml_agents import schema as theirs
+from recall_rl.config.ml_agents.layouts import is_trainer_file, modernized, split_file, trainer_of
+from recall_rl.config.ml_agents.reading import Reader
+from recall_rl.config.ml_agents.translation import translate
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.yaml_text import parse_yaml, read_yaml
 
@@ -145,6 +146,7 @@ def test_meanings(text, wanted, notice):
         (PARAMETER % "{curriculum: [{value: 1}, {value: 2}]}", None, "curriculum.0.completion_criteria is missing"),
         (PARAMETER % "{sampler_type: normal, sampler_parameters: {}}", None, "x.sampler_type: Unknown value"),
         (PARAMETER % "{sampler_type: uniform, sampler_parameters: {min_value: 2}}", None, "low end 2 lies above"),
+        (PARAMETER % "{sampler_type: uniform, sampler_parameters: {mean: 2}}", None, "Unknown setting 'mean'"),
         ("behaviors: {A: , My B: }", None, "--behavior: A, My B"),
         ("behaviors: {Maze: }", "Mase", "Did you mean 'Maze'"),
         ("behaviours: {A: }", None, "Did you mean 'behaviors'"),
@@ -179,11 +181,11 @@ def check_nothing_is_ignored(data, name):
     """Changing any setting changes the translation, unless a notice names it."""
     result = config, notices = translate(data, name)
     place = f"behaviors.{name}" if "behaviors" in data else name
-    for key, value in flattened(split_file(data, name)[2]).items():
+    for key, value in flattened(split_file(data, name, Reader())[2]).items():
         alone = (
-            {"behaviors": {name: split_file(data, name)[2]}}
+            {"behaviors": {name: split_file(data, name, Reader())[2]}}
             if "behaviors" in data
-            else {name: split_file(data, name)[2]}
+            else {name: split_file(data, name, Reader())[2]}
         )
         try:
             is_ignored = translate(merged(alone, nested(f"{place}.{key}", other_value(value))), name)[0] == config
@@ -208,7 +210,7 @@ def test_real_files(path):
         checked(config)
         assert config.get("env_parameters", {}).keys() == data.get("environment_parameters", {}).keys()
     for name, resolved in expected.get("mlagents_1_1_0_resolved", {}).items():
-        settings = modernized(split_file(data, name)[2], {})
+        settings = modernized(split_file(data, name, Reader())[2], {})
         ours = theirs.Behavior.read(settings).model_dump()
         ours["hyperparameters"] = theirs.TRAINERS[trainer_of(settings)].read(ours["hyperparameters"]).model_dump()
         config, _ = read_config(path, name)

@@ -1,23 +1,22 @@
 """Pick a behaviour from a trainer file, and bring the two older layouts to the current one."""
 
 import difflib
+from collections.abc import Container
 from typing import Any
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.settings import Positive
-from recall_rl.config import ml_agents_schema as schema
 from recall_rl.config.blocks import Block
+from recall_rl.config.ml_agents import schema
+from recall_rl.config.ml_agents.reading import Reader
+from recall_rl.config.schema import Run
 from recall_rl.config.trees import merged, without_nulls
 
-_REFUSED = dict.fromkeys(
-    ("offline_bc", "online_bc", "imitation"),
-    "it only clones demonstrations. Use ppo with a behavioral_cloning block, or `pretrain` in Python.",
-)
 _HYPERPARAMETERS = schema.PPO.model_fields.keys() | schema.SAC.model_fields.keys()
 _NETWORK = {"normalize", "hidden_units", "num_layers", "vis_encode_type"}
 _OLD_CURIOSITY = {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"}
 _OLD_NAMES = {"trainer", "use_recurrent", "pretraining", "num_update", "train_interval", "use_curiosity", "gamma"}
-FLAT_KEYS = {*_HYPERPARAMETERS, *_NETWORK, *schema.Memory.model_fields, *_OLD_CURIOSITY, *_OLD_NAMES}
+_FLAT_KEYS = {*_HYPERPARAMETERS, *_NETWORK, *schema.Memory.model_fields, *_OLD_CURIOSITY, *_OLD_NAMES}
 _SIGNS = {"trainer", "max_steps", "batch_size", "buffer_size", "hidden_units", "reward_signals", "use_recurrent"}
 _OLD_RATIO, _RATIO = "play_against_current_self_ratio", "play_against_latest_model_ratio"
 _ONLY_CURRENT = {"trainer_type", "hyperparameters", "network_settings"}
@@ -30,18 +29,27 @@ class _OldSettings(Block):
     train_interval: Positive = 1
 
 
-def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str, dict[str, Any]]:
+def is_trainer_file(data: dict[str, Any]) -> bool:
+    """Even with a misspelt `behaviors`, so that the error names the right word."""
+    strangers = {key: value for key, value in data.items() if key not in Run.model_fields}
+    is_ours = any(isinstance(data.get(key), str | int | float) for key in ("env", "algo", "steps", "version"))
+    return ((_is_flat_file(strangers) or _is_curriculum_file(strangers)) and not is_ours) or any(
+        difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
+    )
+
+
+def split_file(data: dict[str, Any], name: str | None, reader: Reader) -> tuple[schema.File, str, dict[str, Any]]:
     """The settings of the whole file, and the chosen behaviour's name and settings, with the file's defaults."""
-    if is_curriculum_file(data):
+    if _is_curriculum_file(data):
         raise ValueError(
             "it is a separate curriculum file of an early ML-Agents, and holds no trainer's settings. Give the trainer "
             "file, and write these lessons into it as environment_parameters."
         )
-    if is_flat_file(data):
+    if _is_flat_file(data):
         behaviors = {key: value for key, value in data.items() if key != "default"}
         file, defaults = schema.File(), data.get("default")
     else:
-        file = schema.File.read(data)
+        file = reader.read(schema.File, data)
         behaviors, defaults = file.behaviors, file.default_settings
     names = list(behaviors)
     if name is None and len(names) > 1:
@@ -56,39 +64,39 @@ def split_file(data: dict[str, Any], name: str | None) -> tuple[schema.File, str
             raise ValueError(f"the settings of {name} should be a block of `key: value` lines, not {layer!r:.60}")
         if isinstance(signals := layer.get("reward_signals"), dict):  # a bare name is a signal with its defaults
             layer["reward_signals"] = {key: {} if value is None else value for key, value in signals.items()}
-    if is_flat_file(data):
+    if _is_flat_file(data):
         return file, name, without_nulls(layers[0] | layers[1])
     if defaults is not None and "reward_signals" in layers[1]:  # ML-Agents fills in the defaults before it merges
         layers[0] = {"reward_signals": {"extrinsic": {}}} | layers[0]
     return file, name, without_nulls(merged(*layers))
 
 
-def is_flat_file(data: dict[str, Any]) -> bool:
+def _is_flat_file(data: dict[str, Any]) -> bool:
     """Up to ML-Agents 0.16: `default`, and a block for each behaviour."""
     if data.keys() & schema.File.model_fields:
         return False
     return "default" in data or any(isinstance(block, dict) and block.keys() & _SIGNS for block in data.values())
 
 
-def is_curriculum_file(data: dict[str, Any]) -> bool:
+def _is_curriculum_file(data: dict[str, Any]) -> bool:
     """Up to ML-Agents 0.16: a block for each behaviour, or in JSON just one."""
     return any(isinstance(one, dict) and one.keys() >= {"measure", "thresholds"} for one in (data, *data.values()))
 
 
 def trainer_of(settings: dict[str, Any]) -> str:
     trainer = str(settings.get("trainer_type", settings.get("trainer", "ppo"))).strip().lower()
-    if trainer in _REFUSED:
-        raise ValueError(f"the trainer {trainer} cannot be translated: {_REFUSED[trainer]}")
+    if trainer in ("offline_bc", "online_bc", "imitation"):
+        raise ValueError(f"{trainer} only clones. Use ppo with a behavioral_cloning block, or `pretrain` in Python.")
     if trainer not in schema.TRAINERS:
         raise ValueError(unknown_name("trainer", trainer, schema.TRAINERS))
     return trainer
 
 
-def modernized(settings: dict[str, Any], unused: schema.Unused) -> dict[str, Any]:
+def modernized(settings: dict[str, Any], unused: dict[str, str]) -> dict[str, Any]:
     """A behaviour in the current layout, whichever it came in."""
     if isinstance(block := settings.get("self_play"), dict) and _RATIO not in block:
         settings = settings | {"self_play": {_RATIO if key == _OLD_RATIO else key: block[key] for key in block}}
-    trainer, misplaced = trainer_of(settings), sorted(settings.keys() & FLAT_KEYS)
+    trainer, misplaced = trainer_of(settings), sorted(settings.keys() & _FLAT_KEYS)
     if not misplaced:
         return settings
     if current := sorted(settings.keys() & _ONLY_CURRENT):
@@ -96,18 +104,18 @@ def modernized(settings: dict[str, Any], unused: schema.Unused) -> dict[str, Any
             f"{misplaced[0]} stands where ML-Agents' old layout has it, but {current[0]} is from the current one. "
             "Check the indentation."
         )
-    known = FLAT_KEYS | schema.Behavior.model_fields.keys()
+    known = _FLAT_KEYS | schema.Behavior.model_fields.keys()
     for key in sorted(settings.keys() - known):
         if difflib.get_close_matches(key, known, 1, 0.9):
             raise ValueError(unknown_name("setting", key, known - _ONLY_CURRENT))
         unused[key] = "it is unknown"
     settings = {key: value for key, value in settings.items() if key in known}
 
-    def taken(keys: Any) -> dict[str, Any]:
+    def taken(keys: Container[str]) -> dict[str, Any]:
         return {key: value for key, value in settings.items() if key in keys}
 
     old = _OldSettings.read(taken(_OldSettings.model_fields))
-    behavior = taken(settings.keys() - FLAT_KEYS) | {"network_settings": taken(_NETWORK)}
+    behavior = taken(settings.keys() - _FLAT_KEYS) | {"network_settings": taken(_NETWORK)}
     behavior["hyperparameters"] = taken(schema.TRAINERS[trainer].model_fields)
     for key in taken(_HYPERPARAMETERS - behavior["hyperparameters"].keys()):
         unused[key] = f"{trainer} does not have it"

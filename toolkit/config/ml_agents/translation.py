@@ -1,78 +1,42 @@
 """Translate an ML-Agents trainer file. Each setting in it either changes the result or gets a notice."""
 
-import difflib
-from collections import defaultdict
 from typing import Any
 
-from recall_rl.config import ml_agents_schema as theirs
-from recall_rl.config.ml_agents_layouts import is_curriculum_file, is_flat_file, modernized, split_file, trainer_of
-from recall_rl.config.ml_agents_leniency import as_ml_agents_reads
-from recall_rl.config.ml_agents_parameters import ParameterReader
-from recall_rl.config.ml_agents_schema import Unused, unused_in
-from recall_rl.config.schema import Run
+from recall_rl.config.ml_agents import schema as theirs
+from recall_rl.config.ml_agents.layouts import modernized, split_file, trainer_of
+from recall_rl.config.ml_agents.parameters import read_parameter
+from recall_rl.config.ml_agents.reading import Reader
 
 # Where ML-Agents' linear schedules end.
 _LAST_LEARNING_RATE, _LAST_BETA, _LAST_EPSILON = 1e-10, 1e-5, 0.1
-_GAME_SETTINGS = {
-    "num_envs": "n_parallel",
-    "num_areas": "num_areas",
-    "base_port": "port",
-    "timeout_wait": "timeout",
-    "time_scale": "time_scale",
-    "no_graphics": "no_graphics",
-}
-
-
-def is_trainer_file(data: dict[str, Any]) -> bool:
-    """Even with a misspelt `behaviors`, so that the error names the right word."""
-    strangers = {key: value for key, value in data.items() if key not in Run.model_fields}
-    is_ours = any(isinstance(data.get(key), str | int | float) for key in ("env", "algo", "steps", "version"))
-    return ((is_flat_file(strangers) or is_curriculum_file(strangers)) and not is_ours) or any(
-        difflib.get_close_matches(key.lower(), ["behaviors", "default_settings"], cutoff=0.8) for key in strangers
-    )
+_GAME_SETTINGS = {"num_envs": "n_parallel", "base_port": "port", "timeout_wait": "timeout"}  # those that are renamed
 
 
 def translate(data: dict[str, Any], name: str | None) -> tuple[dict[str, Any], list[str]]:
     """Our config for one behaviour, and the notices."""
-    unused: Unused = {}
-    oddities: list[str] = []
-    file, name, settings = split_file(as_ml_agents_reads(theirs.File, data, oddities), name)
+    file, name, settings = split_file(data, name, reader := Reader())
     try:
         algo = trainer_of(settings)
-        settings = modernized(settings, unused)
-        behavior = theirs.Behavior.read(as_ml_agents_reads(theirs.Behavior, settings, oddities))
-        given = as_ml_agents_reads(theirs.TRAINERS[algo], behavior.hyperparameters, oddities, "hyperparameters.")
-        trainer = theirs.TRAINERS[algo].read(given, "hyperparameters")
+        behavior = reader.read(theirs.Behavior, modernized(settings, reader.unused))
+        trainer = reader.read(theirs.TRAINERS[algo], behavior.hyperparameters, "hyperparameters")
         config: dict[str, Any] = {"algo": "ppo" if algo == "poca" else algo}
-        config |= _run(behavior, unused) | _network(behavior.network_settings, trainer)
+        config |= _run(behavior, reader.unused) | _network(behavior.network_settings, trainer)
     except ValueError as error:
         raise ValueError(f"behaviour {name}: {error}") from None
-    if isinstance(trainer, theirs.PPO):
-        config |= _ppo(trainer)
-        config["policy_kwargs"] |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True}
-    else:
-        config |= _sac(trainer)
-    config |= _signals(behavior.reward_signals, unused) | _teachers(behavior) | _whole_file(file)
-    config |= _game(file, name, behavior)
-    unused |= unused_in(behavior) | unused_in(trainer, "hyperparameters.") | unused_in(file)
-    if parameters := ParameterReader(name, unused, oddities).read(file.environment_parameters):
-        config["env_parameters"] = parameters
+    config |= _ppo(trainer) if isinstance(trainer, theirs.PPO) else _sac(trainer)
+    config |= _signals(behavior.reward_signals, reader, algo) | _teachers(behavior) | _whole_file(file, name, behavior)
+    for key, value in file.environment_parameters.items():
+        parameter = read_parameter(reader, value, f"environment_parameters.{key}", name)
+        config.setdefault("env_parameters", {})[key] = parameter
     if algo == "poca":
         config |= {} if behavior.self_play else {"team": True}
-        oddities.append("poca becomes PPO with a critic that sees the team. It has no counterfactual baseline.")
-    providers = config.get("reward_providers", {})
-    for provider, part in providers.items() if algo == "sac" else ():
-        if part["gamma"] != config["gamma"]:
-            unused[f"reward_signals.{provider}.gamma"] = "SAC has one discount for all rewards"
-    notices = oddities + _grouped(unused)
-    if providers:
-        notices.append("Recall scales reward signals differently, so the same strength may weigh more or less.")
+        reader.remarks.append("poca becomes PPO with a critic that sees the team. It has no counterfactual baseline.")
     if behavior.network_settings.memory:
-        notices.append("hidden_units and num_layers become layers after the memory; ML-Agents puts them before it.")
-    return config, notices
+        reader.remarks.append("hidden_units and num_layers follow the memory here; ML-Agents puts them before it.")
+    return config, reader.notices()
 
 
-def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
+def _run(behavior: theirs.Behavior, unused: dict[str, str]) -> dict[str, Any]:
     keep, interval = max(0, behavior.keep_checkpoints), behavior.checkpoint_interval
     if behavior.even_checkpoints and keep:
         interval = max(1, behavior.max_steps // keep)
@@ -93,6 +57,8 @@ def _run(behavior: theirs.Behavior, unused: Unused) -> dict[str, Any]:
 def _network(network: theirs.Network, trainer: theirs.PPO | theirs.SAC) -> dict[str, Any]:
     layers = [network.hidden_units] * network.num_layers
     policy = {"net_arch": layers, "normalize_observations": network.normalize, "previous_action": False}
+    if isinstance(trainer, theirs.PPO):
+        policy |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True}
     if (memory := network.memory) is None:
         if isinstance(trainer, theirs.SAC):
             return {"core": "none", "policy_kwargs": policy}
@@ -140,9 +106,10 @@ def _scheduled(start: float, schedule: str, end: float) -> Any:
     return {"start": start, "end": end} if schedule == "linear" else start
 
 
-def _signals(signals: theirs.Signals, unused: Unused) -> dict[str, Any]:
-    present = {name: signal for name, signal in signals if signal is not None}
-    providers = {}
+def _signals(signals: theirs.Signals, reader: Reader, algo: str) -> dict[str, Any]:
+    if not (present := {name: signal for name, signal in signals if signal is not None}):
+        raise ValueError("reward_signals names no signal, so there is nothing to learn from")
+    gamma, providers = next(iter(present.values())).gamma, {}
     for name, signal in present.items():
         if not isinstance(signal, theirs.Curiosity):
             continue
@@ -150,17 +117,18 @@ def _signals(signals: theirs.Signals, unused: Unused) -> dict[str, Any]:
         if "network_settings" not in signal.model_fields_set:
             width = signal.encoding_size or width
         elif signal.encoding_size:
-            unused[f"reward_signals.{name}.encoding_size"] = "network_settings replaces it"
+            reader.unused[f"reward_signals.{name}.encoding_size"] = "network_settings replaces it"
+        if algo == "sac" and signal.gamma != gamma:
+            reader.unused[f"reward_signals.{name}.gamma"] = "SAC has one discount for all rewards"
         providers[name] = signal.model_dump(include={"strength", "gamma", "learning_rate", "use_actions", "use_vail"})
         providers[name]["hidden_size"] = width
         if isinstance(signal, theirs.GAIL):
             providers[name]["demos"] = signal.demo_path
-    if not present:
-        raise ValueError("reward_signals names no signal, so there is nothing to learn from")
-    return {
-        "gamma": next(iter(present.values())).gamma,
-        "extrinsic_strength": signals.extrinsic.strength if signals.extrinsic else 0.0,
-    } | ({"reward_providers": providers} if providers else {})
+    config = {"gamma": gamma, "extrinsic_strength": signals.extrinsic.strength if signals.extrinsic else 0.0}
+    if providers:
+        config["reward_providers"] = providers
+        reader.remarks.append("Recall scales reward signals differently, so the same strength may weigh more or less.")
+    return config
 
 
 def _teachers(behavior: theirs.Behavior) -> dict[str, Any]:
@@ -177,23 +145,11 @@ def _teachers(behavior: theirs.Behavior) -> dict[str, Any]:
     return config
 
 
-def _whole_file(file: theirs.File) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    envs = file.env_settings
-    if envs.model_fields_set & {"num_envs", "num_areas"}:
-        config["n_envs"] = envs.num_envs * envs.num_areas
-    if envs.seed >= 0:  # -1 asks for a random one
-        config["seed"] = envs.seed
-    if file.torch_settings.device:
-        config["device"] = str(file.torch_settings.device)
-    return config
-
-
-def _game(file: theirs.File, name: str, behavior: theirs.Behavior) -> dict[str, Any]:
-    """The settings that take effect if the env is a Unity game."""
+def _whole_file(file: theirs.File, name: str, behavior: theirs.Behavior) -> dict[str, Any]:
     envs, engine = file.env_settings, file.engine_settings
     given = envs.given() | engine.given()
-    game = {ours: given[key] for key, ours in _GAME_SETTINGS.items() if key in given}
+    # These take effect if the env is a Unity game.
+    game = {_GAME_SETTINGS.get(key, key): given[key] for key in given if key not in ("seed", "width", "height")}
     if name != "default":
         game["behavior"] = name
     if given.keys() & {"width", "height"}:
@@ -202,14 +158,11 @@ def _game(file: theirs.File, name: str, behavior: theirs.Behavior) -> dict[str, 
         game["self_play"] = False
     elif behavior.self_play.team_change is not None:
         game["team_change"] = max(behavior.self_play.team_change, 1)
-    return {"unity": game}
-
-
-def _grouped(unused: Unused) -> list[str]:
-    by_reason = defaultdict(list)
-    for name, reason in unused.items():
-        by_reason[reason].append(name)
-    return [
-        f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
-        for reason, names in by_reason.items()
-    ]
+    config: dict[str, Any] = {"unity": game}
+    if given.keys() & {"num_envs", "num_areas"}:
+        config["n_envs"] = envs.num_envs * envs.num_areas
+    if envs.seed >= 0:  # -1 asks for a random one
+        config["seed"] = envs.seed
+    if file.torch_settings.device:
+        config["device"] = str(file.torch_settings.device)
+    return config

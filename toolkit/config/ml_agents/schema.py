@@ -14,25 +14,18 @@ _FOLLOWS = "cloning follows the trainer's updates"
 _NO_PROGRAM = "a config starts no program, so type the build as ENV"
 _NO_RESTART = "a game that fails ends the run, and --resume continues it"
 _THEIR_DEFAULT = "ML-Agents' defaults are used"
-_FLAGS = "use --out, --resume, --force and --init-from"
+SAMPLERS = {
+    "constant": ["value"],
+    "uniform": ["min_value", "max_value"],
+    "gaussian": ["mean", "st_dev"],
+    "multirangeuniform": ["intervals"],
+}
 
 Schedule = Annotated[str, one_of("constant", "linear")]
-Unused = dict[str, str]  # the dotted name of each setting that has no effect, and the reason
 
 
 def unused(reason: str, default: object = None) -> Any:
     return Field(default, description=reason)
-
-
-def unused_in(block: Block, where: str = "") -> Unused:
-    """Of the settings that the file gives."""
-    found: Unused = {}
-    for name, field in type(block).model_fields.items():
-        if name in block.model_fields_set and field.description:
-            found[where + name] = field.description
-        elif isinstance(part := getattr(block, name), Block):
-            found |= unused_in(part, f"{where}{name}.")
-    return found
 
 
 class Lenient(Block):
@@ -79,6 +72,7 @@ class Network(Lenient):
     memory: Memory | None = None
     goal_conditioning_type: Any = unused("goals are ordinary observations", "hyper")
     deterministic: Any = unused("training samples its actions, and `recall eval` does not", False)
+    use_recurrent: Any = unused("a `memory` block is what gives a network memory")
 
 
 class ProviderNetwork(Network):
@@ -176,15 +170,38 @@ class EngineSettings(Block):
     no_graphics_monitor: Any = unused("all games run alike")
 
 
-class CheckpointSettings(Block):
-    run_id: Any = unused(_FLAGS)
-    results_dir: Any = unused(_FLAGS)
-    initialize_from: Any = unused(_FLAGS)
-    load_model: Any = unused(_FLAGS)
-    resume: Any = unused(_FLAGS)
-    force: Any = unused(_FLAGS)
-    train_model: Any = unused(_FLAGS)
-    inference: Any = unused(_FLAGS)
+class SamplerParameters(Block):
+    value: Number = 0.0
+    min_value: Number = 0.0
+    max_value: Number = 1.0
+    mean: Number = 1.0
+    st_dev: Number = 1.0
+    intervals: list[list[Number]] = Field([[0.0, 1.0]])
+    seed: Any = unused("samplers follow the run's seed")
+
+
+class Sampler(Lenient):
+    sampler_type: Annotated[str, one_of(*SAMPLERS)]
+    sampler_parameters: SamplerParameters
+
+
+class Criteria(Lenient):
+    behavior: Any
+    measure: Annotated[str, one_of("reward", "progress")] = "reward"
+    threshold: Number = 0.0
+    min_lesson_length: int = 0
+    signal_smoothing: bool = True
+    require_reset: bool = False
+
+
+class Lesson(Lenient):
+    value: Any
+    name: Any = None
+    completion_criteria: dict[str, Any] | None = None
+
+
+class Curriculum(Block):
+    curriculum: Annotated[list[dict[str, Any]], Field(min_length=1)]
 
 
 class TorchSettings(Lenient):
@@ -197,7 +214,7 @@ class File(Block):
     environment_parameters: dict[str, Any] = Field(default_factory=dict)
     env_settings: EnvSettings = Field(default_factory=EnvSettings)
     engine_settings: EngineSettings = Field(default_factory=EngineSettings)
-    checkpoint_settings: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    checkpoint_settings: Any = unused("use --out, --resume, --force and --init-from")
     torch_settings: TorchSettings = Field(default_factory=TorchSettings)
     debug: Any = unused("set RECALL_DEBUG=1 for tracebacks")
 
