@@ -25,13 +25,11 @@ MEMORY_SETTINGS = ("core", "memory_size", "memory_horizon")
 ALTERNATIVES = {"rollout_size": ("n_steps",), "steps_per_update": ("train_freq", "gradient_steps")}
 # Arguments of SB3's constructors that a config does not have.
 _LOGGING = "tensorboard_log", "verbose", "stats_window_size"
+_IN_PYTHON = "pass it to recall_rl.make in Python"
 PYTHON_ONLY = {
     "init_path": "it is called init_from",
     **dict.fromkeys(_LOGGING, "the command does its own logging"),
-    **dict.fromkeys(
-        ("action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
-        "pass it to recall_rl.make in Python",
-    ),
+    **dict.fromkeys(("replay_buffer_kwargs", "optimize_memory_usage"), _IN_PYTHON),
 }
 # `true`, or a key with nothing under it, turns a part on with its defaults; `false` turns it off.
 Switch = BeforeValidator(lambda value: {} if value is None or value is True else None if value is False else value)
@@ -159,8 +157,8 @@ class _Algorithm(Run):
 
     @classmethod
     def complaint(cls, key: str) -> str:
-        if key in PYTHON_ONLY:
-            return f"{key} cannot be set in a config: {PYTHON_ONLY[key]}"
+        if key in PYTHON_ONLY or key in inspect.signature(_front_named(cls.algo_name)).parameters:
+            return f"{key} cannot be set in a config: {PYTHON_ONLY.get(key, _IN_PYTHON)}"
         if key in policy_block_of(cls.algo_name).model_fields:
             return f"Unknown setting {key!r}. Did you mean 'policy_kwargs.{key}'?"
         if others := [algo for algo in LEARNERS if key in block_of(algo).model_fields]:

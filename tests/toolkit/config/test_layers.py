@@ -19,7 +19,11 @@ def parameters_of(*classes):
 
 @pytest.mark.parametrize("algo", LEARNERS)
 def test_every_argument_of_the_algorithms_can_be_set(algo):
-    assert parameters_of(front_of(algo)) - schema.PYTHON_ONLY.keys() <= schema.block_of(algo).model_fields.keys()
+    left = parameters_of(front_of(algo)) - schema.PYTHON_ONLY.keys() - schema.block_of(algo).model_fields.keys()
+    assert left <= {"loss_terms", "action_noise", "replay_buffer_class"}  # which take objects
+    for name in left:
+        with pytest.raises(ValueError, match=f"{name} cannot be set in a config: pass it .* in Python"):
+            checked({"algo": algo, name: 1})
 
 
 def test_a_new_learner_s_settings_are_read_and_checked(monkeypatch):

@@ -17,6 +17,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
+from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.runs.files.progress import read_progress
 from tests.toolkit.cli.commands import PATH, TINY, error_of, run, started, succeed, weights_of
 
@@ -170,6 +171,12 @@ def test_two_torchrun_nodes_go_on_by_themselves_after_a_death():
 )
 def test_what_cannot_run_this_way_is_refused_before_training(words, message):
     assert message in error_of("train", "CartPole-v1", *words)
+    assert not Path("runs").exists()
+
+
+def test_a_learner_that_does_not_declare_shared_updates_is_refused(monkeypatch):
+    monkeypatch.setitem(LEARNERS, "toy", "tests.agents.learners.toy:Toy")
+    assert "algo=toy cannot train with several" in error_of("train", "CartPole-v1", "--algo", "toy", "--workers", 2)
     assert not Path("runs").exists()
 
 
