@@ -28,7 +28,7 @@ class Agent:
     """
 
     def __init__(self, _policy: Policy, _normalizer: Normalizer | None = None, _requires_masks: bool = False) -> None:
-        self._policy, self._normalizer, self._requires_masks = _policy, _normalizer, _requires_masks
+        self._policy, self.normalizer, self._requires_masks = _policy, _normalizer, _requires_masks
         self._state: np.ndarray | None = None
 
     @staticmethod
@@ -97,8 +97,8 @@ class Agent:
         if len(state) != rows:
             raise ValueError(f"This agent remembers {len(state)} episode(s) and got {rows}. Call reset() first.")
         masks = masks_for(policy, batch, rows, action_masks, self._requires_masks)
-        if self._normalizer is not None:
-            batch = self._normalizer(batch)
+        if self.normalizer is not None:
+            batch = self.normalizer(batch)
         actions, self._state = policy.act(batch, state, masks, deterministic)
         actions = policy.actions.to_env(actions)
         return actions if is_batched else policy.actions.single(actions)

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch.utils.serialization import config
 
-from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint, Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from recall_rl.agents.checkpoints.manifest import VERSION, Location, Source
 from recall_rl.agents.checkpoints.trees import TreeReader, TreeWriter, leaves
 from recall_rl.base.atomic import atomic_write
 
+_RELEASE = next((one.version for one in metadata.distributions(name="recall-rl")), None)
 _BEFORE_TORCH_1_6 = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
@@ -35,7 +36,7 @@ class Draft(dict[str, object]):
         return f"{stem}.json"
 
     def add_manifest(self, kind: str, fields: dict[str, object]) -> None:
-        header = {"format": kind, "version": VERSION, "recall_version": _release()}
+        header = {"format": kind, "version": VERSION, "recall_version": _RELEASE}
         self.add_tree("recall", header | fields, "manifest", allows_gaps=True)
 
 
@@ -46,8 +47,8 @@ def drafting(path: Location) -> Iterator[Draft]:
         raise TypeError(f"Expected a path or a binary file to save to, not {path!r:.80}")
     try:
         yield (draft := Draft())
-    except Refusal as refusal:
-        raise CheckpointError(f"Cannot save {path}: {refusal} Nothing was written.") from None
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot save {path}: {error} Nothing was written.") from None
     handled = sys.exception()
     target: Any = atomic_write(path) if isinstance(path, str | os.PathLike) else contextlib.nullcontext(path)
     try:
@@ -68,12 +69,6 @@ def drafting(path: Location) -> Iterator[Draft]:
         raise
 
 
-def read_tensors(source: Source, entry: str) -> Any:
-    content = source.read(entry)
-    with source.blamed(f"the entry {entry!r} cannot be read"):
-        return _tensors_in(content, f"the entry {entry!r}", source.spend)
-
-
 def tree_to_bytes(tree: object, allows_gaps: bool = False) -> bytes:
     writer, stream = TreeWriter(allows_gaps), io.BytesIO()
     torch.save([json.dumps(writer.write(tree, "The state")), writer.tensors], stream)
@@ -83,7 +78,7 @@ def tree_to_bytes(tree: object, allows_gaps: bool = False) -> bytes:
 def tree_from_bytes(content: bytes, spend: Callable[[int], None] = lambda _: None, **options: Any) -> Any:
     """Runs no code, unless the options, which are `TreeReader`'s, trust it."""
     text, tensors = _tensors_in(content, "the state", spend)
-    return TreeReader(lambda: tensors, spend, **options).read(json.loads(text))
+    return TreeReader(lambda: tensors, **options).read(json.loads(text))
 
 
 def _tensors_in(content: bytes, label: str, spend: Callable[[int], None]) -> Any:
@@ -91,11 +86,11 @@ def _tensors_in(content: bytes, label: str, spend: Callable[[int], None]) -> Any
         with zipfile.ZipFile(io.BytesIO(content)) as nested:
             spend(sum(info.file_size for info in nested.infolist()) - len(content))
     elif not content.startswith(_BEFORE_TORCH_1_6):
-        raise Refusal(f"{label} is damaged: it is not a file of tensors", DamagedCheckpoint)
+        raise DamagedCheckpoint(f"{label} is damaged: it is not a file of tensors")
     try:
         tree = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise Refusal(f"{label} holds more than tensors, and loading it could run code") from None
+        raise CheckpointError(f"{label} holds more than tensors, and loading it could run code") from None
     for leaf in leaves(tree):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:  # a view can repeat one value
             spend(leaf.nbytes - leaf.untyped_storage().nbytes())
@@ -103,18 +98,13 @@ def _tensors_in(content: bytes, label: str, spend: Callable[[int], None]) -> Any
 
 
 def reader_of(source: Source, stem: str, **options: Any) -> TreeReader:
-    return TreeReader(cache(lambda: read_tensors(source, f"{stem}.pt")), source.spend, **options)
+    return TreeReader(cache(lambda: read_tree(source, f"{stem}.pt")), **options)
 
 
 def read_tree(source: Source, entry: str, *only: str, **options: Any) -> Any:
-    """A tree, or a state dict that torch wrote. With `only`, a list of the tree's values under those keys."""
-    if entry.endswith(".pth"):
-        return read_tensors(source, entry)
+    """A tree, or what torch wrote. With `only`, a list of the tree's values under those keys."""
     with source.blamed(f"the entry {entry!r} cannot be read"):
+        if not entry.endswith(".json"):
+            return _tensors_in(source.read(entry), f"the entry {entry!r}", source.spend)
         tree, reader = source.json(entry), reader_of(source, entry.removesuffix(".json"), **options)
         return reader.read([tree[key] for key in only] if only else tree)
-
-
-@cache
-def _release() -> str | None:
-    return next((one.version for one in metadata.distributions(name="recall-rl")), None)

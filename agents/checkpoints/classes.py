@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import NeedsCode
 from recall_rl.agents.cores.core import Core
 from recall_rl.wrappers.rewards.provider import Configurable
 
@@ -38,10 +38,10 @@ def find_class(name: str, key: str, trusted: bool = False, is_configured: bool =
         try:
             import_module(module)
         except ImportError as error:
-            raise Refusal(f"{key!r} needs {name}, which cannot be imported ({error})") from None
+            raise NeedsCode(f"{key!r} needs {name}, which cannot be imported ({error})") from None
     bases = (Configurable,) if is_configured else bases_for(key)
     namesakes = [cls for cls in descendants(bases) if cls.__qualname__ == qualname]
-    current = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
+    current = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
     if any(current is cls for cls in namesakes):
         return current
     if exact := [cls for cls in namesakes if cls.__module__ == module]:
@@ -51,7 +51,7 @@ def find_class(name: str, key: str, trusted: bool = False, is_configured: bool =
     if len(moved) == 1:
         return moved.pop()
     problem = "is not imported" if current is None else f"is no {' or '.join(one.__name__ for one in bases)}"
-    raise Refusal(
+    raise NeedsCode(
         f"{key!r} needs the class {name}, which {problem}. Import it first, or pass custom_objects={{{key!r}: ...}}."
     )
 

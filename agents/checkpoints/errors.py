@@ -2,7 +2,7 @@
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be read or written. The message names the file and the cause."""
+    """A checkpoint cannot be read or written. It is raised with the cause, and gets the file's name on its way out."""
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -13,9 +13,5 @@ class NewerCheckpoint(CheckpointError):
     """A later release wrote the file, in a format that this one does not know."""
 
 
-class Refusal(Exception):
-    """A cause, raised where the file's name is unknown. It reaches users as a `CheckpointError`."""
-
-    def __init__(self, cause: str, error: type[CheckpointError] = CheckpointError) -> None:
-        super().__init__(cause)
-        self.error = error
+class NeedsCode(CheckpointError):
+    """The file holds or names a function or a class, which the caller has neither supplied nor trusted."""

@@ -12,12 +12,11 @@ from gymnasium import spaces
 
 def global_generators() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return {
         "python": [version, np.array(words, np.uint32), gauss],
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "cuda": devices,
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
     }
 
 
@@ -39,18 +38,9 @@ def generators_kept() -> Iterator[None]:
         set_global_generators(before)
 
 
-def space_generators(space: spaces.Space) -> list[Any]:
-    """Off-policy algorithms warm up with `action_space.sample()`."""
-    return [part.np_random.bit_generator.state for part in _parts(space)]
-
-
-def set_space_generators(space: spaces.Space, states: list[Any]) -> None:
-    for part, state in zip(_parts(space), states, strict=False):
-        if state["bit_generator"] == type(part.np_random.bit_generator).__name__:
-            part.np_random.bit_generator.state = state
-
-
-def _parts(space: Any) -> list[spaces.Space]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [leaf for part in (space.values() if isinstance(space, spaces.Dict) else space) for leaf in _parts(part)]
-    return [space]
+def space_generators(space: Any) -> list[np.random.BitGenerator]:
+    """Off-policy algorithms warm up with `action_space.sample()`, which draws from these."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [space.np_random.bit_generator]
+    parts = space.values() if isinstance(space, spaces.Dict) else space
+    return [generator for part in parts for generator in space_generators(part)]

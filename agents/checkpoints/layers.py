@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.records import RECORDS, Record
 from recall_rl.agents.checkpoints.trees import Code, is_storable, leaves
 
@@ -21,17 +21,9 @@ class Layer(NamedTuple):
 
 def described(layer: nn.Module) -> Layer | Code:
     """For a tree that allows gaps, which reads it back as a module. One that holds a function needs code."""
-    is_data = all(_is_data(type(one), _attributes(one)) for one in layer.modules())
-    return description if is_data and is_storable(description := _description(layer)) else Code(layer)
-
-
-def _attributes(layer: nn.Module) -> dict[str, Any]:
-    return {name: one for name, one in layer.__getstate__().items() if name not in _BLANK or one != _BLANK[name]}
-
-
-def _description(layer: nn.Module) -> Layer:
-    inside = {name: None if one is None else _description(one) for name, one in layer._modules.items()}
-    return Layer(type(layer), _attributes(layer) | {"_modules": inside})
+    own = {name: one for name, one in layer.__getstate__().items() if name not in _BLANK or one != _BLANK[name]}
+    own["_modules"] = {name: None if one is None else described(one) for name, one in layer._modules.items()}
+    return Layer(type(layer), own) if _is_data(type(layer), own) and is_storable(own) else Code(layer)
 
 
 def _is_data(kind: type[nn.Module], attributes: dict[str, Any]) -> bool:
@@ -42,7 +34,7 @@ def _is_data(kind: type[nn.Module], attributes: dict[str, Any]) -> bool:
 
 def _rebuilt(kind: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
     if not issubclass(kind, nn.Module) or not _is_data(kind, attributes):
-        raise Refusal(f"its layer {kind.__name__} holds more than data")
+        raise CheckpointError(f"its layer {kind.__name__} holds more than data")
     nn.Module.__init__(layer := object.__new__(kind))
     layer.__setstate__(vars(layer) | attributes)
     return layer

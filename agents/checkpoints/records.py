@@ -82,12 +82,7 @@ def _discrete(n: int, start: int, dtype: np.dtype) -> spaces.Space:
 
 # By the name of the class, which files use.
 RECORDS = {
-    "Box": Record(
-        spaces.Box,
-        ("low", "high", "dtype"),
-        lambda low, high, t: spaces.Box(low, high, low.shape, t),
-        ("channels_first",),
-    ),
+    "Box": Record(spaces.Box, ("low", "high", "dtype"), lambda a, b, t: spaces.Box(a, b, dtype=t), ("channels_first",)),
     "Discrete": Record(spaces.Discrete, ("n", "start", "dtype"), _discrete),
     "MultiDiscrete": Record(
         spaces.MultiDiscrete, ("nvec", "start", "dtype"), lambda n, start, t: spaces.MultiDiscrete(n, t, start=start)
@@ -101,10 +96,8 @@ RECORDS = {
 
 def record_name(value: object) -> str | None:
     """A subclass of a space describes the same values. A subclass of anything else has behaviour of its own."""
-    candidates = type(value).__mro__ if isinstance(value, spaces.Space) else [type(value)]
-    return next(
-        (cls.__name__ for cls in candidates if cls.__name__ in RECORDS and RECORDS[cls.__name__].cls is cls), None
-    )
+    kinds = type(value).__mro__ if isinstance(value, spaces.Space) else [type(value)]
+    return next((one.__name__ for one in kinds if one.__name__ in RECORDS and RECORDS[one.__name__].cls is one), None)
 
 
 _PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks", "extras"

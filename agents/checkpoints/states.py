@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from recall_rl.agents.acting.snapshot import uncompiled
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.trees import leaves
 from recall_rl.base.protocols import Stateful
 
-MAX_LISTED = 8
+MAX_LISTED = 8  # of the tensors that do not fit
 
 
 @dataclass(eq=False)
@@ -46,7 +46,8 @@ def restore(name: str, module: Stateful, state: Any, keeps_options: bool = False
         module.load_state_dict(state)
     except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
         problems = misfits(module, state) if isinstance(module, torch.nn.Module) else ""
-        raise Refusal(f"its {name!r} does not fit this model: {problems or repr(error)}") from error
+        cause = problems or (error if isinstance(error, ValueError) else repr(error))
+        raise CheckpointError(f"the saved {name!r} does not fit this model: {cause}") from error
 
 
 def misfits(module: torch.nn.Module, state: Mapping[str, Any]) -> str:
@@ -71,10 +72,4 @@ def check_finite(name: str, state: object, module: object = None) -> None:
                 leaf = leaf.detach().cpu().double().numpy()  # only now, as a finite sum is the quickest proof
             is_float = isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.kind == "f"
             if is_float and (np.isnan(leaf).any() or ((is_strict or key in weights) and np.isinf(leaf).any())):
-                raise Refusal(f"{name!r} has NaN or infinite (non-finite) values in {key!r}, so training has diverged.")
-
-
-def is_weights_only(state: object) -> bool:
-    """Whether torch's safe loader would take it as it is."""
-    plain = (torch.Tensor, torch.nn.Parameter, bool, int, float, str, type(None))
-    return all(type(leaf) in plain for leaf in leaves(state))
+                raise CheckpointError(f"{name!r} has NaN or infinite (non-finite) values in {key!r}: it has diverged.")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from recall_rl.agents.checkpoints.classes import OWN, bases_for, find_class, name_of, package_of
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError, NeedsCode
 from recall_rl.agents.checkpoints.records import RECORDS, TableSchedule, pack_episodes, record_name, unpack_episodes
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.wrappers.rewards.provider import Configurable
@@ -25,6 +25,7 @@ MAX_DEPTH = 64
 MAX_INLINE = 32  # values of an array that are written in the JSON itself
 _DTYPE_KINDS = "biufcSU"
 _SCHEDULES = "learning_rate", "clip_range", "clip_range_vf", "ent_coef", "delta_std", "strength", "schedule"  # endings
+_NAMED = "class", "partial", "configured", "function"  # what stands for code
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -47,7 +48,7 @@ class TreeWriter:
         if type(value) is float:
             return value if math.isfinite(value) else {TAG: "float", "value": str(value)}
         if depth > MAX_DEPTH:
-            raise Refusal(f"{where:.100} holds itself, or is nested more than {MAX_DEPTH} deep.")
+            raise CheckpointError(f"{where:.100} holds itself, or is nested more than {MAX_DEPTH} deep.")
 
         def inner(part: Any, name: Any = None) -> Any:
             place = where if name is None else f"{where}[{name!r}]"
@@ -102,21 +103,19 @@ class TreeWriter:
             cls, config = type(value), value.get_config()
             spare = self._pickle((cls, config)) if self.allows_gaps and package_of(cls) != OWN else {}
             return {TAG: "configured", "name": name_of(cls), "config": inner(config)} | spare
-        if isinstance(value, Code) and self.allows_gaps:
-            return {TAG: "function", "name": type(value.value).__qualname__} | self._pickle(value.value)
         if isinstance(value, EpisodeBuffer):
             return {TAG: "episodes", "content": inner(pack_episodes(value))}
         if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):
             return inner(table)
-        if self.allows_gaps:
-            return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)}
-        raise Refusal(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
+        if not self.allows_gaps:
+            raise CheckpointError(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
+        value, spare = (value.value, self._pickle(value.value)) if isinstance(value, Code) else (value, {})
+        return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)} | spare
 
 
 @dataclass
 class TreeReader:
     tensors: Callable[[], list[torch.Tensor]]  # called only if one is needed
-    spend: Callable[[int], None]
     device: torch.device | str = "cpu"
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     trusted: bool = False
@@ -129,7 +128,7 @@ class TreeReader:
         if TAG not in node:
             return {name: self.read(part, name) for name, part in node.items()}
         tag = node[TAG]
-        if tag == "Layer" and key in self.custom_objects:
+        if tag in ("Layer", *_NAMED) and key in self.custom_objects:
             return self.custom_objects[key]
         if tag in RECORDS:
             return RECORDS[tag].rebuilt({name: self.read(part, name) for name, part in node.items()})
@@ -153,38 +152,32 @@ class TreeReader:
                 return bytes.fromhex(node["hex"])
             case "episodes":
                 return unpack_episodes(self.read(node["content"]))
-            case "class" | "partial" | "configured" | "function":
+            case _ if tag in _NAMED:
                 return self._code(node, key)
         raise ValueError(f"{key!r} is of the unknown kind {tag!r:.80}")
 
     def _array(self, node: dict[str, Any]) -> np.ndarray:
         dtype = plain_dtype(node["dtype"])
-        if "values" in node:
-            self.spend(len(node["values"]) * max(dtype.itemsize - 8, 0))
+        if "values" in node and dtype.itemsize <= 8:  # a wide dtype of text could fill the memory
             return np.array(self.read(node["values"]), dtype).reshape(node["shape"])
         return np.ascontiguousarray(self.tensors()[node["index"]].numpy()).view(dtype).reshape(node["shape"])
 
     def _code(self, node: dict[str, Any], key: str) -> Any:
-        if key in self.custom_objects:
-            return self.custom_objects[key]
         try:
-            return self._by_name(node, key)
-        except Refusal as refusal:
+            if node[TAG] == "function":
+                raise NeedsCode(f"{key!r} was {node['name']}, which needs code. Pass custom_objects={{{key!r}: ...}}.")
+            cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
+            if node[TAG] == "partial":
+                args, keywords = self.read(node["args"])
+                return partial(cls, *args, **keywords)
+            return cls(**self.read(node["config"])) if node[TAG] == "configured" else cls
+        except NeedsCode as error:
             if "pickle" not in node:
                 raise
             if not self.trusted:
-                raise Refusal(f"{refusal} Or use trusted=True.") from None
+                raise NeedsCode(f"{error} Or use trusted=True.") from None
         value = cloudpickle.loads(self._array(node["pickle"]).tobytes())
         return value[0](**value[1]) if node[TAG] == "configured" else value
-
-    def _by_name(self, node: dict[str, Any], key: str) -> Any:
-        if node[TAG] == "function":
-            raise Refusal(f"{key!r} was {node['name']}, which needs code. Pass it: custom_objects={{{key!r}: ...}}.")
-        cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
-        if node[TAG] == "partial":
-            args, keywords = self.read(node["args"])
-            return partial(cls, *args, **keywords)
-        return cls(**self.read(node["config"])) if node[TAG] == "configured" else cls
 
 
 def plain_dtype(name: str) -> np.dtype:

@@ -14,20 +14,21 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import check_for_correct_spaces, configure_logger, get_system_info, set_random_seed
+from stable_baselines3.common.utils import configure_logger, get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.snapshot import uncompiled
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import Location
+from recall_rl.agents.checkpoints.states import state_of
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.networks.network import is_overridden
 from recall_rl.agents.sb3 import guidance, random_streams
-from recall_rl.agents.sb3.checkpoints import attributes, carried
+from recall_rl.agents.sb3.checkpoints import additions, carried, parameters
 from recall_rl.agents.sb3.checkpoints.contents import Request
-from recall_rl.agents.sb3.checkpoints.loading import initialize, load_model
-from recall_rl.agents.sb3.checkpoints.modules import own_modules, state_of
+from recall_rl.agents.sb3.checkpoints.loading import load_model
+from recall_rl.agents.sb3.checkpoints.modules import counters_of, own_modules
 from recall_rl.agents.sb3.checkpoints.resume import resume
 from recall_rl.agents.sb3.checkpoints.saving import save_model
 from recall_rl.agents.sb3.collecting import Collecting, Kind
@@ -39,7 +40,7 @@ from recall_rl.base.settings import read_settings
 from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.attaching import attach
 from recall_rl.wrappers.rewards.training import modules_of
-from recall_rl.wrappers.vector.fitting import fit_spaces, with_channels_first
+from recall_rl.wrappers.vector.fitting import with_channels_first
 from recall_rl.wrappers.vectorize import vectorize
 
 _NOT_SAVED = "_learner", "_settings", "_context", "_built_guidance", "_logged_run_end", "peers", "schedule_end"
@@ -141,15 +142,18 @@ class Front(Collecting[Kind]):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, for any number of envs. VecNormalize's statistics and wrappers' modules move to the new env."""
-        venv = vectorize(carried.made(env, self.observation_space))
-        venv = fit_spaces(venv, self.observation_space, self.action_space)
-        venv = carried.wrapped(type(self), venv, carried.current_statistics(self))
-        check_for_correct_spaces(venv, self.observation_space, self.action_space)
+        venv = carried.fitted(type(self), env, carried.statistics_of(self), self.observation_space, self.action_space)
         if venv.num_envs != self.n_envs:
             self._resize(venv.num_envs)
         carried.move(self, venv)
         super().set_env(venv, force_reset)
         vars(self)[carried.CHANNELS_LAST] = carried.channels_last(self)
+
+    def get_parameters(self) -> dict[str, Any]:
+        return parameters.noted(self, super().get_parameters())
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        super().set_parameters(parameters.checked(self, load_path_or_dict, device), exact_match, device)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         if seed is None:
@@ -175,7 +179,7 @@ class Front(Collecting[Kind]):
         if env is None and is_new:
             raise ValueError(f"{type(self).__name__} needs an env")
         if env is not None:
-            self.env = venv = self._wrap_env(maybe_make_env(env, self.verbose), self.verbose)
+            self.env = venv = self._wrap_env(parameters.arranged_for(init_path, maybe_make_env(env, self.verbose)))
             self.observation_space, self.action_space = venv.observation_space, venv.action_space
             self.n_envs, self._vec_normalize_env = venv.num_envs, unwrap_vec_normalize(venv)
             vars(self)[carried.CHANNELS_LAST] = carried.channels_last(self)
@@ -183,7 +187,7 @@ class Front(Collecting[Kind]):
         if is_new:
             random_streams.put_aside()
             self._setup_model()
-            initialize(self, init_path)
+            parameters.initialize(self, init_path)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -202,6 +206,7 @@ class Front(Collecting[Kind]):
             set_learning_rate=self._update_learning_rate,
         )  # fmt: skip
         self._learner = self._build_learner()
+        additions.note_layers(self.policy)
         self._built_guidance = guidance.of(self)
         self.get_modules()  # refuses two of one name
 
@@ -266,7 +271,7 @@ class Front(Collecting[Kind]):
         if (buffer := getattr(self, "replay_buffer", None)) is not None and buffer.size():
             raise ValueError(f"The replay buffer holds the steps of {self.n_envs} env(s), so it cannot take {n_envs}")
         states = {name: deepcopy(state_of(module)) for name, module in own_modules(self).items()}
-        counters, self.n_envs, self._kept_policy = attributes.counters_of(self), n_envs, self.policy
+        counters, self.n_envs, self._kept_policy = counters_of(self), n_envs, self.policy
         try:
             with generators_kept():
                 self._setup_model()

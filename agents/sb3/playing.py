@@ -14,8 +14,8 @@ from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EnvActions, Player, TimeStep
 from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.sb3.checkpoints.carried import current_statistics, normalizer_of
-from recall_rl.agents.sb3.checkpoints.normalization import is_unused, put_statistics, statistics_of
+from recall_rl.agents.sb3.checkpoints.carried import statistics_lent
+from recall_rl.agents.sb3.checkpoints.normalizers import OBSERVED, is_unused, normalizers_in
 from recall_rl.agents.sb3.predict import State
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.rewards.wrapper import without_bonus
@@ -69,26 +69,23 @@ def player_in(
 ) -> Iterator[Player]:
     """The player for a model or an `Agent`, which sees its observations normalised exactly once.
 
-    A VecNormalize in `venv` does that for a model, so that the wrappers outside it count. It borrows the model's
-    statistics if it has none of its own, or with `prefers_model`.
+    The normalisers in `venv` do that where they can, with the player's statistics, so the wrappers outside them count.
     """
-    if isinstance(model, Agent):
-        with frozen(venv):
-            yield AgentPlayer(model, deterministic)
-        return
-    if not hasattr(model, "predict"):
+    if not isinstance(model, Agent) and not hasattr(model, "predict"):
         raise TypeError(f"Expected a model or an Agent to evaluate, not {model!r:.80}")
-    layer, owner = unwrap_vec_normalize(venv), model if isinstance(model, BaseAlgorithm) else None
-    normalizer = normalizer_of(owner) if owner else None
     with contextlib.ExitStack() as undo:
-        if layer is not None and layer.norm_obs:
-            borrows = normalizer and (prefers_model or is_unused(layer))
-            if owner and borrows and (statistics := current_statistics(owner)):
-                undo.callback(put_statistics, layer, statistics_of(layer), False)
-                put_statistics(layer, statistics, False)
-            normalizer = None
+        if isinstance(model, Agent):
+            if model.normalizer is not None and (wrapper := normalizers_in(venv).get(OBSERVED)):
+                undo.enter_context(wrapper.frozen_at(model.normalizer))
+                undo.callback(setattr, model, "normalizer", model.normalizer)
+                model.normalizer = None
+            undo.enter_context(frozen(venv))
+            yield AgentPlayer(model, deterministic)
+            return
+        lent = statistics_lent(model, venv, prefers_model) if isinstance(model, BaseAlgorithm) else None
+        left = undo.enter_context(lent) if lent else None
         undo.enter_context(frozen(venv, normalizes=True))
-        yield ModelPlayer(model, deterministic, normalizer)
+        yield ModelPlayer(model, deterministic, left)
 
 
 def trains_in(model: object, venv: VecEnv) -> bool:

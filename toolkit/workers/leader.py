@@ -11,7 +11,7 @@ import numpy as np
 
 from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.manifest import open_zip
-from recall_rl.agents.sb3.checkpoints.attributes import settings_of
+from recall_rl.agents.sb3.checkpoints.modules import settings_of
 from recall_rl.agents.sb3.front import Front
 from recall_rl.config.layers import Config
 from recall_rl.runs import training

@@ -1,42 +1,70 @@
-"""Layers that a user has put on a policy after it was built, and their groups in the model's optimisers."""
+"""What a model holds and has not declared: a user's attributes and layers, and a stock algorithm's own counts."""
 
+import contextlib
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 from torch.optim import Optimizer
 
-from recall_rl.agents.checkpoints.archive import reader_of
+from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.layers import described
-from recall_rl.agents.checkpoints.manifest import Source
-from recall_rl.agents.sb3.checkpoints.modules import own_modules
-
-ADDITIONS = "additions"
-_BUILT = "_built_parts"
+from recall_rl.agents.checkpoints.states import has_state, state_of
+from recall_rl.agents.checkpoints.trees import TreeReader, is_storable, leaves
+from recall_rl.agents.sb3.checkpoints import modules
 
 
-def note_parts(policy: nn.Module) -> None:
+def added_attributes(model: BaseAlgorithm, include: set[str]) -> dict[str, Any]:
+    """Those that SB3 would keep too. A private one counts only on a stock model or a user's subclass."""
+    owners = [path.partition(".")[0] for paths in model._get_torch_save_params() for path in paths]
+    settings = map(modules.attribute_of, modules.setting_names(type(model)))
+    reserved = {*model._excluded_save_params(), *settings, *owners, *modules.SPACES, *modules.DERIVED, "n_envs"}
+    reserved -= include - {"replay_buffer"}
+    declared, found = set(map(id, modules.own_modules(model).values())), {}
+    for name, value in vars(model).items():
+        if name in reserved or name.startswith(modules.RUN_PREFIX) or is_behaviour(type(model), name):
+            continue
+        is_built = any(id(leaf) in declared or package_of(type(leaf)) == OWN for leaf in leaves(value))
+        is_users = package_of(type(model)) != OWN and (has_state(value) or is_storable(value, name))
+        if name in include or (not is_built and (is_users or not name.startswith("_"))):
+            found[name] = value
+    return found
+
+
+def is_behaviour(algorithm: type, name: str) -> bool:
+    """Whether it names a method, a property or a table of the class, which no file may replace."""
+    is_plain = isinstance(getattr(algorithm, name, None), bool | int | float | str | None)
+    return name != "loss" and (name.startswith("__") or not is_plain)  # scripts keep their own figures in `loss`
+
+
+def state_if_any(value: Any) -> object:
+    """Of an attribute that needs code. Whoever builds it again can give it this."""
+    with contextlib.suppress(Exception):
+        if has_state(value) and is_storable(state := state_of(value)):
+            return state
+    return None
+
+
+def note_layers(policy: nn.Module) -> None:
     """Call on a policy that has just been built. Whatever joins it later counts as added."""
-    vars(policy).setdefault(_BUILT, {*_parts(policy)})
+    vars(policy).setdefault("_built_parts", {*_parts(policy)})
 
 
-def additions_of(model: BaseAlgorithm) -> dict[str, Any] | None:
+def added_layers(model: BaseAlgorithm) -> dict[str, Any] | None:
+    """Layers and parameters by their paths in the policy, and the groups that they form in each optimiser."""
     parts = _parts(model.policy)
-    added = {path: part for path, part in parts.items() if path not in vars(model.policy).get(_BUILT, parts)}
-    outermost = {path: part for path, part in added.items() if path.rpartition(".")[0] not in added}
+    added = {path: part for path, part in parts.items() if path not in vars(model.policy).get("_built_parts", parts)}
     paths, groups = {id(part): path for path, part in added.items()}, {}
     for name, optimizer in _optimizers(model).items():
         found = [[paths[id(one)] for one in group["params"] if id(one) in paths] for group in optimizer.param_groups]
         groups[name] = list(filter(None, found))
+    outermost = {path: part for path, part in added.items() if path.rpartition(".")[0] not in added}
     layers = {path: described(part) if isinstance(part, nn.Module) else part for path, part in outermost.items()}
     return {"layers": layers, "groups": groups} if layers else None
 
 
-def restore_additions(source: Source, model: BaseAlgorithm, **options: Any) -> None:
-    """Before the model takes its states. What a subclass has added again stays. `options` are `TreeReader`'s."""
-    if f"{ADDITIONS}.json" not in source.entries:
-        return
-    stored, reader = source.json(f"{ADDITIONS}.json"), reader_of(source, ADDITIONS, device=model.device, **options)
+def add_layers(model: BaseAlgorithm, stored: dict[str, Any], reader: TreeReader) -> None:
+    """`stored` is the JSON of `added_layers`. What a subclass has added again stays."""
     for path in [path for path in stored["layers"] if path not in _parts(model.policy)]:
         parent, _, name = path.rpartition(".")
         owner, part = model.policy.get_submodule(parent), reader.read(stored["layers"][path], path)
@@ -53,4 +81,4 @@ def _parts(policy: nn.Module) -> dict[str, Any]:
 
 
 def _optimizers(model: BaseAlgorithm) -> dict[str, Optimizer]:
-    return {name: one for name, one in own_modules(model).items() if isinstance(one, Optimizer)}
+    return {name: one for name, one in modules.own_modules(model).items() if isinstance(one, Optimizer)}

@@ -7,12 +7,11 @@ from stable_baselines3.common.utils import ConstantSchedule, get_device
 
 from recall_rl.agents.checkpoints.archive import drafting, read_tree
 from recall_rl.agents.checkpoints.classes import OWN, find_class, name_of, package_of
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import MANIFEST, POLICY_FORMAT, Location, open_zip
 from recall_rl.agents.checkpoints.states import check_finite, restore
-from recall_rl.agents.sb3.checkpoints.attributes import SPACES, policy_notes
-from recall_rl.agents.sb3.checkpoints.modules import POLICY
+from recall_rl.agents.sb3.checkpoints.modules import POLICY, SPACES, policy_notes
 
 _LEADING = (*SPACES, "lr_schedule")
 
@@ -45,7 +44,7 @@ class SavablePolicy:
         with open_zip(path) as source, source.blamed(), generators_kept():
             manifest = source.manifest
             if manifest is None or manifest["format"] != POLICY_FORMAT:
-                raise Refusal("it holds a whole model. Use recall_rl.load(path).policy.")
+                raise CheckpointError("it holds a whole model. Use recall_rl.load(path).policy.")
             is_this = name_of(cls) == manifest["policy"] or package_of(cls) != OWN
             saved = cls if is_this else find_class(manifest["policy"], "policy")
             arguments = read_tree(source, MANIFEST, "arguments", custom_objects=custom_objects or {})[0]

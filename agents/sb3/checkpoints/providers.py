@@ -10,16 +10,15 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.checkpoints.archive import tree_from_bytes, tree_to_bytes
-from recall_rl.agents.checkpoints.errors import Refusal
 from recall_rl.agents.checkpoints.states import restore, state_of
-from recall_rl.agents.sb3.checkpoints.normalization import statistics_of
+from recall_rl.agents.sb3.checkpoints.normalizers import VecStatistics
 from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.training import modules_of
 from recall_rl.wrappers.rewards.wrapper import find_wrapper
 
 PROVIDERS, STRENGTH = "reward_providers", "extrinsic_strength"
 WRAPPER_OPTIONS = "rescore", "center_bonuses"  # which Recall's own algorithms do not have
-PROVIDER_SETTINGS = PROVIDERS, STRENGTH, *WRAPPER_OPTIONS
+SETTINGS = PROVIDERS, STRENGTH, *WRAPPER_OPTIONS
 ENTRY = "recall_providers"  # on a stock model, and so in the `data` of its zips
 
 
@@ -28,16 +27,16 @@ def is_stock(algorithm: type) -> bool:
     return not hasattr(algorithm, "episodes_state")
 
 
-def wrapper_settings(wrapper: Any) -> dict[str, Any]:
-    return {PROVIDERS: list(wrapper.providers)} | {name: getattr(wrapper, name) for name in PROVIDER_SETTINGS[1:]}
+def wrapper_settings(env: Any) -> dict[str, Any]:
+    """Empty if it has no RewardWrapper."""
+    if (wrapper := find_wrapper(env)) is None:
+        return {}
+    return {PROVIDERS: list(wrapper.providers)} | {name: getattr(wrapper, name) for name in SETTINGS[1:]}
 
 
 def provider_settings(model: BaseAlgorithm) -> dict[str, Any]:
-    if not is_stock(type(model)):
-        return {}
-    if (wrapper := find_wrapper(model.env)) is not None:
-        return wrapper_settings(wrapper)
-    return held.settings if isinstance(held := vars(model).get(ENTRY), SavedProviders) else {}
+    last = held.settings if isinstance(held := vars(model).get(ENTRY), SavedProviders) else {}
+    return wrapper_settings(model.env) or last if is_stock(type(model)) else {}
 
 
 def states_of(providers: list[RewardProvider]) -> dict[str, Any]:
@@ -55,7 +54,7 @@ class SavedProviders:
         settings, parts = provider_settings(self.model), {}
         try:
             if (layer := self.model.get_vec_normalize_env()) is not None:  # so that `load` can rebuild the whole stack
-                parts["vec_normalize"] = tree_to_bytes(statistics_of(layer))
+                parts["vec_normalize"] = tree_to_bytes(VecStatistics(layer).state_dict())
             parts["modules"] = tree_to_bytes(states_of(settings[PROVIDERS]))
             parts["settings"] = tree_to_bytes(settings, allows_gaps=True)
         except Exception as error:  # SB3 has already emptied the file, and the weights are yet to be written
@@ -63,30 +62,26 @@ class SavedProviders:
         return OrderedDict, (), None, None, iter(parts.items())
 
 
-def held_part(held: Mapping[str, bytes] | None, name: str, **options: Any) -> Any:
-    """Of what `SavedProviders` has left in a zip. None if it is not there."""
-    return tree_from_bytes(held[name], **options) if held and name in held else None
+def held_part(held: Mapping[str, bytes] | None, name: str, **options: Any) -> dict[str, Any]:
+    """Of what `SavedProviders` has left in a zip. Empty if it is not there."""
+    return tree_from_bytes(held[name], **options) if held and name in held else {}
 
 
 def carry_providers(model: BaseAlgorithm) -> None:
     """Give a stock model's providers what its zip or its last env held, and have its own `save` store them."""
     settings, held = provider_settings(model), vars(model).get(ENTRY)
-    providers = settings[PROVIDERS]
-    try:
-        if isinstance(held, SavedProviders):
-            if new := [one for one in providers if one not in held.settings[PROVIDERS]]:
-                fill(model, new, states_of(held.settings[PROVIDERS]))
-        elif held is not None or model._n_updates:  # it has been loaded, or has learned elsewhere
-            fill(model, providers, held_part(held, "modules") or {})
-    except Refusal as refusal:
-        raise ValueError(f"The RewardWrapper's providers cannot take over from the model's: {refusal}") from None
+    if isinstance(held, SavedProviders):
+        if new := [one for one in settings[PROVIDERS] if one not in held.settings[PROVIDERS]]:
+            fill(model, new, states_of(held.settings[PROVIDERS]))
+    elif held is not None or model._n_updates:  # it has been loaded, or has learned elsewhere
+        fill(model, settings[PROVIDERS], held_part(held, "modules"))
     vars(model)[ENTRY] = SavedProviders(model, settings)
 
 
 def match_order(env: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
     """Providers that are about to be filled must read Dict parts in the order that the saved ones did."""
-    if (wrapper := find_wrapper(env)) is not None and hasattr(wrapper, "match_order"):
-        wrapper.match_order(observation_space, action_space)
+    if hasattr(wrapper := find_wrapper(env), "match_order"):
+        wrapper.match_order(observation_space, action_space)  # type: ignore[union-attr]
 
 
 def fill(model: BaseAlgorithm, providers: list[RewardProvider], states: Mapping[str, Any]) -> None:
@@ -96,8 +91,5 @@ def fill(model: BaseAlgorithm, providers: list[RewardProvider], states: Mapping[
     for name in modules.keys() & states.keys():
         restore(name, modules[name], states[name], keeps_options=True)
     if missing := [one.name for one in providers if one.get_modules().keys() - states.keys()]:
-        warnings.warn(
-            f"The model holds nothing learnt for the reward providers {missing}, so they start as they are. "
-            "If they were saved with Recall 0.1.0, open the file with recall_rl.load.",
-            stacklevel=3,
-        )
+        problem = f"The model holds nothing learnt for the reward providers {missing}, so they start as they are."
+        warnings.warn(f"{problem} If Recall 0.1.0 saved them, open the file with recall_rl.load.", stacklevel=3)

@@ -1,40 +1,53 @@
-"""A replay buffer's state, for buffers with a `state_dict()` and for SB3's own."""
+"""SB3's own replay buffers, which have no `state_dict()`."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from recall_rl.base.arrays import map_arrays, named
+from recall_rl.base.protocols import Stateful
 
 REPLAY = "replay_buffer"
 
 
-def buffer_state(buffer: Any) -> Any:
-    if hasattr(buffer, "state_dict"):
-        return buffer.state_dict()
-    rows = buffer.size()
-    columns = {name: map_arrays(lambda array: array[: rows + 1], column) for name, column in _columns(buffer).items()}
-    if "infos" in columns:  # HER's, as an array of dicts
-        columns["infos"] = columns["infos"].tolist()
-    others = {name: value for name, value in _arrays(buffer).items() if name not in columns}
-    return {"pos": buffer.pos, "full": buffer.full, "size": buffer.buffer_size, "columns": columns, "others": others}
+@dataclass(eq=False)
+class _StockBuffer:
+    buffer: Any
+
+    def state_dict(self) -> dict[str, Any]:
+        """Of the arrays with a row for each step, only the filled part."""
+        buffer, columns, others = self.buffer, {}, {}
+        for name, value in self._arrays().items():
+            if all(array.shape[:2] == (buffer.buffer_size, buffer.n_envs) for array in named(value).values()):
+                filled = map_arrays(lambda array: array[: buffer.size() + 1], value)
+                columns[name] = filled.tolist() if name == "infos" else filled  # HER's array of dicts
+            else:
+                others[name] = value
+        sizes = {"pos": buffer.pos, "full": buffer.full, "size": buffer.buffer_size}
+        return sizes | {"columns": columns, "others": others}
+
+    def load_state_dict(self, state: Any) -> None:
+        if state["size"] != self.buffer.buffer_size:
+            raise ValueError(f"it has {state['size']} rows, and this model's has {self.buffer.buffer_size}")
+        arrays = self._arrays()
+        for name, value in (state["columns"] | state["others"]).items():
+            for key, saved in named(value).items() if name in arrays else ():
+                named(arrays[name])[key][slice(len(saved)) if name in state["columns"] else ...] = saved
+        self.buffer.pos, self.buffer.full = int(state["pos"]), bool(state["full"])
+
+    def _arrays(self) -> dict[str, Any]:
+        own = vars(self.buffer)
+        return {name: own[name] for name in own if set(map(type, named(own[name]).values())) == {np.ndarray}}
 
 
-def set_buffer_state(buffer: Any, state: Any) -> None:
-    if hasattr(buffer, "load_state_dict"):
-        buffer.load_state_dict(state)
-        return
-    if state["size"] != buffer.buffer_size:
-        raise ValueError(f"it has {state['size']} rows, and this model's has {buffer.buffer_size}")
-    for name, column in _columns(buffer).items():
-        for key, array in named(column).items():
-            saved = named(state["columns"][name])[key]
-            array[: len(saved)] = saved
-    for name, array in _arrays(buffer).items():
-        if name in state["others"]:
-            array[...] = state["others"][name]
-    buffer.pos, buffer.full = int(state["pos"]), bool(state["full"])
+def stateful(buffer: Any) -> Stateful:
+    return buffer if hasattr(buffer, "state_dict") else _StockBuffer(buffer)
+
+
+def has_steps(model: object) -> bool:
+    return (buffer := getattr(model, REPLAY, None)) is not None and buffer.size() > 0
 
 
 def cut_episodes(buffer: Any) -> None:
@@ -46,14 +59,3 @@ def cut_episodes(buffer: Any) -> None:
     elif buffer.handle_timeout_termination:
         running = buffer.dones[buffer.pos - 1] == 0
         buffer.dones[buffer.pos - 1, running] = buffer.timeouts[buffer.pos - 1, running] = 1
-
-
-def _arrays(buffer: Any) -> dict[str, Any]:
-    kinds = {name: {isinstance(part, np.ndarray) for part in named(one).values()} for name, one in vars(buffer).items()}
-    return {name: value for name, value in vars(buffer).items() if kinds[name] == {True}}
-
-
-def _columns(buffer: Any) -> dict[str, Any]:
-    """Those with a row per step, of which only the filled part is stored."""
-    shape = buffer.buffer_size, buffer.n_envs
-    return {name: v for name, v in _arrays(buffer).items() if all(a.shape[:2] == shape for a in named(v).values())}

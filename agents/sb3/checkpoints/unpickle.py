@@ -1,5 +1,6 @@
 """Read one of SB3's pickles without running it: take it apart into inert stubs, and build what is on an allow-list."""
 
+import contextlib
 import io
 import pickle
 from collections import deque
@@ -15,7 +16,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from recall_rl.agents.checkpoints.classes import OWN, find_class
-from recall_rl.agents.checkpoints.errors import Refusal
+from recall_rl.agents.checkpoints.errors import CheckpointError, NeedsCode
 from recall_rl.agents.checkpoints.records import RECORDS
 from recall_rl.agents.checkpoints.trees import MAX_DEPTH, plain_dtype
 
@@ -36,11 +37,6 @@ _PRODUCTS = {
     *("3c018000560053012c05000000000000000000002300", "3c018000530156002c05000000000000000000002300"),  # 3.14
     *("3a0180000000550052012a05000000000000000000002100", "3a0180000000520155002a05000000000000000000002100"),  # 3.15
 }
-
-
-class HoldsCode(Refusal):
-    def __init__(self) -> None:
-        super().__init__("it holds a function or a class as code")
 
 
 class _Stub:
@@ -91,7 +87,7 @@ class _Builder:
     def build(self, node: Any, key: str, depth: int = 0) -> Any:
         self.count += 1
         if self.count > MAX_VALUES or depth > MAX_DEPTH:
-            raise Refusal(f"it holds more than {MAX_VALUES:,} values, or is nested more than {MAX_DEPTH} deep")
+            raise CheckpointError(f"it holds more than {MAX_VALUES:,} values, or is nested more than {MAX_DEPTH} deep")
         inner = partial(self.build, key=key, depth=depth + 1)
         if isinstance(node, dict):
             return {inner(name): self.build(part, str(name), depth + 1) for name, part in node.items()}
@@ -112,8 +108,8 @@ class _Builder:
 def _class(name: str, key: str) -> type:
     try:
         return find_class(f"{OWN}:{name.partition(':')[2]}" if name.startswith(f"{OWN}.") else name, key)
-    except Refusal:
-        raise Refusal(f"{name} is not an imported class of the kind that {key!r} takes") from None
+    except NeedsCode:
+        raise CheckpointError(f"{name} is not an imported class of the kind that {key!r} takes") from None
 
 
 def _instance(stub: _Stub, build: Callable[[Any], Any]) -> object:
@@ -146,29 +142,23 @@ def _instance(stub: _Stub, build: Callable[[Any], Any]) -> object:
         case "functools:partial":
             function, args, keywords, _ = build(stub.state)
             return partial(function, *args, **keywords or {})
-    raise Refusal(f"it calls {stub.name}, which is not on the allow-list")
+    raise CheckpointError(f"it calls {stub.name}, which is not on the allow-list")
 
 
 def _array(content: bytes, dtype: object, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
     if not isinstance(dtype, np.dtype):
-        raise Refusal("it holds an array of no known type")
+        raise CheckpointError("it holds an array of no known type")
     return np.frombuffer(content, dtype).reshape(shape, order=order).copy()
 
 
 def _schedule(function: _Stub, build: Callable[[Any], Any]) -> Schedule:
     """The same schedule as one of SB3's classes, if the function is one that is known."""
-    try:
-        if function.name == "cloudpickle:_fill_function":  # cloudpickle up to 1.4
-            skeleton, state = function.args
-            code, module, values = skeleton.args[0], state["module"], list(state["closure_values"])
-        else:
-            code, slots = function.args[0], function.state[1]
-            module, values = slots["__module__"], [cell.args[0] for cell in slots["__closure__"]]
+    with contextlib.suppress(AttributeError, LookupError, TypeError, StopIteration):
+        code, slots = function.args[0], function.state[1]
+        module, values = slots["__module__"], [cell.args[0] for cell in slots["__closure__"]]
         bytecode, names = next(part for part in code.args if isinstance(part, bytes)), tuple(code.args[-2])
-    except (AttributeError, LookupError, TypeError, StopIteration):
-        raise HoldsCode from None
-    if module == "stable_baselines3.common.utils" and names in _SB3_CLOSURES:
-        return _SB3_CLOSURES[names](**dict(zip(names, build(values), strict=True)))
-    if bytecode.hex() in _PRODUCTS and len(values) == 1 and isinstance(initial := build(values[0]), Real):
-        return LinearSchedule(float(initial), 0.0, 1.0)
-    raise HoldsCode
+        if module == "stable_baselines3.common.utils" and names in _SB3_CLOSURES:
+            return _SB3_CLOSURES[names](**dict(zip(names, build(values), strict=True)))
+        if bytecode.hex() in _PRODUCTS and len(values) == 1 and isinstance(initial := build(values[0]), Real):
+            return LinearSchedule(float(initial), 0.0, 1.0)
+    raise NeedsCode("it holds a function or a class as code")

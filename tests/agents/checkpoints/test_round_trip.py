@@ -198,7 +198,7 @@ def test_normalisation_follows_the_model(path):
     model.save(path)
     load(path).save(path)  # with no env in between
     expected = play(model.agent())
-    assert expected != play(recall_rl.agents.acting.snapshot.snapshot(model.policy, None))
+    assert expected != play(recall_rl.agents.sb3.predict.snapshot(model.policy, None))
     assert play(Agent.load(path)) == play(load(path).agent()) == expected
     late = load(path)
     late.set_env(task(discrete=False))
@@ -265,7 +265,7 @@ STOCK = [sb3.A2C, sb3.PPO, sb3.DQN, sb3.SAC, sb3.TD3, sb3.DDPG] + [getattr(sb3_c
 def stock_model(algorithm):
     is_discrete = algorithm.__name__ in ("DQN", "QRDQN", "MaskablePPO")
     env = Gates() if algorithm is sb3_contrib.MaskablePPO else task(1, discrete=is_discrete)
-    accepted = recall_rl.agents.sb3.checkpoints.attributes.setting_names(algorithm)
+    accepted = recall_rl.agents.sb3.checkpoints.modules.setting_names(algorithm)
     settings = {"buffer_size": 64, "learning_starts": 12, "batch_size": 8, "n_epochs": 1, "n_delta": 2}
     settings |= {} if "buffer_size" in accepted else {"n_steps": 8}
     settings = {name: value for name, value in settings.items() if name in accepted}

@@ -25,7 +25,7 @@ trees = st.recursive(
 def round_trip(value):
     writer = TreeWriter()
     text = json.dumps(writer.write(value, "value"), allow_nan=False)
-    return TreeReader(lambda: [tensor.clone() for tensor in writer.tensors], lambda _: None).read(json.loads(text))
+    return TreeReader(lambda: [tensor.clone() for tensor in writer.tensors]).read(json.loads(text))
 
 
 @given(trees)
@@ -42,7 +42,7 @@ def test_tensors_and_read_only_arrays_come_back():
 
 def test_arrays_of_objects_are_refused():
     with pytest.raises(ValueError, match="not allowed"):
-        TreeReader(list, print).read({"$": "array", "dtype": "|O", "shape": [1], "values": [0]})
+        TreeReader(list).read({"$": "array", "dtype": "|O", "shape": [1], "values": [0]})
 
 
 @pytest.mark.parametrize("lengths", [[], [3, 1, 40]])

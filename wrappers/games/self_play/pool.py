@@ -36,7 +36,7 @@ class Pool:
         """The model as it is now. Draws no random numbers."""
         agent = self.model.agent()
         self._taken += 1
-        return Snapshot(self._taken, self.rating, self._weights(), agent._normalizer, agent)
+        return Snapshot(self._taken, self.rating, self._weights(), agent.normalizer, agent)
 
     def add(self) -> None:
         self.snapshots.append(self.freeze())
@@ -52,7 +52,7 @@ class Pool:
                 raise ValueError(f"The restored opponents do not fit this model's network: {error}") from error
             finally:
                 actor.load_state_dict(own)
-            snapshot.agent._normalizer = snapshot.normalizer
+            snapshot.agent.normalizer = snapshot.normalizer
         return snapshot.agent
 
     def state_dict(self) -> dict[str, Any]:
