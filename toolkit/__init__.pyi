@@ -12,6 +12,7 @@ from .agents.sb3.evaluation import EvalCallback as EvalCallback
 from .agents.sb3.evaluation import evaluate as evaluate
 from .agents.sb3.policies.memory import MemoryPolicy as MemoryPolicy
 from .agents.sb3.ppo import RecurrentPPO as RecurrentPPO
+from .agents.sb3.predictive import PredictiveSAC as PredictiveSAC
 from .agents.sb3.recording import record as record
 from .agents.sb3.replay_buffer import EpisodeReplayBuffer as EpisodeReplayBuffer
 from .agents.sb3.rewards.wrapper import RewardWrapper as RewardWrapper

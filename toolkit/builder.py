@@ -15,6 +15,7 @@ from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.fronts import front_of, name_of
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
 from recall_rl.agents.sb3.ppo import RecurrentPPO
+from recall_rl.agents.sb3.predictive import PredictiveSAC
 from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
 from recall_rl.base.spaces.actions import ActionSpec
@@ -66,6 +67,8 @@ class Plan:
 def make(env: Env, algo: Literal["ppo"] = "ppo", **settings: Any) -> RecurrentPPO: ...
 @overload
 def make(env: Env, algo: Literal["sac"], **settings: Any) -> RecurrentSAC: ...
+@overload
+def make(env: Env, algo: Literal["predictive"], **settings: Any) -> PredictiveSAC: ...
 @overload
 def make(env: Env, algo: type[Model], **settings: Any) -> Model: ...
 @overload

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.ppo import RecurrentPPO
+from recall_rl.agents.sb3.predictive import PredictiveSAC
 from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.builder import Env
 from recall_rl.config.layers import Config, checked
@@ -36,6 +37,8 @@ Model = TypeVar("Model", bound=BaseAlgorithm)
 def train(env: Env, algo: Literal["ppo"] | None = None, **settings: Any) -> RecurrentPPO: ...
 @overload
 def train(env: Env, algo: Literal["sac"], **settings: Any) -> RecurrentSAC: ...
+@overload
+def train(env: Env, algo: Literal["predictive"], **settings: Any) -> PredictiveSAC: ...
 @overload
 def train(env: Env, algo: type[Model], **settings: Any) -> Model: ...
 @overload

@@ -6,4 +6,5 @@ A line names a class that follows `protocol.Learner`, or its front if that has a
 LEARNERS = {
     "ppo": "recall_rl.agents.sb3.ppo:RecurrentPPO",
     "sac": "recall_rl.agents.sb3.sac:RecurrentSAC",
+    "predictive": "recall_rl.agents.sb3.predictive:PredictiveSAC",
 }

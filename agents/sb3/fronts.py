@@ -73,7 +73,8 @@ class LearnerFront(Front[protocol.Learner], _Arguments):  # type: ignore[misc]
         self._log(figures)
 
     def agent(self) -> Agent:
-        return Agent(ActorPolicy(frozen_copy(self.policy)), normalizer_of(self), requires_masks(self.policy))
+        policy = getattr(self.Learner, "policy_of", ActorPolicy)(frozen_copy(self.policy))
+        return Agent(policy, normalizer_of(self), requires_masks(self.policy))
 
     def dump_logs(self) -> None:
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")

@@ -200,7 +200,7 @@ def block_of(algo: str) -> type[Run]:
     settings = _front_named(algo).Learner.Settings
     declared = get_type_hints(settings, include_extras=True)
     hints = {name: declared[name] for name in setting_names(settings) if name not in PYTHON_ONLY}
-    if "n_steps" in hints and "train_freq" not in hints:  # as in SB3, that makes it the length of a rollout
+    if "n_steps" in hints and "buffer_size" not in hints:  # as in SB3, that makes it the length of a rollout
         hints["rollout_size"] = Positive
     else:
         hints |= {"save_replay_buffer": bool} | ({"steps_per_update": Interval} if "train_freq" in hints else {})

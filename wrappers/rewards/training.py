@@ -141,7 +141,10 @@ class Report:
             totals[starts[step]] = 0
             totals += rewards[step]
             if np.count_nonzero(dones[step]):
-                self._returns[name].extend(totals[dones[step]].tolist())
+                self.add_returns(name, totals[dones[step]])
+
+    def add_returns(self, name: str, returns: np.ndarray) -> None:
+        self._returns[name].extend(returns.tolist())
 
     @torch.enable_grad()
     def update(self, provider: RewardProvider, batch: Batch) -> None:

@@ -1,0 +1,274 @@
+"""The memory trains in bursts, and is frozen between them. So the actor and the critics learn from single rows."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from recall_rl.agents.acting.runners import Fingerprint
+from recall_rl.agents.imitation import handover
+from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.learners import horizon
+from recall_rl.agents.learners.guidance import Imitation
+from recall_rl.agents.learners.predictive import hindsight
+from recall_rl.agents.learners.predictive.acting import policy_of
+from recall_rl.agents.learners.predictive.kernel_update import KernelUpdate
+from recall_rl.agents.learners.predictive.networks import Networks
+from recall_rl.agents.learners.predictive.prediction import train_memory
+from recall_rl.agents.learners.predictive.replay import Replay, taken
+from recall_rl.agents.learners.predictive.settings import Settings
+from recall_rl.agents.learners.predictive.table import Table, blocks, draw_recent, features_of
+from recall_rl.agents.learners.predictive.torch_update import REWARD_SHARE, TorchUpdate
+from recall_rl.agents.learners.protocol import Context
+from recall_rl.agents.learners.relabelling import relabelled
+from recall_rl.base.arrays import Arrays
+from recall_rl.base.normalizer import Normalizer
+from recall_rl.base.protocols import ComputePath, Decision, Policy, Stateful
+from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.transition import Transition
+from recall_rl.base.units import believable, two_largest
+from recall_rl.episodes.columns import from_columns, to_columns
+from recall_rl.episodes.ring import Columns
+from recall_rl.episodes.sequences import generator
+from recall_rl.wrappers.rewards.demonstrations import Demonstrations
+from recall_rl.wrappers.rewards.provider import RewardProvider
+
+ROUND_STEPS = 8  # env steps between two rounds of updates
+ACTOR_INTERVAL = 2  # updates of the critics for each of the actor
+SHARED_TARGETS = 4  # updates whose targets are worked out in one pass
+FEWEST_BURST_STEPS, BURST_GROWTH = 200, 0.03  # of the replay, so that a burst's cost is a fixed share
+FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as a power of the steps beyond these
+VALUE_ENTROPY, CHOICE_ENTROPY = -0.5, 0.3  # the targets: for each value, and as a share of a branch's largest
+FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
+AVERAGED_STEPS = 300
+HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
+REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
+
+
+@dataclass
+class Progress:
+    log_ent_coefs: list[float]
+    steps: int = 0
+    round_at: int = 0
+    burst_at: int = 0
+    reward_scale: float = 1.0
+    normalizer: dict[str, Any] | None = None  # VecNormalize's statistics at the last burst
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(asdict(Progress(**state)))
+
+
+class Lessons(NamedTuple):
+    """For each row of `table`, a critic that reads `inputs` learns `returns + discounts * value(ahead)`."""
+
+    table: Table
+    gamma: float
+    inputs: np.ndarray
+    returns: np.ndarray
+    ahead: np.ndarray
+    discounts: np.ndarray
+
+
+class PredictiveLearner:
+    Settings = Settings
+    policy_of = staticmethod(policy_of)
+
+    def __init__(self, settings: "Settings", context: Context) -> None:
+        for provider in settings.reward_providers or ():
+            if provider.gamma not in (settings.gamma, RewardProvider().gamma):
+                raise ValueError(
+                    f"{provider.name} has gamma={provider.gamma}, but the predictive learner adds all rewards up and "
+                    "discounts them alike. Leave the provider's unset, or give the learner the same."
+                )
+        self.settings, self.context = settings, context
+        self.networks = networks = Networks(context.observation_space, context.action_space, settings)
+        self.actor, spec = networks.to(context.device).actor, networks.actor.actions
+        predicting = [{"params": module.parameters()} for module in (self.actor.memory, networks.predictor)]
+        self.optimizers = {
+            "Actor": torch.optim.Adam(networks.explorer.head.parameters()),
+            "Critic": torch.optim.Adam(networks.critics.parameters()),
+            "Memory": torch.optim.Adam(predicting, betas=(0.9, 0.99)),
+        }
+        self.progress = Progress([float(np.log(FIRST_ENT_COEF))] * (bool(spec.continuous) + len(spec.branches)))
+        self.replay_buffer = Replay(context.n_envs, spec.mask_size)
+        self._imitation = Imitation(settings, context, networks.explorer.parameters())
+        self._built_for: tuple[Fingerprint, bool] | None = None
+        self._checked_env: object = None
+
+    @staticmethod
+    def preset(observation_space: spaces.Space, *_: object) -> dict[str, Any]:
+        sensors = ObservationSpec(observation_space).sensors.values()
+        size = sum(int(np.prod(sensor.shape)) * np.dtype(sensor.dtype).itemsize for sensor in sensors)
+        return {"steps": 20_000, "device": "cpu", "buffer_size": min(Settings.buffer_size, REPLAY_BYTES // size)}
+
+    @property
+    def path(self) -> ComputePath:
+        return self._current_update().path
+
+    def parts(self) -> dict[str, Stateful]:
+        nets = self.networks
+        modules = {"Explorer": nets.explorer.head, "Predictor": nets.predictor, "Critics": nets.critics}
+        modules |= {"Targets": nets.targets, "Progress": self.progress}
+        parts = self._imitation.parts() | {f"Module:{name}": part for name, part in modules.items()}
+        return parts | {f"Optimizer:{name}": part for name, part in self.optimizers.items()}
+
+    def policy(self) -> Policy:
+        self._current_update()
+        thread = threading.get_ident()  # each has its own, as kernels reuse their working memory
+        return self._policies.get(thread) or self._policies.setdefault(thread, policy_of(self.actor))
+
+    def pretrain(self, demos: Demonstrations, clone: Callable[..., None]) -> None:
+        clone(self.networks.explorer)
+        _follow(self.actor.head, self.networks.explorer.head, 1)
+        handover.begin(self.actor)
+        self.replay_buffer.table = None
+
+    def begin(self) -> None:
+        if (env := self.context.env) is not self._checked_env:
+            self._relabels, self._checked_env = self.settings.hindsight and hindsight.has_goals(env), env
+        self._current_update()
+
+    def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
+        actions, state = self._update.policy.act(obs, state, masks, False)
+        if self.progress.steps < self.settings.learning_starts and not handover.is_under_way(self.actor):
+            actions = self.actor.actions.random(len(state), masks, generator(None))
+            if size := self.actor.previous_action_size:
+                state[:, -size:] = self.actor.actions.encode(actions)
+        return Decision(actions, state)
+
+    def observe(self, step: Transition) -> bool:
+        self.replay_buffer.add(step)
+        self.progress.steps += step.size
+        return self.progress.steps >= self.progress.round_at + ROUND_STEPS
+
+    def update(self) -> dict[str, float]:
+        settings, progress, replay, figures = self.settings, self.progress, self.replay_buffer, {}
+        before, progress.round_at = progress.round_at, progress.steps
+        # A model that was loaded without its replay waits again.
+        if min(progress.steps, replay.rows.tail) < settings.learning_starts:
+            return {}
+        self._current_update()
+        interval = max(FEWEST_BURST_STEPS, BURST_GROWTH * replay.size())
+        if not replay.settled or progress.steps >= progress.burst_at + interval:
+            figures = self._burst()
+        if replay.table is None:  # it follows from what checkpoints hold, so a resumed run finds the same
+            replay.table = self._lessons()
+        figures |= self._round(replay.table, before)
+        handover.count(self.actor, progress.steps - before)
+        return figures
+
+    def _burst(self) -> dict[str, float]:
+        """Take in the new steps, and train all that the table depends on."""
+        settings, progress, replay, memory = self.settings, self.progress, self.replay_buffer, self.actor.memory
+        updates = round((progress.steps - progress.burst_at) * settings.memory_updates_per_step)
+        known, progress.burst_at, share = replay.settled, progress.steps, self._actor_share()
+        replay.settle(settings.buffer_size)
+        if self._relabels:
+            hindsight.relabel(replay, self.context.env, known)
+            replay.settle(settings.buffer_size)
+        progress.normalizer = (normalizer := self.context.normalizer()) and asdict(normalizer)
+        rows, rewards = self._read(updates)
+        fresh, steps = taken(rows, rows["position"] >= known), ~rows["first"]
+        memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
+
+        # Scales are the replay's. If that lacks most of the run, the old ones still count.
+        weight = min(1.0, replay.size() / min(progress.steps, settings.buffer_size))
+        changes = np.diff(features_of(self._update.reader, rows), axis=0)
+        scale = float(np.sqrt(np.square(rewards[steps], dtype=float).mean())) or 1.0
+        progress.reward_scale = weight * scale + (1 - weight) * progress.reward_scale
+        usual = np.sqrt(np.square(changes[steps[1:]]).mean(axis=0)) + 1e-3
+        memory.usual_change.lerp_(memory.usual_change.new_tensor(usual), weight * share)
+
+        rate = settings.memory_learning_rate * (1 + progress.steps / MEMORY_FADE_STEPS) ** -MEMORY_FADE
+        for group, own in zip(self.optimizers["Memory"].param_groups, (share * rate, rate), strict=True):
+            group["lr"] = own
+        table = Table(rows, rewards / progress.reward_scale, self.actor, self._update.reader)
+        loss = train_memory(self.networks, table, ClippedStep(self.optimizers["Memory"], settings.use_kernels), updates)
+        return {"prediction_loss": loss} | self._clone(updates)
+
+    def _lessons(self) -> Lessons:
+        settings, (rows, rewards) = self.settings, self._read()
+        table = Table(rows, rewards / self.progress.reward_scale, self.actor, self._update.reader)
+        if (gamma := settings.gamma) is None:
+            length = horizon.usual_length(rows["first"][rows["position"].argsort()])
+            gamma = horizon.discount_for(length, settings.memory_horizon)
+        returns, ahead, discounts = table.returns(gamma, settings.n_steps)
+        parts = [self._update.critic_inputs(table.beliefs[one], table.actions[one]) for one in blocks(len(returns))]
+        inputs, predicted = map(np.concatenate, zip(*parts, strict=True))
+        return Lessons(table, gamma, inputs, np.float32(REWARD_SHARE) * returns - predicted, ahead, discounts)
+
+    def _round(self, lessons: Lessons, before: int) -> dict[str, float]:
+        """The updates that are due for the steps since `before`."""
+        settings, progress, update, nets = self.settings, self.progress, self._update, self.networks
+        first, last = (int(steps * settings.updates_per_step) for steps in (before, progress.steps))
+        fade, share, steps = (1 + progress.steps / FADE_STEPS) ** -0.5, self._actor_share(), progress.steps - before
+        self.optimizers["Critic"].param_groups[0]["lr"] = fade * settings.learning_rate
+        self.optimizers["Actor"].param_groups[0]["lr"] = fade * share * settings.actor_learning_rate
+        spec, table, figures = self.actor.actions, lessons.table, {"gamma": lessons.gamma}
+        sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
+        wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
+
+        batches = table.steps[draw_recent(len(table.steps), (last - first, settings.batch_size))]
+        for index, rows in enumerate(batches):
+            if index % SHARED_TARGETS == 0:
+                group = batches[index : index + SHARED_TARGETS]
+                values = update.next_values(*table.seen_at(lessons.ahead[group.ravel()])).reshape(group.shape)
+                targets = lessons.returns[group] + lessons.discounts[group] * values
+            inputs, actions = lessons.inputs.take(rows, axis=0), table.actions.take(rows, axis=0)
+            figures["critic_loss"] = update.train_critics(inputs, actions, targets[index % SHARED_TARGETS])
+            if (first + index) % ACTOR_INTERVAL == 0:
+                entropies = update.train_actor(*table.seen_at(rows), np.exp(progress.log_ent_coefs))
+                lack = np.clip((wanted * sizes - entropies) / (sizes + 1e-3), -1, 1)
+                progress.log_ent_coefs = (progress.log_ent_coefs + ENT_COEF_RATE * share * lack).tolist()
+        with handover.frozen(self.actor.memory.parameters() if settings.cloning else ()):
+            figures |= self._clone(len(batches) // ACTOR_INTERVAL)
+        _follow(nets.targets, nets.critics, 1 - (1 - settings.tau) ** steps)
+        span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, progress.steps / 20)
+        _follow(self.actor.head, nets.explorer.head, min(1, share * steps / span))
+        return figures | {"ent_coef": float(np.exp(progress.log_ent_coefs).mean())}
+
+    def _read(self, updates: int = 0) -> tuple[Columns, np.ndarray]:
+        """The replay as the networks see it, and its rewards with the providers' after so many more updates."""
+        rows = self.replay_buffer.read()
+        obs, rewards = from_columns("obs", rows), believable(rows["rewards"], two_largest(np.zeros(2), rows["rewards"]))
+        rewards = relabelled(self.settings, self.context, rows | {"obs": obs, "rewards": rewards}, updates)
+        if self.progress.normalizer:
+            rows |= to_columns("obs", Normalizer(**self.progress.normalizer)(obs))
+        return rows, rewards
+
+    def _clone(self, updates: int) -> dict[str, float]:
+        size, rate = self.settings.batch_size, self.settings.actor_learning_rate
+        return self._imitation.follow(self.networks.explorer, updates, size, rate)
+
+    def _actor_share(self) -> float:
+        return handover.actor_share(self.actor, *HANDOVER)
+
+    def _current_update(self) -> KernelUpdate | TorchUpdate:
+        """On kernels, unless they would not do just what torch does. It is made again when its parts change."""
+        use_kernels, known = self.settings.use_kernels, self._built_for
+        if known and known[0].matches() and known[1] == use_kernels and all(s.is_current() for s in self._update.steps):
+            return self._update
+        steps = [ClippedStep(self.optimizers[name], use_kernels) for name in ("Actor", "Critic")]
+        self.actor.memory.use_kernels, self.replay_buffer.table = use_kernels, None
+        try:
+            self._update: KernelUpdate | TorchUpdate = KernelUpdate(self.networks, steps)
+        except Obstacle as obstacle:
+            self._update = TorchUpdate(self.networks, steps, str(obstacle))
+        self._built_for = Fingerprint(self.networks), use_kernels
+        self._policies: dict[int, Policy] = {}
+        return self._update
+
+
+@torch.no_grad()
+def _follow(average: nn.Module, module: nn.Module, share: float) -> None:
+    for own, other in zip(average.parameters(), module.parameters(), strict=True):
+        own.lerp_(other, share)

@@ -1,0 +1,30 @@
+"""The predictive learner's settings."""
+
+from dataclasses import dataclass
+
+from pydantic import SkipValidation
+
+from recall_rl.agents.cores.core import Core
+from recall_rl.agents.learners.guidance import GuidedSettings
+from recall_rl.base.settings import Amount, Count, Flag, Positive, Share
+
+
+@dataclass(kw_only=True)
+class Settings(GuidedSettings):
+    learning_rate: Amount = 1e-3  # of the critics. Every rate falls as the run goes on.
+    actor_learning_rate: Amount = 7e-4
+    memory_learning_rate: Amount = 3e-3
+    buffer_size: Positive = 100_000
+    learning_starts: Count = 1_000
+    batch_size: Positive = 128
+    updates_per_step: Amount = 2.0  # of the critics
+    memory_updates_per_step: Amount = 0.1
+    gamma: Share | None = None  # None follows the length of the episodes
+    n_steps: Positive = 3
+    tau: Share = 0.02  # for each env step
+    width: Positive = 128
+    core: SkipValidation[str | type[Core]] = "dual"
+    memory_size: Positive = 128
+    memory_horizon: Positive | None = None  # a hint: how many steps may lie between a cause and its effect
+    previous_step: Flag = True  # whether the memory reads the last action, and how the observation has changed
+    hindsight: Flag = True  # where the env has goals and `compute_reward`

@@ -1,0 +1,76 @@
+"""Runs that stop and go on, and what the replay keeps."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+import recall_rl
+from recall_rl.agents.learners import horizon
+from tests.agents.predictive.test_twins import SMALL
+from tests.tasks import Anything, Counter
+from tests.wrappers.rewards.samples import differences, tensors
+
+CASES = {
+    "plain": lambda: (gym.make("MemoryCue-v0", length=7), {}),
+    "full replay": lambda: (make_vec_env("MemoryCue-v0", 3), {"buffer_size": 100}),
+    "curiosity": lambda: (gym.make("MemoryCue-v0"), {"reward_providers": [recall_rl.Curiosity()]}),
+    "VecNormalize": lambda: (VecNormalize(make_vec_env("MemoryCue-v0", 2)), {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_resumes_exactly_between_two_bursts(case, tmp_path):
+    def fresh():
+        env, settings = CASES[case]()
+        return recall_rl.make(env, "predictive", seed=0, **SMALL | settings)
+
+    whole = tensors(fresh().learn(600).get_modules())
+    fresh().learn(330).save(tmp_path / "half.zip", include=["replay_buffer"])
+    resumed = recall_rl.load(tmp_path / "half.zip", CASES[case]()[0])
+    assert differences(whole, tensors(resumed.get_modules()))
+    assert not differences(whole, tensors(resumed.learn(270, reset_num_timesteps=False).get_modules()))
+
+
+def test_a_model_without_its_replay_waits_for_new_steps(tmp_path):
+    recall_rl.make(Anything, "predictive", seed=0, **SMALL).learn(200).save(tmp_path / "model.zip")
+    model = recall_rl.load(tmp_path / "model.zip", Anything())
+    before = {name: one.clone() for name, one in model.policy.state_dict().items()}
+
+    def has_changed():
+        return any(not one.equal(before[name]) for name, one in model.policy.state_dict().items())
+
+    model.learn(32, reset_num_timesteps=False)
+    assert not has_changed()
+    model.learn(32, reset_num_timesteps=False)
+    assert has_changed()
+
+
+def test_a_time_limit_is_no_ending():
+    model = recall_rl.make(Counter, "predictive", n_envs=2, gamma=0.5, n_steps=2, **SMALL).learn(48)
+    table = model.replay_buffer.table.table
+    returns, ahead, discounts = table.returns(0.5, 2)
+    assert table.rows["obs"][:8, 0].tolist() == [0, 1, 2, 3] * 2
+    assert np.array([returns, ahead, discounts])[:, :3].tolist() == [[1.5, 1.5, 1], [2, 3, 3], [0.25, 0.25, 0.5]]
+
+
+@pytest.mark.parametrize("scale", [2**-20, 2**20])
+def test_the_reward_s_units_change_nothing(scale):
+    def weights(scale):
+        env = gym.wrappers.TransformReward(Anything(), lambda reward: reward * scale)
+        return tensors({"": recall_rl.make(env, "predictive", seed=0, **SMALL).learn(100).policy})
+
+    assert not differences(weights(1), weights(scale))
+
+
+def test_the_replay_stays_within_its_size():
+    model = recall_rl.make(Anything, "predictive", buffer_size=100, **SMALL | {"updates_per_step": 0.05}).learn(1000)
+    assert len(model.replay_buffer.table.table.beliefs) == 100
+    assert model.replay_buffer.size() < 400
+
+
+def test_the_discount_follows_recent_episodes():
+    starts = np.concatenate([np.arange(600) % 5 == 0, np.arange(300) % 50 == 0])
+    assert horizon.discount_for(horizon.usual_length(starts)) == pytest.approx(0.98)
+    assert [horizon.discount_for(*one) for one in [(2,), (5000,), (5000, 500)]] == pytest.approx([0.9, 0.99, 0.998])
