@@ -1,9 +1,9 @@
-"""Steps per CPU second of `learn` beside release 0.1.0's, on one thread, in short alternating turns.
+"""Steps per CPU second of `learn` beside an earlier release's, on one thread, in short alternating turns.
 
 python benchmarks/against_release.py --release PYTHON [--workloads tiny sac] [--rounds 7]
 
-PYTHON imports the release. The first four workloads are those of speed.py. "sac" is the release's default on Pendulum.
-"vector" is 256 NumPy CartPoles beside the release's `make("CartPole-v1")`, both with its network and 4 epochs.
+PYTHON imports the release. The first four workloads are those of speed.py. The others are `make`'s defaults: "make" on
+CartPole, "vector" on 256 NumPy CartPoles, and "sac" on Pendulum.
 """
 
 import argparse
@@ -20,30 +20,23 @@ import gymnasium as gym
 
 import recall_rl
 
-STEPS = {name: settings[-1] for name, settings in speed.WORKLOADS.items()} | {"sac": 100, "vector": 8000}
+STEPS = {name: settings[-1] for name, settings in speed.WORKLOADS.items()} | {"make": 4096, "vector": 8192, "sac": 60}
 
 
-def build(workload, is_release):
+def build(workload):
     if workload == "sac":
-        sizes = {"batch_size": 256, "train_freq": 2, "gradient_steps": 1, "sequence_length": 16, "burn_in": 24}
-        network = {"core": "gru", "memory_size": 64, "net_arch": [128, 128], "previous_action": False}
-        model = recall_rl.make(
-            "Pendulum-v1", "sac", seed=0, n_envs=1, learning_starts=400, policy_kwargs=network, **sizes
-        )
-        return model.learn(420)
-    if workload == "vector":
-        env = "CartPole-v1" if is_release else gym.make_vec("CartPole-v1", 256, "vector_entry_point")
-        network = {"core": "linear", "memory_size": 256, "net_arch": [64, 64]}
-        network |= {"shared_lstm": False, "previous_action": False}
-        return recall_rl.make(env, seed=0, n_epochs=4, policy_kwargs=network).learn(1)
+        return recall_rl.make("Pendulum-v1", "sac", seed=0).learn(520)
+    if workload in ("make", "vector"):
+        env = "CartPole-v1" if workload == "make" else gym.make_vec("CartPole-v1", 256, "vector_entry_point")
+        return recall_rl.make(env, seed=0).learn(1)
     return speed.build("recall", workload, 0).learn(1)
 
 
-def serve(is_release):
+def serve():
     """For each workload named on stdin, take a turn, and print the rate and the number of weights."""
     models = {}
     for workload in map(str.strip, sys.stdin):
-        model = models[workload] = models.get(workload) or build(workload, is_release)
+        model = models[workload] = models.get(workload) or build(workload)
         before, start = model.num_timesteps, time.process_time()
         model.learn(STEPS[workload], reset_num_timesteps=False)
         rate = (model.num_timesteps - before) / (time.process_time() - start)
@@ -66,15 +59,15 @@ def main():
     parser.add_argument("--release", metavar="PYTHON", required=True)
     parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--serve", choices=["release", "now"], help=argparse.SUPPRESS)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve(options.serve == "release")
+        return serve()
     print("| Workload | Release, steps/s | Now, steps/s | Median ratio (range) |\n|---|---|---|---|")
     with contextlib.ExitStack() as stack:
         sides, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        for python, side in (options.release, "release"), (sys.executable, "now"):
-            command = [python, __file__, "--release", options.release, "--serve", side]
+        for python in options.release, sys.executable:
+            command = [python, __file__, "--release", options.release, "--serve"]
             sides.append(stack.enter_context(subprocess.Popen(command, **pipes)))
         for workload in options.workloads:
             rounds = [take_turns(sides, workload) for _ in range(options.rounds)]

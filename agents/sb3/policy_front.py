@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
@@ -51,8 +51,16 @@ class LastArguments:
 Kind = TypeVar("Kind", bound=ContribPPO | SAC)
 
 
+class Advice(Protocol):
+    """Hears how long a run is and how fast it goes, and may say that another learner would suit it."""
+
+    def note_budget(self, steps: float) -> None: ...
+    def note_step(self, size: int) -> None: ...
+
+
 class PolicyFront(Front[Kind]):
     use_kernels: bool
+    advice: Advice | None = None  # `make` gives PPO one
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now, which keeps its own memory and takes raw observations."""
@@ -85,7 +93,10 @@ class PolicyFront(Front[Kind]):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._look_again()
-        return super()._setup_learn(*args, **kwargs)
+        total, callback = super()._setup_learn(*args, **kwargs)
+        if self.advice is not None:
+            self.advice.note_budget(self.schedule_end or total)
+        return total, callback
 
     def _look_again(self) -> None:
         """Forget every choice between kernels and torch, since a user may have changed anything."""

@@ -187,6 +187,8 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
 
     def _after_step(self, step: Transition, log_interval: int | None) -> None:
         """sb3-contrib's `learn` follows the progress, and logs, between two rollouts."""
+        if self.advice is not None:
+            self.advice.note_step(step.size)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_backend", "_lent", "_shown"]
+        return [*super()._excluded_save_params(), "advice", "_backend", "_lent", "_shown"]

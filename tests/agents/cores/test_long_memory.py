@@ -24,14 +24,14 @@ def cue_score(length, budget, algo="ppo", **settings):
 
 def test_the_defaults_hold_a_cue_for_200_steps_and_no_memory_does_not():
     assert cue_score(200, 96_000) > 0.95
-    assert cue_score(200, 19_200, core="none") < 0.5
+    assert cue_score(200, 96_000, core="none") < 0.5
 
 
 def test_only_long_episodes_that_pay_seldom_get_plain_ppo():
     short, long = (plan("MemoryCue-v0", env_kwargs={"length": length}).settings for length in (100, 200))
-    busy = plan("recall/KeyDoor-v0", env_kwargs={"length": 200}).settings
-    assert [one["adaptive_credit"] for one in (short, long, busy)] == [True, False, True]
-    assert busy["sequence_length"] == 64
+    dense = plan("recall/KeyDoor-v0", env_kwargs={"length": 200}).settings
+    assert [one["adaptive_credit"] for one in (short, long, dense)] == [True, False, True]
+    assert dense["sequence_length"] == 64
     assert plan("recall/KeyDoor-v0", env_kwargs={"length": 150}).settings["sequence_length"] == 150
 
 
@@ -43,7 +43,7 @@ def test_ppo_learns_with_attention():
 def test_sac_needs_its_core_for_a_short_cue(core):
     settings = {"learning_starts": 100, "batch_size": 64, "core_learning_rate": 3e-3, "tau": 0.05, "memory_size": 16}
     policy = {"previous_action": False, "net_arch": [32]}
-    score = cue_score(4, 300 if core == "none" else 1200, "sac", core=core, policy_kwargs=policy, **settings)
+    score = cue_score(4, 1200, "sac", core=core, policy_kwargs=policy, **settings)
     assert score < 0.5 if core == "none" else score > 0.95
 
 

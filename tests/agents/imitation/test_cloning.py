@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import recall_rl
 from benchmarks.imitation import Walker
 from recall_rl import Cloning
+from recall_rl.agents.imitation import handover
 from recall_rl.base.spaces.actions import ActionSpec
 from tests.agents.signals.test_signals import OwnForward
 from tests.tasks import ACTION_SPACES, Anything, Gates, quick_model
@@ -141,3 +142,34 @@ def test_frames_stacked_outside_vec_normalize_are_refused(use):
     model = quick_model("ppo", venv, **options.get(use, {}))
     with pytest.raises(ValueError, match="inside VecNormalize"):
         model.pretrain(demos) if use == "pretrain" else model.learn(1)
+
+
+def balance(obs):
+    return int(obs @ [0.1, 0.5, 10, 2] > 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("algo", "steps"), [("ppo", 16_384), ("sac", 1_200)])
+def test_learning_keeps_what_was_pretrained(algo, steps, tmp_path):
+    demos = recall_rl.record("CartPole-v1", balance, 4, seed=0)
+    model = recall_rl.make("CartPole-v1", algo, seed=0).pretrain(demos, gradient_steps=250, batch_size=128)
+    model.save(tmp_path / "clone")
+    model, control = (recall_rl.make("CartPole-v1", algo, seed=0, init_path=tmp_path / "clone") for _ in range(2))
+    del vars(control.policy)[handover.NOTE]
+    scores = [recall_rl.evaluate(one.learn(steps), make_vec_env("CartPole-v1", 8), 8)[0] for one in (model, control)]
+    assert scores[0] > 475 > scores[1]
+
+
+@both
+def test_the_actor_waits_for_the_critic_and_then_learns_at_its_full_rate(algo, monkeypatch):
+    monkeypatch.setattr(f"recall_rl.agents.learners.{algo}.learner.HANDOVER", (4, 4))
+    env, demos = walker()
+    model = quick_model(algo, env, learning_rate=0.01).pretrain(demos, gradient_steps=1)
+    halves = (model.policy.action_net, model.policy.value_net) if algo == "ppo" else (model.actor, model.critic)
+    actor, critic = (tensors({"": half}) for half in halves)
+    model.learn(24)
+    assert not differences(actor, tensors({"": halves[0]}))
+    assert differences(critic, tensors({"": halves[1]}))
+    model.learn(96)
+    assert differences(actor, tensors({"": halves[0]}))
+    assert getattr(model.policy, "actor", model.policy).optimizer.param_groups[0]["lr"] == 0.01

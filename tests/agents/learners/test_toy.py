@@ -28,6 +28,12 @@ class Sign(gym.Env):
         reward, self.steps, self.sign = (action == self.sign) / 5, self.steps + 1, int(self.np_random.integers(2))
         return np.float32([2 * self.sign - 1]), float(reward), self.steps == 5, False, {}
 
+    def state_dict(self):
+        return {"steps": self.steps, "sign": self.sign}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
