@@ -9,7 +9,6 @@ import torch
 
 from recall_rl.agents.checkpoints.errors import NeedsCode
 from recall_rl.agents.cores.core import Core
-from recall_rl.wrappers.rewards.provider import Configurable
 
 OWN = "recall_rl"
 # What a class must derive from, by the name of the setting that holds it. Under any other name, one of OTHER_BASES.
@@ -30,7 +29,7 @@ def bases_for(key: str) -> tuple[type, ...]:
     return (BASES[key],) if key in BASES else tuple(OTHER_BASES)
 
 
-def find_class(name: str, key: str, trusted: bool = False, is_configured: bool = False) -> Any:
+def find_class(name: str, key: str, trusted: bool = False, base: type | None = None) -> Any:
     module, _, qualname = name.partition(":")
     if module == OWN and qualname in sys.modules[OWN].__all__:
         getattr(sys.modules[OWN], qualname)  # public names load on first use
@@ -39,7 +38,7 @@ def find_class(name: str, key: str, trusted: bool = False, is_configured: bool =
             import_module(module)
         except ImportError as error:
             raise NeedsCode(f"{key!r} needs {name}, which cannot be imported ({error})") from None
-    bases = (Configurable,) if is_configured else bases_for(key)
+    bases = bases_for(key) if base is None else (base,)
     namesakes = [cls for cls in descendants(bases) if cls.__qualname__ == qualname]
     current = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
     if any(current is cls for cls in namesakes):
@@ -51,9 +50,8 @@ def find_class(name: str, key: str, trusted: bool = False, is_configured: bool =
     if len(moved) == 1:
         return moved.pop()
     problem = "is not imported" if current is None else f"is no {' or '.join(one.__name__ for one in bases)}"
-    raise NeedsCode(
-        f"{key!r} needs the class {name}, which {problem}. Import it first, or pass custom_objects={{{key!r}: ...}}."
-    )
+    advice = f"Import it first, or pass custom_objects={{{key!r}: ...}}."
+    raise NeedsCode(f"{key!r} needs the class {name}, which {problem}. {advice}")
 
 
 def descendants(bases: tuple[type, ...] | list[type]) -> Iterator[type]:

@@ -75,10 +75,8 @@ class Source:
         """Call before unpacking `size` bytes."""
         self._spent += max(size, 0)
         if self._spent > self._limit:
-            raise CheckpointError(
-                f"it would unpack to at least {self._spent:,} bytes, and the limit is {self._limit:,}. "
-                "If you expect that, raise max_bytes."
-            )
+            problem = f"it would unpack to at least {self._spent:,} bytes, and the limit is {self._limit:,}"
+            raise CheckpointError(f"{problem}. If you expect that, raise max_bytes.")
 
     def read(self, entry: str) -> bytes:
         if entry not in self.entries:

@@ -16,6 +16,7 @@ from recall_rl.base.arrays import map_arrays, named, unnamed
 from recall_rl.episodes.buffer import SETTINGS, EpisodeBuffer
 
 TABLE_SIZE = 1001
+_PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks", "extras"
 
 
 @dataclass(eq=False)
@@ -75,18 +76,16 @@ class Record(NamedTuple):
         return {name: getattr(value, name) for name in (*self.fields, *present)}
 
 
-def _discrete(n: int, start: int, dtype: np.dtype) -> spaces.Space:
-    options: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}  # older Gymnasiums take no dtype
-    return spaces.Discrete(n, start=start, **options)
+def _discrete(n: Any, start: Any, dtype: np.dtype) -> spaces.Space:
+    options: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}  # older Gymnasiums' Discrete takes none
+    return (spaces.MultiDiscrete if np.ndim(n) else spaces.Discrete)(n, start=start, **options)
 
 
 # By the name of the class, which files use.
 RECORDS = {
     "Box": Record(spaces.Box, ("low", "high", "dtype"), lambda a, b, t: spaces.Box(a, b, dtype=t), ("channels_first",)),
     "Discrete": Record(spaces.Discrete, ("n", "start", "dtype"), _discrete),
-    "MultiDiscrete": Record(
-        spaces.MultiDiscrete, ("nvec", "start", "dtype"), lambda n, start, t: spaces.MultiDiscrete(n, t, start=start)
-    ),
+    "MultiDiscrete": Record(spaces.MultiDiscrete, ("nvec", "start", "dtype"), _discrete),
     "MultiBinary": Record(spaces.MultiBinary, ("n",), spaces.MultiBinary),
     "Tuple": Record(spaces.Tuple, ("spaces",), spaces.Tuple),
     "Dict": Record(spaces.Dict, ("spaces",), lambda parts: spaces.Dict(list(parts.items()))),  # pairs keep the order
@@ -100,13 +99,9 @@ def record_name(value: object) -> str | None:
     return next((one.__name__ for one in kinds if one.__name__ in RECORDS and RECORDS[one.__name__].cls is one), None)
 
 
-_PER_EPISODE = "obs", "actions", "rewards", "terminated", "truncated", "action_masks", "extras"
-
-
 def pack_episodes(buffer: EpisodeBuffer) -> dict[str, Any]:
     """Each field of all its episodes, end to end."""
-    episodes = list(buffer.episodes.values())
-    columns: dict[str, Any] = {}
+    episodes, columns = list(buffer.episodes.values()), {}
     for name in _PER_EPISODE if episodes else ():
         parts = [getattr(episode, name) for episode in episodes]
         if parts[0] is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from torch import nn
 
 from recall_rl.agents.checkpoints.classes import OWN, bases_for, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import CheckpointError, NeedsCode
@@ -25,15 +26,17 @@ MAX_DEPTH = 64
 MAX_INLINE = 32  # values of an array that are written in the JSON itself
 _DTYPE_KINDS = "biufcSU"
 _SCHEDULES = "learning_rate", "clip_range", "clip_range_vf", "ent_coef", "delta_std", "strength", "schedule"  # endings
-_NAMED = "class", "partial", "configured", "function"  # what stands for code
+_NAMED = "class", "partial", "configured", "layer", "function"  # what stands for code
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_BASES: dict[str, type] = {"configured": Configurable, "layer": nn.Module}  # for the others, the key tells
+_BLANK = vars(nn.Module())
 
 
 @dataclass
-class Code:
-    """Leaves a gap with a pickle of the value beside it, which only a trusting reader runs."""
+class Layer:
+    """Marks a module that no constructor will build again, such as a loss term. It is read back as the module."""
 
-    value: object
+    module: nn.Module
 
 
 @dataclass
@@ -68,27 +71,25 @@ class TreeWriter:
             if isinstance(value, kind):
                 return {TAG: name, "items": inner([*value])}  # type: ignore[misc]
         if isinstance(value, torch.Tensor) and type(value.detach()) is torch.Tensor and not value.is_meta:
-            learns = {"requires_grad": value.requires_grad} if isinstance(value, torch.nn.Parameter) else {}
-            return {TAG: "tensor", "index": self._index_of(value.detach())} | learns
+            learns = {"requires_grad": value.requires_grad} if isinstance(value, nn.Parameter) else {}
+            self.tensors.append(value.detach())
+            return {TAG: "tensor", "index": len(self.tensors) - 1} | learns
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _DTYPE_KINDS:
             tag, flat = "array" if isinstance(value, np.ndarray) else "scalar", np.ravel(value)
             node = {TAG: tag, "dtype": value.dtype.str, "shape": list(value.shape)}
             if flat.dtype.kind in "biuf" and flat.itemsize <= 8 and flat.size <= MAX_INLINE:
                 return node | {"values": inner(flat.tolist())}
-            return node | {"index": self._index_of(torch.from_numpy(np.require(flat.view(np.uint8), requirements="W")))}
+            return inner(torch.from_numpy(np.require(flat.view(np.uint8), requirements="W"))) | node
         return self._object(value, where, key, inner)
 
-    def _index_of(self, tensor: torch.Tensor) -> int:
-        self.tensors.append(tensor)
-        return len(self.tensors) - 1
-
     def _pickle(self, value: object) -> dict[str, object]:
+        """A spare copy, which only a trusting reader runs."""
         with contextlib.suppress(Exception):  # it holds a lock, a file or the like
             return {"pickle": self.write(np.frombuffer(cloudpickle.dumps(value), np.uint8), "")}
         return {}
 
     def _object(self, value: Any, where: str, key: str, inner: Callable[[object], object]) -> object:
-        scalar_type = value.type if isinstance(value, np.dtype) else value
+        scalar_type, spare = value.type if isinstance(value, np.dtype) else value, dict[str, object]()
         if isinstance(scalar_type, type) and issubclass(scalar_type, np.number | np.bool_):
             return {TAG: "dtype", "name": np.dtype(value).name}
         if isinstance(value, bytes):
@@ -107,9 +108,15 @@ class TreeWriter:
             return {TAG: "episodes", "content": inner(pack_episodes(value))}
         if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):
             return inner(table)
+        if isinstance(value, Layer):  # by its class and attributes, so loading needs no pickle and no arguments
+            value, state = value.module, value.module.__getstate__()
+            own = {name: one for name, one in state.items() if name not in _BLANK or one != _BLANK[name]}
+            own["_modules"] = {name: None if one is None else Layer(one) for name, one in value._modules.items()}
+            if _is_data(type(value), own) and is_storable(own):
+                return {TAG: "layer", "name": name_of(type(value)), "attributes": inner(own)}
+            spare = self._pickle(value)
         if not self.allows_gaps:
             raise CheckpointError(f"{where} is a {type(value).__name__}, which cannot be stored without pickling code.")
-        value, spare = (value.value, self._pickle(value.value)) if isinstance(value, Code) else (value, {})
         return {TAG: "function", "name": getattr(value, "__qualname__", type(value).__qualname__)} | spare
 
 
@@ -128,8 +135,8 @@ class TreeReader:
         if TAG not in node:
             return {name: self.read(part, name) for name, part in node.items()}
         tag = node[TAG]
-        if tag in ("Layer", *_NAMED) and key in self.custom_objects:
-            return self.custom_objects[key]
+        if tag in _NAMED:
+            return self.custom_objects[key] if key in self.custom_objects else self._code(node, key)
         if tag in RECORDS:
             return RECORDS[tag].rebuilt({name: self.read(part, name) for name, part in node.items()})
         if tag in _COLLECTIONS:
@@ -143,7 +150,7 @@ class TreeReader:
                 return deque(self.read(node["items"], key), node["maxlen"])
             case "tensor":
                 tensor = self.tensors()[node["index"]].to(self.device)
-                return torch.nn.Parameter(tensor, node["requires_grad"]) if "requires_grad" in node else tensor
+                return nn.Parameter(tensor, node["requires_grad"]) if "requires_grad" in node else tensor
             case "array" | "scalar":
                 return self._array(node) if tag == "array" else self._array(node)[()]
             case "dtype":
@@ -152,8 +159,6 @@ class TreeReader:
                 return bytes.fromhex(node["hex"])
             case "episodes":
                 return unpack_episodes(self.read(node["content"]))
-            case _ if tag in _NAMED:
-                return self._code(node, key)
         raise ValueError(f"{key!r} is of the unknown kind {tag!r:.80}")
 
     def _array(self, node: dict[str, Any]) -> np.ndarray:
@@ -166,10 +171,12 @@ class TreeReader:
         try:
             if node[TAG] == "function":
                 raise NeedsCode(f"{key!r} was {node['name']}, which needs code. Pass custom_objects={{{key!r}: ...}}.")
-            cls = find_class(node["name"], key, self.trusted, is_configured=node[TAG] == "configured")
+            cls = find_class(node["name"], key, self.trusted, _BASES.get(node[TAG]))
             if node[TAG] == "partial":
                 args, keywords = self.read(node["args"])
                 return partial(cls, *args, **keywords)
+            if node[TAG] == "layer":
+                return _layer(cls, self.read(node["attributes"]))
             return cls(**self.read(node["config"])) if node[TAG] == "configured" else cls
         except NeedsCode as error:
             if "pickle" not in node:
@@ -178,6 +185,20 @@ class TreeReader:
                 raise NeedsCode(f"{error} Or use trusted=True.") from None
         value = cloudpickle.loads(self._array(node["pickle"]).tobytes())
         return value[0](**value[1]) if node[TAG] == "configured" else value
+
+
+def _is_data(kind: type[nn.Module], attributes: dict[str, Any]) -> bool:
+    """Whether setting them runs only torch's own code, and leaves nothing to be called as a hook or a method."""
+    values = [[value, getattr(kind, name, None)] for name, value in attributes.items() if name != "_modules"]
+    return kind.__setstate__.__module__.startswith("torch.nn.modules.") and not any(map(callable, leaves(values)))
+
+
+def _layer(kind: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
+    if not _is_data(kind, attributes):
+        raise CheckpointError(f"its layer {kind.__name__} holds more than data")
+    nn.Module.__init__(layer := object.__new__(kind))
+    layer.__setstate__(vars(layer) | attributes)
+    return layer
 
 
 def plain_dtype(name: str) -> np.dtype:

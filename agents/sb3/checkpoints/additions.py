@@ -8,9 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from recall_rl.agents.checkpoints.classes import OWN, package_of
-from recall_rl.agents.checkpoints.layers import described
 from recall_rl.agents.checkpoints.states import has_state, state_of
-from recall_rl.agents.checkpoints.trees import TreeReader, is_storable, leaves
+from recall_rl.agents.checkpoints.trees import Layer, TreeReader, is_storable, leaves
 from recall_rl.agents.sb3.checkpoints import modules
 
 
@@ -59,7 +58,7 @@ def added_layers(model: BaseAlgorithm) -> dict[str, Any] | None:
         found = [[paths[id(one)] for one in group["params"] if id(one) in paths] for group in optimizer.param_groups]
         groups[name] = list(filter(None, found))
     outermost = {path: part for path, part in added.items() if path.rpartition(".")[0] not in added}
-    layers = {path: described(part) if isinstance(part, nn.Module) else part for path, part in outermost.items()}
+    layers = {path: Layer(part) if isinstance(part, nn.Module) else part for path, part in outermost.items()}
     return {"layers": layers, "groups": groups} if layers else None
 
 

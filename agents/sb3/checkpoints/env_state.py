@@ -3,14 +3,13 @@
 import hashlib
 import re
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
@@ -29,16 +28,6 @@ from recall_rl.wrappers.vectorize import FlatObservations, layers_of
 
 _TALLIES = "episode_returns", "episode_lengths"
 # Wrappers without a state_dict(), and the attributes that are all of their state.
-_LAYER_STATE: dict[type, tuple[str, ...]] = {
-    vec_env.VecNormalize: ("returns", "old_obs", "old_reward"),
-    vec_env.VecMonitor: _TALLIES,
-    GymnasiumVecEnv: ("active", *_TALLIES),
-    RecordEpisodeStatistics: (*_TALLIES, "episode_start_times", "prev_dones"),
-    SyncVectorEnv: ("_autoreset_envs",),
-    VecFrameStack: (),  # see _frames
-    Curriculum: (),  # its lessons are a module
-    **dict.fromkeys([vec_env.VecTransposeImage, vec_env.VecExtractDictObs, vec_env.VecCheckNan, FlatObservations], ()),
-}
 _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
     gym.wrappers.TimeLimit: ("_elapsed_steps",),
     Monitor: ("rewards",),  # which covers serial.Monitor
@@ -47,10 +36,19 @@ _WRAPPER_STATE: dict[type[gym.Wrapper[Any, Any, Any, Any]], tuple[str, ...]] = {
     gym.wrappers.TimeAwareObservation: ("timesteps",),
     gym.wrappers.StickyAction: ("last_action", "is_sticky_actions", "num_repeats", "repeats_taken"),
     gym.wrappers.NormalizeReward: ("discounted_reward",),
-    gym.wrappers.NormalizeObservation: (),  # the statistics of both are modules
     Parameterized: ("parameter_state",),
-    **dict.fromkeys([serial.Monitor, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker], ()),
 }
+_STATE: dict[type, tuple[str, ...]] = {
+    vec_env.VecNormalize: ("returns", "old_obs", "old_reward"),
+    vec_env.VecMonitor: _TALLIES,
+    GymnasiumVecEnv: ("active", *_TALLIES),
+    gym.wrappers.vector.RecordEpisodeStatistics: (*_TALLIES, "episode_start_times", "prev_dones"),
+    SyncVectorEnv: ("_autoreset_envs",),
+}
+# Beside those, the wrappers that keep nothing, or only what is saved in another way.
+_KNOWN = {*_WRAPPER_STATE, *_STATE, VecFrameStack, Curriculum, FlatObservations, gym.wrappers.NormalizeObservation}
+_KNOWN |= {vec_env.VecTransposeImage, vec_env.VecExtractDictObs, vec_env.VecCheckNan, serial.Monitor}
+_KNOWN |= {gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker}
 _NOT_STATE = {"env", "venv", "class_attributes", "reset_infos", "_seeds", "_options", "_cached_spec", "_saved_kwargs"}
 
 
@@ -59,7 +57,7 @@ def env_state(venv: VecEnv) -> dict[str, Any] | None:
     layers, base = _take_apart(venv)
     if not has_state(base) and not (_holds_envs(base) and base.has_attr("state_dict")):
         return None
-    parts = [_layer_state(layer) for layer in layers]
+    parts = [one.state_dict() if has_state(one) else {k: getattr(*at) for k, at in _places(one)} for one in layers]
     state: dict[str, Any] = {"envs": None, "layers": parts, "outline": _outline(layers, base)}
     groups = [] if has_state(base) else _in_groups(base, _member_states)
     if any(part is None for part in (*parts, *groups)):
@@ -84,10 +82,8 @@ def set_env_state(venv: VecEnv, state: dict[str, Any]) -> bool:
     for layer, part in reversed(list(zip(layers, state["layers"], strict=True))):
         if has_state(layer):
             layer.load_state_dict(part)
-            continue
-        vars(layer).update({name: part[name] for name in _LAYER_STATE.get(type(layer), ())})
-        for key, stack in _frames(layer).items():
-            stack.stacked_obs = part[key]
+        for key, place in _places(layer):
+            setattr(*place, part[key])
     return True
 
 
@@ -110,22 +106,17 @@ def _in_groups(base: VecEnv, function: Callable[..., Any], *per_env: list[Any]) 
     return base.in_workers(function, *per_env) if isinstance(base, WorkerVecEnv) else [function(base, *per_env)]
 
 
-def _layer_state(layer: Any) -> object:
-    if has_state(layer):
-        return layer.state_dict()
-    frames = {key: stack.stacked_obs for key, stack in _frames(layer).items()}
-    return frames | {name: vars(layer)[name] for name in _LAYER_STATE.get(type(layer), ())}
-
-
-def _frames(layer: object) -> dict[str, Any]:
+def _places(layer: Any) -> list[tuple[str, tuple[object, str]]]:
+    """For a layer without a state_dict(), each part of its state: its key, and the object and attribute that hold it."""
     if type(layer) is not VecFrameStack:
-        return {}
-    return getattr(layer.stacked_obs, "sub_stacked_observations", {"": layer.stacked_obs})
+        return [(name, (layer, name)) for name in _STATE.get(type(layer), ())]
+    stacks = getattr(layer.stacked_obs, "sub_stacked_observations", {"": layer.stacked_obs})
+    return [(key, (stack, "stacked_obs")) for key, stack in stacks.items()]
 
 
 def _outline(layers: list[Any], base: Any) -> list[object]:
     """What must be the same at a resume. How the envs are run, in this process or in others, need not be."""
-    outline: list[object] = [[type(layer).__name__, _digest(layer, _LAYER_STATE)] for layer in layers[:-1]]
+    outline: list[object] = [[type(layer).__name__, _digest(layer)] for layer in layers[:-1]]
     outline += [layer.mode.value for layer in layers[:-1] if isinstance(layer, GymnasiumVecEnv)]
     if has_state(base) or not _holds_envs(base):
         return [*outline, type(base).__name__, base.num_envs]
@@ -138,7 +129,7 @@ def _member_states(base: VecEnv) -> list[dict[str, Any]] | None:
         return None  # it has state, and in another process it cannot be inspected
     members: list[dict[str, Any]] = [{"state": state, "counters": {}} for state in base.env_method("state_dict")]
     for wrapper, names in _WRAPPER_STATE.items():
-        rows = np.flatnonzero(base.env_is_wrapped(wrapper)).tolist() if names else []
+        rows = np.flatnonzero(base.env_is_wrapped(wrapper)).tolist()
         for name in names if rows else ():
             for row, value in zip(rows, base.get_attr(name, rows), strict=True):
                 members[row]["counters"][name] = value
@@ -170,13 +161,13 @@ def _inspected(base: VecEnv) -> list[tuple[list[str | None], list[Any]]]:
             chain.append(chain[-1].env)
         chain = [layer for layer in chain if type(layer) is not TaskRewards]  # a part of Monitor
         outermost, *inner = [layer for layer in chain if has_state(layer)] or chain[-1:]
-        found.append(([_digest(wrapper, _WRAPPER_STATE) for wrapper in chain[: chain.index(outermost)]], inner))
+        found.append(([_digest(wrapper) for wrapper in chain[: chain.index(outermost)]], inner))
     return found
 
 
-def _digest(wrapper: object, known: Container[type]) -> str | None:
+def _digest(wrapper: object) -> str | None:
     """A wrapper that offers no state may have none. It is taken to if a fresh one has the same attributes."""
-    if type(wrapper) in known or has_state(wrapper):
+    if type(wrapper) in _KNOWN or has_state(wrapper):
         return None
     attributes = {name: value for name, value in vars(wrapper).items() if name not in _NOT_STATE}
     return hashlib.sha256(repr(_sketch(attributes, 5)).encode()).hexdigest()[:16]

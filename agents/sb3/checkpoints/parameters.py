@@ -1,27 +1,71 @@
-"""Weights without the run: `init_path`, and SB3's `get_parameters` and `set_parameters`."""
+"""Weights without the run: a policy's own file, `init_path`, and SB3's `get_parameters` and `set_parameters`."""
 
 import contextlib
 import warnings
 from collections import OrderedDict
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.utils import ConstantSchedule, get_device
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from recall_rl.agents.checkpoints.archive import reader_of
+from recall_rl.agents.checkpoints.archive import drafting, read_tree, reader_of
+from recall_rl.agents.checkpoints.classes import OWN, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import CheckpointError
-from recall_rl.agents.checkpoints.manifest import Location, open_zip
-from recall_rl.agents.checkpoints.states import misfits, restore
+from recall_rl.agents.checkpoints.generators import generators_kept
+from recall_rl.agents.checkpoints.manifest import MANIFEST, POLICY_FORMAT, Location, open_zip
+from recall_rl.agents.checkpoints.states import check_finite, misfits, restore
 from recall_rl.agents.sb3.checkpoints import carried, contents, modules, providers, sb3_zips
 from recall_rl.agents.sb3.checkpoints.normalizers import OBSERVED, VEC_NORMALIZE
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.vector.fitting import fit_spaces
 from recall_rl.wrappers.vectorize import vectorize
+
+
+class SavablePolicy:
+    """A mixin that goes before SB3's policy class. It notes the constructor's arguments, so none can be forgotten."""
+
+    _constructed_with: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy, leading = super().__new__(cls), (*modules.SPACES, "lr_schedule")
+        keywords = dict(zip(leading, args, strict=False)) | kwargs
+        keywords.pop("lr_schedule", None)
+        vars(policy)["_constructed_with"] = {"positional": list(args[len(leading) :]), "keywords": keywords}
+        return policy
+
+    def save(self: Any, path: Location) -> None:
+        """The policy alone, without its optimiser or any VecNormalize. As safe as `model.save`."""
+        with drafting(path) as draft:
+            check_finite(modules.POLICY, state := self.state_dict(), self)
+            fields = {"policy": name_of(type(self)), "arguments": self._constructed_with}
+            table = {modules.POLICY: draft.add_tree("modules/0", state, modules.POLICY)}
+            draft.add_manifest(POLICY_FORMAT, fields | {"notes": modules.policy_notes(vars(self)), "modules": table})
+
+    @classmethod
+    def load(
+        cls, path: Location, device: torch.device | str = "auto", *, custom_objects: dict[str, Any] | None = None
+    ) -> Self:
+        device = get_device(device)
+        with open_zip(path) as source, source.blamed(), generators_kept():
+            manifest = source.manifest
+            if manifest is None or manifest["format"] != POLICY_FORMAT:
+                raise CheckpointError("it holds a whole model. Use recall_rl.load(path).policy.")
+            is_this = name_of(cls) == manifest["policy"] or package_of(cls) != OWN
+            saved = cls if is_this else find_class(manifest["policy"], "policy")
+            arguments = read_tree(source, MANIFEST, "arguments", custom_objects=custom_objects or {})[0]
+            spaces = [arguments["keywords"].pop(name) for name in modules.SPACES]
+            policy: Any = saved(*spaces, ConstantSchedule(0.0), *arguments["positional"], **arguments["keywords"])
+            restore(modules.POLICY, policy, read_tree(source, manifest["modules"][modules.POLICY]))
+            vars(policy).update(modules.policy_notes(manifest["notes"]))
+            if getattr(policy, "use_sde", False):
+                policy.reset_noise()
+            return policy.to(device)
 
 
 def arranged_for(init_path: Location | None, env: Any) -> Any:

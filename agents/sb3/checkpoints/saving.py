@@ -18,11 +18,10 @@ from stable_baselines3.common.utils import get_system_info
 from recall_rl.agents.checkpoints.archive import Draft, drafting, tree_to_bytes
 from recall_rl.agents.checkpoints.classes import OWN, name_of, package_of
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.checkpoints.layers import described
 from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, Location
 from recall_rl.agents.checkpoints.records import TableSchedule
 from recall_rl.agents.checkpoints.states import check_finite, state_of
-from recall_rl.agents.checkpoints.trees import is_storable, leaves
+from recall_rl.agents.checkpoints.trees import Layer, is_storable, leaves
 from recall_rl.agents.sb3.checkpoints import additions, carried, modules, normalizers, providers, resume
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, stateful
 from recall_rl.base.arguments import unknown_name
@@ -82,7 +81,7 @@ def save_model(
             draft.add_tree("additions", layers, "An added layer", allows_gaps=True)
         if aliases := [alias for alias, cls in model.policy_aliases.items() if cls is model.policy_class]:
             settings["policy"] = aliases[0]
-        settings |= {"loss_terms": list(map(described, settings["loss_terms"]))} if settings.get("loss_terms") else {}
+        settings |= {"loss_terms": list(map(Layer, settings["loss_terms"]))} if settings.get("loss_terms") else {}
         fields = {"revision": REVISION, **_names_of(type(model)), "settings": settings, "note": note}
         fields |= {"num_timesteps": int(model.num_timesteps), "n_envs": int(model.n_envs), REPLAY: has_replay}
         fields |= {name: getattr(model, name) for name in modules.SPACES} | {"vec_normalize": bool(statistics)}

@@ -6,31 +6,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import sb3_contrib
+import stable_baselines3
 import torch
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
 from recall_rl.agents.checkpoints.archive import read_tree
+from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.errors import CheckpointError, NeedsCode
 from recall_rl.agents.checkpoints.manifest import Source
 from recall_rl.agents.checkpoints.trees import plain_dtype
 from recall_rl.agents.sb3.checkpoints import modules, providers, unpickle
 
-# SB3 does not record the algorithm. The first of these marks that is a base of the policy, or a key, tells it.
-_MARKS: dict[type | str, str] = {
-    RecurrentActorCriticPolicy: "recall_rl:RecurrentPPO",
-    MaskableActorCriticPolicy: "sb3_contrib:MaskablePPO",
-    "cg_max_steps": "sb3_contrib:TRPO",
-    "n_delta": "sb3_contrib:ARS",
-    "top_quantiles_to_drop_per_net": "sb3_contrib:TQC",
-    "n_quantiles": "sb3_contrib:QRDQN",
-    "exploration_fraction": "stable_baselines3:DQN",
-    "target_policy_noise": "stable_baselines3:TD3",
-    "target_update_interval": "stable_baselines3:SAC",
-    "target_entropy": "sb3_contrib:CrossQ",
-    "clip_range": "stable_baselines3:PPO",
-    "vf_coef": "stable_baselines3:A2C",
-}
 _UNUSED = {*modules.DERIVED[1:], "_last_lstm_states", "remove_time_limit_termination", "actor", "ent_coef_optimizer"}
 _SHARED, _BRANCHES = "mlp_extractor.shared_net.", ("mlp_extractor.policy_net.", "mlp_extractor.value_net.")
 
@@ -78,13 +64,22 @@ def read_data(source: Source, custom_objects: Mapping[str, object], trusted: boo
 
 
 def guess_algorithm(data: dict[str, Any]) -> str:
-    if providers.ENTRY in data and issubclass(data["policy_class"], RecurrentActorCriticPolicy):
-        return "sb3_contrib:RecurrentPPO"  # Recall's would weigh its providers in another way
-    for mark, name in _MARKS.items():
-        if mark in data or mark in data["policy_class"].__mro__:
-            is_ddpg = name.endswith("TD3") and (data.get("policy_delay"), data.get("target_noise_clip")) == (1, 0)
-            return "stable_baselines3:DDPG" if is_ddpg else name
-    raise NeedsCode("SB3 wrote it, and its algorithm is not one of SB3's. Pass custom_objects={'algorithm': ...}.")
+    """SB3 does not record it. It is the one that takes such a policy, and has the most of these settings."""
+
+    def likeness(algorithm: Any) -> tuple[bool, int]:
+        takes_policy = issubclass(data["policy_class"], tuple(algorithm.policy_aliases.values()))
+        return takes_policy, len(data.keys() & modules.setting_names(algorithm))
+
+    offered = [getattr(package, name) for package in (stable_baselines3, sb3_contrib) for name in package.__all__]
+    best = max((one for one in offered if hasattr(one, "policy_aliases")), key=likeness)
+    if likeness(best)[1] < len(modules.setting_names(best)) / 2:
+        raise NeedsCode("SB3 wrote it, and its algorithm is not one of SB3's. Pass custom_objects={'algorithm': ...}.")
+    if issubclass(best, stable_baselines3.TD3):
+        is_ddpg = (data.get("policy_delay"), data.get("target_noise_clip")) == (1, 0)
+        return f"stable_baselines3:{'DDPG' if is_ddpg else 'TD3'}"
+    # Recall's RecurrentPPO takes sb3-contrib's place, unless it would weigh the zip's providers in another way.
+    is_taken_over = best is sb3_contrib.RecurrentPPO and providers.ENTRY not in data
+    return f"{OWN if is_taken_over else package_of(best)}:{best.__name__}"
 
 
 class _Dtype:

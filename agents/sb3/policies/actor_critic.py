@@ -16,7 +16,7 @@ from recall_rl.agents.networks.distribution import HybridDistribution
 from recall_rl.agents.networks.encoder import Encoder, stand_in
 from recall_rl.agents.networks.network import Outputs, PPONetwork
 from recall_rl.agents.networks.timelines import Grid
-from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
+from recall_rl.agents.sb3.checkpoints.parameters import SavablePolicy
 from recall_rl.agents.sb3.predict import Predicts
 from recall_rl.base.arrays import Rows
 from recall_rl.base.spaces.actions import ActionSpec

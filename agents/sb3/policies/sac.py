@@ -14,7 +14,7 @@ from torch import nn
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder, stand_in
-from recall_rl.agents.sb3.checkpoints.policy_file import SavablePolicy
+from recall_rl.agents.sb3.checkpoints.parameters import SavablePolicy
 from recall_rl.agents.sb3.policies.memory import check_policy_arguments, make_encoder
 from recall_rl.agents.sb3.predict import Predicts
 from recall_rl.base.arguments import check_flag, check_integer
