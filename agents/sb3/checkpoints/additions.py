@@ -1,15 +1,19 @@
 """What a model holds and has not declared: a user's attributes and layers, and a stock algorithm's own counts."""
 
 import contextlib
+import warnings
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 from torch.optim import Optimizer
 
+from recall_rl.agents.checkpoints.archive import reader_of
 from recall_rl.agents.checkpoints.classes import OWN, package_of
-from recall_rl.agents.checkpoints.states import has_state, state_of
-from recall_rl.agents.checkpoints.trees import Layer, TreeReader, is_storable, leaves
+from recall_rl.agents.checkpoints.errors import CheckpointError
+from recall_rl.agents.checkpoints.manifest import Source
+from recall_rl.agents.checkpoints.states import has_state, restore, state_of
+from recall_rl.agents.checkpoints.trees import Layer, is_storable, leaves
 from recall_rl.agents.sb3.checkpoints import modules
 
 
@@ -62,8 +66,19 @@ def added_layers(model: BaseAlgorithm) -> dict[str, Any] | None:
     return {"layers": layers, "groups": groups} if layers else None
 
 
-def add_layers(model: BaseAlgorithm, stored: dict[str, Any], reader: TreeReader) -> None:
-    """`stored` is the JSON of `added_layers`. What a subclass has added again stays."""
+def restore_additions(source: Source, model: BaseAlgorithm, objects: dict[str, Any], options: dict[str, Any]) -> None:
+    """Before the model takes its states. A layer that a subclass has added again stays."""
+    for name, state in objects.items():
+        try:
+            if getattr(model, name, None) is None:
+                raise CheckpointError(f"it needs code. Pass custom_objects={{{name!r}: ...}}, or trusted=True")
+            if state is not None:
+                restore(name, getattr(model, name), state)
+        except CheckpointError as error:
+            warnings.warn(f"The attribute {name!r} does not come back from {source.name}: {error}", stacklevel=4)
+    if "additions.json" not in source.entries:
+        return
+    stored, reader = source.json("additions.json"), reader_of(source, "additions", device=model.device, **options)
     for path in [path for path in stored["layers"] if path not in _parts(model.policy)]:
         parent, _, name = path.rpartition(".")
         owner, part = model.policy.get_submodule(parent), reader.read(stored["layers"][path], path)

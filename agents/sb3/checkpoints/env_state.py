@@ -107,7 +107,7 @@ def _in_groups(base: VecEnv, function: Callable[..., Any], *per_env: list[Any]) 
 
 
 def _places(layer: Any) -> list[tuple[str, tuple[object, str]]]:
-    """For a layer without a state_dict(), each part of its state: its key, and the object and attribute that hold it."""
+    """Each part of the state of a layer that has no state_dict(): its key, and the object and attribute of it."""
     if type(layer) is not VecFrameStack:
         return [(name, (layer, name)) for name in _STATE.get(type(layer), ())]
     stacks = getattr(layer.stacked_obs, "sub_stacked_observations", {"": layer.stacked_obs})

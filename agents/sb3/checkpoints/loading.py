@@ -1,6 +1,5 @@
 """Build a model from a checkpoint."""
 
-import difflib
 import re
 import warnings
 from collections.abc import Mapping
@@ -13,24 +12,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from recall_rl.agents.checkpoints.archive import read_tree, reader_of
+from recall_rl.agents.checkpoints.archive import read_tree
 from recall_rl.agents.checkpoints.classes import OWN, package_of
-from recall_rl.agents.checkpoints.errors import CheckpointError
-from recall_rl.agents.checkpoints.generators import generators_kept, set_global_generators
+from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import Location, Source, open_zip
 from recall_rl.agents.checkpoints.states import Variable, has_state, restore
 from recall_rl.agents.sb3.checkpoints import additions, carried, modules, providers, replay, sb3_zips, stock
-from recall_rl.agents.sb3.checkpoints.contents import (
-    Contents,
-    Request,
-    from_recall,
-    from_sb3,
-    known_settings,
-    read_states,
-)
+from recall_rl.agents.sb3.checkpoints.contents import Contents, Request, read_states
 from recall_rl.agents.sb3.checkpoints.normalizers import OBSERVED
-from recall_rl.agents.sb3.checkpoints.providers import PROVIDERS, is_stock
-from recall_rl.base.arguments import check_flag, check_integer, unknown_name
+from recall_rl.agents.sb3.checkpoints.providers import PROVIDERS
+from recall_rl.base.arguments import check_flag
 from recall_rl.wrappers.rewards.training import check_providers, modules_of, set_up
 
 _TEAM, _ENTROPY = "Module:Team", re.compile("ent_coef|EntropyCoefficient")
@@ -47,16 +38,19 @@ def load_model(path: Location, env: GymEnv | str | None, request: Request, max_b
         with source.blamed():
             if request.shows_system and "system_info.txt" in source.entries:
                 print(f"{source.name} was saved with:", source.read("system_info.txt").decode(), sep="\n")
-            contents = from_recall(source, source.manifest, request) if source.manifest else from_sb3(source, request)
-            _check(contents)
+            contents = Contents(source, request)
             states, env_states, notes = read_states(source, [modules.POLICY, OBSERVED] if request.only_acts else None)
-        _apply_keywords(contents, request)
-        venv = None if env is None else _fitted(env, contents, env_states)
+        contents.apply_keywords()
+        venv, spaces = None, [contents.shape[name] for name in modules.SPACES]
+        if env is not None:
+            env = stock.with_providers(carried.made(env, spaces[0]), contents.settings) if contents.is_stock else env
+            providers.match_order(env, *spaces)
+            venv = carried.fitted(contents.algorithm, env, env_states, *spaces)
         with source.blamed("its settings do not make a model"):
             model = _build(contents, venv, request)
         with source.blamed():
             vars(model.policy).update(notes)
-            _restore_additions(source, model, contents.objects, request)
+            additions.restore_additions(source, model, contents.objects, contents.options)
             _restore_modules(source, model, states, request)
             if source.manifest and "revision" not in source.manifest:  # 0.1.0 had only this rule
                 env_states |= {_TEAM: {"pays_mean": True}} if not venv or _TEAM in modules.env_modules(venv) else {}
@@ -65,51 +59,9 @@ def load_model(path: Location, env: GymEnv | str | None, request: Request, max_b
             vars(model)[carried.ATTRIBUTE] = carried.Carried(carried.hand_over(env_states, venv), run, is_seed_due=True)
         if model.use_sde:
             model.policy.reset_noise()
-    if is_stock(type(model)):
+    if contents.is_stock:
         stock.add_hooks(model)
     return model
-
-
-def _check(contents: Contents) -> None:
-    """A fault shows now, and not in `learn`."""
-    check_integer("n_envs", contents.shape["n_envs"], 1)
-    for name in contents.attributes | contents.objects:
-        if name in modules.COUNTS:
-            check_integer(name, contents.attributes[name], 0)
-        if not modules.is_counter(name) and additions.is_behaviour(contents.algorithm, name):
-            raise CheckpointError(f"its entry {name!r} would replace a part of {contents.algorithm.__name__}")
-    if contents.run is not None:
-        set_global_generators(contents.run["generators"])  # `load_model` puts the present ones back
-
-
-def _apply_keywords(contents: Contents, request: Request) -> None:
-    """As in SB3, a keyword of `load` replaces what the file has under that name. A misspelt one is refused."""
-    known = known_settings(contents.algorithm)
-    if "tensorboard_log" not in request.custom_objects:  # a file does not choose where anything is written
-        contents.settings.pop("tensorboard_log", None)
-        contents.attributes.pop("tensorboard_log", None)
-    for name, value in request.overrides.items():
-        if name in known:
-            contents.settings[name] = value
-        elif name in contents.shape:
-            contents.shape[name] = check_integer(name, value, 1) if name == "n_envs" else value
-        elif modules.is_counter(name) or name in contents.attributes | contents.objects:
-            contents.attributes[name] = value
-        else:
-            kind = f"argument of load, or setting of {contents.algorithm.__name__},"
-            raise TypeError(unknown_name(kind, name, [*known, "env", "n_envs", "device", "custom_objects", "trusted"]))
-    # SB3's users pass the same custom_objects to every algorithm, so only a near miss is worth a word.
-    for name in request.custom_objects.keys() - {*known, *modules.DERIVED, "policy_class"}:
-        if nearest := difflib.get_close_matches(str(name), known, 1, 0.9):
-            warnings.warn(f"custom_objects has the unknown key {name!r}. Did you mean {nearest[0]!r}?", stacklevel=4)
-
-
-def _fitted(env: GymEnv | str, contents: Contents, env_states: dict[str, Any]) -> VecEnv:
-    spaces = [contents.shape[name] for name in modules.SPACES]
-    if is_stock(contents.algorithm):
-        env = stock.with_providers(carried.made(env, spaces[0]), contents.settings)
-    providers.match_order(env, *spaces)
-    return carried.fitted(contents.algorithm, env, env_states, *spaces)
 
 
 def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
@@ -119,9 +71,9 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     given = {"policy", *({*request.overrides, *request.custom_objects} if package_of(algorithm) == OWN else ())}
     arguments, is_bare = {name: settings[name] for name in given & {*settings}}, True
     try:
-        model: Any = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
+        model: Any = algorithm(env=venv, device=request.device, _init_setup_model=False, **arguments)
     except AttributeError:  # a subclass's constructor goes on to use the policy, as to add a layer
-        if is_stock(algorithm) or package_of(algorithm) == OWN:
+        if contents.is_stock or package_of(algorithm) == OWN:
             raise
         spaces = {name: contents.shape[name] for name in modules.SPACES}
         env = venv or DummyVecEnv([type("Spaces", (gym.Env,), spaces)] * contents.shape["n_envs"])
@@ -143,31 +95,17 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     if getattr(model.action_noise, "n_envs", model.n_envs) != model.n_envs:
         model.action_noise = model.action_noise.base_noise  # `learn` makes one for each env
     if is_bare:  # seeding would send the env back to its first episodes
-        model.seed = None if is_stock(algorithm) else seed
+        model.seed = None if contents.is_stock else seed
         vars(model)[carried.ATTRIBUTE] = carried.Carried(is_seed_due=True)
         model._setup_model()
     model.seed = seed
-    if is_stock(algorithm) and (listed := check_providers(settings.get(PROVIDERS))):
+    if contents.is_stock and (listed := check_providers(settings.get(PROVIDERS))):
         of_wrapper = {name: settings[name] for name in providers.SETTINGS if name in settings} | {PROVIDERS: listed}
         vars(model)[providers.ENTRY] = providers.SavedProviders(model, of_wrapper)
         for provider in listed if venv is None else ():  # there is no wrapper to do it
             set_up(provider, model.observation_space, model.action_space, "cpu")
     vars(model).update({name: value for name, value in contents.attributes.items() if modules.is_counter(name)})
     return model
-
-
-def _restore_additions(source: Source, model: Any, objects: dict[str, Any], request: Request) -> None:
-    for name, state in objects.items():
-        try:
-            if getattr(model, name, None) is None:
-                raise CheckpointError(f"it needs code. Pass custom_objects={{{name!r}: ...}}, or trusted=True")
-            if state is not None:
-                restore(name, getattr(model, name), state)
-        except CheckpointError as error:
-            warnings.warn(f"The attribute {name!r} does not come back from {source.name}: {error}", stacklevel=4)
-    if "additions.json" in source.entries:
-        reader = reader_of(source, "additions", device=model.device, **request.options())
-        additions.add_layers(model, source.json("additions.json"), reader)
 
 
 def _restore_modules(source: Source, model: Any, states: dict[str, Any], request: Request) -> None:
@@ -186,9 +124,8 @@ def _restore_modules(source: Source, model: Any, states: dict[str, Any], request
     for name, module in own.items():
         # A user may have replaced an optimiser by one that the settings do not build. That must not cost the weights.
         kind = manifest.get("optimizers", {}).get(name, type(module).__name__)  # the first release noted none
-        if isinstance(module, torch.optim.Optimizer) and (
-            kind != type(module).__name__ or _layout(states[name]) != _layout(module.state_dict())
-        ):
+        is_optimizer = isinstance(module, torch.optim.Optimizer)
+        if is_optimizer and (kind != type(module).__name__ or _layout(states[name]) != _layout(module.state_dict())):
             warnings.warn(f"The saved {name!r} is not what the settings build, so it starts fresh", stacklevel=4)
         else:  # an optimiser's options may be new, such as a weight decay in `optimizer_kwargs`
             restore(name, module, states[name], keeps_options="policy_kwargs" in given)
