@@ -11,6 +11,8 @@ from pathlib import Path
 
 QUOTED_LINES, QUOTED_CHARACTERS = 20, 800
 KEPT_LINES = 5000  # a log file holds at most twice as many
+# Godot plays on after either.
+_ERROR = re.compile(r"SCRIPT ERROR|ERROR: .*non-existent resource at: .*\.(gd|t?scn)\b")
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
@@ -80,11 +82,10 @@ class GameOutput:
             error = f"{self._unplaced} {line.strip()}" if line.lstrip().startswith("at:") else self._unplaced
             self.first_error, self.failing_since = self.first_error or error, self.failing_since or time.monotonic()
             self._log.add_error(error)
-        self._unplaced = line if line.startswith("SCRIPT ERROR") else ""
+        self._unplaced = line if _ERROR.match(line) else ""
 
     def quote(self) -> str:
         """For the end of an error message."""
         last = "\n".join(self._last.copy())[-QUOTED_CHARACTERS:]
-        return f" Its first error: {self.first_error:.300}." * bool(
-            self.first_error
-        ) + f" Its last output:\n{last}" * bool(last)
+        first = f" Its first error: {self.first_error:.300}." if self.first_error else ""
+        return f"{first} Its last output:\n{last}" if last else ""

@@ -8,16 +8,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 from recall_rl.envs.output import GameLog, GameOutput
 
 GamePath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-QUIT_GRACE = 5.0  # seconds that a game gets to save and quit after it has been asked to
 # What Godot adds to an export's name: by the system, and on Linux by the processor.
 _SYSTEM_SUFFIXES = {"win32": ".exe", "darwin": ".app"}
 _PROCESSOR_SUFFIXES = {"aarch64": ".arm64", "armv7l": ".arm32", "i686": ".x86_32", "riscv64": ".rv64"}
@@ -136,25 +133,3 @@ class GameProcess:
         with output:
             while data := output.readline(1000):
                 self.output.add(data)
-
-
-class Stoppable(Protocol):
-    def ask_to_quit(self) -> None: ...
-
-    def stop(self, grace: float = 0) -> None: ...
-
-
-Running = TypeVar("Running", bound=Stoppable)
-
-
-def close_games(games: list[Running]) -> None:
-    """Stop all the games and empty the list. They share one period of grace, and Ctrl-C only cuts it short."""
-    deadline = time.monotonic() + QUIT_GRACE
-    try:
-        for game in games:
-            game.ask_to_quit()
-        for game in games:
-            game.stop(max(deadline - time.monotonic(), 0))
-    finally:
-        while games:
-            games.pop().stop()

@@ -1,40 +1,35 @@
 """A batch of actions, checked and turned into what each agent's `set_action` receives."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+# A dict of [n_envs, ...] arrays, a dict for each env, or one array if there is only one part.
+Actions = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | np.ndarray
 
 
-def actions_per_agent(parts: spaces.Dict, actions: Any, n_envs: int) -> list[dict[str, Any]]:
-    """`actions` is a dict of [n_envs, ...] arrays, a dict for each env, or one array if there is only one part."""
+def actions_per_agent(parts: spaces.Dict, actions: Actions, n_envs: int) -> list[dict[str, object]]:
     named = _by_name(list(parts.keys()), actions)
+    if set(named) != set(parts.keys()):
+        raise ValueError(f"The game has the actions {list(parts.keys())}, but step() was given {list(named)}")
     columns = [_column(key, space, named[key], n_envs) for key, space in parts.items()]
     return [dict(zip(parts.keys(), row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _by_name(keys: list[str], actions: Any) -> Mapping[str, Any]:
+def _by_name(keys: list[str], actions: Actions) -> Mapping[str, object]:
     if isinstance(actions, Mapping):
-        _check_keys(keys, actions)
         return actions
-    is_rows = isinstance(actions, list | tuple) or (isinstance(actions, np.ndarray) and actions.ndim == 1)
-    if is_rows and all(isinstance(row, Mapping) for row in actions):
-        for row in actions:
-            _check_keys(keys, row)
-        return {key: [row[key] for row in actions] for key in keys}
+    if np.iterable(actions) and all(isinstance(row, Mapping) for row in actions):
+        return {key: [row[key] for row in actions if key in row] for key in set().union(*actions)}
     if len(keys) > 1:
         raise ValueError(f"The game has the actions {keys}, so step() takes a dict of arrays, not {actions!r:.80}")
     return {keys[0]: actions}
 
 
-def _check_keys(keys: list[str], actions: Mapping[str, Any]) -> None:
-    if set(actions) != set(keys):
-        raise ValueError(f"The game has the actions {keys}, but step() was given {list(actions)}")
-
-
-def _column(key: str, space: spaces.Space, values: Any, n_envs: int) -> list[Any]:
+def _column(key: str, space: spaces.Space, values: object, n_envs: int) -> list:
     shape = (n_envs, *(space.shape or ()))
     try:
         array = np.asarray(values, np.float64)

@@ -6,19 +6,17 @@ import socket
 import time
 from typing import Any
 
+from recall_rl.envs.link import GameFault
+
+Message = dict[str, Any]
+
 # The largest message: about 6,000 agents that each send an 84 × 84 colour image.
 MAX_MESSAGE_BYTES = 256 * 2**20
-# Waits are cut into slices, since a socket cannot take an infinite timeout and Windows holds back Ctrl-C during one.
-WAIT_SLICE = 0.1
-
+_LONGEST_WAIT = 1e6  # seconds; a socket takes no infinite timeout
 _HEADER_BYTES = 4
 # Godot writes non-finite numbers as bare words. Strings are matched too, so that their contents are passed over.
 _STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?nan\b|inf\b')
 _NON_FINITE = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity"}
-
-
-class GameFault(Exception):
-    """What a game did wrong, worded to follow its name: "sent ...", "exited ..."."""
 
 
 class Disconnected(GameFault):
@@ -29,26 +27,23 @@ class Channel:
     """Messages over a connected socket. A read that Ctrl-C interrupts can be taken up again."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(WAIT_SLICE)
-        self._socket = connection
-        self._unread = bytearray()
+        if connection.family == socket.AF_INET:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._unread = connection, bytearray()
 
-    def send(self, message: dict[str, Any], timeout: float) -> None:
+    def send(self, message: Message, timeout: float) -> None:
         body = json.dumps(message, separators=(",", ":")).encode("ascii")
-        unsent = memoryview(len(body).to_bytes(_HEADER_BYTES, "little") + body)
-        deadline = time.monotonic() + timeout
-        while unsent:
-            try:
-                unsent = unsent[self._socket.send(unsent) :]
-            except TimeoutError:
-                pass
-            except OSError as error:
-                raise Disconnected("closed the connection") from error
-            if unsent and time.monotonic() > deadline:
-                raise TimeoutError
+        try:
+            self._socket.settimeout(min(timeout, _LONGEST_WAIT))
+            self._socket.sendall(len(body).to_bytes(_HEADER_BYTES, "little") + body)
+        except TimeoutError:
+            raise GameFault(f"did not read a message within {timeout:g} s") from None
+        except OSError as error:
+            raise Disconnected("closed the connection") from error
 
-    def receive(self, timeout: float) -> dict[str, Any]:
-        """The next message. `timeout` covers all of it, so a trickle of bytes counts as a stall."""
+    def receive(self, timeout: float) -> Message:
+        """The next message, or TimeoutError. `timeout` covers all of it, so a trickle of bytes counts as a stall."""
+        self._socket.settimeout(timeout)
         deadline = time.monotonic() + timeout
         self._fill(_HEADER_BYTES, deadline)
         size = int.from_bytes(self._unread[:_HEADER_BYTES], "little")
@@ -70,19 +65,16 @@ class Channel:
         while len(self._unread) < size:
             try:
                 data = self._socket.recv(2**16)
-            except TimeoutError:
-                pass
-            except OSError as error:
-                raise Disconnected("closed the connection") from error
-            else:
-                if not data:
-                    raise Disconnected("closed the connection" + " in the middle of a message" * bool(self._unread))
-                self._unread += data
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise Disconnected("closed the connection" + " in the middle of a message" * bool(self._unread))
+            self._unread += data
             if len(self._unread) < size and time.monotonic() > deadline:
                 raise TimeoutError
 
 
-def parse_message(body: bytes) -> dict[str, Any]:
+def parse_message(body: bytes) -> Message:
     try:
         text = body.decode("utf-8")
     except UnicodeDecodeError:
@@ -99,7 +91,7 @@ def parse_message(body: bytes) -> dict[str, Any]:
     return message
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(text: str) -> object:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError:

@@ -1,18 +1,21 @@
 """A game's description of its agents, as Gymnasium spaces."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Literal
 
 import numpy as np
 from gymnasium import spaces
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from recall_rl.envs.godot.channel import GameFault
+from recall_rl.envs.godot.channel import Message
+from recall_rl.envs.link import GameFault
 
 MAX_AGENTS = 100_000
 # Values in one agent's observation, or in its action. A 4K colour image has 25 million.
 MAX_VALUES = 2**25
-_MAX_AXES = 8
+_LISTED = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 @dataclass(frozen=True)
@@ -34,88 +37,68 @@ def is_image(key: str) -> bool:
     return "2d" in key
 
 
-def read_layout(message: dict[str, Any]) -> Layout:
-    n_agents = _count("n_agents", message.get("n_agents"), MAX_AGENTS)
-    observations = _shared_entries(message, "observation_space", n_agents)
-    actions = _shared_entries(message, "action_space", n_agents)
-    names = message.get("agent_policy_names", ["shared_policy"] * n_agents)
-    if not (isinstance(names, list) and len(names) == n_agents and all(isinstance(name, str) for name in names)):
-        raise GameFault(f"sent agent_policy_names that are not {n_agents} names: {names!r:.80}")
-    # Given pairs, Gymnasium does not sort the keys.
-    return Layout(
-        n_agents,
-        spaces.Dict([(key, _observation_space(key, entry)) for key, entry in observations.items()]),
-        spaces.Dict([(key, _action_space(key, entry)) for key, entry in actions.items()]),
-        tuple(names),
-    )
-
-
-def _shared_entries(message: dict[str, Any], field: str, n_agents: int) -> dict[str, dict[str, Any]]:
-    """Older plugins send one space, and newer ones a list with one for each agent."""
-    entries = message.get(field)
-    if isinstance(entries, list):
-        if len(entries) != n_agents:
-            raise GameFault(f"has {n_agents} agents but sent {len(entries)} entries in {field}")
-        for agent, other in enumerate(entries):
-            if other != entries[0]:
-                raise GameFault(
-                    f"has agents that differ in their {field}, so one policy cannot drive them: "
-                    f"agent 0 has {entries[0]!r:.200} and agent {agent} has {other!r:.200}"
-                )
-        entries = entries[0]
-    if not (isinstance(entries, dict) and entries and all(isinstance(entry, dict) for entry in entries.values())):
-        raise GameFault(f"sent an {field} that is not a dictionary of named parts: {entries!r:.80}")
-    total = sum(math.prod(_shape(key, entry)) for key, entry in entries.items())
-    if total > MAX_VALUES:
-        raise GameFault(f"declared an {field} of {total:,} values, and the limit is {MAX_VALUES:,}")
-    return entries
-
-
-def _observation_space(key: str, entry: dict[str, Any]) -> spaces.Space:
-    kind = entry.get("space")
-    if kind == "discrete":
-        return spaces.Discrete(_length(key, entry))
-    if kind != "box":
-        raise GameFault(f"declared the observation {key!r} with the space {kind!r:.40}, not 'box' or 'discrete'")
-    shape = _shape(key, entry)
-    if is_image(key):
-        return spaces.Box(0, 255, shape, np.uint8)
+class _Observation(BaseModel):
+    size: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=8), _LISTED]
+    space: Literal["box", "discrete"]
     # The plugin does not hold observations to any range, so there are only the bounds that the game declares.
-    bounds = entry.get("low", -math.inf), entry.get("high", math.inf)
+    low: object = -math.inf
+    high: object = math.inf
+
+    def build(self, key: str) -> spaces.Space:
+        if self.space == "discrete":
+            if len(self.size) > 1:
+                raise GameFault(f"gave the size of {key!r} as {self.size}, where one number is needed")
+            return spaces.Discrete(self.size[0])
+        if is_image(key):
+            return spaces.Box(0, 255, self.size, np.uint8)
+        try:
+            with np.errstate(over="ignore"):
+                low, high = (np.broadcast_to(np.asarray(one, np.float32), self.size) for one in (self.low, self.high))
+            return spaces.Box(low, high, self.size, np.float32)
+        except (ValueError, TypeError, OverflowError):
+            raise GameFault(f"gave {key!r} an unusable low and high: {self.low!r:.40}, {self.high!r:.40}") from None
+
+
+class _Action(BaseModel):
+    size: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=1), _LISTED]
+    action_type: Literal["discrete", "continuous"]
+
+    def build(self, key: str) -> spaces.Space:
+        is_discrete = self.action_type == "discrete"
+        return spaces.Discrete(self.size[0]) if is_discrete else spaces.Box(-1, 1, self.size, np.float32)
+
+
+class _Description(BaseModel):
+    """Older plugins send one space, and newer ones a list with one for each agent."""
+
+    n_agents: Annotated[int, Field(ge=1, le=MAX_AGENTS)]
+    observation_space: Annotated[list[Annotated[dict[str, _Observation], Field(min_length=1)]], _LISTED]
+    action_space: Annotated[list[Annotated[dict[str, _Action], Field(min_length=1)]], _LISTED]
+    agent_policy_names: list[str] = []
+
+
+def read_layout(message: Message) -> Layout:
     try:
-        with np.errstate(over="ignore"):
-            low, high = (np.broadcast_to(np.asarray(bound, np.float32), shape) for bound in bounds)
-        return spaces.Box(low, high, shape, np.float32)
-    except (ValueError, TypeError, OverflowError):
-        raise GameFault(f"declared the observation {key!r} with unusable low and high: {bounds!r:.80}") from None
+        game = _Description.model_validate(message)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(part for part in first["loc"] if isinstance(part, str))
+        raise GameFault(f"gave {place} as {first['input']!r:.80}: {first['msg']}") from None
+    for field in "observation_space", "action_space", "agent_policy_names":
+        if isinstance(entries := message.get(field), list) and len(entries) != game.n_agents:
+            raise GameFault(f"has {game.n_agents} agents but sent {len(entries)} entries in {field}")
+    observations = _space("observation_space", game.observation_space)
+    names = game.agent_policy_names or ["shared_policy"] * game.n_agents
+    return Layout(game.n_agents, observations, _space("action_space", game.action_space), tuple(names))
 
 
-def _action_space(key: str, entry: dict[str, Any]) -> spaces.Space:
-    kind = entry.get("action_type")
-    if kind == "discrete":
-        return spaces.Discrete(_length(key, entry))
-    if kind == "continuous":
-        return spaces.Box(-1, 1, (_length(key, entry),), np.float32)
-    raise GameFault(f"declared the action {key!r} with the action_type {kind!r:.40}, not 'discrete' or 'continuous'")
-
-
-def _shape(key: str, entry: dict[str, Any]) -> tuple[int, ...]:
-    size = entry.get("size")
-    axes = size if isinstance(size, list) else [size]
-    if not 1 <= len(axes) <= _MAX_AXES:
-        raise GameFault(f"gave the size of {key!r} as {size!r:.40}, which does not have 1 to {_MAX_AXES} axes")
-    return tuple(_count(f"the size of {key!r}", axis, MAX_VALUES) for axis in axes)
-
-
-def _length(key: str, entry: dict[str, Any]) -> int:
-    shape = _shape(key, entry)
-    if len(shape) > 1:
-        raise GameFault(f"gave the size of {key!r} as {list(shape)}, where one number is needed")
-    return shape[0]
-
-
-def _count(name: str, value: Any, limit: int) -> int:
-    """Whole floats count too: the camera sensor takes its size from a Vector2."""
-    if type(value) not in (int, float) or not 1 <= value <= limit or value != int(value):
-        raise GameFault(f"gave {name} as {value!r:.40}, not a whole number from 1 to {limit:,}")
-    return int(value)
+def _space(field: str, agents: Sequence[Mapping[str, _Observation | _Action]]) -> spaces.Dict:
+    for agent, other in enumerate(agents):
+        if other != agents[0]:
+            raise GameFault(
+                f"has agents that differ in their {field}, so one policy cannot drive them: "
+                f"agent 0 has {agents[0]!r:.200} and agent {agent} has {other!r:.200}"
+            )
+    if (total := sum(math.prod(part.size) for part in agents[0].values())) > MAX_VALUES:
+        raise GameFault(f"declared an {field} of {total:,} values, and the limit is {MAX_VALUES:,}")
+    return spaces.Dict([(key, part.build(key)) for key, part in agents[0].items()])  # pairs, which it does not sort

@@ -1,29 +1,23 @@
 """Running Godot games as one SB3 VecEnv."""
 
-import contextlib
-import math
-import secrets
-import sys
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from recall_rl.base.arguments import check_flag, check_integer, check_number
-from recall_rl.envs.godot.actions import actions_per_agent
-from recall_rl.envs.godot.game import LOOPBACK, Game, GodotError, import_project
+from recall_rl.base.arguments import check_finite, check_flag, check_integer, check_number
+from recall_rl.envs.godot.actions import Actions, actions_per_agent
 from recall_rl.envs.godot.layout import Layout, read_layout
+from recall_rl.envs.godot.link import GodotLink
 from recall_rl.envs.godot.replies import Observations, read_reset, read_step
+from recall_rl.envs.link import GameError, Launcher, chosen_seed
 from recall_rl.envs.output import GameLog
-from recall_rl.envs.process import GamePath, close_games, find_command
+from recall_rl.envs.process import GamePath, GameProcess
 
-# Where the plugin connects when nobody gives it a port.
-EDITOR_PORT = 11008
+IMPORT_TIMEOUT = 1800
 
 
 class GodotVecEnv(VecEnv):
@@ -56,39 +50,25 @@ class GodotVecEnv(VecEnv):
         timeout: float = 60,
         connect_timeout: float = 120,
     ) -> None:
-        self._n_games = check_integer("n_parallel", n_parallel, 1)
-        self._timeout = check_number("timeout", timeout, 0, above=True)
+        self._launcher = launcher = Launcher(GodotLink, env_path, n_parallel, port, timeout)
+        self._games, self.game_log = launcher.links, launcher.log
         self._connect_timeout = check_number("connect_timeout", connect_timeout, 0, above=True)
-        self._port = None if port is None else check_integer("port", port, 1)
-        if self._port is not None and self._port + self._n_games - 1 > 65535:
-            raise ValueError(f"Ports end at 65535, so port={port} is too high for {n_parallel} game(s)")
-        flags = _flags(speedup, action_repeat, check_flag("show_window", show_window))
+        self._flags = _flags(launcher.command, speedup, action_repeat, check_flag("show_window", show_window))
         if env_path is None:
-            _check_editor_arguments(n_parallel, seed=seed, speedup=speedup, action_repeat=action_repeat)
-        self._command = None if env_path is None else find_command(env_path) + flags
-        if self._command is not None:
-            import_project(self._command)
-            if speedup is None and not show_window and "--fixed-fps" not in self._command:
-                # The engine then never waits for the clock, and its physics step stays as it is.
-                self._command += ["--fixed-fps", "60"]
-
-        self.game_log = GameLog("godot")
-        self._games: list[Game] = []
-        # Also runs when the env is collected or Python exits.
-        self._close = weakref.finalize(self, close_games, self._games)
+            _check_editor_arguments(seed=seed, speedup=speedup, action_repeat=action_repeat)
+        _import_project(launcher.command)
         self._next_seed: int | None = None
-        self._unused_seed: int | None = None  # games that have not played yet need no restart for this seed
-        self._layout = layout = self._start(_chosen_seed(seed))
-        super().__init__(self._n_games * layout.n_agents, layout.observations, layout.action_space)
+        self._layout = layout = self._start(chosen_seed(seed))
+        super().__init__(launcher.count * layout.n_agents, layout.observations, layout.action_space)
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         """The plugin takes a seed only on its command line, so the next `reset` restarts the games.
 
         Returns the seed of each env's game, or None for the editor, which cannot be seeded from here.
         """
-        if self._command is None:
+        if not self._launcher.command:
             return [None] * self.num_envs
-        self._next_seed = _chosen_seed(seed)
+        self._next_seed = chosen_seed(seed)
         return [self._next_seed + env // self._layout.n_agents for env in range(self.num_envs)]
 
     def set_options(self, options: list[dict] | dict | None = None) -> None:
@@ -96,9 +76,8 @@ class GodotVecEnv(VecEnv):
             raise ValueError("The Godot plugin takes no reset options. Give the game arguments in env_path instead.")
 
     def reset(self) -> Observations:
-        with self._running():
+        with self._launcher.running():
             if self._next_seed is not None and self._next_seed != self._unused_seed:
-                close_games(self._games)
                 self._start(self._next_seed, self._layout)
             self._next_seed = self._unused_seed = None
             for game in self._games:
@@ -108,8 +87,8 @@ class GodotVecEnv(VecEnv):
         self.reset_infos = [info for _, infos in replies for info in infos]
         return _join([obs for obs, _ in replies])
 
-    def step_async(self, actions: Any) -> None:
-        with self._running():
+    def step_async(self, actions: Actions) -> None:
+        with self._launcher.running():
             if not self._is_reset:
                 raise RuntimeError("Call reset() before step()")
             rows = actions_per_agent(self._layout.actions, actions, self.num_envs)
@@ -118,7 +97,7 @@ class GodotVecEnv(VecEnv):
                 game.request("action", action=rows[number * n_agents : (number + 1) * n_agents])
 
     def step_wait(self) -> VecEnvStepReturn:
-        with self._running():
+        with self._launcher.running():
             steps = [game.reply(partial(read_step, self._layout)) for game in self._games]
         dones = np.concatenate([step.dones for step in steps])
         infos = [info for step in steps for info in step.infos]
@@ -129,32 +108,25 @@ class GodotVecEnv(VecEnv):
         return _join([step.obs for step in steps]), np.concatenate([step.rewards for step in steps]), dones, infos
 
     def close(self) -> None:
-        self._close()
-        self.game_log.report()
+        self._launcher.close()
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
         """An env has its spaces, `policy_name`, `render_mode`, `spec`, and the methods of its AIController."""
         envs = self._envs(indices)
-        shared = {
-            "observation_space": self.observation_space,
-            "action_space": self.action_space,
-            "render_mode": None,
-            "spec": None,
-        }
-        if attr_name in shared:
-            return [shared[attr_name] for _ in envs]
+        if attr_name in ("observation_space", "action_space", "render_mode", "spec"):
+            return [vars(self).get(attr_name) for _ in envs]
         if attr_name == "policy_name":
             return [self._layout.policy_names[env % self._layout.n_agents] for env in envs]
         self._check_method(attr_name)
-        return [partial(self._call_one, attr_name, env) for env in envs]
+        return [lambda env=env: self.env_method(attr_name, indices=env)[0] for env in envs]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"Cannot set {attr_name!r}: the Godot plugin has no message that sets a value in the game")
 
-    def env_method(self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list:
         """Call a method of the agents' AIControllers. The plugin passes no arguments, and calls a whole game."""
         self._check_method(method_name)
-        if method_args or kwargs:
+        if args or kwargs:
             raise ValueError(f"The Godot plugin cannot pass arguments to {method_name}()")
         envs, n_agents = self._envs(indices), self._layout.n_agents
         numbers = sorted({env // n_agents for env in envs})
@@ -163,12 +135,11 @@ class GodotVecEnv(VecEnv):
                 f"The Godot plugin calls {method_name}() on all {n_agents} agents of a game at once, "
                 f"so indices must cover whole games, not {envs}"
             )
-        with self._running():
+        with self._launcher.running():
             returns = {number: self._games[number].call(method_name) for number in numbers}
             for number, values in returns.items():
                 if len(values) != n_agents:
-                    name = self._games[number].name
-                    raise GodotError(f"{name} sent {len(values)} results of {method_name}() for {n_agents} agents.")
+                    self._games[number].fail(f"sent {len(values)} results of {method_name}() for {n_agents} agents")
         return [returns[env // n_agents][env % n_agents] for env in envs]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
@@ -176,44 +147,15 @@ class GodotVecEnv(VecEnv):
 
     def _start(self, seed: int, expected: Layout | None = None) -> Layout:
         self._is_reset = False
-        self._unused_seed = seed
+        self._unused_seed: int | None = seed  # games that have not played yet need no restart for it
         self._controllers: list[set[str]] | None = None  # the method names of each AIController, once asked for
-        try:
-            # All are launched before any is awaited, since each takes seconds to load.
-            for number in range(self._n_games):
-                self._launch(number, seed + number)
-            layouts = [game.connect(self._connect_timeout, read_layout) for game in self._games]
-            expected = expected or layouts[0]
-            for game, layout in zip(self._games, layouts, strict=True):
-                if layout != expected:
-                    raise GodotError(
-                        f"{game.name} has other agents than the first game that started: {layout}, not {expected}."
-                    )
-        except BaseException:
-            self.close()
-            raise
-        return expected
-
-    def _launch(self, number: int, seed: int) -> None:
-        if self._command is None:
-            game = Game("The game in the Godot editor", self._port or EDITOR_PORT, self._timeout)
-            self._games.append(game)
-            print(f"Waiting on {LOOPBACK}:{game.port}. Press Play in the Godot editor.", file=sys.stderr, flush=True)
-            return
-        name = f"Godot game {number} ({Path(self._command[0]).name})"
-        game = Game(name, self._port + number if self._port else 0, self._timeout)
-        self._games.append(game)
-        game.launch([*self._command, f"--env_seed={seed}"], self.game_log)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        if not self._games:
-            raise RuntimeError("This GodotVecEnv is closed, and its games have stopped. Make a new one.")
-        try:
-            yield
-        except GodotError:
-            self.close()
-            raise
+        with self._launcher.running(is_starting=True):
+            self._launcher.start(lambda number, port: [*self._flags, f"--env_seed={seed + number}", f"--port={port}"])
+            for game in self._games:
+                layout = game.connect(self._connect_timeout, read_layout)
+                if layout != (expected := expected or layout):
+                    game.fail(f"has other agents than the first game that started: {layout}, not {expected}")
+        return layout
 
     def _envs(self, indices: VecEnvIndices) -> list[int]:
         chosen = [int(indices)] if isinstance(indices, np.integer) else self._get_indices(indices)
@@ -224,7 +166,7 @@ class GodotVecEnv(VecEnv):
         if self._controllers is None:
             if not self._games:
                 raise AttributeError(f"Cannot look for {name!r}: this GodotVecEnv is closed")
-            with self._running():
+            with self._launcher.running():
                 self._controllers = [_method_names(methods) for methods in self._games[0].call("get_method_list")]
         if len(self._controllers) != self._layout.n_agents:
             raise AttributeError(
@@ -234,36 +176,43 @@ class GodotVecEnv(VecEnv):
         if not all(name in names for names in self._controllers):
             raise AttributeError(f"The game's AIControllers have no method {name!r}")
 
-    def _call_one(self, name: str, env: int) -> Any:
-        return self.env_method(name, indices=env)[0]
 
-
-def _flags(speedup: float | None, action_repeat: int | None, show_window: bool) -> list[str]:
+def _flags(command: list[str], speedup: float | None, action_repeat: int | None, show_window: bool) -> list[str]:
     flags = [] if show_window else ["--headless", "--disable-render-loop"]
     if speedup is not None:
         # The plugin runs int(60 * speedup) physics frames a second, and that must be at least one.
-        if math.isinf(check_number("speedup", speedup, 0.02)):
-            raise ValueError("speedup must be finite")
-        flags.append(f"--speedup={float(speedup):g}")
+        flags.append(f"--speedup={check_finite('speedup', speedup, 0.02):g}")
+    elif not show_window and "--fixed-fps" not in command:
+        flags += ["--fixed-fps", "60"]  # the engine then never waits for the clock, and its physics step stays as it is
     if action_repeat is not None:
         flags.append(f"--action_repeat={check_integer('action_repeat', action_repeat, 1)}")
     return flags
 
 
-def _check_editor_arguments(n_parallel: int, **settings: object) -> None:
-    if n_parallel > 1:
-        raise ValueError("The editor runs one game. For n_parallel above 1, give an exported game as env_path.")
+def _check_editor_arguments(**settings: object) -> None:
     for name, value in settings.items():
         if value is not None:
             where = "add --env_seed=N to the project's Main Run Args" if name == "seed" else "set it on the Sync node"
             raise ValueError(f"{name} reaches only a game that is started from env_path. In the editor, {where}.")
 
 
-def _chosen_seed(seed: int | None) -> int:
-    return secrets.randbits(31) if seed is None else check_integer("seed", seed, 0)
+def _import_project(command: list[str]) -> None:
+    """A project that the editor has never opened has no list of its classes, so none of its scripts would load."""
+    if "--path" not in command[:-1]:
+        return
+    end = command.index("--path") + 2
+    project = Path(command[end - 1])
+    if (project / "project.godot").is_file() and not any(project.glob("*godot/global_script_class_cache.cfg")):
+        process = GameProcess([*command[:end], "--headless", "--import"], GameLog("godot", warns=False))
+        try:
+            ending = process.ending(IMPORT_TIMEOUT)
+        finally:
+            process.stop(0)
+        if ending is None:
+            raise GameError(f"Godot did not import {project} within {IMPORT_TIMEOUT} s. Open it in the editor once.")
 
 
-def _method_names(methods: Any) -> set[str]:
+def _method_names(methods: object) -> set[str]:
     entries = methods if isinstance(methods, list) else []
     return {str(entry.get("name")) for entry in entries if isinstance(entry, dict)}
 

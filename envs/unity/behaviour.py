@@ -1,7 +1,8 @@
 """A behaviour's spaces, and its agents' messages as arrays. Images have their channels first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ from recall_rl.base.arrays import SINGLE, Arrays, unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.layout import with_layout
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.envs.unity.messages import PNG
+from recall_rl.envs.link import GameFault
+from recall_rl.envs.unity.messages import PNG, AgentInfo
 from recall_rl.episodes.demos.ml_agents_records import CONTINUOUS, DISCRETE
 from recall_rl.episodes.demos.png import decode_image
 
-
-class BadAgent(ValueError):
-    """What a game said of an agent does not fit its behaviour."""
+Action = np.ndarray | Mapping[str, np.ndarray]  # a member of `Controls.space()`
 
 
 def split_name(full_name: str) -> tuple[str, str]:
@@ -45,35 +45,26 @@ class Controls:
             parts[DISCRETE] = spaces.Discrete(self.branches[0]) if is_single else spaces.MultiDiscrete(self.branches)
         return next(iter(parts.values())) if len(parts) == 1 else spaces.Dict(parts)
 
-    def write(self, message: Any, action: Any) -> None:
-        """`action` is a member of `space()`."""
-        is_hybrid = self.continuous and self.branches
-        values = np.ravel(action[CONTINUOUS] if is_hybrid else action).tolist() if self.continuous else []
-        choices = np.ravel(action[DISCRETE] if is_hybrid else action).tolist() if self.branches else []
-        if (len(values), len(choices)) != (self.continuous, len(self.branches)):
-            raise ValueError(f"The action {action!r:.80} is not one of {self.space()}")
-        self._fill(message, values, choices)
-
-    def write_idle(self, message: Any, agent: Any) -> None:
-        """Zeros, and in each branch the first choice that is allowed."""
-        edges = np.cumsum([0, *self.branches]).tolist()
-        choices = [max(agent.forbidden[edges[i] : edges[i + 1]].find(0), 0) for i in range(len(self.branches))]
-        self._fill(message, [0.0] * self.continuous, choices)
-
-    def _fill(self, message: Any, values: list[float], choices: list[int]) -> None:
-        message.continuous.extend(values)
-        message.discrete.extend(choices)
-        if self._is_old:
-            message.old_values.extend(values + choices)
+    def fields(self, action: Action | None, agent: AgentInfo) -> dict[str, list]:
+        """Of the message for an action. None idles, with zeros and in each branch the first choice that is allowed."""
+        if action is None:
+            values, edges = [0.0] * self.continuous, np.cumsum([0, *self.branches]).tolist()
+            choices = [max(agent.forbidden[low:high].find(0), 0) for low, high in pairwise(edges)]
+        else:
+            parts = action if isinstance(action, Mapping) else {CONTINUOUS if self.continuous else DISCRETE: action}
+            values, choices = (np.ravel(parts.get(kind, [])).tolist() for kind in (CONTINUOUS, DISCRETE))
+            if (len(values), len(choices)) != (self.continuous, len(self.branches)):
+                raise ValueError(f"The action {action!r:.80} is not one of {self.space()}")
+        return {"continuous": values, "discrete": choices, "old_values": values + choices if self._is_old else []}
 
 
 class Behaviour:
     """The `Reader` of its agents' messages, built from the first of them."""
 
-    def __init__(self, name: str, controls: Controls, agent: Any, package: str = "3.0") -> None:
+    def __init__(self, name: str, controls: Controls, agent: AgentInfo, package: str = "3.0") -> None:
         """`package` is the version of ML-Agents in the game."""
         if not agent.sensors or not (controls.continuous or controls.branches):
-            raise BadAgent(f"has a behaviour {name!r} with no {'actions' if agent.sensors else 'sensors'}")
+            raise GameFault(f"has a behaviour {name!r} with no {'actions' if agent.sensors else 'sensors'}")
         self.name, self._forms = name, _forms(agent)
         names = [sensor.name for sensor in agent.sensors]
         if len({one for one in names if one and one.isprintable() and "." not in one}) < len(names):
@@ -84,23 +75,23 @@ class Behaviour:
         space = spaces.Dict(list(zip(names, boxes, strict=True))) if len(boxes) > 1 else boxes[0]
         self.observations, self.actions = ObservationSpec(space), ActionSpec(controls.space())
 
-    def stack(self, observations: Sequence[Any], envs: Sequence[int]) -> Arrays:
+    def stack(self, observations: Sequence[AgentInfo], envs: Sequence[int]) -> Arrays:
         columns = zip(*map(self._arrays, observations), strict=True)
         return unnamed({key: np.array(column) for key, column in zip(self._keys, columns, strict=True)})
 
-    def masks(self, observations: Sequence[Any], infos: Sequence[Any]) -> np.ndarray:
+    def masks(self, observations: Sequence[AgentInfo], infos: Sequence[object]) -> np.ndarray:
         size = self.actions.mask_size
         rows = [agent.forbidden if len(agent.forbidden) == size else bytes(size) for agent in observations]
         return np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), size) == 0
 
-    def _arrays(self, agent: Any) -> list[np.ndarray]:
+    def _arrays(self, agent: AgentInfo) -> list[np.ndarray]:
         if (forms := _forms(agent)) != self._forms:
             shapes = [[shape for shape, _ in one] for one in (forms, self._forms)]
-            raise BadAgent(f"has a {self.name!r} agent with the sensors {shapes[0]}, where the first had {shapes[1]}")
+            raise GameFault(f"has a {self.name!r} agent with the sensors {shapes[0]}, where the first had {shapes[1]}")
         try:
             return [_array(sensor, shape) for sensor, (shape, _) in zip(agent.sensors, forms, strict=True)]
         except ValueError as error:
-            raise BadAgent(f"sent an observation of {self.name!r} that cannot be read: {error}") from None
+            raise GameFault(f"sent an observation of {self.name!r} that cannot be read: {error}") from None
 
 
 def _box(array: np.ndarray, package: str) -> spaces.Space:
@@ -111,7 +102,7 @@ def _box(array: np.ndarray, package: str) -> spaces.Space:
     return with_layout(box, channels_first=not package.startswith(("1.", "2."))) if array.ndim == 3 else box
 
 
-def _forms(agent: Any) -> list[tuple[list[int], int]]:
+def _forms(agent: AgentInfo) -> list[tuple[list[int], int]]:
     return [(sensor.shape[:], sensor.compression) for sensor in agent.sensors]
 
 

@@ -1,15 +1,14 @@
 """One game in steps: which behaviours it has, who asks for a decision, and the answer to each."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from recall_rl.base.arguments import unknown_name
 from recall_rl.envs.unity import side_channels
-from recall_rl.envs.unity.behaviour import Controls, split_name
-from recall_rl.envs.unity.link import Link
-from recall_rl.envs.unity.messages import RESET, Message
+from recall_rl.envs.unity.behaviour import Action, Controls, split_name
+from recall_rl.envs.unity.link import UnityLink
+from recall_rl.envs.unity.messages import RESET, AgentInfo, Message
 
 # Agents may take their first decisions at different times, so a game is watched until no new ones have shown up for
 # this many exchanges. A behaviour that the user has named is awaited for longer.
@@ -17,12 +16,11 @@ QUIET_EXCHANGES, MOST_EXCHANGES = 20, 1000
 
 
 class Game:
-    def __init__(self, link: Link, record: Callable[[str, float, int], None]) -> None:
-        """`record` takes each of the game's statistics."""
-        self.link, self._record = link, record
+    def __init__(self, link: UnityLink) -> None:
+        self.link = link
         self.controls: dict[str, Controls] = {}  # by full name, which includes the team
-        self.agents: dict[str, Any] = {}  # those in the latest output, by full name
-        self.actions: dict[int, Any] = {}  # for the next `send`, by agent's id; the others get an idle one
+        self.agents: dict[str, list[AgentInfo]] = {}  # those in the latest output, by full name
+        self.actions: dict[int, Action] = {}  # for the next `send`, by agent's id; the others get an idle one
         self.side_channel = b""  # for the next `send`
 
     def send(self, reset: bool = False) -> None:
@@ -36,26 +34,23 @@ class Game:
             if deciding := [agent for agent in agents if not agent.done]:
                 items, controls = step.behaviours.add(name=name).actions.items, self.controls[name]
                 for agent in deciding:
-                    if agent.id in self.actions:
-                        controls.write(items.add(), self.actions[agent.id])
-                    else:
-                        controls.write_idle(items.add(), agent)
+                    items.add(**controls.fields(self.actions.get(agent.id), agent))
         self.actions = {}
         self.link.send(message)
 
-    def receive(self, timeout: float | None = None) -> None:
+    def receive(self, timeout: float = 0) -> list[tuple[str, float, int]]:
+        """Returns the statistics that came with the output."""
         output = self.link.receive(timeout)
         self.controls |= {behaviour.name: Controls(behaviour) for behaviour in output.greeting.behaviours}
         self.agents = {entry.name: entry.agents.items for entry in output.step.behaviours if entry.agents.items}
         for name in self.agents.keys() - self.controls.keys():
             self.link.fail(f"sent agents of the behaviour {name!r:.80}, which it has not described")
         try:
-            for statistic in side_channels.statistics(output.step.side_channel):
-                self._record(*statistic)
+            return list(side_channels.statistics(output.step.side_channel))
         except struct.error:
             self.link.fail("sent side channel data that is cut off")
 
-    def agents_of(self, behaviour: str) -> Iterator[tuple[str, Any]]:
+    def agents_of(self, behaviour: str) -> Iterator[tuple[str, AgentInfo]]:
         """Those in the latest output, each after its team."""
         for full_name, agents in self.agents.items():
             name, team = split_name(full_name)
@@ -68,7 +63,7 @@ class Census:
     """What a game has of one behaviour."""
 
     controls: Controls
-    first: Any  # an agent's message
+    first: AgentInfo
     has_groups: bool = False
     living: dict[str, set[int]] = field(default_factory=dict)  # agents' ids by team
     most: dict[str, int] = field(default_factory=dict)  # at one time, by team
@@ -80,7 +75,7 @@ def survey(game: Game, wanted: str | None, timeout: float) -> dict[str, Census]:
     quiet = 0
     for exchange in range(MOST_EXCHANGES):
         game.send(reset=not exchange)
-        game.receive(None if exchange else timeout)
+        game.receive(0 if exchange else timeout)
         quiet += 1
         for full_name, agents in game.agents.items():
             name, team = split_name(full_name)

@@ -4,6 +4,9 @@ The names are Recall's own: only the numbers and types of the fields travel. A p
 declared as bytes, which is the same on the wire and lets NumPy read it without a loop.
 """
 
+from collections.abc import Sequence
+from typing import Any, Protocol
+
 from recall_rl.episodes.demos.protobuf import message_classes
 
 SERVICE, METHOD = "communicator_objects.UnityToExternalProto", "Exchange"
@@ -44,3 +47,16 @@ _SCHEMA = {
 }
 
 Message = message_classes(_SCHEMA)["Message"]
+
+
+class AgentInfo(Protocol):
+    """The message "Agent", for type checkers: protobuf makes its classes at run time."""
+
+    id: int
+    group: int  # 0 for none
+    reward: float
+    group_reward: float
+    done: bool
+    interrupted: bool  # by a time limit
+    forbidden: bytes  # a flag for each choice
+    sensors: Sequence[Any]

@@ -1,15 +1,18 @@
 """Self-play in a Unity game: snapshots of the learner play the other team."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from recall_rl.base.arguments import check_integer, unknown_name
-from recall_rl.envs.unity.behaviour import Behaviour
+from recall_rl.base.arrays import Arrays
+from recall_rl.envs.unity.behaviour import Action, Behaviour
 from recall_rl.envs.unity.game import Game
+from recall_rl.envs.unity.messages import AgentInfo
 from recall_rl.wrappers.games.self_play.league import League, Opponent, Settings
 
+Seat = tuple[Game, int]  # with an agent's id
 # As in ML-Agents. `team_change` defaults to five times `save_steps`.
 DEFAULTS = {
     "save_steps": 20_000,
@@ -29,7 +32,7 @@ class Rivals:
         self.league = League(Settings(**{name: settings.get(name, value) for name, value in DEFAULTS.items()}))
         team_change = settings.get("team_change", 5 * self.league.settings.save_steps)
         self._team_change = check_integer("team_change", team_change, 1)
-        self._playing: dict[tuple[Game, int], tuple[Opponent | None, np.ndarray | None]] = {}
+        self._playing: dict[Seat, tuple[Opponent | None, np.ndarray | None]] = {}
 
     @property
     def side(self) -> int:
@@ -43,9 +46,9 @@ class Rivals:
     def forget(self) -> None:
         self._playing = {}
 
-    def move(self, behaviour: Behaviour, agents: list[tuple[Game, Any]]) -> None:
+    def move(self, behaviour: Behaviour, agents: list[tuple[Game, AgentInfo]]) -> None:
         """Put an action for each that asks for one in its game's `actions`."""
-        batches: dict[Opponent | None, list[tuple[Game, Any]]] = {}
+        batches: dict[Opponent | None, list[tuple[Game, AgentInfo]]] = {}
         for game, agent in agents:
             if agent.done:
                 self._playing.pop((game, agent.id), None)
@@ -77,7 +80,7 @@ class Rivals:
         league.swap()
         return True
 
-    def _act(self, opponent: Opponent, keys: list[tuple[Game, int]], obs: Any, masks: np.ndarray) -> Any:
+    def _act(self, opponent: Opponent, keys: list[Seat], obs: Arrays, masks: np.ndarray) -> Sequence[Action]:
         player = self.league.opponents.agent_of(opponent.snapshot)
         blank = np.zeros(player.state_dict()["memory"].shape[1], np.float32)
         before = [self._playing[key][1] for key in keys]

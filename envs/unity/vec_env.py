@@ -1,13 +1,8 @@
 """Running Unity games as one VecEnv."""
 
-import contextlib
 import math
-import secrets
-import sys
 import warnings
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +10,20 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
-from recall_rl.envs.output import GameLog
-from recall_rl.envs.process import GamePath, close_games, find_command
+from recall_rl.base.arrays import Arrays
+from recall_rl.envs.link import GameFault, Launcher, chosen_seed
+from recall_rl.envs.process import GamePath
 from recall_rl.envs.unity import side_channels
-from recall_rl.envs.unity.behaviour import BadAgent, Behaviour
+from recall_rl.envs.unity.behaviour import Action, Behaviour
 from recall_rl.envs.unity.game import Census, Game, choose_behaviour, survey
-from recall_rl.envs.unity.link import LOOPBACK, Link, UnityError
+from recall_rl.envs.unity.link import UnityLink
+from recall_rl.envs.unity.messages import AgentInfo
 from recall_rl.envs.unity.rivals import Rivals
+from recall_rl.wrappers.curriculum.lessons import Sampler
 from recall_rl.wrappers.games.members import MemberVecEnv
+from recall_rl.wrappers.games.self_play.league import League, Opponent
+from recall_rl.wrappers.vector.batched import BatchStep
 
-EDITOR_PORT = 5004
 EDITOR_TIME_SCALE, FASTEST_TIME_SCALE = 100, 1_000_000  # the editor refuses more; a build has no limit of its own
 # The game may go on for this many exchanges in which no learning agent asks for a decision.
 MOST_IDLE_EXCHANGES = 100_000
@@ -69,17 +68,9 @@ class UnityVecEnv(MemberVecEnv):
         timeout: float = 60,
         connect_timeout: float = 120,
     ) -> None:
-        self._n_games, self._areas = (
-            check_integer("n_parallel", n_parallel, 1),
-            check_integer("num_areas", num_areas, 1),
-        )
-        self._timeout = check_number("timeout", timeout, 0, above=True)
+        self._launcher = launcher = Launcher(UnityLink, env_path, n_parallel, port, timeout)
+        self.game_log, self._areas = launcher.log, check_integer("num_areas", num_areas, 1)
         self._connect_timeout = check_number("connect_timeout", connect_timeout, 0, above=True)
-        self._port = None if port is None else check_integer("port", port, 1)
-        if self._port is not None and self._port + self._n_games - 1 > 65535:
-            raise ValueError(f"Ports end at 65535, so port={port} is too high for {n_parallel} game(s)")
-        if env_path is None and n_parallel > 1:
-            raise ValueError("The editor runs one game. For n_parallel above 1, give a build as env_path.")
         if max_agents is not None:
             check_integer("max_agents", max_agents, 1)
         if not isinstance(resolution, list | tuple) or len(resolution) != 2:
@@ -91,24 +82,21 @@ class UnityVecEnv(MemberVecEnv):
         if not isinstance(self_play, Mapping) and self_play is not None:
             check_flag("self_play", self_play)
         rivals = Rivals(self_play if isinstance(self_play, Mapping) else {})
-        self._command = None if env_path is None else _command(env_path, check_flag("no_graphics", no_graphics))
-
-        self.game_log = GameLog("unity")
-        self._links: list[Link] = []
-        self._games: list[Game] = []
-        self._close_links = weakref.finalize(self, close_games, self._links)  # also when collected, or Python exits
-        self._samplers: dict[str, Any] = {}
-        self._seed = secrets.randbits(31) if seed is None else check_integer("seed", seed, 0)
+        self._flags = ["-nographics", "-batchmode"] * check_flag("no_graphics", no_graphics)
+        # A player writes its log to a file unless it is told otherwise, and an error should quote the last lines.
+        self._flags += [] if "-logfile" in map(str.lower, launcher.command) else ["-logFile", "-"]
+        self._samplers: dict[str, Sampler] = {}
+        self._seed = chosen_seed(seed)
         self._has_played = self._is_stale = False
-        with self._stopped_on_failure(BaseException):
+        with launcher.running(is_starting=True):
             self.behavior, census = self._launch(behavior)
-            self._behaviour = Behaviour(self.behavior, census.controls, census.first, self._links[0].package)
+            self._behaviour = Behaviour(self.behavior, census.controls, census.first, launcher.links[0].package)
             self._sides = sorted(census.most)
             if len(self._sides) != 2 and self_play not in (None, False):
                 raise ValueError(f"Self-play needs two teams, but {self.behavior!r} has the Team Ids {self._sides}")
         self._rivals = rivals if len(self._sides) == 2 and self_play is not False else None
         self._rows_per_game = max_agents or (max if self._rivals else sum)(census.most.values())
-        super().__init__(self._n_games * self._rows_per_game, self._behaviour)
+        super().__init__(launcher.count * self._rows_per_game, self._behaviour)
         self.privileged_size = self._pooled_size() if census.has_groups else 0
         if no_graphics and any(sensor.is_pixels for sensor in self._behaviour.observations.sensors.values()):
             warnings.warn("With no_graphics, any camera among the agents' sensors sees nothing", stacklevel=2)
@@ -118,7 +106,7 @@ class UnityVecEnv(MemberVecEnv):
         seeds = super().seed(seed)
         if self._rivals:
             self._rivals.league.rng = np.random.default_rng(seeds[0])
-        if self._command is not None:
+        if self._launcher.command:
             self._is_stale |= self._has_played or seeds[0] != self._seed
             self._seed = int(seeds[0] or 0)
         return seeds
@@ -127,57 +115,41 @@ class UnityVecEnv(MemberVecEnv):
         if any(options if isinstance(options, list) else [options]):
             raise ValueError("A Unity game takes no reset options. Give it env_parameters instead.")
 
-    def set_parameters(self, samplers: Mapping[str, Any]) -> None:
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
         changed = {name: sampler for name, sampler in samplers.items() if sampler != self._samplers.get(name)}
         for number, game in enumerate(self._games):
             game.side_channel += self._parameters(changed, number)
         self._samplers |= changed
         # A scene may read a parameter only once, as it loads.
-        self._is_stale |= bool(changed) and self._command is not None and not self._has_played
+        self._is_stale |= bool(changed and self._launcher.command) and not self._has_played
 
     def attach(self, model: BaseAlgorithm) -> None:
         super().attach(model)
         if self._rivals:
             self._rivals.league.attach(model, None)
 
-    def get_modules(self) -> dict[str, Any]:
+    def get_modules(self) -> dict[str, League]:
         return {"Module:SelfPlay": self._rivals.league} if self._rivals else {}
 
     def close(self) -> None:
-        self._games = []
-        self._close_links()
+        self._launcher.close()
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        known = {"observation_space": self.observation_space, "action_space": self.action_space}
-        if attr_name not in (*known, "render_mode", "spec"):
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
+        if attr_name not in ("observation_space", "action_space", "render_mode", "spec"):
             raise AttributeError(f"A Unity agent has no attribute {attr_name!r} that Python could read")
-        return [known.get(attr_name) for _ in self._get_indices(indices)]
+        return [vars(self).get(attr_name) for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"Cannot set {attr_name!r} in a Unity game. Give it env_parameters instead.")
 
-    def env_method(self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list:
         if method_name != "action_masks":  # as sb3-contrib asks for them
             raise AttributeError(f"Cannot call {method_name}() in a Unity game")
         return list(self.action_masks()[list(self._get_indices(indices))])
 
     def _launch(self, wanted: str | None) -> tuple[str, Census]:
-        """All are started before any is awaited, since each takes seconds to load."""
-        self._games, record = [], _Recorder(self)
-        for number in range(self._n_games):
-            if self._command is None:
-                link = Link("The game in the Unity editor", self._port or EDITOR_PORT, self._timeout)
-                print(
-                    f"Waiting on {LOOPBACK}:{link.port}. Press Play in the Unity editor.", file=sys.stderr, flush=True
-                )
-            else:
-                name = f"Unity game {number} ({Path(self._command[0]).name})"
-                link = Link(name, self._port + number if self._port else 0, self._timeout)
-            self._links.append(link)
-            self._games.append(Game(link, record))
-            if self._command is not None:
-                link.launch(self._command, self.game_log)
-        found = []
+        self._launcher.start(lambda _, port: [*self._flags, "--mlagents-port", str(port)])
+        self._games, found = list(map(Game, self._launcher.links)), []
         for number, game in enumerate(self._games):
             game.link.greet(self._seed + number, self._areas, self._connect_timeout)
             game.side_channel = self._engine + self._parameters(self._samplers, number)
@@ -185,47 +157,31 @@ class UnityVecEnv(MemberVecEnv):
         name = choose_behaviour(found[0], wanted)
         return name, max((one[name] for one in found if name in one), key=lambda census: sum(census.most.values()))
 
-    def _parameters(self, samplers: Mapping[str, Any], number: int) -> bytes:
+    def _parameters(self, samplers: Mapping[str, Sampler], number: int) -> bytes:
         rng = np.random.default_rng([self._seed, number, *"".join(map(repr, samplers.items())).encode()])
         return b"".join(side_channels.parameter(*item, int(rng.integers(2**31))) for item in samplers.items())
 
-    @contextlib.contextmanager
-    def _stopped_on_failure(self, failure: type[BaseException] = UnityError) -> Iterator[None]:
-        try:
-            yield
-        except BadAgent as fault:
-            self.close()
-            raise UnityError(f"The Unity game {fault}.") from None
-        except failure:
-            self.close()
-            raise
-
-    def reset(self) -> Any:
-        with self._stopped_on_failure():
-            if not self._games:
-                raise RuntimeError("This UnityVecEnv is closed, and its games have stopped. Make a new one.")
+    def reset(self) -> Arrays:
+        with self._launcher.running():
             if self._is_stale:
-                close_games(self._links)
                 self._launch(self.behavior)
             self._is_stale, self._has_played = False, True
             return super().reset()
 
-    def step_batch(self, actions: Any) -> Any:
-        if not self._games:
-            raise RuntimeError("This UnityVecEnv is closed, and its games have stopped. Make a new one.")
-        with self._stopped_on_failure():
+    def step_batch(self, actions: Sequence[Action]) -> BatchStep:
+        with self._launcher.running():
             return super().step_batch(actions)
 
     def _start(self) -> None:
         self._seats: dict[tuple[int, int], int] = {}  # the living agents' rows, by game and id
         self._groups: list[tuple[int, int] | None] = [None] * self.num_envs  # each row's game and group
-        self._opponents: dict[int, Any] = {}  # whom each row's episode is against
+        self._opponents: dict[int, Opponent | None] = {}  # whom each row's episode is against
         self._side = self._sides[self._rivals.side] if self._rivals else None
         if self._rivals:
             self._rivals.forget()
         self._exchange(reset=True)
 
-    def _play(self, actions: Any) -> None:
+    def _play(self, actions: Sequence[Action]) -> None:
         for number, agent_id, row in self._asked:
             self._games[number].actions[agent_id] = actions[row]
         steps = len(self._asked)
@@ -242,7 +198,8 @@ class UnityVecEnv(MemberVecEnv):
                 game.send(reset and not exchange)
             others = []
             for number, game in running.items():
-                game.receive()
+                for statistic in game.receive():
+                    self._record(*statistic)
                 agents = list(game.agents_of(self.behavior))
                 self._take(number, [agent for team, agent in agents if self._side in (None, team)])
                 others += [(game, agent) for team, agent in agents if self._side not in (None, team)]
@@ -255,16 +212,16 @@ class UnityVecEnv(MemberVecEnv):
                 return
         game.link.fail(f"went on for {MOST_IDLE_EXCHANGES:,} steps with no decision for {self.behavior!r}")
 
-    def _take(self, number: int, agents: list[Any]) -> None:
+    def _take(self, number: int, agents: list[AgentInfo]) -> None:
         """One output of a game. An agent can be in it twice: as it ends an episode, and as it starts the next."""
-        reports: dict[int, Any] = {}  # of the agents that have acted, by row
+        reports: dict[int, AgentInfo] = {}  # of the agents that have acted, by row
         for agent in agents:
             if (row := self._seats.get((number, agent.id))) is not None:
                 reports.setdefault(row, agent)
-        teams: dict[Any, dict[int, Any]] = {}
+        teams: dict[Any, dict[int, AgentInfo]] = {}
         for row, agent in reports.items():
             if not math.isfinite(agent.reward + agent.group_reward):
-                raise BadAgent(f"gave a {self.behavior!r} agent a reward that is not a finite number")
+                raise GameFault(f"gave a {self.behavior!r} agent a reward that is not a finite number")
             teams.setdefault(self._groups[row] or row, {})[row] = agent
         for key, own in teams.items():
             first, size = number * self._rows_per_game, self._rows_per_game
@@ -275,7 +232,7 @@ class UnityVecEnv(MemberVecEnv):
                 self._ask(row := self._seat(number, agent), agent, {})
                 self._asked.append((number, agent.id, row))
 
-    def _settle(self, number: int, rows: list[int], reports: dict[int, Any]) -> None:
+    def _settle(self, number: int, rows: list[int], reports: dict[int, AgentInfo]) -> None:
         """Pay one team, and let go those that are done. As in MA-POCA, a member also learns from its mates' rewards."""
         individual = sum(agent.reward for agent in reports.values())
         living = [row for row in rows if self._is_alive(row)]
@@ -299,14 +256,14 @@ class UnityVecEnv(MemberVecEnv):
             if self._rivals and opponent and survivor is None:
                 self._rivals.league.rate(opponent, (float(np.sign(individual + last.group_reward)) + 1) / 2)
 
-    def _seat(self, number: int, agent: Any) -> int:
+    def _seat(self, number: int, agent: AgentInfo) -> int:
         """The agent's row. A newcomer gets a free one, or else a dead mate's; another group's rows come last."""
         group = (number, agent.group) if agent.group else None
         if (row := self._seats.get((number, agent.id))) is None:
             rows = range(number * self._rows_per_game, (number + 1) * self._rows_per_game)
             free = [row for row in rows if not self._is_alive(row)]
             if not free:
-                raise BadAgent(
+                raise GameFault(
                     f"now has more learning agents than the {len(rows)} that there are rows for. "
                     "Set max_agents= (--env-arg max_agents=N) to the most that it can have at one time"
                 )
@@ -314,28 +271,16 @@ class UnityVecEnv(MemberVecEnv):
             if row in self._dead and self._groups[row] != group:
                 self._disband([row], None)
             self._seats[number, agent.id] = row
-            self._opponents[row] = self._rivals and self._rivals.opponent()
+            self._opponents[row] = self._rivals.opponent() if self._rivals else None
         self._groups[row] = group
         return row
 
-
-class _Recorder:
-    """Writes a game's statistics to the log of the model that learns in it. It must not keep the env alive."""
-
-    def __init__(self, env: UnityVecEnv) -> None:
-        self._env = weakref.proxy(env)
-
-    def __call__(self, name: str, value: float, summing: int) -> None:
-        if (logger := getattr(self._env.model, "logger", None)) is None:  # `learn` makes it
+    def _record(self, name: str, value: float, summing: int) -> None:
+        """One of a game's statistics, in the log of the model that learns here."""
+        if (logger := getattr(self.model, "logger", None)) is None:  # `learn` makes it
             return
         key = f"game/{name}"
         if summing == side_channels.SUM:
             logger.record(key, logger.name_to_value.get(key, 0) + value)
         else:
             (logger.record if summing == side_channels.LATEST else logger.record_mean)(key, value)
-
-
-def _command(env_path: GamePath, no_graphics: bool) -> list[str]:
-    command = find_command(env_path) + ["-nographics", "-batchmode"] * no_graphics
-    # A player writes its log to a file unless it is told otherwise, and an error should quote the last lines.
-    return command if "-logfile" in map(str.lower, command) else [*command, "-logFile", "-"]

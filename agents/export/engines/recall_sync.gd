@@ -16,7 +16,7 @@ var _choices := {}
 var _observed_keys := {}
 ## By controller: what it saw as its time ran out, until the end of that episode has been told.
 var _last_observations := {}
-var _at_time_limit := {}
+var _frames_left := {}
 
 
 ## Clears an agent's memory. Only needed where an episode ends without setting `done`.
@@ -49,16 +49,18 @@ func _physics_process(delta):
 	super(delta)
 
 
-## The stock controller asks for a reset after `reset_after` frames, but does not set `done`.
+## Games reset a controller as `n_steps` reaches `reset_after`, or a frame or two later. Some set
+## `done` then and some do not, and none says why.
 func _watch_time_limit(agent) -> void:
-	var overdue: int = agent.n_steps - agent.reset_after
-	if overdue > 2:  # this game ignores the limit
+	var left: int = agent.reset_after - agent.n_steps
+	var before: int = _frames_left.get(agent, left)
+	_frames_left[agent] = left
+	if left < -2:  # this game ignores the limit
 		_last_observations.erase(agent)
-	elif overdue >= 0 and not _at_time_limit.get(agent, false):
+	elif left in [0, 1] and left < before:
 		_last_observations[agent] = agent.get_obs().duplicate(true)
-	elif overdue < 0 and _last_observations.has(agent):
+	elif left > before and _last_observations.has(agent):
 		agent.done = true
-	_at_time_limit[agent] = overdue >= 0
 
 
 func _send_dict_as_json_message(message):
@@ -70,8 +72,8 @@ func _send_dict_as_json_message(message):
 			var agent: Node = agents_training[index]
 			var info: Dictionary = message["info"][index].duplicate() if message.has("info") else {}
 			if message["done"][index] and _last_observations.has(agent):
-				info.merge({"TimeLimit.truncated": true})
-				info.merge({"terminal_observation": _last_observations[agent]})
+				var last: Dictionary = _last_observations[agent]
+				info.merge({"TimeLimit.truncated": true, "terminal_observation": last})
 				_last_observations.erase(agent)
 			infos.append(info)
 		message["info"] = infos
@@ -92,10 +94,8 @@ func _inference_process():
 			_last_observations.erase(agent)
 			# Before the action, since `set_action` may itself end the episode.
 			agent.set_done_false()
-		if _policies.has(agent):
-			actions.append(_ask_policy(agent, observations[index]))
-		else:
-			actions.append(_ask_model(agent, observations[index]))
+		var ask := _ask_policy if _policies.has(agent) else _ask_model
+		actions.append(ask.call(agent, observations[index]))
 	_set_agent_actions(actions, agents_inference)
 	get_tree().set_pause(false)
 
@@ -131,8 +131,11 @@ func _ask_model(agent, observation: Dictionary) -> Dictionary:
 	# The output holds the logits, two slots for each continuous value, and then the memory.
 	var model = agent.onnx_model
 	var space: Dictionary = agent.get_action_space()
-	var logit_count := _count(space, "discrete")
-	var memory_start := logit_count + 2 * _count(space, "continuous")
+	var sizes := {"discrete": 0, "continuous": 0}
+	for part in space.values():
+		sizes[part["action_type"]] += int(part["size"])
+	var logit_count: int = sizes["discrete"]
+	var memory_start: int = logit_count + 2 * sizes["continuous"]
 	var memory_size: int = model.action_output_size - memory_start
 	if memory_size > 0:
 		inputs["recall_memory"] = _memories.get(agent, _filled(memory_size, 0.0))
@@ -166,14 +169,6 @@ func _one_hot(action: Dictionary, space: Dictionary) -> Array:
 	return flags
 
 
-func _count(space: Dictionary, action_type: String) -> int:
-	var total := 0
-	for key in space:
-		if space[key]["action_type"] == action_type:
-			total += int(space[key]["size"])
-	return total
-
-
 ## A number, nested arrays or an image in hexadecimal, as a flat array.
 func _numbers(value) -> Array:
 	if value is String:
@@ -190,7 +185,4 @@ func _numbers(value) -> Array:
 
 
 func _filled(size: int, value: float) -> Array:
-	var values := []
-	values.resize(size)
-	values.fill(value)
-	return values
+	return range(size).map(func(_index): return value)

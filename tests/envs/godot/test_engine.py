@@ -35,21 +35,26 @@ def test_the_first_script_error_is_shown_with_its_place_and_the_rest_are_counted
     assert (log.count("Godot Engine"), log.count("SCRIPT ERROR")) == (1, 30)
 
 
-def test_a_game_that_cannot_start_is_not_awaited(tmp_path, monkeypatch):
-    monkeypatch.setattr("recall_rl.envs.godot.game.SILENCE_AFTER_ERROR", 0.3)
-    command = new_game(tmp_path, [CLOCK], "broken.gd")
+@pytest.mark.parametrize(
+    ("script", "error"), [("broken.gd", "Parse Error.*broken.gd:2"), ("lost.gd", "non-existent.*lost.gd")]
+)
+def test_a_game_that_cannot_start_is_not_awaited(script, error, tmp_path, monkeypatch):
+    monkeypatch.setattr("recall_rl.envs.link.SILENCE_AFTER_ERROR", 0.3)
+    command = new_game(tmp_path, [CLOCK], script)
     (tmp_path / "broken.gd").write_text("extends Node\nvar speed = unknown")
-    with pytest.raises(RuntimeError, match=r"did not connect after an error.*Parse Error.*res://broken.gd:2"):
+    with pytest.raises(RuntimeError, match=f"did not connect .* after an error.*{error}"):
         GodotVecEnv(command, connect_timeout=60)
 
 
 @pytest.mark.parametrize("action_repeat", [1, 4])
 def test_the_script_tells_time_limits_from_endings(action_repeat, tmp_path):
-    agents = [CLOCK | {"reset_after": 10}, CLOCK | {"reset_after": 10, "dies_at": 6}]
+    """The first is reset once its limit has passed, and says nothing. The last sets `done` as it reaches its limit."""
+    agents = [CLOCK | options for options in ({}, {"dies_at": 6}, {"dies_at": 12, "reset_after": 12})]
+    agents = [{"reset_after": 10} | agent for agent in agents]
     write_sync_script(tmp_path / "policy.onnx", is_gdscript=False)
     with closing(GodotVecEnv(new_game(tmp_path, agents, "recall_sync.gd"), action_repeat=action_repeat)) as env:
         env.reset()
-        steps = [env.step([0, 0]) for _ in range(48 // action_repeat)]
-    timed, dying = ([infos[row] for _, _, dones, infos in steps if dones[row]] for row in range(2))
-    assert [(info["TimeLimit.truncated"], info["terminal_observation"]["obs"][0]) for info in timed] == [(True, 10)] * 4
-    assert [info["TimeLimit.truncated"] for info in dying] == [False] * 8
+        steps = [env.step([0, 0, 0]) for _ in range(48 // action_repeat)]
+    silent, dying, prompt = ([infos[row] for _, _, dones, infos in steps if dones[row]] for row in range(3))
+    assert [info["TimeLimit.truncated"] for info in silent + dying + prompt] == [True] * 4 + [False] * 8 + [True] * 4
+    assert [info["terminal_observation"]["obs"][0] for info in silent + prompt] == [10] * 4 + [11] * 4

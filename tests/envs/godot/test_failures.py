@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from recall_rl import GodotVecEnv
-from recall_rl.envs.godot import game
 from recall_rl.envs.godot.channel import Channel
+from recall_rl.envs.godot.link import GodotLink
 from recall_rl.envs.process import find_command
 from tests.envs.godot.stand_in import command
 from tests.envs.godot.watch import assert_all_ended, is_running, posix_only, started
@@ -32,7 +32,7 @@ TWO_GAMES = {"only": "jump", "child": 1, "fault_seed": 1}
         ("oversized", "announced a message of 4,294,967,295 bytes, and the limit is 256 MiB"),
         ("not_json", "sent a message that is not JSON .*<html>"),
         ("wrong_type", "sent a message of type 'reset' in place of 'step'"),
-        ("short_obs", "sent 1 numbers as the observation 'obs' of agent 0, not 6"),
+        ("short_obs", "sent .0. as the observation 'obs' of agent 0: it needs 6 plain number.s., not 1"),
     ],
 )
 def test_a_fault_in_play(start, tmp_path, fault, message):
@@ -40,7 +40,7 @@ def test_a_fault_in_play(start, tmp_path, fault, message):
     env.reset()
     assert all(map(is_running, started(tmp_path)))
     if fault in ("stall", "trickle"):
-        env._games[1]._timeout = 0.3  # only now and only here, so that a busy machine cannot fail a healthy reply
+        env._games[1].timeout = 0.3  # only now and only here, so that a busy machine cannot fail a healthy reply
     with pytest.raises(RuntimeError, match=f"Godot game 1 .* {message}"):
         env.step(np.zeros(4))
     assert_all_ended(tmp_path, 4)
@@ -66,14 +66,14 @@ def test_a_fault_at_the_start(start, tmp_path, fault, message):
     [("never_connect", "did not connect to 127.0.0.1:.* needs a Sync node"), ("mute", "did not describe its agents")],
 )
 def test_a_game_that_stays_silent(start, tmp_path, monkeypatch, fault, message):
-    launch = game.Game.launch
+    launch = GodotLink.launch
 
     def launch_and_let_it_load(self, *arguments):
         launch(self, *arguments)
         while not started(tmp_path):
             assert self._process.ending(0.01) is None
 
-    monkeypatch.setattr(game.Game, "launch", launch_and_let_it_load)
+    monkeypatch.setattr(GodotLink, "launch", launch_and_let_it_load)
     with pytest.raises(RuntimeError, match=message):
         start({"fault": fault}, connect_timeout=1.5)
     assert_all_ended(tmp_path, 1)
@@ -95,7 +95,7 @@ def test_the_timeout_argument_is_used(start):
 
 
 def test_a_game_that_will_not_quit_is_killed(start, tmp_path, monkeypatch):
-    monkeypatch.setattr("recall_rl.envs.process.QUIT_GRACE", 0.2)
+    monkeypatch.setattr("recall_rl.envs.link.QUIT_GRACE", 0.2)
     env = start({"fault": "ignore_close", "child": 1})
     env.close()
     assert_all_ended(tmp_path, 2)
@@ -132,7 +132,7 @@ def test_training_can_go_on_after_ctrl_c(start, monkeypatch):
 
 
 def test_only_loopback_is_listened_on():
-    waiting = game.Game("A game", 0, 1)
+    waiting = GodotLink("A game", 0, 1)
     assert waiting._listener.getsockname()[0] == "127.0.0.1"
     waiting.stop()
 

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recall_rl.envs.godot.actions import actions_per_agent
-from recall_rl.envs.godot.channel import Channel, GameFault, parse_message
+from recall_rl.envs.godot.channel import Channel, parse_message
 from recall_rl.envs.godot.layout import read_layout
 from recall_rl.envs.godot.replies import read_step
+from recall_rl.envs.link import GameFault
 
 ENV_INFO = {
     "n_agents": 2,
@@ -56,7 +57,7 @@ def test_a_message_in_pieces_and_two_at_once():
             channel.receive(0.01)
         theirs.sendall(b':1}\x07\0\0\0{"b":2}')
         assert [channel.receive(60), channel.receive(60)] == [{"a": 1}, {"b": 2}]
-        with pytest.raises(TimeoutError):  # nobody reads
+        with pytest.raises(GameFault, match="did not read"):
             channel.send({"a": "x" * 10**7}, 0.01)
 
 
@@ -91,15 +92,20 @@ def test_a_step_is_read():
     ("path", "value", "message"),
     [
         (["n_agents"], 0, "n_agents as 0"),
-        (["n_agents"], 10**9, "from 1 to 100,000"),
-        (["action_space"], {}, "not a dictionary of named parts"),
+        (["n_agents"], 10**9, "less than or equal to 100000"),
+        (["action_space"], {}, "action_space as {}: .* at least 1 item"),
         (["action_space"], [ENV_INFO["action_space"]], "2 agents but sent 1"),
-        (["action_space"], [ENV_INFO["action_space"], {}], "differ in their action_space"),
-        (["action_space", "fire", "action_type"], "binary", "'fire' with the action_type 'binary'"),
-        (["action_space", "move", "size"], [2, 2], "one number"),
-        (["observation_space", "obs", "size"], [0], "size of 'obs' as 0"),
+        (
+            ["action_space"],
+            [ENV_INFO["action_space"], {"a": {"size": 2, "action_type": "discrete"}}],
+            "differ in their action_space",
+        ),
+        (["action_space", "fire", "action_type"], "binary", "action_space.fire.action_type as 'binary'"),
+        (["action_space", "move", "size"], [2, 2], "move.size as .* at most 1 item"),
+        (["observation_space", "room", "size"], [2, 2], "one number"),
+        (["observation_space", "obs", "size"], [0], "obs.size as 0"),
         (["observation_space", "obs", "size"], [10**6, 10**6], "limit is 33,554,432"),
-        (["observation_space", "obs", "space"], "repeated", "'obs' with the space 'repeated'"),
+        (["observation_space", "obs", "space"], "repeated", "obs.space as 'repeated'"),
         (["observation_space", "obs", "low"], 5, "low and high"),
     ],
 )
@@ -113,17 +119,17 @@ def test_bad_descriptions(path, value, message):
     [
         (["obs"], [OBS], "1 entries as 'obs'"),
         (["obs", 1], {}, "no observation 'obs'"),
-        (["obs", 1, "obs"], [1, 2, 3], "3 numbers as the observation 'obs' of agent 1"),
-        (["obs", 1, "obs"], ["(1, 2)", 0], "of agent 1, not 2 plain number"),
-        (["obs", 1, "obs"], [None, 0], "of agent 1, not 2 plain number"),
-        (["obs", 1, "obs"], [math.nan, 0], "NaN or infinity in the observation 'obs' of agent 1"),
+        (["obs", 1, "obs"], [1, 2, 3], "observation 'obs' of agent 1: it needs 2 .*, not 3 numbers"),
+        (["obs", 1, "obs"], ["(1, 2)", 0], "of agent 1: it needs 2 plain number"),
+        (["obs", 1, "obs"], [None, 0], "of agent 1: it needs 2 plain number"),
+        (["obs", 1, "obs"], [math.nan, 0], "observation 'obs' of agent 1: it holds NaN or infinity"),
         (["obs", 1, "room"], 3, "counts from 0 to 2"),
-        (["obs", 1, "map_2d"], "00", "1 bytes .* needs 6"),
+        (["obs", 1, "map_2d"], "00", "'00' as .* needs 6 bytes"),
         (["obs", 1, "map_2d"], None, "show_window=True"),
-        (["reward", 0], 1e39, "NaN or infinity in the reward of agent 0"),
+        (["reward", 0], 1e39, "reward of agent 0: it holds NaN or infinity"),
         (["done", 0], "false", "done flag"),
         (["info", 0], 3, "info that is not a dictionary"),
-        (["info", 0, "terminal_observation", "obs"], [], "0 numbers as the terminal_observation 'obs'"),
+        (["info", 0, "terminal_observation", "obs"], [], "terminal_observation 'obs': .*not 0 numbers"),
     ],
 )
 def test_bad_steps(path, value, message):

@@ -11,7 +11,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 from recall_rl import GodotVecEnv
-from recall_rl.envs.godot import vec_env
+from recall_rl.envs.godot.link import GodotLink
 from tests.envs.godot.stand_in import command
 from tests.envs.godot.watch import free_port
 
@@ -205,9 +205,9 @@ def test_a_stock_algorithm_trains_with_images_masks_and_wrappers(start):
 
 
 def test_the_editor_connects_to_us(monkeypatch, capsys):
-    assert vec_env.EDITOR_PORT == 11008
+    assert GodotLink.editor_port == 11008
     port = free_port()
-    monkeypatch.setattr(vec_env, "EDITOR_PORT", port)
+    monkeypatch.setattr(GodotLink, "editor_port", port)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(GodotVecEnv, connect_timeout=60)
         prompt = ""

@@ -218,8 +218,10 @@ def test_a_program_that_never_connects():
 @posix_only
 def test_python_exits_and_the_game_ends_though_nobody_closed_the_link(tmp_path):
     script = (
-        "from recall_rl.envs.unity.link import GameLog, Link\n"
-        f"link = Link('game', 0, 60); link.launch({command('hallway', pids=tmp_path)!r}, GameLog('unity'))\n"
+        "from recall_rl.envs.output import GameLog\n"
+        "from recall_rl.envs.unity.link import UnityLink\n"
+        f"link, game = UnityLink('game', 0, 60), {command('hallway', pids=tmp_path)!r}\n"
+        "link.launch([*game, '--mlagents-port', str(link.port)], GameLog('unity'))\n"
         "link.greet(0, 1, 60)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
