@@ -4,7 +4,7 @@ import gymnasium as gym
 
 # One task for each kind of difficulty, by its module.
 SUITE = {
-    "quizzes": ("Parity", "Lookup", "Tally"),
+    "sequences": ("Parity", "Lookup", "Tally"),
     "feedback": ("Bandit", "RuleSwitch", "Beacon"),
     "journeys": ("KeyDoor", "Homing", "Lock"),
 }

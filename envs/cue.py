@@ -1,12 +1,10 @@
 """Hold one bit for a chosen number of steps."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arguments import check_integer
-from recall_rl.envs.task import SideTask
+from recall_rl.envs.task import Action, SideTask, Step
 
 
 class MemoryCue(SideTask):
@@ -19,9 +17,9 @@ class MemoryCue(SideTask):
         self.observation_space = spaces.Box(-1, 1, (2 + self.distractors,), np.float32)
         self.action_space = spaces.Discrete(2)
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Action) -> Step:
         self._check_running()
-        answer = self._side(action)
+        answer = 2 * self._choice(action, 2) - 1
         self.step_count += 1
         self.running = self.step_count < self.length
         reward = 0.0 if self.running else float(answer * self.goal)
@@ -35,5 +33,5 @@ class MemoryCue(SideTask):
             observation[2:] = np.where(self.np_random.random(self.distractors) < 0.5, 1, -1)
         return observation
 
-    def _cells(self) -> list[str]:
-        return self._track(self.step_count / self.length, self.step_count == 0)
+    def _scene(self) -> tuple[float, bool]:
+        return self.step_count / self.length, self.step_count == 0

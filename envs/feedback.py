@@ -3,7 +3,7 @@
 import numpy as np
 
 from recall_rl.base.arguments import check_integer, check_number
-from recall_rl.envs.puzzle import Puzzle, marks
+from recall_rl.envs.puzzle import Puzzle, answer_reward
 
 
 class Bandit(Puzzle):
@@ -39,8 +39,7 @@ class RuleSwitch(Puzzle):
 
     def __init__(self, length: int = 60, switch: float = 0.08) -> None:
         super().__init__(length, 7, 3)
-        check_number("switch", switch, 0, 0.5)
-        self.switch = switch
+        self.switch = check_number("switch", switch, 0, 0.5)
         self.best_score = (1 - 2 * switch) * (length - 1) / length  # the first answer is a guess
 
     def best_action(self) -> int:
@@ -72,8 +71,7 @@ class Beacon(Puzzle):
 
     def __init__(self, length: int = 5000, rate: float = 0.1) -> None:
         super().__init__(length, self.LIGHTS, self.LIGHTS)
-        check_number("rate", rate, 0, 1)
-        self.rate = rate
+        self.rate = check_number("rate", rate, 0, 1)
 
     def best_action(self) -> int:
         return self.earlier
@@ -82,7 +80,7 @@ class Beacon(Puzzle):
         self.light, self.latest, self.earlier = -1, 0, 0
 
     def _play(self, action: int) -> float:
-        reward = marks(action == self.earlier, self.LIGHTS) / self.length
+        reward = answer_reward(action == self.earlier, self.LIGHTS) / self.length
         self.light = self._draw(self.LIGHTS) if self.np_random.random() < self.rate else -1
         if self.light >= 0:
             self.earlier, self.latest = self.latest, self.light

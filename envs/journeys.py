@@ -1,12 +1,11 @@
 """Tasks whose reward lies many actions away."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arguments import check_integer, check_number
-from recall_rl.envs.puzzle import Puzzle, marks
+from recall_rl.envs.puzzle import Puzzle, answer_reward
+from recall_rl.envs.task import Action
 
 
 class KeyDoor(Puzzle):
@@ -20,8 +19,7 @@ class KeyDoor(Puzzle):
 
     def __init__(self, length: int = 60, noise: float = 0.1) -> None:
         super().__init__(check_integer("length", length, 2), self.KEYS + 1, self.KEYS)
-        check_number("noise", noise, 0)
-        self.noise = noise
+        self.noise = check_number("noise", noise, 0)
 
     def best_action(self) -> int:
         return self.key if self.step_count == 0 else 0
@@ -32,7 +30,9 @@ class KeyDoor(Puzzle):
     def _play(self, action: int) -> float:
         if self.step_count == 0:
             self.has_key = action == self.key
-        return marks(self.has_key, self.KEYS) if self._is_last_step else self.noise * self.np_random.standard_normal()
+        if self._is_last_step:
+            return answer_reward(self.has_key, self.KEYS)
+        return self.noise * self.np_random.standard_normal()
 
     def _show(self, observation: np.ndarray) -> None:
         observation[self.key], observation[-1] = self.step_count == 0, self._is_last_step
@@ -57,7 +57,7 @@ class Homing(Puzzle):
     def _begin(self) -> None:
         self.position, self.wind = np.zeros(2), 2 * self.np_random.random(2) - 1
 
-    def _read(self, action: Any) -> np.ndarray:
+    def _read(self, action: Action) -> np.ndarray:
         values = np.asarray(action, np.float64)
         if values.shape != (2,) or not np.isfinite(values).all():
             raise ValueError(f"The action must be two finite numbers, not {action!r}")

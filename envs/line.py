@@ -1,13 +1,12 @@
 """Walk along a line to the wall that the observation names."""
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from recall_rl.base.arguments import check_flag, check_integer, check_number
-from recall_rl.envs.task import SideTask
+from recall_rl.envs.task import Action, SideTask, Step
 
 WALL_REWARD = 1.011
 STEP_REWARD = -0.001
@@ -19,7 +18,7 @@ IMAGE_SIZE = 20
 class Simple1D(SideTask):
     """The goal is always in view, and the position never."""
 
-    _state_names = (*SideTask._state_names, "position")
+    _state_names = "goal", "position"
 
     def __init__(
         self, discrete: bool = True, step_size: float = 0.1, visual: bool = False, render_mode: str | None = None
@@ -35,15 +34,9 @@ class Simple1D(SideTask):
         else:
             self.observation_space = spaces.Box(-1, 1, (1,), np.float32)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        self.position = 0.0
-        return super().reset(seed=seed, options=options)
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Action) -> Step:
         self._check_running()
-        self.position += self._side(action) * self.step_size if self.discrete else self._distance(action)
+        self.position += (2 * self._choice(action, 2) - 1) * self.step_size if self.discrete else self._distance(action)
         self.step_count += 1
         if abs(self.position) < 1 - WALL_TOLERANCE:
             return self._observe(), STEP_REWARD, False, False, {}
@@ -55,7 +48,11 @@ class Simple1D(SideTask):
         """Both moves are always allowed. Continuous actions have nothing to mask."""
         return np.array([True, True] if self.discrete else [], np.bool_)
 
-    def _distance(self, action: Any) -> float:
+    def _begin(self) -> None:
+        super()._begin()
+        self.position = 0.0
+
+    def _distance(self, action: Action) -> float:
         array = np.asarray(action)
         if array.shape != (1,) or array.dtype.kind not in "fiu" or not math.isfinite(array[0]):
             raise ValueError(f"The action must be one finite number in an array of shape (1,), not {action!r}")
@@ -73,8 +70,8 @@ class Simple1D(SideTask):
             image[:, slice(IMAGE_SIZE // 2, None) if seen > 0 else slice(IMAGE_SIZE // 2)] = 255
         return image
 
-    def _cells(self) -> list[str]:
-        return self._track((self.position + 1) / 2, self._goal_shown())
+    def _scene(self) -> tuple[float, bool]:
+        return (self.position + 1) / 2, self._goal_shown()
 
 
 class Memory1D(Simple1D):

@@ -3,10 +3,10 @@
 import numpy as np
 
 from recall_rl.base.arguments import check_integer
-from recall_rl.envs.puzzle import Quiz
+from recall_rl.envs.puzzle import FinalAnswer
 
 
-class Parity(Quiz):
+class Parity(FinalAnswer):
     """Computing on memory: see `bits` values of ±1, then say whether an odd number of them were +1."""
 
     _state_names = "bits", "answer"
@@ -24,7 +24,7 @@ class Parity(Quiz):
         observation[1] = self._is_last_step
 
 
-class Lookup(Quiz):
+class Lookup(FinalAnswer):
     """Looking up by key: see each key beside its value, in any order, then one key alone, and give its value."""
 
     _state_names = "order", "values", "answer"
@@ -45,7 +45,7 @@ class Lookup(Quiz):
             observation[self.keys + self.values[key]] = not self._is_last_step
 
 
-class Tally(Quiz):
+class Tally(FinalAnswer):
     """Counting: see up to `most` flashes at random steps, then say how many there were."""
 
     _state_names = "flashes", "answer"

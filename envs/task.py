@@ -1,6 +1,7 @@
-"""What the test tasks share: a hidden side to find, rendering, and a state that checkpoints can hold."""
+"""What the built-in tasks share: a state that checkpoints can hold, and for some a hidden side to find."""
 
 from abc import abstractmethod
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -13,46 +14,27 @@ CELL_PIXELS = 16
 COLOURS = {".": (225, 225, 225), "G": (40, 160, 80), "g": (175, 220, 185), "A": (40, 90, 200)}
 
 
-class SideTask(gym.Env[np.ndarray, Any]):
-    """Each episode has a goal, -1 or +1."""
+Action = int | np.integer | np.ndarray
+Step = tuple[np.ndarray, float, bool, bool, dict]
 
-    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 8}  # noqa: RUF012
-    # The attributes that change as the task runs.
-    _state_names: tuple[str, ...] = ("goal", "step_count", "running")
 
-    def __init__(self, render_mode: str | None) -> None:
-        if render_mode is not None and render_mode not in self.metadata["render_modes"]:
-            raise ValueError(unknown_name("render_mode", render_mode, self.metadata["render_modes"]))
-        self.render_mode = render_mode
-        self.goal = 1
-        self.step_count = 0
-        self.running = False
+class Task(gym.Env[np.ndarray, Action]):
+    step_count, running = 0, False
+    _state_names: tuple[str, ...] = ()  # the other attributes that change as it runs
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.goal = 1 if self.np_random.random() < 0.5 else -1
-        self.step_count = 0
-        self.running = True
+        self.step_count, self.running = 0, True
+        self._begin()
         return self._observe(), {}
 
-    def render(self) -> Any:
-        if self.render_mode is None:
-            gym.logger.warn("render() needs a render_mode: pass render_mode='ansi' or 'rgb_array' to gym.make")
-            return None
-        cells = self._cells()
-        if self.render_mode == "ansi":
-            return "".join(cells)
-        row = np.array([[COLOURS[cell] for cell in cells]], np.uint8)
-        return row.repeat(2 * CELL_PIXELS, axis=0).repeat(CELL_PIXELS, axis=1)
-
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._state_names} | {"rng": self.np_random.bit_generator.state}
+        state = {name: deepcopy(getattr(self, name, None)) for name in ("step_count", "running", *self._state_names)}
+        return state | {"rng": self.np_random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._state_names:
-            setattr(self, name, state[name])
+        for name in "step_count", "running", *self._state_names:
+            setattr(self, name, deepcopy(state[name]))
         self.np_random.bit_generator.state = state["rng"]
 
     def _check_running(self) -> None:
@@ -60,22 +42,47 @@ class SideTask(gym.Env[np.ndarray, Any]):
             raise gym.error.ResetNeeded("No episode is running: call reset() before step()")
 
     @staticmethod
-    def _side(action: Any) -> int:
-        """-1 for the discrete action 0, and +1 for 1."""
+    def _choice(action: Action, count: int) -> int:
         value = action.item() if isinstance(action, np.ndarray | np.generic) and action.size == 1 else action
-        if not isinstance(value, int) or value not in (0, 1):
-            raise ValueError(f"The action must be the integer 0 or 1, not {action!r}")
-        return 2 * value - 1
+        if not isinstance(value, int) or not 0 <= value < count:
+            raise ValueError(f"The action must be an integer from 0 to {count - 1}, not {action!r}")
+        return value
 
-    def _track(self, progress: float, goal_shown: bool) -> list[str]:
-        """A row of cells: the goal at one end ("G" while the agent can see it, else "g") and the agent "A"."""
-        cells = ["."] * CELLS
-        cells[round(progress * (CELLS - 1))] = "A"
-        goal = "G" if goal_shown else "g"
-        return [".", *cells, goal] if self.goal > 0 else [goal, *cells, "."]
+    @abstractmethod
+    def _begin(self) -> None:
+        """Draw an episode."""
 
     @abstractmethod
     def _observe(self) -> np.ndarray: ...
 
+
+class SideTask(Task):
+    """Each episode has a goal, -1 or +1. The discrete action 0 stands for -1."""
+
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 8}  # noqa: RUF012
+    _state_names: tuple[str, ...] = ("goal",)
+
+    def __init__(self, render_mode: str | None) -> None:
+        if render_mode is not None and render_mode not in self.metadata["render_modes"]:
+            raise ValueError(unknown_name("render_mode", render_mode, self.metadata["render_modes"]))
+        self.render_mode, self.goal = render_mode, 1
+
+    def render(self) -> str | np.ndarray | None:  # type: ignore[override]
+        if self.render_mode is None:
+            gym.logger.warn("render() needs a render_mode: pass render_mode='ansi' or 'rgb_array' to gym.make")
+            return None
+        progress, is_shown = self._scene()
+        cells = ["A" if cell == round(progress * (CELLS - 1)) else "." for cell in range(CELLS)]
+        goal = "G" if is_shown else "g"
+        cells = [".", *cells, goal] if self.goal > 0 else [goal, *cells, "."]
+        if self.render_mode == "ansi":
+            return "".join(cells)
+        row = np.array([[COLOURS[cell] for cell in cells]], np.uint8)
+        return row.repeat(2 * CELL_PIXELS, axis=0).repeat(CELL_PIXELS, axis=1)
+
+    def _begin(self) -> None:
+        self.goal = 1 if self.np_random.random() < 0.5 else -1
+
     @abstractmethod
-    def _cells(self) -> list[str]: ...
+    def _scene(self) -> tuple[float, bool]:
+        """The agent's place from 0 to 1, and whether it can see the goal."""
