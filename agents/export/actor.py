@@ -2,13 +2,14 @@
 
 import json
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
-from torch import nn
+from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import Tensor, nn
 
 from recall_rl.agents.acting.actor import NetworkActor
 from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
@@ -19,28 +20,28 @@ from recall_rl.agents.sb3.checkpoints.carried import channels_last, normalizer_o
 from recall_rl.base.arrays import SINGLE, unnamed
 from recall_rl.base.spaces.actions import ActionSpec, mask_keys
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Tensor]
 
 
 class Outputs(NamedTuple):
-    """Each is [B, columns], or None if there is no action of that kind."""
+    """Each is [B, columns], with no columns if there is no action of that kind."""
 
-    mean: Any  # of the Gaussian, before any squashing
-    std: Any
-    logits: Any  # the branches side by side, with the masks applied
-    memory: torch.Tensor  # the next state, but for the action
+    mean: Tensor  # of the Gaussian, before any squashing
+    std: Tensor
+    logits: Tensor  # the branches side by side, with the masks applied
+    memory: Tensor  # the next state, but for the action
 
 
 class Action(NamedTuple):
-    values: Any  # in the env's units, as float32
-    choices: Any  # one for each branch, as int64
-    state: torch.Tensor  # with this action as the previous one
+    values: Tensor  # in the env's units, as float32
+    choices: Tensor  # one for each branch, as int64
+    state: Tensor  # with this action as the previous one
 
 
 class RawActor(nn.Module):
     """Holds a copy of the actor on the CPU, so that an export leaves the model as it was."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: BaseAlgorithm) -> None:
         super().__init__()
         self.inner = inner = frozen_copy(_actor_of(model)).cpu()
         self.sensors, self.actions = inner.observations.sensors, inner.actions
@@ -53,38 +54,35 @@ class RawActor(nn.Module):
         # For each continuous value, whether its Box holds integers.
         self.is_whole = np.array([part.low.dtype.kind != "f" for part in self.parts.values() for _ in part.low], bool)
 
-    def forward(self, obs: Tensors, state: torch.Tensor, masks: Any = None) -> Outputs:
+    def forward(self, obs: Tensors, state: Tensor, masks: Tensor | None = None) -> Outputs:
         """`obs` has the shapes of `sensors`, and `masks` is bool. `state` is zero at an episode's start."""
         if self.mask_keys:
             shown = torch.cat([obs[key].flatten(1).float() for key in self.mask_keys], dim=1) > 0
             masks = shown if masks is None else masks & shown
         seen = unnamed({key: self._normalized(key, obs[key]) for key in obs})
         distribution, memory = self.inner(seen, state, masks)
-        mean = distribution.mean if self.actions.continuous else None
-        std = None if mean is None else distribution.log_std.exp() + 0 * mean  # a row for each
-        return Outputs(mean, std, distribution.logits if self.actions.branches else None, memory)
+        std = distribution.log_std.exp() + 0 * distribution.mean  # a row for each
+        return Outputs(distribution.mean, std, distribution.logits if self.actions.branches else std[:, :0], memory)
 
-    def act(self, outputs: Outputs, normal: Any = None, gumbel: Any = None) -> Action:
+    def act(self, outputs: Outputs, normal: Tensor | None = None, gumbel: Tensor | None = None) -> Action:
         """The likeliest action, or the sample that this noise on the means and the logits gives."""
         spec, state = self.actions, outputs.memory
-        values = choices = None
-        if spec.continuous:
-            values = outputs.mean if normal is None else outputs.mean + outputs.std * normal
-            values = values.tanh() if spec.squashed else values
+        values, choices = outputs.mean if normal is None else outputs.mean + outputs.std * normal, outputs.logits
+        values = values.tanh() if spec.squashed else values
         if spec.branches:
-            choices = likeliest_choices(spec, outputs.logits if gumbel is None else outputs.logits + gumbel)
+            choices = likeliest_choices(spec, choices if gumbel is None else choices + gumbel)
         if self.previous_action_size:
-            taken = encode_actions(spec, state if values is None else values, state if choices is None else choices)
+            taken = encode_actions(spec, values, choices)
             # Unity refuses a graph that has an empty tensor.
             state = torch.cat([state, taken], dim=1) if self.state_size > self.previous_action_size else taken
-        return Action(None if values is None else self._scaled(values), choices, state)
+        return Action(self._scaled(values), choices, state)
 
     @property
     def parts(self) -> dict[str, ActionSpec]:
         """One for each array that the env takes."""
         return self.actions.parts or {SINGLE: self.actions}
 
-    def part_of(self, key: str, action: Action) -> torch.Tensor:
+    def part_of(self, key: str, action: Action) -> Tensor:
         """The columns that belong to one of `parts`."""
         spec, part = self.actions, self.parts[key]
         rows, first = (action.values, 0) if part.continuous else (action.choices, spec.continuous)
@@ -92,8 +90,8 @@ class RawActor(nn.Module):
             return rows
         return rows[:, spec.columns[key].start - first : spec.columns[key].stop - first]
 
-    def masks_as_observations(self, masks: Any) -> dict[str, Any]:
-        """[B, mask_size], as an array or a tensor, in the shapes of the sensors that show it."""
+    def masks_as_observations(self, masks: Tensor) -> Tensors:
+        """[B, mask_size], in the shapes of the sensors that show it."""
         parts, first = {}, 0
         for key in self.mask_keys:
             shape = self.sensors[key].shape
@@ -120,7 +118,7 @@ class RawActor(nn.Module):
         }
         return json.dumps({"format_version": FORMAT_VERSION} | more | fields, allow_nan=False)
 
-    def _scaled(self, values: torch.Tensor) -> torch.Tensor:
+    def _scaled(self, values: Tensor) -> Tensor:
         """`ActionSpec.to_env` in torch."""
         spec = self.actions
         if spec.squashed:
@@ -129,7 +127,7 @@ class RawActor(nn.Module):
             values = torch.where(torch.from_numpy(self.is_whole), values.round(), values)
         return values.maximum(constant(spec.low)).minimum(constant(spec.high))
 
-    def _normalized(self, key: str, rows: torch.Tensor) -> torch.Tensor:
+    def _normalized(self, key: str, rows: Tensor) -> Tensor:
         if self.normalizer is None or key not in self.normalizer.means:
             return rows
         mean, limit = self.normalizer.means[key], self.normalizer.limit
@@ -140,7 +138,7 @@ class RawActor(nn.Module):
         return (centred / constant(self.normalizer.deviations[key])).clamp(-limit, limit)
 
 
-def _actor_of(model: Any) -> Any:
+def _actor_of(model: BaseAlgorithm) -> nn.Module:
     if hasattr(model, "learner"):
         return model.learner.actor
     if isinstance(model, RecurrentPPO) or hasattr(getattr(model.policy, "actor", None), "memories"):
@@ -151,5 +149,5 @@ def _actor_of(model: Any) -> Any:
     )
 
 
-def constant(values: np.ndarray) -> torch.Tensor:
+def constant(values: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(values, np.float32))

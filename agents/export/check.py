@@ -26,8 +26,8 @@ BLUR = 0.05
 
 class Expected(NamedTuple):
     situation: Situation
-    results: dict[str, np.ndarray]  # as `Interface.read` names them
-    is_tied: dict[str, np.ndarray]  # where a result hangs on a tie that rounding may break either way
+    results: Feed  # as `Interface.read` names them
+    is_tied: Feed  # where a result hangs on a tie that rounding may break either way
 
 
 @torch.no_grad()
@@ -43,13 +43,14 @@ def roll_out(interface: Interface) -> list[Expected]:
         starts[:2] = False, index % 4 == 3
         obs = {key: rows[index * ROWS : (index + 1) * ROWS] for key, rows in observations.items()}
         masks = _masks(spec, rng) if interface.obeys_masks else np.ones((ROWS, spec.mask_size), np.bool_)
-        obs |= {key: rows.astype(obs[key].dtype) for key, rows in actor.masks_as_observations(masks).items()}
+        shown = actor.masks_as_observations(torch.from_numpy(masks))
+        obs |= {key: rows.numpy().astype(obs[key].dtype) for key, rows in shown.items()}
         situation = Situation(obs, state, starts, masks)
         fresh, given = situation.fresh_state, spec.masks(masks, ROWS)
 
         tensors = {key: torch.from_numpy(rows) for key, rows in obs.items()}
         step = actor(tensors, torch.from_numpy(fresh), torch.from_numpy(masks))
-        results = {name: tensor.numpy() for name, tensor in step._asdict().items() if tensor is not None}
+        results = {name: tensor.numpy() for name, tensor in step._asdict().items()}
         if not all(np.isfinite(array).all() for array in results.values()):
             raise ValueError("The policy's output is NaN or infinite, so there is nothing sound to export")
         seen = unnamed(obs) if actor.normalizer is None else actor.normalizer(unnamed(obs))
@@ -78,7 +79,7 @@ def check(interface: Interface, run: Callable[[Feed], Feed], rollout: list[Expec
                 raise ValueError(f"at step {index} its {kind} had {had:.7g} where torch has {due:.7g}")
 
 
-def _ties(actor: RawActor, results: dict[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
+def _ties(actor: RawActor, results: Feed, actions: np.ndarray) -> Feed:
     spec = actor.actions
     values = actions[:, : spec.continuous]
     values = values * spec.radius + spec.centre if spec.squashed else values
@@ -100,7 +101,7 @@ def _masks(spec: ActionSpec, rng: np.random.Generator) -> np.ndarray:
     return masks
 
 
-def _made_up_observations(interface: Interface, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _made_up_observations(interface: Interface, count: int, rng: np.random.Generator) -> Feed:
     """Like those that the model has seen. Bounds alone are often far beyond what an env gives."""
     actor, observations = interface.actor, {}
     typical = actor.encoder.typical(count, rng) if actor.encoder else {}
@@ -109,10 +110,8 @@ def _made_up_observations(interface: Interface, count: int, rng: np.random.Gener
         is_normalized = actor.normalizer and key in actor.normalizer.means
         if key in typical and not is_normalized:
             rows = typical[key]
-        elif sensor.counts is not None:
-            rows = rng.uniform(low, high, shape)
-        elif interface.is_camera(key):
-            rows = rng.uniform(0, 255, shape)
+        elif sensor.counts is not None or interface.is_camera(key):
+            rows = rng.uniform(low, high, shape) if sensor.counts is not None else rng.uniform(0, 255, shape)
         elif actor.normalizer and is_normalized:
             rows = actor.normalizer.means[key] + actor.normalizer.deviations[key] * rng.uniform(-SPREAD, SPREAD, shape)
         else:

@@ -2,6 +2,7 @@
 
 import json
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def action_name(key: str) -> str:
     return f"action/{key}" if key else "action"
 
 
-def require(package: str, purpose: str) -> Any:
+def require(package: str, purpose: str) -> ModuleType:
     try:
         return import_module(package)
     except ImportError as error:
@@ -39,13 +40,13 @@ def read_description(metadata: dict[str, str]) -> dict[str, Any]:
     return fields
 
 
-def describe_space(space: Any) -> dict[str, Any]:
+def describe_space(space: spaces.Space) -> dict[str, Any]:
     """As plain JSON. A Dict's parts are pairs, since their order matters."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "parts": [[key, describe_space(part)] for key, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [describe_space(part) for part in space.spaces]}
-    array = {"shape": [int(side) for side in space.shape], "dtype": np.dtype(space.dtype).name}
+    array = {"shape": [int(side) for side in space.shape or ()], "dtype": np.dtype(space.dtype).name}
     if isinstance(space, spaces.Box):
         return {"type": "Box", **array, "low": _bound(space.low), "high": _bound(space.high)}
     if isinstance(space, spaces.Discrete):
@@ -78,7 +79,7 @@ def build_space(entry: dict[str, Any]) -> spaces.Space:
     raise ValueError(f"it describes a space of the unknown type {entry['type']!r:.40}")
 
 
-def _bound(values: np.ndarray) -> Any:
+def _bound(values: np.ndarray) -> object:
     """One number if all are equal, and otherwise a flat list. JSON has no infinity, so that is "inf" or "-inf"."""
     flat = values.reshape(-1)
     is_uniform = flat.size and (flat == flat[0]).all()

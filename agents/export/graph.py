@@ -5,8 +5,7 @@ import contextlib
 import io
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
 
 import numpy as np
 import onnx
@@ -15,12 +14,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from recall_rl.agents.export.cells import spell_out
-from recall_rl.agents.export.interface import Interface
+from recall_rl.agents.export.cells import FUSED, unroll, use_single_steps
+from recall_rl.agents.export.interface import Feed, Interface
 
 # The newest that every target reads: Unity takes opsets up to 15, and Godot's onnxruntime 1.15.1 IR versions up to 9.
 OPSET, IR_VERSION = 15, 8
 BATCH = "batch"
+_PREFIX = "recall:"  # sets inner tensors apart from the inputs and outputs, whose names a user's keys decide
 _ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
 
 
@@ -33,16 +33,18 @@ class _Positional(nn.Module):
         self.outputs: dict[str, tuple[int, ...]] = {}
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _traced_len(), _UnflattenAsReshape():
+        with _traced_len(), _BasicOperators():
             outputs = self.interface(dict(zip(self.input_names, inputs, strict=True)))
         self.outputs = {name: tuple(map(int, tensor.shape)) for name, tensor in outputs.items()}
         return tuple(outputs.values())
 
 
-class _UnflattenAsReshape(TorchFunctionMode):
-    """Torch's exporter gives the result of `unflatten` the batch size that it has seen, as a constant."""
+class _BasicOperators(TorchFunctionMode):
+    """Spells out the recurrent layers, and `unflatten`, whose traced batch size the exporter would keep."""
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
+        if func in FUSED and (results := unroll(FUSED[func], *args)):
+            return results
         if func not in (torch.unflatten, torch.Tensor.unflatten):
             return func(*args, **kwargs or {})
         given = dict(zip(("input", "dim", "sizes"), args, strict=False)) | (kwargs or {})
@@ -50,11 +52,11 @@ class _UnflattenAsReshape(TorchFunctionMode):
         return rows.reshape(*rows.shape[:dim], *given["sizes"], *rows.shape[dim + 1 :])
 
 
-def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelProto:
-    """This rewrites the interface's recurrent modules, so whatever is compared with the result must run first."""
-    spell_out(interface)
+def trace(interface: Interface, example: Feed) -> onnx.ModelProto:
+    """This replaces the interface's recurrent cores, so whatever is compared with the result must run first."""
+    use_single_steps(interface)
     module, content = _Positional(interface, list(example)).eval(), io.BytesIO()
-    given = {f"input_{index}": name for index, name in enumerate(example)}
+    numbered = [f"input_{index}" for index in range(len(example))]
     with _ONE_AT_A_TIME, warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         # The tracer warns of everything that might not generalise. The check finds out whether it does.
         warnings.simplefilter("ignore")
@@ -63,15 +65,15 @@ def trace(interface: Interface, example: dict[str, np.ndarray]) -> onnx.ModelPro
             module,
             tuple(map(_traceable, example.values())),
             content,  # type: ignore[arg-type]
-            input_names=list(given),
-            dynamic_axes={name: {0: BATCH} for name in given},
+            input_names=numbered,
+            dynamic_axes={name: {0: BATCH} for name in numbered},
             opset_version=OPSET,
             dynamo=False,
         )
         # In a small network, operators that only pass a tensor on take about as long as the real ones.
         model = onnxslim.slim(onnx.load_from_string(content.getvalue()))
     model.ir_version = IR_VERSION
-    _rename(model.graph, given)
+    onnx.compose.add_prefix(model, _PREFIX, inplace=True)
     _declare(model.graph, example, module.outputs, interface.constants)
     onnx.checker.check_model(model)
     return model
@@ -87,7 +89,7 @@ def _traced_len() -> Iterator[None]:
     """`len(tensor)` is a plain number, which would fix the batch size in the graph. Other threads see no change."""
     plain = builtins.len
 
-    def traced(value: Any) -> Any:
+    def traced(value: Sized, /) -> int:
         return value.size(0) if isinstance(value, torch.Tensor) and torch.jit.is_tracing() else plain(value)
 
     builtins.len = traced
@@ -97,27 +99,12 @@ def _traced_len() -> Iterator[None]:
         builtins.len = plain
 
 
-def _rename(graph: onnx.GraphProto, given: dict[str, str]) -> None:
-    """Give the inputs their names, and set all else apart from them: a user's keys may be any text."""
-
-    def renamed(name: str) -> str:
-        return given.get(name, name and f"recall:{name}")
-
-    value: Any
-    for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
-        value.name = renamed(value.name)
-    for node in graph.node:
-        node.input[:], node.output[:] = map(renamed, list(node.input)), map(renamed, list(node.output))
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename(attribute.g, given)
-
-
-def _declare(
-    graph: onnx.GraphProto, inputs: dict[str, np.ndarray], outputs: dict[str, Any], constants: dict[str, Any]
-) -> None:
+def _declare(graph: onnx.GraphProto, inputs: Feed, outputs: dict[str, tuple], constants: dict[str, list]) -> None:
     """Torch leaves out inputs that go unused and widths that it cannot infer. The engines need both."""
     helper = onnx.helper
+    names = {f"{_PREFIX}input_{index}": name for index, name in enumerate(inputs)}
+    for value in graph.input:
+        graph.node.insert(0, helper.make_node("Identity", [names[value.name]], [value.name]))
     del graph.input[:]
     for name, array in inputs.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)

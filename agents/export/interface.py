@@ -1,6 +1,7 @@
 """What a target defines: its tensors around the actor's step."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Interface(nn.Module):
     def __init__(self, actor: RawActor) -> None:
         super().__init__()
         self.actor = actor
-        self.constants: dict[str, Any] = {}  # outputs that depend on no input
+        self.constants: dict[str, list] = {}  # outputs that depend on no input
 
     def forward(self, inputs: Tensors) -> Tensors:
         raise NotImplementedError
@@ -42,8 +43,14 @@ class Interface(nn.Module):
         raise NotImplementedError
 
     def read(self, outputs: Feed) -> Feed:
-        """Whichever the file gives of the fields of `Outputs` and `Action`, each [B, columns]."""
+        """What the file gives of the fields of `Outputs` and `Action`, each [B, columns]."""
         raise NotImplementedError
+
+    def by_kind(self, parts: Iterable[np.ndarray], discrete: str = "choices") -> Feed:
+        """For `read`: the columns of each of the actor's `parts`, joined into the continuous ones and the others."""
+        kinds = ["values" if part.continuous else discrete for part in self.actor.parts.values()]
+        pairs = list(zip(kinds, parts, strict=True))
+        return {kind: np.hstack([columns for own, columns in pairs if own == kind]) for kind in kinds}
 
     def raw_shape(self, key: str) -> tuple[int, ...]:
         """A sensor's shape as the env gives it, before SB3 moves an image's channels to the front."""

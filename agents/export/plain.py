@@ -22,8 +22,9 @@ class Plain(Interface):
         outputs = {
             names.action_name(key): _member(part, actor.part_of(key, action)) for key, part in actor.parts.items()
         }
-        others = {names.STATE_OUT: action.state, names.MEAN: step.mean, names.STD: step.std, names.LOGITS: step.logits}
-        return outputs | {name: tensor for name, tensor in others.items() if tensor is not None}
+        outputs[names.STATE_OUT] = action.state
+        outputs |= {names.MEAN: step.mean, names.STD: step.std} if actor.actions.continuous else {}
+        return outputs | ({names.LOGITS: step.logits} if actor.actions.branches else {})
 
     def feed(self, situation: Situation) -> Feed:
         feed = {names.observation_name(key): self.to_raw(key, rows) for key, rows in situation.obs.items()}
@@ -32,12 +33,9 @@ class Plain(Interface):
 
     def read(self, outputs: Feed) -> Feed:
         found = {name: outputs[name] for name in (names.MEAN, names.STD, names.LOGITS) if name in outputs}
-        kinds: dict[str, list[np.ndarray]] = {"values": [], "choices": []}
-        for key, part in self.actor.parts.items():
-            columns = ActionSpec(part.space).from_env(outputs[names.action_name(key)])
-            kinds["values" if part.continuous else "choices"].append(columns)
-        found |= {kind: np.concatenate(columns, axis=1) for kind, columns in kinds.items() if columns}
-        return found | {"state": outputs[names.STATE_OUT]}
+        parts = self.actor.parts.items()
+        columns = (ActionSpec(one.space).from_env(outputs[names.action_name(key)]) for key, one in parts)
+        return found | self.by_kind(columns) | {"state": outputs[names.STATE_OUT]}
 
 
 def _member(part: ActionSpec, columns: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ import math
 import os
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from recall_rl.agents.export import description as names
 from recall_rl.base.arrays import SINGLE, Arrays, named
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 
 def load_agent(path: str | os.PathLike[str]) -> Agent:
@@ -34,7 +37,7 @@ def load_agent(path: str | os.PathLike[str]) -> Agent:
         raise ValueError(f"Cannot load {path}: {error}") from error
 
 
-def open_session(content: bytes) -> Any:
+def open_session(content: bytes) -> "InferenceSession":
     onnxruntime = names.require("onnxruntime", "Running an ONNX file")
     options = onnxruntime.SessionOptions()
     # One step is too little work to share, and idle workers would spin on the cores that the game needs.
@@ -46,7 +49,7 @@ def open_session(content: bytes) -> Any:
 class OnnxPolicy:
     """The `Policy` protocol. The file scales its actions itself, so `actions` is never squashed."""
 
-    def __init__(self, session: Any, fields: dict[str, Any]) -> None:
+    def __init__(self, session: "InferenceSession", fields: dict[str, Any]) -> None:
         self._session, self._channels_last, self._all_outputs = session, fields["channels_last"], fields["outputs"]
         self.observations = ObservationSpec(names.build_space(fields["observation_space"]))
         self.actions = spec = ActionSpec(names.build_space(fields["action_space"]))

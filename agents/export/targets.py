@@ -5,9 +5,10 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.export import description
 from recall_rl.agents.export.actor import RawActor
@@ -26,6 +27,9 @@ from recall_rl.agents.export.runtime import open_session
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.atomic import atomic_write
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 INTERFACES: dict[str, type[Interface]] = {"onnx": Plain, "unity": Unity, "godot": Godot}
 INTERFACES |= {"python": Python, "c": C, "gdscript": GDScript}
 # What the command adds to a model's name, for each target.
@@ -43,7 +47,7 @@ def name_for(stem: str, target: str) -> str:
     return stem + ENDINGS[target]
 
 
-def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> list[Path]:
+def export(model: BaseAlgorithm, path: str | os.PathLike[str], target: str = "onnx") -> list[Path]:
     """Returns what it wrote."""
     path, suffix = Path(path), Path(name_for("model", target)).suffix
     if target == "tensorflow":
@@ -84,7 +88,7 @@ def export(model: Any, path: str | os.PathLike[str], target: str = "onnx") -> li
     return [path, *(write_sync_script(path, target == "gdscript") if target in ("godot", "gdscript") else ())]
 
 
-def _as_onnx(interface: Interface, graph: Any, target: str) -> tuple[bytes, Run]:
+def _as_onnx(interface: Interface, graph: "ModelProto", target: str) -> tuple[bytes, Run]:
     actor = interface.actor
     graph.producer_name, graph.producer_version = "recall-rl", version("recall-rl")
     inputs, outputs = ([value.name for value in values] for values in (graph.graph.input, graph.graph.output))
@@ -101,7 +105,7 @@ def _as_onnx(interface: Interface, graph: Any, target: str) -> tuple[bytes, Run]
     return content, lambda feed: dict(zip(outputs, session.run(outputs, feed), strict=True))
 
 
-def _as_source(interface: Flat, graph: Any, path: Path) -> tuple[bytes, Run]:
+def _as_source(interface: Flat, graph: "ModelProto", path: Path) -> tuple[bytes, Run]:
     from recall_rl.agents.export.printers.operators import program_of  # it imports onnx
 
     try:

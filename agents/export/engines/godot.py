@@ -67,13 +67,10 @@ class Godot(Interface):
         return {name: rows.astype(np.float32) for name, rows in feed.items()}
 
     def read(self, outputs: Feed) -> Feed:
-        kinds: dict[str, list[np.ndarray]] = {"values": [], "logits": []}
-        rest = outputs["output"]
-        for part in self.actor.parts.values():
-            kinds["values" if part.continuous else "logits"].append(rest[:, : part.encoded_size])
-            rest = rest[:, part.encoded_size + part.continuous * self.has_gaps :]
-        found = {kind: np.concatenate(columns, axis=1) for kind, columns in kinds.items() if columns}
-        return found | {"state": rest[:, : self.actor.state_size]}
+        parts = self.actor.parts.values()
+        widths = [width for part in parts for width in (part.encoded_size, part.continuous * self.has_gaps)]
+        *slots, memory = np.hsplit(outputs["output"], np.cumsum(widths))
+        return self.by_kind(slots[::2], "logits") | {"state": memory[:, : self.actor.state_size]}
 
     def is_interleaved(self, key: str) -> bool:
         return ("2d" in key or self.is_camera(key)) and is_interleaved(self.raw_shape(key))

@@ -55,22 +55,21 @@ class Unity(Interface):
     def forward(self, inputs: Tensors) -> Tensors:
         actor, masks = self.actor, inputs.get("action_masks")
         obs = {key: self._sensed(key, inputs[name]) for key, name in self.names.items()}
-        obs |= actor.masks_as_observations(masks)
+        obs |= {} if masks is None else actor.masks_as_observations(masks)
         state = inputs["recurrent_in"].flatten(1) if actor.state_size else inputs["obs_0"].flatten(1)[:, :0]
         fresh = torch.where(_largest(state) <= EMPTY, torch.zeros(()), state) if actor.state_size else state
         memories = fresh.split(actor.state_size, dim=1) if self.memories > 1 else [fresh]
         steps = [actor(obs, memory, None if masks is None else masks > 0) for memory in memories]
-        mean, logits = steps[-1].mean, steps[-1].logits
-        normal = None if mean is None else torch.randn_like(mean)
-        gumbel = None if logits is None else -(-torch.rand_like(logits).clamp(1e-20, 1 - 1e-7).log()).log()
+        normal = torch.randn_like(steps[-1].mean)
+        gumbel = -(-torch.rand_like(steps[-1].logits).clamp(1e-20, 1 - 1e-7).log()).log()
         likeliest, sampled, outputs = actor.act(steps[0]), actor.act(steps[-1], normal, gumbel), {}
         if actor.state_size:
             after = torch.cat([likeliest.state, sampled.state], dim=1) if self.memories > 1 else likeliest.state
             is_ending = sum(map(_largest, (inputs[name] for name in self.names.values())), _largest(state)) == 0
             outputs["recurrent_out"] = torch.where(is_ending, torch.tensor(EMPTY), after)[:, None]
-        if mean is not None:
+        if actor.actions.continuous:
             outputs |= {"continuous_actions": sampled.values, "deterministic_continuous_actions": likeliest.values}
-        if logits is not None:
+        if actor.actions.branches:
             outputs |= {"discrete_actions": sampled.choices, "deterministic_discrete_actions": likeliest.choices}
         return outputs
 
@@ -90,9 +89,8 @@ class Unity(Interface):
     def read(self, outputs: Feed) -> Feed:
         names = {"values": "deterministic_continuous_actions", "choices": "deterministic_discrete_actions"}
         found = {kind: outputs[name] for kind, name in names.items() if name in outputs}
-        return found | (
-            {"state": outputs["recurrent_out"][:, 0, : self.actor.state_size]} if self.actor.state_size else {}
-        )
+        size = self.actor.state_size
+        return found | ({"state": outputs["recurrent_out"][:, 0, :size]} if size else {})
 
     def _sensed(self, key: str, rows: torch.Tensor) -> torch.Tensor:
         """Unity's sensors have one to three axes, with an image's channels first and its values from 0 to 1."""

@@ -6,18 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from recall_rl.agents.export.printers.flat import Flat
-from recall_rl.agents.export.printers.program import Cells, Dense, Map, Program, Reduce, Value, is_run
+from recall_rl.agents.export.printers.program import Cells, Dense, Map, Program, Value, is_run
 
 # The others are libm's, with an "f" after their names. "@" stands for the prefix.
 _FORMS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}", "copy": "{}"},
     **{"equal": "{} == {}", "less": "{} < {}", "where": "{} != 0 ? {} : {}", "sign": "({0} > 0) - ({0} < 0)"},
     **{"max": "@_max({}, {})", "min": "@_min({}, {})", "tanh": "@_tanh({})", "abs": "fabsf({})", "round": "rintf({})"},
-}
-_REDUCTIONS = {
-    "sum": "float r = 0; for (int j = 0; j < {count}; j++) r += {item};",
-    "max": "float r = -INFINITY; for (int j = 0; j < {count}; j++) r = @_max(r, {item});",
-    "argmax": "float r = 0, top = -INFINITY; for (int j = 0; j < {count}; j++) if ({item} > top) top = {item}, r = j;",
 }
 _BLOCK = 16  # outputs, as in the template's dense layer
 # Floats of working memory. More would not fit on a thread's stack, so it is static.
@@ -49,20 +44,18 @@ class _Printer:
     def __init__(self) -> None:
         self.tables: list[str] = []
 
-    def line(self, one: Map | Dense | Reduce) -> str:
+    def line(self, one: Map | Dense) -> str:
         if isinstance(one, Map):
             operands = [self._operand(value) for value in one.operands]
             form = _FORMS.get(one.function, f"{one.function}f({', '.join(['{}'] * len(operands))})")
             return f"for (int i = 0; i < {one.size}; i++) m[{one.first} + i] = {form.format(*operands)};"
-        rows, count = one.rows.shape
-        loop, item = f"for (int i = 0; i < {rows}; i++)", self._cell(one.rows, f"i * {count} + j")
-        if isinstance(one, Reduce):
-            return f"{loop} {{ {_REDUCTIONS[one.function].format(count=count, item=item)} m[{one.first} + i] = r; }}"
-        width = len(one.bias)
+        (rows, count), width = one.rows.shape, len(one.bias)
         padded = np.pad(np.vstack([one.bias, one.weights]), [(0, 0), (0, -width % _BLOCK)])
         weights = self.table(padded.reshape(count + 1, -1, _BLOCK).swapaxes(0, 1))
+        item = self._cell(one.rows, f"i * {count} + j")
         gather = f"float x[{count}]; for (int j = 0; j < {count}; j++) x[j] = {item};"
-        return f"{loop} {{ {gather} @_dense(m + {one.first} + i * {width}, {width}, x, {count}, {weights}); }}"
+        call = f"@_dense(m + {one.first} + i * {width}, {width}, x, {count}, {weights});"
+        return f"for (int i = 0; i < {rows}; i++) {{ {gather} {call} }}"
 
     def table(self, array: np.ndarray) -> str:
         name, is_float = f"@_k{len(self.tables)}", array.dtype.kind == "f"

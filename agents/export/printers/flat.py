@@ -44,12 +44,10 @@ class Flat(Interface):
         return {"input": np.hstack(columns).astype(np.float64 if self.takes_float64 else np.float32)}
 
     def read(self, outputs: Feed) -> Feed:
-        kinds: dict[str, list[np.ndarray]] = {"values": [], "choices": []}
-        rest = outputs["output"]
-        for part in self.actor.parts.values():
-            kinds["values" if part.continuous else "choices"].append(rest[:, : part.width] - _start(part).numpy())
-            rest = rest[:, part.width :]
-        return {kind: np.hstack(columns) for kind, columns in kinds.items() if columns} | {"state": rest}
+        parts = self.actor.parts.values()
+        *columns, state = np.hsplit(outputs["output"], np.cumsum([part.width for part in parts]))
+        actions = (own - _start(part).numpy() for own, part in zip(columns, parts, strict=True))
+        return self.by_kind(actions) | {"state": state}
 
     def source(self, program: Program, path: Path) -> str:
         """The text of the file."""

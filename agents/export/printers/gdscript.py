@@ -11,17 +11,7 @@ import numpy as np
 
 from recall_rl.agents.export.engines.godot import is_interleaved
 from recall_rl.agents.export.printers.flat import Flat
-from recall_rl.agents.export.printers.program import (
-    LANES,
-    Cells,
-    Dense,
-    Map,
-    Program,
-    Reduce,
-    Unprintable,
-    Value,
-    is_run,
-)
+from recall_rl.agents.export.printers.program import LANES, Cells, Dense, Map, Program, Unprintable, Value, is_run
 
 # Multiplications and other operations for one decision. The script has about 13 bytes for each.
 MOST_OPERATIONS = 500_000
@@ -63,10 +53,7 @@ class _Printer:
         self._input_size = program.input.addresses.size
         self._gathered: dict[bytes, str] = {}
         for one in program.instructions:
-            if isinstance(one, Map):
-                results = self._map(one)
-            else:
-                results = self._dense(one) if isinstance(one, Dense) else self._reduce(one)
+            results = self._map(one) if isinstance(one, Map) else self._dense(one)
             for index, result in enumerate(results):
                 self._let(f"v{one.first // LANES + index}", result)
         self.lines.append(f"return PackedFloat32Array([{', '.join(self._numbers(Cells(program.output)))}])")
@@ -117,18 +104,6 @@ class _Printer:
         # The next row's results start in the middle of a vector.
         names = [[self._let(f"g{len(self.lines)}", vector) for vector in row] for row in rows]
         return _packed([f"{row[index // LANES]}.{'xyzw'[index % LANES]}" for row in names for index in range(width)])
-
-    def _reduce(self, one: Reduce) -> list[str]:
-        results = []
-        for row in one.rows:
-            if one.function == "sum":
-                whole, rest = np.split(row, [len(row) // LANES * LANES])
-                vectors = [f"({self._sum(self._vectors(Cells(whole)))}).dot(Vector4.ONE)"] if len(whole) else []
-                results.append(" + ".join(vectors + self._numbers(Cells(rest))))
-            else:
-                items = f"[{', '.join(self._numbers(Cells(row)))}]"
-                results.append(f"{items}.max()" if one.function == "max" else f"_argmax({items})")
-        return _packed(results)
 
     def _sum(self, terms: list[str]) -> str:
         while len(terms) > _TERMS_A_LINE:

@@ -54,7 +54,7 @@ def _evaluate(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
     return [np.asarray(one) for one in ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feed)]
 
 
-def _elementwise(program: Program, operator: str, inputs: list[Any], options: dict[str, Any]) -> Cells | None:
+def _elementwise(program: Program, operator: str, inputs: list[Any], options: dict) -> Cells | None:
     f, x = program.map, inputs[0]
     match operator:
         case "Where" if not isinstance(x, Cells) and not x.any():  # such as a core's test for an episode's start
@@ -97,7 +97,7 @@ def _elementwise(program: Program, operator: str, inputs: list[Any], options: di
     return None
 
 
-def _across(program: Program, operator: str, inputs: list[Any], options: dict[str, Any]) -> Cells | None:
+def _across(program: Program, operator: str, inputs: list[Any], options: dict) -> Cells | None:
     """The operators whose results each read many numbers."""
     f, x = program.map, inputs[0]
     has_weights = isinstance(x, Cells) and not any(isinstance(one, Cells) for one in inputs[1:])
@@ -109,7 +109,7 @@ def _across(program: Program, operator: str, inputs: list[Any], options: dict[st
             return program.dense(x, inputs[1])
         case "MatMul" if min(len(one.shape) for one in inputs) >= 2:
             left, right = (program.cells(one).addresses for one in inputs)
-            return program.reduce("sum", f("mul", Cells(left[..., None]), Cells(right[..., None, :, :])), [-2], False)
+            return _reduce(program, "add", f("mul", Cells(left[..., None]), Cells(right[..., None, :, :])), [-2], False)
         case "Conv" if has_weights and options.get("group", 1) == 1 and set(options.get("dilations", [1])) == {1}:
             return _convolve(program, x, inputs[1], sum(inputs[2:]), options)
         case "BatchNormalization" if has_weights:
@@ -119,21 +119,34 @@ def _across(program: Program, operator: str, inputs: list[Any], options: dict[st
             )
         case "Gather" if not isinstance(x, Cells) and x.ndim == 2 and not options.get("axis"):  # an embedding
             return program.dense(f("equal", Cells(inputs[1].addresses[..., None]), np.arange(len(x))), x)
-        case "ArgMax":
-            return program.reduce("argmax", x, [options.get("axis", 0)], options.get("keepdims", True))
+        case "ArgMax":  # the lowest index among those that hold the maximum
+            axis = options.get("axis", 0)
+            is_top = f("equal", x, _reduce(program, "max", x, [axis]))
+            ranks = f("where", is_top, np.indices(x.shape)[axis], x.shape[axis] - 1)
+            return _reduce(program, "min", ranks, [axis], options.get("keepdims", True))
         case "ReduceSum" | "ReduceMean" | "ReduceMax":
             axes = list(inputs[1] if len(inputs) > 1 else options.get("axes", range(len(x.shape))))
-            total = program.reduce("max" if operator == "ReduceMax" else "sum", x, axes, options.get("keepdims", True))
+            total = _reduce(program, "max" if operator == "ReduceMax" else "add", x, axes, options.get("keepdims", 1))
             return f("div", total, math.prod(x.shape[axis] for axis in axes)) if operator == "ReduceMean" else total
         case "Softmax" | "LogSoftmax":
             axes = [options.get("axis", -1)]
-            shifted = f("sub", x, program.reduce("max", x, axes))
-            total = program.reduce("sum", powers := f("exp", shifted), axes)
+            shifted = f("sub", x, _reduce(program, "max", x, axes))
+            total = _reduce(program, "add", powers := f("exp", shifted), axes)
             return f("div", powers, total) if operator == "Softmax" else f("sub", shifted, f("log", total))
     return None
 
 
-def _convolve(program: Program, image: Cells, kernel: np.ndarray, bias: Any, options: dict[str, Any]) -> Cells:
+def _reduce(program: Program, function: str, x: Cells, axes: list[int], keeps_axes: bool = True) -> Cells:
+    """`function` of one half and the other, and so on, since printers work on several numbers at a time."""
+    shape = x.addresses.sum(tuple(axes), keepdims=bool(keeps_axes)).shape
+    rows = np.moveaxis(x.addresses, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
+    while half := rows.shape[1] // 2:
+        first, second, odd = np.hsplit(rows, [half, 2 * half])
+        rows = np.hstack([program.map(function, Cells(first), Cells(second)).addresses, odd])
+    return Cells(rows.reshape(shape))
+
+
+def _convolve(program: Program, image: Cells, kernel: np.ndarray, bias: np.ndarray | float, options: dict) -> Cells:
     """As a dense layer on each window. `image` is [1, channels, *sides]."""
     sides = tuple(range(2, kernel.ndim))
     pads = np.reshape(options.get("pads", [0, 0] * len(sides)), (2, -1)).T

@@ -1,4 +1,4 @@
-"""The traced graph for one agent, as a list of instructions of three kinds over one flat array of numbers.
+"""The traced graph for one agent, as a list of instructions of two kinds over one flat array of numbers.
 
 A tensor is either a constant, or the addresses of its numbers in that array. So reshaping, slicing and joining only
 rearrange addresses here, and cost a printed policy nothing. Flags and integers are held as numbers too.
@@ -50,19 +50,11 @@ class Dense:
     bias: np.ndarray  # [outputs]
 
 
-@dataclass(frozen=True)
-class Reduce:
-    first: int
-    size: int
-    function: str  # "sum", "max" or "argmax"
-    rows: np.ndarray  # addresses [size, count]
-
-
 class Program:
     """The input lies at the start of the array. No address is written twice."""
 
     def __init__(self, input_size: int) -> None:
-        self.instructions: list[Map | Dense | Reduce] = []
+        self.instructions: list[Map | Dense] = []
         self.size = 0
         self.input = self._allocate((input_size,))
         self.output = np.zeros(0, np.int64)  # addresses
@@ -84,15 +76,6 @@ class Program:
         bias = np.broadcast_to(np.ravel(bias), width).astype(np.float32)
         self.instructions.append(Dense(self.size, len(rows) * width, rows, weights.astype(np.float32), bias))
         return self._allocate((*inputs.shape[:-1], width))
-
-    def reduce(self, function: str, inputs: Cells, axes: list[int], keeps_axes: bool = True) -> Cells:
-        axes = [axis % len(inputs.shape) for axis in axes]
-        shape = [
-            1 if axis in axes else side for axis, side in enumerate(inputs.shape) if keeps_axes or axis not in axes
-        ]
-        rows = np.moveaxis(inputs.addresses, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
-        self.instructions.append(Reduce(self.size, len(rows), function, rows))
-        return self._allocate(tuple(shape))
 
     def cells(self, value: Value) -> Cells:
         """A constant gets addresses too."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from recall_rl.agents.export.description import describe_space
 from recall_rl.agents.export.printers.flat import Flat
-from recall_rl.agents.export.printers.program import Cells, Dense, Map, Program, Value, is_run
+from recall_rl.agents.export.printers.program import Cells, Map, Program, Value, is_run
 
 # The others have NumPy's names.
 _NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power"}
@@ -64,9 +64,7 @@ def _print(program: Program) -> tuple[str, list[np.ndarray]]:
     for one in program.instructions:
         if isinstance(one, Map):
             result = f"np.{_NAMES.get(one.function, one.function)}({', '.join(map(operand, one.operands))})"
-        elif isinstance(one, Dense):
-            result = f"({read(one.rows)} @ {constant(one.weights)} + {constant(one.bias)}).ravel()"
         else:
-            result = f"{read(one.rows)}.{one.function}(axis=1)"
+            result = f"({read(one.rows)} @ {constant(one.weights)} + {constant(one.bias)}).ravel()"
         lines.append(f"m[{one.first}:{one.first + one.size}] = {result}")
     return "\n".join(f"    {line}" for line in [*lines, f"return {read(program.output)}"]), constants

@@ -12,6 +12,7 @@ from torch import nn
 
 from recall_rl import make
 from recall_rl.agents.cores.stack import CORES
+from recall_rl.agents.learners.registry import LEARNERS
 from tests.agents.export.models import Session, build, exported, vec
 from tests.agents.export.sources import SUFFIXES, TARGETS, assert_plays_as_the_model, play
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
@@ -33,7 +34,7 @@ def extractor(*layers):
 
 
 @every_target
-@pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.parametrize("algo", LEARNERS)
 def test_what_make_builds(algo, target, tmp_path):
     env = Anything(action_space=HYBRID)
     model = make(env, algo, seed=0, use_kernels=False)

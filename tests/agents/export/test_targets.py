@@ -162,7 +162,7 @@ def test_a_graph_that_fits_one_batch_size_is_not_written(tmp_path):
 
 def test_an_error_of_one_part_in_a_thousand_is_noticed(tmp_path, monkeypatch):
     step = cells._step
-    monkeypatch.setattr(cells, "_step", lambda rnn, inputs, parts: step(rnn, inputs, [1.001 * one for one in parts]))
+    monkeypatch.setattr(cells, "_step", lambda *others: step(*others[:-1], [1.001 * one for one in others[-1]]))
     assert_refused(build(), tmp_path, RuntimeError, "does not match torch")
 
 
