@@ -1,6 +1,8 @@
 """Models that their users have changed, and loads that change them."""
 
 import dataclasses
+import json
+import zipfile
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +25,7 @@ from recall_rl import (
     make,
     save,
 )
-from tests.agents.checkpoints.models import MEMORY, ROLLOUT, numbers, play, rewrite, sac, task, weights
+from tests.agents.checkpoints.models import MEMORY, ROLLOUT, numbers, play, ppo, rewrite, sac, task, weights
 from tests.agents.learners.toy import Toy
 from tests.tasks import Anything, quick_model
 
@@ -195,3 +197,56 @@ def test_a_plain_learner_is_saved_by_its_parts(path):
     assert (type(loaded), loaded.width, numbers(loaded)) == (type(model), 4, numbers(model))
     with pytest.raises(CheckpointError, match="not a RecurrentPPO"):
         RecurrentPPO.load(path)
+
+
+class Steps(list):
+    def size(self):
+        return len(self)
+
+    def state_dict(self):
+        return {"steps": list(self)}
+
+    def load_state_dict(self, state):
+        self[:] = state["steps"]
+
+
+class Replaying(Toy):
+    """It learns from random old steps, and has a second network with an optimiser of its own."""
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.replay_buffer, self.baseline = Steps(), torch.nn.Linear(1, 1)
+        self.baseline_optimizer = torch.optim.RMSprop(self.baseline.parameters())
+
+    def update(self):
+        self.replay_buffer += self.steps
+        self.steps = [self.replay_buffer[row] for row in np.random.randint(len(self.replay_buffer), size=16)]
+        self.baseline_optimizer.zero_grad()
+        self.baseline(torch.tensor(self.steps[0][0])).square().mean().backward()
+        self.baseline_optimizer.step()
+        return super().update()
+
+    def parts(self):
+        return super().parts() | {"Baseline": self.baseline, "Optimizer:Baseline": self.baseline_optimizer}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_learner_with_a_replay_resumes_exactly_from_its_parts(path):
+    model = make(task(), Replaying, seed=0).learn(64)
+    model.save(path, include=["replay_buffer"])
+    model.save(without := path.with_name("without.zip"))
+    expected = numbers(model.learn(64, reset_num_timesteps=False))
+    assert numbers(load(path, task()).learn(64, reset_num_timesteps=False)) == expected
+    assert numbers(load(without, task()).learn(64, reset_num_timesteps=False)) != expected
+
+
+@pytest.mark.parametrize("build", [ppo, sac, lambda: make(task(), Toy)], ids=["ppo", "sac", "toy"])
+def test_beside_declared_parts_only_sb3s_plain_values_and_the_users_are_stored(build, path):
+    (model := build().learn(32)).mine = 3
+    model.learner.undeclared = torch.nn.Linear(1, 1)
+    model.save(path)
+    state = json.loads(zipfile.ZipFile(path).read("state.json"))
+    assert state["attributes"]["mine"] == 3
+    assert not state["objects"]
+    assert not any(isinstance(value, dict) and value for value in state["attributes"].values())
+    assert not hasattr(load(path).learner, "undeclared")
