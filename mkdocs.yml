@@ -54,6 +54,7 @@ nav:
       - how-to/sweeps.md
       - how-to/tools.md
       - how-to/rewards.md
+      - how-to/sb3.md
       - how-to/imitation.md
       - how-to/self_play.md
       - how-to/teams.md

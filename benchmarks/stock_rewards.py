@@ -32,7 +32,7 @@ PPO = {
     "policy_kwargs": {"lstm_hidden_size": 32, "net_arch": [32], "shared_lstm": False},
 }  # fmt: skip
 SAC = {
-    "learning_starts": 200, "batch_size": 128, "learning_rate": 3e-3, "gamma": 0.95, "tau": 0.05, "ent_coef": 0.01,
+    "learning_starts": 200, "batch_size": 128, "learning_rate": 3e-3, "gamma": 0.95, "tau": 0.05, "ent_coef": 0.003,
     "buffer_size": 20_000, "policy_kwargs": {"net_arch": [64]},
 }  # fmt: skip
 
@@ -48,43 +48,49 @@ class Dial(Lock):
         return super().step(action[0] > 0)
 
 
-def curiosity(task, seed, strength=1.0):
-    return recall_rl.Curiosity(strength, 0.95, 3e-3, hidden_size=64)
+def curiosity(task, seed, is_control, learning_rate=3e-3):
+    """The control has no bonus."""
+    return [] if is_control else [recall_rl.Curiosity(1.0, 0.95, learning_rate, hidden_size=64)]
 
 
-def gail(task, seed, strength=1.0, memory_size=None):
+def uncentred(task, seed, is_control):
+    """The control's bonus keeps its mean, and so pays for stalling."""
+    return curiosity(task, seed, False)
+
+
+def gail(task, seed, is_control, memory_size=None):
+    """The control imitates random play."""
     env = task.make_env()
-    demos = recall_rl.record(env, Walker(env.unwrapped.discrete), 20, seed=EXPERT_SEED + seed)
-    return recall_rl.GAIL(demos, strength, 0.95, 3e-3, memory_size=memory_size, hidden_size=32)
+    env.action_space.seed(seed)
+    expert = (lambda _: env.action_space.sample()) if is_control else Walker(env.unwrapped.discrete)
+    demos = recall_rl.record(env, expert, 20, seed=EXPERT_SEED + seed)
+    return [recall_rl.GAIL(demos, 1.0, 0.95, 3e-3, memory_size=memory_size, hidden_size=32)]
 
 
 class Task(NamedTuple):
     make_env: Callable
     algorithm: str
-    provider: Callable
+    providers: Callable
     steps: int
     interval: int | None  # between tests; None for one test at the end
     extrinsic_strength: float = 1.0
 
 
 TASKS = {
-    "lock": Task(partial(Lock, 12), "ppo", curiosity, 20_480, 1_024),
-    "dial": Task(partial(Dial, 15), "sac", curiosity, 10_000, 400),
+    "lock": Task(partial(Lock, 12), "ppo", curiosity, 16_384, 1_024),
+    "dial": Task(partial(Dial, 15), "sac", partial(curiosity, learning_rate=1e-3), 6_000, 400),
     "memory_gail": Task(partial(gym.make, "Memory1D-v0"), "ppo", partial(gail, memory_size=16), 8_192, 512, 0),
     "simple_gail": Task(partial(gym.make, "Simple1D-v0", discrete=False), "sac", gail, 4_000, 400, 0),
-    # It needs no bonus, and a bonus that pays for stalling spoils it. Its control is one that is not centred.
-    "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", curiosity, 8_192, None),
+    "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", uncentred, 8_192, None),  # which needs no bonus
 }
 
 
 def build(name, learner, seed):
     task = TASKS[name]
     is_control, is_ppo = learner == "control", task.algorithm == "ppo"
-    providers = [] if is_control and name != "memory" else [task.provider(task, seed)]
+    providers, centers = task.providers(task, seed, is_control), not (is_control and task.providers is uncentred)
     env = make_vec_env(task.make_env, 8 if is_ppo else 4, seed=seed)
-    env = recall_rl.RewardWrapper(
-        env, providers, extrinsic_strength=task.extrinsic_strength, center_bonuses=not is_control
-    )
+    env = recall_rl.RewardWrapper(env, providers, extrinsic_strength=task.extrinsic_strength, center_bonuses=centers)
     if is_ppo:
         algorithm = recall_rl.RecurrentPPO if learner == "recall" else sb3_contrib.RecurrentPPO
         return algorithm("MlpLstmPolicy", env, seed=seed, device="cpu", **PPO)

@@ -54,6 +54,14 @@ def run_snippets(*marks):
     return names
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["sb3.md", "episodes.md"])
+def test_pages_on_sb3_s_own_algorithms_run_in_order(page):
+    names = {}
+    for _, _, text in blocks(f"how-to/{page}"):
+        exec(text.replace("10_000", "2_000").replace("learn(1_000)", "learn(120)"), names)
+
+
 def test_optuna():
     pytest.importorskip("optuna")
     trials = run_snippets("import optuna")["study"].trials
