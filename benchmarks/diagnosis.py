@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import recall_rl
-from recall_rl.runs.reports import number
+from recall_rl.runs.console.output import number
 
 # The task, its steps, further arguments, and how many steps back lies what it needs.
 RUNS = [

@@ -105,7 +105,7 @@ def steps_to_solve(name, workers, seed, options):
 
     from recall_rl.builder import plan
     from recall_rl.presets.sharing import Sharing
-    from recall_rl.runs.envs.building import open_bare_envs
+    from recall_rl.runs.envs.building import open_envs
     from recall_rl.workers.group import Group
     from recall_rl.workers.replica import loaded, saved, seed_of
 
@@ -116,7 +116,7 @@ def steps_to_solve(name, workers, seed, options):
     def work(rank):
         model = first
         if rank:
-            venv = open_bare_envs({"env": env, "env_kwargs": arguments}, first.n_envs)
+            venv = open_envs({"env": env, "env_kwargs": arguments}, first.n_envs, contextlib.ExitStack())
             model = loaded(saved(first), venv, {}, seed=seed_of(seed, rank))
         if workers > 1:
             model.peers = Group(torch.distributed.FileStore(f"{folder}/store", -1), rank, workers, "127.0.0.1")

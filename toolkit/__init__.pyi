@@ -27,7 +27,7 @@ from .envs.unity.vec_env import UnityVecEnv as UnityVecEnv
 from .episodes.buffer import EpisodeBuffer as EpisodeBuffer
 from .episodes.demos.read import read_demos as read_demos
 from .episodes.episode import Episode as Episode
-from .runs.envs.single import make_env as make_env
+from .runs.envs.factories import make_env as make_env
 from .trainer import train as train
 from .wrappers.curriculum.wrapper import Curriculum as Curriculum
 from .wrappers.games.self_play.vec_env import SelfPlay as SelfPlay

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from recall_rl.runs.console.output import score_line
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest
 from recall_rl.workers import torchrun
 from recall_rl.workers.training import train
@@ -31,7 +31,6 @@ def train_in_foreground(
     reporter.say(f"Learning curve: {folder.shown(folder.curve)}")
     if trained.summary["status"] == "finished" and reporter.is_heard:
         with tolerated("The run could not be checked for faults"):
-            for line in closing_words(folder, trained):
-                reporter.say(line)
+            reporter.say(*closing_words(folder, trained))
         reporter.say(score_line(trained.summary["score"]))
     return trained

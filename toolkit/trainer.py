@@ -21,13 +21,12 @@ from recall_rl.config.trees import flattened, merged
 from recall_rl.config.yaml_text import is_plain
 from recall_rl.foreground import train_in_foreground
 from recall_rl.runs.algorithms import algo_name, algorithm_of, arguments_of
-from recall_rl.runs.console.progress import reporter
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.console.signals import StopSignals
-from recall_rl.runs.env_names import algo_named_by_file, short_name
+from recall_rl.runs.env_names import algo_named_by_file
 from recall_rl.runs.envs.given import named_env
 from recall_rl.runs.envs.traits import fingerprint
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest, requested_config
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -75,7 +74,7 @@ def train(
     """
     _check_arguments(callback, settings)
     given, named = named_env(env, settings.pop("env_kwargs", None) or {})
-    folder = RunFolder(Path("runs", short_name(named["env"])) if out is None else Path(out).expanduser())
+    folder = RunFolder.named_after(named["env"]) if out is None else RunFolder(Path(out).expanduser())
     if algo is None and resume and folder.config.is_file():
         algo = algo_named_by_file(folder.read_config(), folder.config)
     name = algo_name(algo or "ppo")
@@ -93,7 +92,7 @@ def train(
             signals.exit()
 
     try:
-        trained = train_in_foreground(folder, request, reporter() if verbose else Reporter(), signals, give_up)
+        trained = train_in_foreground(folder, request, Reporter(bool(verbose)), signals, give_up)
     finally:
         if signals.number not in (None, signal.SIGINT):  # now it does what it would have done
             signal.raise_signal(signals.number)

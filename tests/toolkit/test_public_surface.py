@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 import recall_rl
-from recall_rl.cli.app import app
+from recall_rl.cli import COMMANDS, app_with
 
 PIN = Path(__file__).with_name("public_surface.txt")
 
@@ -33,7 +33,7 @@ def describe(name, value):
 def surface():
     for name in recall_rl.__all__:
         yield from describe(name, getattr(recall_rl, name))
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
+    for name, command in sorted(typer.main.get_command(app_with(COMMANDS)).commands.items()):
         yield from (f"recall {name} {' '.join(parameter.opts)}" for parameter in command.params)
 
 

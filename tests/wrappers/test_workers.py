@@ -85,7 +85,7 @@ def test_a_worker_that_raises_or_dies_is_named_and_all_stop(tmp_path):
 SCRIPT = """
 import os, signal, time
 import gymnasium as gym
-from recall_rl.wrappers.vector.pool import build_envs
+from recall_rl.wrappers.vector.pool import WorkerVecEnv
 
 class Stuck(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
@@ -101,7 +101,7 @@ class Stuck(gym.Env):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gym.register("Stuck-v0", "__main__:Stuck", disable_env_checker=True)
-venv = build_envs(lambda: gym.make("Stuck-v0"), 1, 1)
+venv = WorkerVecEnv(lambda: gym.make("Stuck-v0"), 1, 1)
 venv.reset()
 try:
     print("idle", flush=True)

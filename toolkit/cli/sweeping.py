@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 from rich import box
@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from recall_rl.cli.request import read_layers, require_env
+from recall_rl.cli.options import Texts, flag, option, with_shared_options
+from recall_rl.cli.training import RunOptions, require_env
 from recall_rl.config.layers import Config, value_text
-from recall_rl.runs.console.output import notice, one_line, say, write
+from recall_rl.runs.console.output import notice, number, one_line, say, write
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, short_name
 from recall_rl.runs.files.folder import locked
-from recall_rl.runs.reports import number
 from recall_rl.runs.request import requested_config
 from recall_rl.runs.results.intervals import Estimate, half_interval
 from recall_rl.sweeps.cluster import RayWorkers
@@ -28,16 +28,17 @@ from recall_rl.sweeps.results import Row, by_setting, rows_of, score_of, write_r
 from recall_rl.sweeps.schedule import Workers, clear_runs, jobs_left, run_jobs
 
 
-def run_sweep(
-    given: dict[str, Any],
-    seeds: str,
-    vary: list[str],
-    out: Path | None,
-    count: int | None,
-    address: str | None,
-    force: bool,
+@with_shared_options
+def sweep(
+    given: RunOptions,
+    seeds: Annotated[str, option("A count, a range such as 10-14, or a list.", "SEEDS")] = "3",
+    vary: Annotated[Texts, option("A setting and its values. Repeatable.", "KEY=A,B,...")] = None,
+    out: Annotated[Path | None, option("The sweep's folder; by default sweeps/ENV.", "DIR")] = None,
+    workers: Annotated[int | None, option("Runs at a time; one for each CPU.", "N", least=1)] = None,
+    ray: Annotated[str | None, option("Run on the Ray cluster at HOST:PORT, or auto.", "ADDRESS")] = None,
+    force: Annotated[bool, flag("--force", "Train all runs again.")] = False,
 ) -> int:
-    axes, layers = read_axes(vary), read_layers(given, "sweep")
+    axes, layers = read_axes(vary or []), given.layers("sweep")
     if any("seed" in layer for layer in layers):
         notice("seed has no effect in a sweep: --seeds replaces it.")
 
@@ -59,10 +60,10 @@ def run_sweep(
         counter = itertools.count(len(jobs) - len(left) + 1)
         if left:
             threads = max(job.config["threads"] for job in left)
-            workers: Workers = LocalWorkers(count, threads) if address is None else RayWorkers(address, count)
-            with signals.caught() as should_stop, contextlib.closing(workers):
+            pool: Workers = LocalWorkers(workers, threads) if ray is None else RayWorkers(ray, workers)
+            with signals.caught() as should_stop, contextlib.closing(pool):
                 clear_runs(left if force else [])
-                run_jobs(left, workers, should_stop, lambda job: say(f"[{next(counter)}/{len(jobs)}] {_ending(job)}"))
+                run_jobs(left, pool, should_stop, lambda job: say(f"[{next(counter)}/{len(jobs)}] {_ending(job)}"))
                 if should_stop():
                     say("Stopping. To continue, run the same command" + (" without --force." if force else "."))
                     return signals.exit_status
@@ -89,17 +90,14 @@ def _report(jobs: list[Job], folder: Path) -> None:
     _print_table(rows, ["seeds", "score", "95% interval", "min", "max"], [_spread(row) for row in rows])
     estimates = [[_estimate(row.iqm), _estimate(row.difference)][: len(rows)] for row in rows]
     _print_table(rows, ["interquartile mean [95%]", "difference from the first [95%]"][: len(rows)], estimates)
-    say(f"Table: {table}")
-    say(f"Summary: {write_summary(rows, folder / 'summary.csv')}")
+    say(f"Table: {table}", f"Summary: {write_summary(rows, folder / 'summary.csv')}")
     title = ", ".join(dict.fromkeys(short_name(job.config["env"]) for job in jobs))
     groups = {label or title: [job.folder for job in group] for label, group in by_setting(scored).items()}
     try:
-        notices = draw_groups(groups, title, folder / "curves.png")
+        draw_groups(groups, title, folder / "curves.png")
         say(f"Plot: {folder / 'curves.png'}")
     except (ValueError, PermissionError) as error:
-        notices = [f"There is no plot: {error}"]
-    for text in notices:
-        notice(text)
+        notice(f"There is no plot: {error}")
 
 
 def _spread(row: Row) -> list[str]:

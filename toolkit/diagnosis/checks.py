@@ -4,15 +4,13 @@ import shlex
 
 import numpy as np
 
-from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.diagnosis import env_checks, learning_checks
-from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample
-from recall_rl.diagnosis.report import Finding, finding_lines
-from recall_rl.diagnosis.stored import from_files, threshold_of
+from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample, threshold_of
+from recall_rl.diagnosis.report import Finding
 from recall_rl.runs.env_names import needs_naming
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.files.progress import MEAN_RETURN, STEP_REWARD, columns
+from recall_rl.runs.files.progress import STEP_REWARD, columns
 from recall_rl.runs.training import Trained
 
 CHECKS = (
@@ -37,29 +35,18 @@ def findings_in(evidence: Evidence) -> list[Finding]:
 
 def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
     """The findings that follow from the log and from the episodes that the run has played already."""
-    model, config, logged = trained.model, trained.config, from_files(folder, trained.model.num_timesteps)
-    rows = logged["rows"]
+    model, config, evidence = trained.model, trained.config, Evidence(folder.model, folder)
     plays = {name: one for name, one in (("random", trained.random), ("deterministic", trained.final)) if one}
     if not plays:
         return []
-    has_ended = any(MEAN_RETURN in row for row in rows) or not all(one.is_endless for one in plays.values())
-    evidence = Evidence(
-        (read_manifest(folder.model) or {})["settings"],
-        model.num_timesteps,
-        model.n_envs,
-        ActionSpec(model.action_space),
-        is_endless=not has_ended,
-        longest_unended=max(max(one.lengths) for one in plays.values()),
-        threshold=threshold_of(config),
-        plays=plays,
-        **logged,
-    )
-    if all(one.n_envs == model.n_envs or evidence.env_workers == 1 for one in plays.values()):
-        evidence.env_seconds = min(one.env_seconds / one.steps for one in plays.values())
-    recent = [episode["r"] for episode in model.ep_info_buffer] if has_ended else columns(rows, STEP_REWARD)[1, -10:]
+    evidence.actions, evidence.threshold, evidence.plays = ActionSpec(model.action_space), threshold_of(config), plays
+    recent = [episode["r"] for episode in model.ep_info_buffer]
+    if not evidence.has_logged_episodes and all(one.is_endless for one in plays.values()):
+        evidence.longest_unended = max(max(one.lengths) for one in plays.values())
+        recent = columns(evidence.rows, STEP_REWARD)[1, -10:].tolist()
     if len(recent) >= FEWEST_EPISODES and not evidence.is_self_play and evidence.task_rows:
         evidence.in_training = Sample(np.array(recent, np.float64))
-    lines = finding_lines(findings_in(evidence))
+    lines = [line for finding in findings_in(evidence) for line in finding.lines()]
     if not evidence.is_compared:
         lines.append("Too few episodes were played to tell whether the agent is better than random.")
     command = f"recall diagnose {shlex.quote(str(folder.name))}" + " --env ENV" * needs_naming(config["env"])

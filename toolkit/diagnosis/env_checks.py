@@ -9,8 +9,8 @@ from gymnasium import spaces
 from recall_rl.base.spaces.observations import Sensor
 from recall_rl.diagnosis.evidence import Evidence
 from recall_rl.diagnosis.report import Finding
+from recall_rl.runs.console.output import number
 from recall_rl.runs.files.progress import HIGH_RETURN, HIGH_REWARD, LOW_RETURN, LOW_REWARD, SPEED, columns
-from recall_rl.runs.reports import number
 
 LARGE_VALUES, SMALL_VALUES = 50.0, 1e-3  # for a network that does not standardise them
 TOO_SMALL_TO_STANDARDISE = 1e-6
@@ -41,12 +41,8 @@ def reward_never_varied(evidence: Evidence) -> Finding | None:
         "Check that step() returns the reward. If the goal is only hard to reach, add --novelty 0.1 or --demos, "
         "reward progress towards it, or start with an easier version."
     )
-    figures = {
-        "lowest_reward": float(of_steps.min()),
-        "highest_reward": float(of_steps.max()),
-        "score": float(totals[0]),
-    }
-    return Finding("reward_never_varied", message, figures, advice)
+    figures = {"lowest_reward": float(of_steps.min()), "highest_reward": float(of_steps.max())}
+    return Finding("reward_never_varied", message, figures | {"score": float(totals[0])}, advice)
 
 
 def episodes_never_end(evidence: Evidence) -> Finding | None:
@@ -151,8 +147,13 @@ def observations_outside_space(evidence: Evidence) -> Finding | None:
 
 
 def env_bound(evidence: Evidence) -> Finding | None:
-    speeds, seconds = columns(evidence.rows, SPEED)[1], evidence.env_seconds
-    if seconds is None or not len(speeds) or seconds * evidence.cpu_share < SLOW_STEP_SECONDS:
+    speeds, plays = columns(evidence.rows, SPEED)[1], evidence.plays.values()
+    # Workers step their envs at once, so only play in as many envs as the training had shows its pace.
+    if not len(speeds) or (evidence.env_workers > 1 and any(one.n_envs != evidence.n_envs for one in plays)):
+        return None
+    seconds = min(one.env_seconds / one.steps for one in plays)
+    core_share = sum(one.player_cpu_seconds for one in plays) / (sum(one.player_seconds for one in plays) or math.inf)
+    if seconds * min(1.0, core_share or 1.0) < SLOW_STEP_SECONDS:
         return None
     if (share := min(1.0, seconds * float(speeds[-1]) / evidence.workers)) < BOUND_SHARE:
         return None

@@ -1,16 +1,32 @@
 """All that the checks go by."""
 
 import math
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
+from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, read_manifest
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.config.layers import Config
 from recall_rl.diagnosis.recording import Recording
-from recall_rl.runs.files.progress import HIGH_RETURN, MEAN_RETURN, STEP_REWARD, Rows, columns
+from recall_rl.runs.files.describing import noted_score
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import (
+    HIGH_RETURN,
+    LESSON,
+    MEAN_LENGTH,
+    MEAN_RETURN,
+    RECENT_EPISODES,
+    STEP_REWARD,
+    STEPS,
+    Rows,
+    columns,
+)
 from recall_rl.runs.playing import Played
+from recall_rl.wrappers.curriculum.lessons import read_parameters
 
 FEWEST_EPISODES, FEWEST_PAIRS = 5, 20
 # A difference counts if it is this many standard errors, or, where episodes are few, half a standard deviation.
@@ -59,28 +75,35 @@ def sample_of(played: Played | None, is_endless: bool) -> Sample | None:
     return Sample(played.returns / played.lengths if is_endless else played.returns, places)
 
 
-@dataclass
 class Evidence:
-    """Whatever was not measured is None or empty, and the checks that need it say nothing."""
+    """It starts from a model's file and its run's. What is not measured stays None or empty, and no check uses it."""
 
-    settings: dict[str, Any]  # the model's constructor arguments, as far as they are plain data
-    steps: int
-    n_envs: int
     actions: ActionSpec
-    rows: Rows
-    task_rows: Rows  # without those of a curriculum's earlier lessons
-    is_endless: bool = False  # then scores are rewards per step
-    longest_unended: int = 0  # steps, if it is endless
-    is_normalized: bool = False  # by VecNormalize
-    env_workers: int = 1
-    workers: int = 1  # each with `n_envs` of its own
-    threshold: float | None = None  # the score at which the env calls itself solved
-    plays: dict[str, Played] = field(default_factory=dict)  # "random", "deterministic" and "sampled"
-    in_training: Sample | None = None  # the last episodes, which stand in for sampled play
-    recordings: dict[str, Recording] = field(default_factory=dict)
-    env_seconds: float | None = None  # for one step of one env
-    best_checkpoint: str | None = None
-    notes: list[str] = field(default_factory=list)
+
+    def __init__(self, path: Path, folder: RunFolder | None) -> None:
+        manifest = None if path.suffix.lower() == ".onnx" else read_manifest(path)
+        if manifest is None or manifest["format"] != MODEL_FORMAT:
+            raise ValueError(f"{path} does not say how it was trained. Name a run folder, or a checkpoint of Recall's.")
+        self.settings: Config = manifest["settings"]  # the constructor's arguments, as far as they are plain data
+        self.steps, self.n_envs, self.is_normalized = (
+            manifest[key] for key in ("num_timesteps", "n_envs", "vec_normalize")
+        )
+        config, self._folder = folder.read_config() if folder else {}, folder
+        self.workers, self.env_workers = (config.get(name) or 1 for name in ("workers", "env_workers"))
+        self.rows = [row for row in folder.read_rows() if row[STEPS] <= self.steps] if folder else []
+        self.task_rows = rows_of_the_task(self.rows, config)
+        self.has_logged_episodes = any(MEAN_RETURN in row for row in self.rows)
+        self.longest_unended = 0  # steps, if no episode ends
+        self.threshold: float | None = None  # the score at which the env calls itself solved
+        self.plays: dict[str, Played] = {}  # "random", "deterministic" and "sampled"
+        self.in_training: Sample | None = None  # the last episodes, which stand in for sampled play
+        self.recordings: dict[str, Recording] = {}
+        self.notes: list[str] = []
+
+    @property
+    def is_endless(self) -> bool:
+        """Then scores are rewards per step."""
+        return self.longest_unended > 0
 
     @cached_property
     def samples(self) -> dict[str, Sample]:
@@ -142,14 +165,38 @@ class Evidence:
         return columns([] if self.is_self_play else self.task_rows, STEP_REWARD if self.is_endless else MEAN_RETURN)
 
     @property
-    def cpu_share(self) -> float:
-        """How much of a core the play got."""
-        wall = sum(one.player_seconds for one in self.plays.values())
-        return min(1.0, sum(one.player_cpu_seconds for one in self.plays.values()) / wall) if wall else 1.0
+    def best_checkpoint(self) -> Path | None:
+        """Among those of the last lessons, unless an evaluation has chosen one."""
+        if (folder := self._folder) is None or folder.best_model.is_file():
+            return folder and folder.shown(folder.best_model)
+        since = 0 if self.task_rows is self.rows else self.task_rows[0][STEPS]
+        recent = [path for path in folder.saved_checkpoints() if int(path.name.split("_")[1]) >= since]
+        best = max(recent, key=noted_score, default=None)
+        return folder.shown(best) if best and noted_score(best) > -math.inf else None
 
     @property
     def unit(self) -> str:
         return "reward per step" if self.is_endless else "mean return"
+
+
+def threshold_of(config: Config) -> float | None:
+    """The registered one. Other arguments may make it another task, to which that does not apply."""
+    spec = gym.registry.get(config["env"].rpartition(":")[2])
+    if spec is None or any(spec.kwargs.get(key, ...) != value for key, value in config.get("env_kwargs", {}).items()):
+        return None
+    return spec.reward_threshold
+
+
+def rows_of_the_task(rows: Rows, config: Config) -> Rows:
+    """Those whose returns were all earned in the last lessons: an earlier lesson is another task."""
+    lessons = read_parameters(config.get("env_parameters", {}))
+    last = {name: number for row in rows for name, number in row.items() if name.startswith(LESSON)}
+    last |= {LESSON + name: len(course) - 1 for name, course in lessons.items() if len(course) > 1}
+    if not last:
+        return rows
+    rows = [row for row in rows if all(row.get(name) == number for name, number in last.items())]
+    lag = RECENT_EPISODES + config.get("n_envs", 1)  # the episodes in a row's mean, and those that were running
+    return [row for row in rows if row[STEPS] - rows[0][STEPS] >= lag * row.get(MEAN_LENGTH, 1)]
 
 
 def smoothed(values: np.ndarray) -> np.ndarray:

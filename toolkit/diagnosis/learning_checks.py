@@ -8,8 +8,16 @@ from recall_rl.advice import FEW_STEPS
 from recall_rl.diagnosis.evidence import SURE, Evidence, smoothed
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import Finding
-from recall_rl.runs.files.progress import HIGH_RETURN, LOW_RETURN, MEAN_LENGTH, MEAN_RETURN, UPDATES, columns
-from recall_rl.runs.reports import RECENT_EPISODES, number
+from recall_rl.runs.console.output import number
+from recall_rl.runs.files.progress import (
+    HIGH_RETURN,
+    LOW_RETURN,
+    MEAN_LENGTH,
+    MEAN_RETURN,
+    RECENT_EPISODES,
+    UPDATES,
+    columns,
+)
 
 # Too few for an agent that has learned nothing, and for one that is still getting better.
 FEW_ROLLOUTS, FEW_GRADIENT_STEPS = (30, 12), (500, 200)

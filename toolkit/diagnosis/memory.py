@@ -17,7 +17,7 @@ from recall_rl.base.arrays import Arrays
 from recall_rl.diagnosis.evidence import Evidence, Sample
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import MemoryUse
-from recall_rl.runs.reports import number
+from recall_rl.runs.console.output import number
 
 MOST_DONORS = 4096
 # Of its lead over a random policy. docs/results/diagnosis.md has what tasks that need no memory lose.

@@ -16,7 +16,7 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.builder import Plan
 from recall_rl.config.schema import STOCK, read_algo
 from recall_rl.presets.settings import read_preset
-from recall_rl.runs.envs.building import import_named
+from recall_rl.runs.envs.factories import import_named
 from recall_rl.wrappers.vector.gymnasium_vector import AutoresetMode, GymnasiumVecEnv
 
 

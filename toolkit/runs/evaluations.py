@@ -5,28 +5,30 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from recall_rl.agents.acting.episodes import Player
-from recall_rl.agents.acting.players import AgentPlayer, RandomPlayer
+from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.acting.players import RandomPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
-from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.checkpoints.modules import env_modules
 from recall_rl.agents.sb3.checkpoints.saving import save_model
-from recall_rl.agents.sb3.playing import ModelPlayer, borrowed, seeded, trains_in
+from recall_rl.agents.sb3.playing import borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.runs.console.output import number
 from recall_rl.runs.env_names import is_engine
-from recall_rl.runs.envs.building import Cut, open_envs
+from recall_rl.runs.envs.building import Cut
 from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.files.describing import noted_score
 from recall_rl.runs.files.progress import EVAL_LENGTH, EVAL_RETURN
-from recall_rl.runs.playing import Budget, Played, play
-from recall_rl.runs.reports import number, recent_returns
-from recall_rl.runs.run import Run, Stopped
-from recall_rl.runs.scoring import cut_for, fitted_to, score_of
+from recall_rl.runs.measures import recent_returns
+from recall_rl.runs.playing import Budget, Played, cut_for, envs_for, play
+from recall_rl.runs.request import Run
+from recall_rl.runs.watchdog import Stopped
 
 MOST_EPISODES, FEWEST_EPISODES, PERIODIC_EPISODES = 100, 10, 20
 MOST_ENVS = 16
@@ -91,7 +93,7 @@ class Evaluator:
         model, best = self._model, self._run.folder.best_model
         budget = self._budget(self._config.get("eval_episodes") or PERIODIC_EPISODES, self._evaluated_at)
         budget, self._is_warm = budget._replace(longest=self._cut().steps, warms_up=not self._is_warm), True
-        score = score_of(play(self._player(), self._eval_envs, budget, self._seed + 1, watch=self._look))
+        score = play(self._player(), self._eval_envs, budget, self._seed + 1, self._look).score()
         self._evaluated_at = time.monotonic()
         is_endless = score["cut_short"] == score["episodes"] and not model.ep_info_buffer
         measure = "reward_per_step" if is_endless else "mean_return"
@@ -115,11 +117,11 @@ class Evaluator:
             with tolerated("The model is saved, but playing fresh episodes failed"):
                 self._play_final(episodes)
         if self.final is not None and self.final.episodes:
-            return score_of(self.final) | ({} if self.final.is_complete else {"out_of_time": True})
-        if (returns := recent_returns(model)) is None:
+            return self.final.score() | ({} if self.final.is_complete else {"out_of_time": True})
+        if not (returns := recent_returns(model)):
             return None
-        numbers = {"mean_return": returns.mean, "min_return": returns.low, "max_return": returns.high}
-        return {"episodes": returns.episodes, "from_training": True, **numbers}
+        numbers = {"mean_return": fmean(returns), "min_return": min(returns), "max_return": max(returns)}
+        return {"episodes": len(returns), "from_training": True, **numbers}
 
     def _play_final(self, episodes: int) -> None:
         def watch(count: int) -> None:
@@ -148,13 +150,12 @@ class Evaluator:
         else:
             given, named = named_env(given, changes)
             config = config | named | ({"env_parameters": {}} if is_ready(given) else {})  # that is as the user set it
+        count = self._count_envs(config.get("eval_episodes") or PERIODIC_EPISODES)
         with generators_kept():
-            venv = open_envs(config, self._count_envs(config.get("eval_episodes") or PERIODIC_EPISODES), given=given)
-        if not is_ready(given):
-            cleanup.callback(venv.close)
+            venv = cleanup.enter_context(envs_for(self._model, config, count, None, given=given))
         if trains_in(self._model, venv):
             raise ValueError(f"Evaluating in the training env would splice its episodes: {second}")
-        return fitted_to(self._model, venv, "the env for evaluation")
+        return venv
 
     @contextlib.contextmanager
     def _envs(self, episodes: int, cut: Cut | None, is_fresh: bool = False) -> Iterator[VecEnv]:
@@ -162,24 +163,21 @@ class Evaluator:
         model = self._model
         with generators_kept():
             if self._can_build:
-                venv = open_envs(self._config, self._count_envs(episodes), cut, self._run.request.env)
-                with contextlib.closing(venv), seeded(venv, self._seed) as is_seeded:
+                copies = envs_for(model, self._config, self._count_envs(episodes), cut, given=self._run.request.env)
+                with copies as venv, seeded(venv, self._seed) as is_seeded:
                     if is_seeded or not (is_fresh and self._can_borrow):
-                        yield fitted_to(model, venv, "a copy of the env")
+                        yield venv
                         return
             with borrowed(model, model.env):
                 yield model.env
             with seeded(model.env, self._config["seed"]):  # for its next reset
                 pass
 
-    def _player(self) -> Player:
-        model = self._model
-        with generators_kept():
-            return (
-                AgentPlayer(model.agent())
-                if hasattr(model, "agent")
-                else ModelPlayer(model, True, normalizer_of(model))
-            )
+    def _player(self) -> Agent | BaseAlgorithm:
+        """An agent is quicker. A stock model has none, nor has one with wrappers outside its normaliser."""
+        with generators_kept(), contextlib.suppress(AttributeError, ValueError):
+            return self._model.agent()
+        return self._model
 
     def _budget(self, episodes: int, training_began: float) -> Budget:
         if (seconds := self._config.get("eval_seconds")) is not None:

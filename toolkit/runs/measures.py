@@ -1,4 +1,4 @@
-"""What a run logs of its envs, beside the returns: the reward of a step, and the numbers in `info`."""
+"""What a run logs of its envs: the returns, the reward of a step, and the numbers in `info`."""
 
 import math
 import warnings
@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.episodes import WAS_CUT
 from recall_rl.base.transition import Transition
-from recall_rl.runs.files.progress import HIGH_REWARD, INFO, INFO_PER_STEP, LOW_REWARD, STEP_REWARD
-from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.files.progress import HIGH_REWARD, INFO, INFO_PER_STEP, LOW_REWARD, RECENT_EPISODES, STEP_REWARD
 
 MOST_NAMES, MOST_LEVELS = 200, 3
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
@@ -19,6 +19,10 @@ _NUMBERS = int, float, np.integer, np.floating, np.bool_
 _PLUMBING = frozenset(
     {"TimeLimit.truncated", "terminal_observation", "episode", "action_mask", "action_masks", WAS_CUT}
 )
+
+
+def recent_returns(model: BaseAlgorithm) -> list[float]:
+    return [float(episode["r"]) for episode in model.ep_info_buffer or ()][-RECENT_EPISODES:]
 
 
 def numbers_in(info: Mapping[Any, Any], prefix: str = "", levels: int = MOST_LEVELS) -> Iterator[tuple[str, float]]:

@@ -13,44 +13,31 @@ from recall_rl.agents.imitation import cloning as imitation
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.agents.sb3.rewards.wrapper import RewardWrapper
 from recall_rl.builder import Plan, plan
+from recall_rl.config import schema
 from recall_rl.config.layers import ONLY_IN_RESOLVED, Config, checked, paths_of
-from recall_rl.config.schema import (
-    ALTERNATIVES,
-    GAIL,
-    MEMORY_SETTINGS,
-    PYTHON_ONLY,
-    Cloning,
-    Run,
-    block_of,
-    policy_block_of,
-)
+from recall_rl.config.schema import ALTERNATIVES, MEMORY_SETTINGS
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
-from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.env_names import is_engine, is_unnamed, kind_of
-from recall_rl.runs.envs.building import gym_factory, loaded_kind, open_bare_envs, open_copies
-from recall_rl.runs.envs.games import with_curriculum
+from recall_rl.runs.envs.building import open_copies, open_envs, with_curriculum
+from recall_rl.runs.envs.factories import gym_factory, loaded_kind
 from recall_rl.runs.envs.given import is_ready
 from recall_rl.runs.envs.traits import KIND, common_traits
-from recall_rl.runs.reports import RECENT_EPISODES, Reporter
+from recall_rl.runs.files.progress import RECENT_EPISODES
 from recall_rl.runs.request import RunRequest
 from recall_rl.wrappers.families import check_preprocessing, usual_preprocessing
 from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.rewards import curiosity, gail, novelty, rnd
 from recall_rl.wrappers.vectorize import vectorize
 
-PROVIDERS: dict[str, type] = {
-    "curiosity": curiosity.Curiosity,
-    "rnd": rnd.RND,
-    "novelty": novelty.EpisodicNovelty,
-    "gail": gail.GAIL,
-}
+PROVIDERS = {"curiosity": curiosity.Curiosity, "rnd": rnd.RND, "novelty": novelty.EpisodicNovelty, "gail": gail.GAIL}
 MOST_ENVS_FOR_A_ROLLOUT = 16
-_NOT_ARGUMENTS = {*Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
+_NOT_ARGUMENTS = {*schema.Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 _NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
-_NOT_DEFAULTS = {"env", "cloning", "policy_kwargs", "_init_setup_model", *PYTHON_ONLY}  # a null turns cloning on
+_NOT_DEFAULTS = {"env", "cloning", "policy_kwargs", "_init_setup_model", *schema.PYTHON_ONLY}  # a null turns cloning on
 _DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
 
 
@@ -84,7 +71,7 @@ def build_model(
         chosen.settings = _without_preset(chosen.settings, merged(config, request.objects))
     resolved = _resolved(config, chosen)
     settings = chosen.settings | from_totals(config, chosen.env.num_envs)
-    settings = {name: _argument(name, value) for name, value in settings.items()} | teachers
+    settings |= teachers | ({"train_freq": tuple(pace)} if isinstance(pace := settings.get("train_freq"), list) else {})
     if is_stock(chosen.algorithm) and (providers := settings.pop("reward_providers", None)):
         chosen.env = RewardWrapper(chosen.env, providers)
     start = {"init_path": local["init_from"]} if "init_from" in local else {}
@@ -94,52 +81,41 @@ def build_model(
         resolved.setdefault("save_replay_buffer", True)
     if config["algo"] in LEARNERS and "policy_kwargs" in resolved:
         policy = model.policy
-        defaults = _defaults(type(policy), policy_block_of(config["algo"]).model_fields)
+        defaults = _defaults(type(policy), schema.policy_block_of(config["algo"]).model_fields)
         defaults |= {name: getattr(policy, name) for name in ("ortho_init", "log_std_init") if hasattr(policy, name)}
-        resolved["policy_kwargs"] = (
-            defaults | {"activation_fn": policy.activation_fn.__name__} | resolved["policy_kwargs"]
-        )
+        defaults["activation_fn"] = policy.activation_fn.__name__
+        resolved["policy_kwargs"] = defaults | resolved["policy_kwargs"]
     return model, checked(_without_objects(resolved, request.objects)), chosen.reasons
 
 
 def _plan(
     config: Config, request: RunRequest, cleanup: contextlib.ExitStack, start: str | None, advice: LearnerAdvice
 ) -> Plan:
-    algorithm = algorithm_of(request.algo or config["algo"])
-    kind, n_envs = "gymnasium" if request.env is not None else loaded_kind(config["env"]), config.get("n_envs")
+    algorithm, given = algorithm_of(request.algo or config["algo"]), request.env
+    kind, n_envs = "gymnasium" if given is not None else loaded_kind(config["env"]), config.get("n_envs")
     if "self_play" in config and kind not in ("pettingzoo", "unity"):
         warnings.warn(f"self_play has no effect: {config['env']} is not a PettingZoo game.", stacklevel=1)
-    if config.get("team") and kind not in ("pettingzoo", "unity") and not is_ready(request.env):
+    if config.get("team") and kind not in ("pettingzoo", "unity") and not is_ready(given):
         warnings.warn(f"team has no effect: {config['env']} is not a PettingZoo id or module.", stacklevel=1)
     if kind == "unity" and config.get("unity", {}).keys() & {"n_parallel", "num_areas"}:
         n_envs = None  # a trainer file's count of games and areas, which is not that of their agents
     elif kind != "unity" and (idle := sorted(config.get("unity", {}).keys() - _NOT_ONLY_FOR_UNITY)):
         warnings.warn(f"{', '.join(idle)}: no effect, as {config['env']} is not a Unity game.", stacklevel=1)
-    if n_envs is None and "rollout_size" in config and kind not in ("godot", "unity") and not is_ready(request.env):
-        # Each env's share should hold a window.
-        n_envs = max(
-            1,
-            config.get("env_workers", 0),
-            min(MOST_ENVS_FOR_A_ROLLOUT, config["rollout_size"] // (config.get("sequence_length") or 64)),
-        )
-    is_built_by_plan = kind == "gymnasium" and not is_ready(request.env)
+    if n_envs is None and "rollout_size" in config and kind not in ("godot", "unity") and not is_ready(given):
+        windows = config["rollout_size"] // (config.get("sequence_length") or 64)  # each env's share should hold one
+        n_envs = max(1, config.get("env_workers", 0), min(MOST_ENVS_FOR_A_ROLLOUT, windows))
+    is_built_by_plan = kind == "gymnasium" and not is_ready(given)
 
-    def note(built: Any) -> None:
+    def note(built: object) -> None:
         """What all the copies have in common. Of a class, the config holds the arguments already."""
-        if is_unnamed(config["env"]):
-            traits = common_traits(config.get("built_env"), built)
-            is_class, varied = isinstance(request.env, type), config.get("env_parameters", {})
+        if is_unnamed(config["env"]) and (traits := common_traits(config.get("built_env"), built)):
+            is_class, varied = isinstance(given, type), config.get("env_parameters", {})
             config["built_env"] = {k: v for k, v in traits.items() if k == KIND or not (is_class or k in varied)}
 
-    if is_ready(request.env):
-        note(request.env)
-    env: Any = (
-        gym_factory(config, request.env, note)
-        if is_built_by_plan
-        else open_bare_envs(config, n_envs, given=request.env)
-    )
+    if is_ready(given):
+        note(given)
+    env: Any = gym_factory(config, given, note) if is_built_by_plan else open_envs(config, n_envs, cleanup, given)
     if kind != "gymnasium":
-        cleanup.callback(env.close)
         n_envs = None if isinstance(env, Team) else n_envs  # it counted games
         if n_envs not in (None, env.num_envs):
             raise ValueError(
@@ -152,10 +128,9 @@ def _plan(
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
     overrides = merged(overrides, request.objects)
     if is_stock(algorithm):
-        for name in [
-            name for name in ("cloning", "init_from", *MEMORY_SETTINGS) if config.get(name, False) is not False
-        ]:
-            raise ValueError(f"{name} needs one of Recall's learners, not a stock {algorithm.__name__}")
+        for name in "cloning", "init_from", *MEMORY_SETTINGS:
+            if config.get(name, False) is not False:
+                raise ValueError(f"{name} needs one of Recall's learners, not a stock {algorithm.__name__}")
         count = n_envs or config.get("env_workers") or 1
         venv = open_copies(env, count, overrides.pop("env_workers", None), None) if is_built_by_plan else vectorize(env)
         chosen = stock_plan(algorithm, venv, overrides)
@@ -165,8 +140,6 @@ def _plan(
         sharing = Sharing(config.get("workers", 1), config.get("steps"))
         chosen = plan(env, algorithm, n_envs=n_envs, sharing=sharing, advice=advice, init_path=start, **overrides)
         del chosen.settings["init_path"]  # a config has it as init_from
-    if not config.get("built_env"):
-        config.pop("built_env", None)
     if is_built_by_plan:
         cleanup.callback(chosen.env.close)
     return chosen
@@ -205,7 +178,9 @@ def from_totals(config: Config, n_envs: int) -> dict[str, int]:
 
 def _resolved(config: Config, chosen: Plan) -> Config:
     """The defaults too, so that a later release's presets cannot change the run."""
-    names = block_of(config["algo"]).model_fields if config["algo"] in LEARNERS else arguments_of(chosen.algorithm)
+    names = (
+        schema.block_of(config["algo"]).model_fields if config["algo"] in LEARNERS else arguments_of(chosen.algorithm)
+    )
     resolved = _defaults(chosen.algorithm, names) | config | chosen.settings
     resolved["device"] = config.get("device", resolved.get("device", "auto"))  # "auto" is chosen anew on each machine
     for total in config.keys() & ALTERNATIVES:
@@ -232,24 +207,17 @@ def _defaults(constructor: type, names: Container[str]) -> Config:
     }
 
 
-def _argument(name: str, value: Any) -> Any:
-    if name == "train_freq" and isinstance(value, list):
-        return tuple(value)
-    return as_argument(name, value)
-
-
 def _with_teachers(config: Config) -> Config:
     """`demos` serves GAIL and cloning where they name none, and is cloned if nothing else asks for it."""
     providers = {
-        name: _defaults(PROVIDERS[name], GAIL.model_fields) | part
+        name: _defaults(PROVIDERS[name], schema.GAIL.model_fields) | part
         for name, part in config.get("reward_providers", {}).items()
         if part is not False
     }
     cloning = config.get("cloning", {} if "demos" in config and "gail" not in providers else False)
-    cloning = cloning if cloning is False else _defaults(imitation.Cloning, Cloning.model_fields) | cloning
-    users = {
-        name: part for name, part in (("gail", providers.get("gail", False)), ("cloning", cloning)) if part is not False
-    }
+    cloning = cloning if cloning is False else _defaults(imitation.Cloning, schema.Cloning.model_fields) | cloning
+    users = {"gail": providers.get("gail", False), "cloning": cloning}
+    users = {name: part for name, part in users.items() if part is not False}
     if "demos" in config and all("demos" in part for part in users.values()):
         raise ValueError("Nothing would use demos: GAIL and cloning are off, or name their own")
     for name, part in users.items():

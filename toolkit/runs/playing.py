@@ -1,20 +1,38 @@
-"""Play episodes within a budget of time and steps."""
+"""Play episodes within a budget of time and steps, and score them."""
 
 import contextlib
 import math
 import sys
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep, Player, TimeStep
-from recall_rl.agents.sb3.playing import frozen, seeded
+from recall_rl.agents.acting.players import RandomPlayer
+from recall_rl.agents.sb3.playing import fitted, frozen, player_in, seeded
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.config.layers import Config
+from recall_rl.config.wrappers import Wrapper
+from recall_rl.runs.envs.building import Cut, open_envs
+from recall_rl.runs.envs.stored import env_config_for
+from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.progress import MEAN_LENGTH, MEAN_RETURN
+from recall_rl.runs.measures import mean_numbers
+from recall_rl.wrappers.curriculum.lessons import last_lessons
 from recall_rl.wrappers.curriculum.wrapper import COURSE, Curriculum
 from recall_rl.wrappers.vectorize import layers_of
+
+# An agent that never reaches the end of an episode would otherwise play for ever.
+SHORTEST_CUT, USUAL_EPISODES_IN_A_CUT = 10_000, 10
 
 
 class Budget(NamedTuple):
@@ -67,18 +85,35 @@ class Played:
         is_typical = not self.cut_short and all(episode.place[1] for episode in self.episodes)
         return float(self.returns.mean()) if is_typical else None
 
+    def score(self, deterministic: bool = True, forget_every: int | None = None) -> dict[str, Any]:
+        """As `recall eval --json` prints it."""
+        returns, lengths, infos = self.returns, self.lengths, [episode.info for episode in self.episodes]
+        score = {
+            "episodes": len(returns),
+            "deterministic": deterministic,
+            "forget_every": forget_every,
+            **{f"{name}_return": float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")},
+            "mean_length": sum(lengths) / len(lengths),
+            "reward_per_step": self.reward_per_step,
+            "cut_short": self.cut_short,
+        }
+        if results := Counter(info["game_result"] for info in infos if "game_result" in info):
+            score |= {"wins": results["win"], "draws": results["draw"], "losses": results["loss"]}
+        numbers = mean_numbers(infos)
+        return score | ({"info": numbers} if numbers else {}) | {"returns": returns.tolist(), "lengths": lengths}
+
 
 def play(
-    player: Player,
+    player: Player | Agent | BaseAlgorithm,
     venv: VecEnv,
     budget: Budget,
     seed: int | None,
-    *,
     watch: Callable[[int], None] | None = None,
     on_step: Callable[[PlayedStep], None] | None = None,
 ) -> Played:
     """With raw observations, the task's own rewards, and any curriculum at its last lessons.
 
+    :param player: An agent or a model takes its likeliest actions.
     :param seed: With None, the envs are not seeded.
     :param watch: Called before each action, with the number of episodes so far.
     """
@@ -89,7 +124,7 @@ def play(
         if watch is not None:
             watch(max(0, len(loop.results) - skipped * venv.num_envs))
         asked_at, cpu_time = time.monotonic(), time.thread_time()
-        actions = player(now)
+        actions = act(now)
         acted_at = time.monotonic()
         played.player_seconds += acted_at - asked_at
         played.player_cpu_seconds += time.thread_time() - cpu_time
@@ -97,7 +132,7 @@ def play(
 
     loop = EpisodeLoop(timed, venv, budget.episodes + skipped * venv.num_envs)
     rounds, began, round_began, round_steps = 0, 0.0, 0.0, 0
-    with seeded(venv, seed), frozen(venv), _at_last_lessons(venv):
+    with seeded(venv, seed), _playing(player, venv) as act:
         for step in loop:
             now = time.monotonic()
             if not played.steps:  # only now, as the first action may wait for the compiler
@@ -124,6 +159,58 @@ def play(
     return played
 
 
+@contextlib.contextmanager
+def envs_for(
+    agent: Agent | BaseAlgorithm | None, config: Config, n_envs: int, cut: Cut | None, **options: Any
+) -> Iterator[VecEnv]:
+    """To play in, with each env parameter at its last lesson. The `options` are `given` and `wrap` of `open_envs`."""
+    with contextlib.ExitStack() as cleanup:
+        venv = open_envs(config, n_envs, cleanup, cut=cut, **options)
+        if config.get("env_parameters") and not any(isinstance(layer, Curriculum) for layer in layers_of(venv)):
+            venv = Curriculum(venv, last_lessons(config["env_parameters"]))
+        venv = venv if agent is None else fitted_to(agent, venv, config["env"])
+        if isinstance(agent, Agent):  # so that any player of it sees its observations normalised once
+            cleanup.enter_context(player_in(venv, agent, True))
+        yield venv
+
+
+def fitted_to(agent: Agent | BaseAlgorithm, venv: VecEnv, name: str) -> VecEnv:
+    """Observations are checked as they come, but nothing else would notice the wrong kind of action."""
+    venv = fitted(venv, agent)
+    own, theirs = ActionSpec(agent.action_space), ActionSpec(venv.action_space)
+    if (own.continuous, own.branches) != (theirs.continuous, theirs.branches):
+        raise ValueError(f"The agent acts in {own.space}, but {name} takes {venv.action_space}")
+    return venv
+
+
+def cut_for(usual_length: float) -> int:
+    """Where to cut the episodes of an env that has no time limit of its own."""
+    return max(SHORTEST_CUT, int(USUAL_EPISODES_IN_A_CUT * usual_length))
+
+
+def cut_of(model: Path, max_steps: int | None = None) -> Cut:
+    """The user's limit, or one from the most that the model's run says of how long an episode lasts."""
+    lengths = [0.0]
+    if run := RunFolder.around(model):
+        with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
+            lengths.append(run.read_config().get("memory_horizon") or 0)
+            if (score := run.read_summary()["score"]) and not score.get("cut_short"):
+                lengths.append(score.get("mean_length", 0))
+            lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]
+    return Cut(max_steps or cut_for(max(lengths)), max_steps is not None)
+
+
+def random_score(run: RunFolder, env: str, wrappers: list[Wrapper] | None) -> float | None:
+    """The level of a random policy on that run's learning curve."""
+    with envs_for(None, env_config_for(run.model, env, {}, wrappers=wrappers), 1, cut_of(run.model)) as venv:
+        played = play(RandomPlayer(venv.action_space, 0), venv, Budget(100, seconds=5, patience=15, warms_up=True), 0)
+    if not any(MEAN_RETURN in row for row in run.read_rows()):
+        return played.reward_per_step
+    if played.typical_return is None:
+        warnings.warn("Too few of a random policy's episodes ended to give it a score.", stacklevel=1)
+    return played.typical_return
+
+
 def _whole_rounds(loop: EpisodeLoop, skipped: int, rounds: int | None) -> list[EpisodeResult]:
     """The episodes after the `skipped` rounds. If no round after those is whole, the first as far as it got."""
     if rounds is None or rounds > skipped:
@@ -133,10 +220,14 @@ def _whole_rounds(loop: EpisodeLoop, skipped: int, rounds: int | None) -> list[E
 
 
 @contextlib.contextmanager
-def _at_last_lessons(venv: VecEnv) -> Iterator[None]:
-    """They are the task itself. A course that is loaded with too high a lesson takes its last."""
+def _playing(player: Player | Agent | BaseAlgorithm, venv: VecEnv) -> Iterator[Player]:
+    """The last lessons are the task itself. A course that is loaded with too high a lesson takes its last."""
     with contextlib.ExitStack() as undo:
         for course in (layer.get_modules()[COURSE] for layer in layers_of(venv) if isinstance(layer, Curriculum)):
             undo.callback(course.load_state_dict, state := course.state_dict())
             course.load_state_dict(state | {"lessons": dict.fromkeys(state["lessons"], sys.maxsize)})
-        yield
+        if isinstance(player, Agent | BaseAlgorithm):
+            yield undo.enter_context(player_in(venv, player, True, prefers_model=True))
+        else:
+            undo.enter_context(frozen(venv))
+            yield player

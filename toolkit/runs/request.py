@@ -1,12 +1,14 @@
-"""What a run is asked to do."""
+"""What a run is asked to do, and what its parts share once it is under way."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recall_rl.config.layers import Config, layered, paths_of
 from recall_rl.config.trees import merged, nested
-from recall_rl.runs.files.folder import find_model
+from recall_rl.runs.console.progress import Reporter
+from recall_rl.runs.files.folder import RunFolder, find_model
+from recall_rl.runs.watchdog import Watchdog
 
 
 class OtherWorkers:
@@ -55,6 +57,15 @@ class RunRequest:
     # `recall_rl.workers` adds these.
     others: OtherWorkers = field(default_factory=OtherWorkers)
     launchers: list[str] = field(default_factory=list)  # the torchruns whose restarts are to resume it
+
+
+class Run(NamedTuple):
+    folder: RunFolder
+    request: RunRequest
+    reporter: Reporter
+    watchdog: Watchdog
+    model: Any  # one of Recall's or of SB3's
+    config: Config  # every setting
 
 
 def requested_config(*layers: Config) -> Config:

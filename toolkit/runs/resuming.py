@@ -18,9 +18,7 @@ from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.algorithms import algorithm_of
 from recall_rl.runs.env_names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
-from recall_rl.runs.envs.building import open_bare_envs
-from recall_rl.runs.envs.games import with_curriculum
-from recall_rl.runs.envs.given import is_ready
+from recall_rl.runs.envs.building import open_envs, with_curriculum
 from recall_rl.runs.envs.traits import KIND
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS
@@ -37,15 +35,12 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     if "unity" in requested and "unity" not in stored:  # a trainer file, whose parts for Unity have had no effect
         requested = {key: value for key, value in requested.items() if key not in ("unity", "env_parameters")}
     if "wrappers" in stored:
-        requested = requested | {
-            "wrappers": chosen_wrappers(stored["wrappers"], requested.get("wrappers"), folder.config)
-        }
+        wrappers = chosen_wrappers(stored["wrappers"], requested.get("wrappers"), folder.config)
+        requested = requested | {"wrappers": wrappers}
     had = stored.get("from_python", [])
     for entry in requested.get("from_python", ()):
         if entry not in had and (name := entry.partition("=")[0]) not in had:  # the first release kept only names
-            raise ValueError(
-                f"Cannot resume {folder.name} with this {name}: it was trained with another. {_instead(folder)}"
-            )
+            raise _refusal(folder, f"this {name}", "another")
     requested = {key: value for key, value in requested.items() if key not in ("from_python", "built_env")}
     free, algo = free_settings(stored["env"]), requested.get("algo") or algo_named_by_file(stored, folder.config)
     if "__main__:" in f"{algo}{stored['algo']}" and str(algo).partition(":")[2] == stored["algo"].partition(":")[2]:
@@ -64,15 +59,16 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
         is_idle = key not in before and (value is False or (value == {} and key.endswith("_kwargs")))
         if key not in free and not is_switch and not is_idle and before.get(key) != value:
             was = f"{key}={before[key]!r:.80}" if key in before else f"no {key}"
-            raise ValueError(
-                f"Cannot resume {folder.name} with {key}={value!r:.80}: it was trained with {was}. {_instead(folder)}"
-            )
+            raise _refusal(folder, f"{key}={value!r:.80}", was)
     config = layered(stored, requested)
     return config | _shared_anew(folder, config, stored.get("workers", 1))
 
 
-def _instead(folder: RunFolder) -> str:
-    return f"To carry its weights into a new run, use --init-from {shlex.quote(str(folder.name))} and another --out."
+def _refusal(folder: RunFolder, change: str, before: str) -> ValueError:
+    return ValueError(
+        f"Cannot resume {folder.name} with {change}: it was trained with {before}. "
+        f"To carry its weights into a new run, use --init-from {shlex.quote(str(folder.name))} and another --out."
+    )
 
 
 def steps_between_checkpoints(config: Config) -> int:
@@ -95,11 +91,8 @@ def _expected_env(stored: Config, name: str) -> dict[str, str]:
     if "built_env" in stored:
         return stored["built_env"]
     before, is_hidden = bare_name(stored["env"]), is_unnamed(stored["env"]) or is_unnamed(name)
-    return (
-        {KIND: before}
-        if is_hidden and before != bare_name(name) and before[:1].isupper() and "Vec" not in before
-        else {}
-    )
+    is_class = before[:1].isupper() and "Vec" not in before
+    return {KIND: before} if is_hidden and is_class and before != bare_name(name) else {}
 
 
 def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
@@ -115,10 +108,7 @@ def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: 
     """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
     algorithm_of(request.algo or config["algo"])  # a checkpoint finds only classes that are imported
     expected = {"expected_env": _expected_env(folder.read_config(), config["env"])}
-    venv = open_bare_envs(config | expected, config.get("n_envs"), given=request.env)
-    if not is_ready(request.env):
-        cleanup.callback(venv.close)
-    venv, _ = with_curriculum(venv, config)
+    venv, _ = with_curriculum(open_envs(config | expected, config.get("n_envs"), cleanup, request.env), config)
     functions: dict[str, Any] = {name: value for name, value in request.objects.items() if inspect.isfunction(value)}
     if isinstance(ramp := config.get("ent_coef"), dict):  # the first release's checkpoints hold only its latest value
         functions["ent_coef"] = as_argument("ent_coef", ramp)

@@ -1,7 +1,8 @@
 """Train in a run folder."""
 
 import contextlib
-import traceback
+import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,22 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
+from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
-from recall_rl.runs.env_names import EDITOR
+from recall_rl.runs.console.progress import Reporter
+from recall_rl.runs.env_names import EDITOR, algo_label
 from recall_rl.runs.evaluations import Evaluator
-from recall_rl.runs.files.folder import RunFolder, locked, write_text
-from recall_rl.runs.heading import heading
+from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.runs.models import build_model
 from recall_rl.runs.playing import Played
-from recall_rl.runs.reports import Reporter
-from recall_rl.runs.request import RunRequest
-from recall_rl.runs.results.curves import draw_run
+from recall_rl.runs.request import Run, RunRequest
 from recall_rl.runs.resuming import check_untrained, load_model, resumed_config
-from recall_rl.runs.run import Run, Stopped
 from recall_rl.runs.supervisor import Supervisor
-from recall_rl.runs.watchdog import Watchdog
+from recall_rl.runs.watchdog import Stopped, Watchdog
 from recall_rl.wrappers.attaching import attach
 
 
@@ -55,142 +57,124 @@ def train(folder: RunFolder, request: RunRequest, reporter: Reporter, watchdog: 
             model, config, reasons = build_model(config, request, reporter, own_envs)
         attach(model.env, model)  # a game that it cannot train on is refused before anything is written
         request.others.brief(model, config, newest and folder.models()[0])
-        run = Run(folder, request, reporter, watchdog, model, config, request.requested)
-        trained = _finished_already(run) or _Session(run, cleanup).run(reasons)
+        steps, earlier = (
+            model.num_timesteps,
+            folder.read_summary() if request.resume and folder.summary.exists() else {},
+        )
+        is_whole = earlier.get("status") == "finished" and folder.model.exists() and folder.progress.exists()
+        if is_whole and steps >= config["steps"]:
+            reporter.say(f"{folder.name} has {steps:,} steps already. Raise --steps to go on.")
+            request.others.dismiss(True)
+            trained = Trained(earlier, model, config)
+        else:
+            if earlier:
+                request = _taken_up(request, earlier["requested"], config, steps, folder.read_config()["steps"])
+            trained = _train(Run(folder, request, reporter, watchdog, model, config), reasons, cleanup)
         if request.keeps_envs and trained.summary["status"] == "finished":
             own_envs.pop_all()
         return trained
 
 
-def _finished_already(run: Run) -> Trained | None:
-    """If it has not, a resumed run takes up what its user had asked for."""
-    folder, steps, total = run.folder, run.model.num_timesteps, run.config["steps"]
-    if not (run.request.resume and folder.summary.exists()):
-        return None
-    earlier = folder.read_summary()
-    if earlier["status"] == "finished" and folder.model.exists() and folder.progress.exists() and steps >= total:
-        run.reporter.say(f"{folder.name} has {steps:,} steps already. Raise --steps to go on.")
-        run.request.others.dismiss(True)
-        return Trained(earlier, run.model, run.config)
-    run.requested = (earlier["requested"] or run.requested) | ({"steps": total} if "steps" in run.requested else {})
-    if total < steps < (budget := folder.read_config()["steps"]):
-        warnings.warn(f"The run is past step {total:,}, so its total stays {budget:,}.", stacklevel=1)
-        run.config["steps"] = run.requested["steps"] = budget
-    return None
+def _taken_up(request: RunRequest, earlier: Config, config: Config, steps: int, budget: int) -> RunRequest:
+    """A resumed run takes up what its user had asked for, and does not go back to a total that it has passed."""
+    total = {"steps": config["steps"]} if "steps" in request.requested else {}
+    if config["steps"] < steps < budget:
+        warnings.warn(f"The run is past step {config['steps']:,}, so its total stays {budget:,}.", stacklevel=1)
+        config["steps"] = total["steps"] = budget
+    return dataclasses.replace(request, requested=(earlier or request.requested) | total)
 
 
-class _Session:
-    """One call of `learn`, which leaves a checkpoint and model.zip however it ends."""
+def _train(run: Run, reasons: list[str], cleanup: contextlib.ExitStack) -> Trained:
+    folder, request, reporter, watchdog, model, config = run
+    supervisor = Supervisor(run, evaluator := Evaluator(run, cleanup))
+    watchdog.pause()
+    if watchdog.should_stop():
+        raise KeyboardInterrupt
+    if str(config.get("device", "")).startswith("cuda") and model.device.type != "cuda":
+        warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
+    if request.resume or not folder.files():  # a run that is to be replaced stays until the first step
+        supervisor.claim_folder()
+    reporter.say(*_heading(folder, config, model), *(f"  {reason}" for reason in reasons))
+    is_finished = _learn_and_keep(run, supervisor, evaluator) and not watchdog.should_stop()
+    request.others.dismiss(is_finished)
+    supervisor.draw()
+    if is_finished and not watchdog.should_stop():
+        watchdog.resume()
+        with contextlib.suppress(Stopped, KeyboardInterrupt):
+            score = evaluator.final_score()
+            watchdog.pause()
+            supervisor.set_status("finished", score)
+    watchdog.pause()
+    return Trained(folder.read_summary(), model, config, evaluator.random, evaluator.final)
 
-    def __init__(self, run: Run, cleanup: contextlib.ExitStack) -> None:
-        self._run, self._start, self._is_kept = run, run.model.num_timesteps, False
-        self._evaluator = Evaluator(run, cleanup)
-        self._supervisor = Supervisor(run, self._evaluator)
 
-    def run(self, reasons: list[str]) -> Trained:
-        run, watchdog = self._run, self._run.watchdog
-        watchdog.pause()
-        if watchdog.should_stop():
-            raise KeyboardInterrupt
-        if str(run.config.get("device", "")).startswith("cuda") and run.model.device.type != "cuda":
-            warnings.warn("Torch finds no GPU, so this run uses the CPU.", stacklevel=1)
-        if run.request.resume or not run.folder.files():  # a run that is to be replaced stays until the first step
-            run.claim_folder()
-        for line in [*heading(run.folder, run.config, run.model), *(f"  {reason}" for reason in reasons)]:
-            run.reporter.say(line)
-        is_finished = self._learn_and_keep() and not watchdog.should_stop()
-        run.request.others.dismiss(is_finished)
-        self._draw()
-        if is_finished and not watchdog.should_stop():
+def _learn_and_keep(run: Run, supervisor: Supervisor, evaluator: Evaluator) -> bool:
+    """One call of `learn`, which leaves a checkpoint and model.zip however it ends. False if it was stopped."""
+    _, request, reporter, watchdog, model, config = run
+    given = request.callback if isinstance(request.callback, list) else [request.callback]
+    own = [one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given if one is not None]
+    model.set_logger(Logger(None, [supervisor.log]))
+    supervisor.init_callback(model)
+    watchdog.protect(supervisor.keep_mid_step)
+    try:
+        try:
             watchdog.resume()
-            with contextlib.suppress(Stopped, KeyboardInterrupt):
-                score = self._evaluator.final_score()
-                watchdog.pause()
-                run.set_status("finished", score)
-        watchdog.pause()
-        return Trained(run.folder.read_summary(), run.model, run.config, self._evaluator.random, self._evaluator.final)
-
-    def _learn_and_keep(self) -> bool:
-        """False if it was stopped."""
-        run, supervisor = self._run, self._supervisor
-        run.model.set_logger(Logger(None, [supervisor.log]))
-        supervisor.init_callback(run.model)
-        run.watchdog.protect(self._keep_mid_step)
-        try:
-            self._learn()
-            self._keep()
-            return not supervisor.is_cut_short
-        except (Stopped, KeyboardInterrupt) as stop:
-            if not run.has_folder or (isinstance(stop, KeyboardInterrupt) and self._start and not supervisor.has_begun):
-                raise KeyboardInterrupt from None
-            self._keep() if isinstance(stop, Stopped) else self._keep_mid_step()
-            return False
-        except (Exception, SystemExit) as error:
-            error.add_note(self._rescue() if run.has_folder else f"The run in {run.folder.name} is as it was.")
-            raise
+            if reporter.is_heard and (line := evaluator.play_at_random()):
+                reporter.say(line)
+            request.others.begin(config["steps"])
+            reporter.begin(supervisor.start, config["steps"])
+            steps, callback = max(0, config["steps"] - supervisor.start), [supervisor, *own] if own else supervisor
+            model.learn(steps, callback, log_interval=None, reset_num_timesteps=False)
         finally:
-            run.model.set_logger(Logger(None, []))
-            supervisor.log.close()
+            watchdog.pause()
+            reporter.end()
+        supervisor.keep()
+        return not supervisor.is_cut_short
+    except (Stopped, KeyboardInterrupt) as stop:
+        is_abrupt = isinstance(stop, KeyboardInterrupt)
+        if not supervisor.has_folder or (is_abrupt and supervisor.start and not supervisor.has_begun):
+            raise KeyboardInterrupt from None
+        supervisor.keep_mid_step() if is_abrupt else supervisor.keep()
+        return False
+    except (Exception, SystemExit) as error:
+        error.add_note(supervisor.rescue())
+        raise
+    finally:
+        model.set_logger(Logger(None, []))
+        supervisor.log.close()
 
-    def _learn(self) -> None:
-        run, total, given = self._run, self._run.config["steps"], self._run.request.callback
-        given = given if isinstance(given, list) else [] if given is None else [given]
-        own = [one if isinstance(one, BaseCallback) else ConvertCallback(one) for one in given]
-        try:
-            run.watchdog.resume()
-            if run.reporter.is_heard and (line := self._evaluator.play_at_random()):
-                run.reporter.say(line)
-            run.request.others.begin(total)
-            run.reporter.begin(self._start, total)
-            callback = [self._supervisor, *own] if own else self._supervisor
-            run.model.learn(max(0, total - self._start), callback, log_interval=None, reset_num_timesteps=False)
-        finally:
-            run.watchdog.pause()
-            run.reporter.end()
 
-    def _draw(self) -> None:
-        try:
-            draw_run(self._run.folder, self._run.config, self._evaluator.baseline())
-        except PermissionError:
-            warnings.warn(f"{self._run.folder.curve} is open in another program, so it is not redrawn.", stacklevel=1)
+def _heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
+    core, workers = getattr(model.policy, "core", None), config.get("workers", 1)
+    network = f"core {getattr(core, '__name__', core)}" if isinstance(core, str | type) else type(model.policy).__name__
+    envs = f"{workers} workers of " * (workers > 1) + f"{model.n_envs} env(s)"
+    settings = f"{algo_label(config['algo'])}, {network}, {envs}, seed {config['seed']}"
+    start = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "for"
+    choices = [f"horizon {config['memory_horizon']:,}"] if config.get("memory_horizon") else []
+    choices += [f"discount {model.gamma:.6g}"] if getattr(model, "gamma", None) else []
+    choices += _pace(model, config["steps"], model.n_envs * workers)
+    chosen = f"Chosen: {', '.join(choices)}. " if choices else ""
+    path = f"It computes in {model.compute_path()}." if hasattr(model, "compute_path") else ""
+    title = f"Training on {config['env']} ({settings}) {start} {config['steps']:,} steps in {folder.name}"
+    return [title, chosen + path]
 
-    def _keep(self) -> None:
-        checkpoint = self._supervisor.save_now()
-        self._run.folder.publish(checkpoint)
-        self._run.set_status("stopped")  # until it has its score, so that a resume completes it
-        self._is_kept = True
 
-    def _keep_mid_step(self) -> None:
-        self._abandon_episodes()
-        if self._run.has_folder and not self._is_kept and (self._supervisor.has_begun or not self._start):
-            self._keep()
-
-    def _abandon_episodes(self) -> None:
-        """The envs may be anywhere in a step, so a resume starts new episodes."""
-        model = self._run.model
-        model.collector.abandon() if hasattr(model, "collector") else setattr(model, "_last_obs", None)
-
-    def _rescue(self) -> str:
-        """Keep what can be kept after a crash, and say what that was."""
-        folder, supervisor, report = self._run.folder, self._supervisor, traceback.format_exc()
-        self._abandon_episodes()
-        try:
-            if supervisor.has_begun:
-                checkpoint = supervisor.save_now()
-                folder.publish(checkpoint)
-            outcome, is_saved = "--resume continues the run", True
-        except Exception as error:
-            outcome = f"No last checkpoint could be saved ({error}); --resume continues from the one before"
-            is_saved = False
-        self._is_kept = True
-        with contextlib.suppress(OSError, ValueError):
-            write_text(folder.crash, report)
-            outcome += f", and {folder.shown(folder.crash)} has the traceback"
-            # "crashed" says that model.zip is the newest, which needs this attempt to have written it.
-            if is_saved and (supervisor.has_begun or not folder.saved_checkpoints()):
-                self._run.set_status("crashed")
-            self._draw()
-        return f"{outcome}."
+def _pace(model: Any, steps: int, n_envs: int) -> list[str]:
+    """The rollout, and how many of those or of gradient steps there are in `steps`, as far as that is known."""
+    if isinstance(model, OnPolicyAlgorithm):
+        sizes = steps, model.n_steps * n_envs, getattr(model, "rollout_growth", 1)
+        grown = f" to {model.n_steps * largest_growth(*sizes):,}" * (largest_growth(*sizes) > 1)
+        rollout, updates = f"{model.n_steps:,}{grown} steps", count_rollouts(*sizes)
+    elif isinstance(model, OffPolicyAlgorithm):
+        frequency, unit = model.train_freq  # type: ignore[misc]
+        rollout, size = f"{frequency:,} {TrainFrequencyUnit(unit).value}{'s' * (frequency > 1)}", frequency * n_envs
+        if unit != TrainFrequencyUnit.STEP:
+            return [f"rollout {n_envs} x {rollout}"]
+        each = size if model.gradient_steps < 0 else model.gradient_steps
+        updates = each * max(0, math.ceil(steps / size) - int(model.learning_starts) // size)
+    else:
+        return []
+    return [f"rollout {n_envs} x {rollout}", f"{updates:,} update{'s' * (updates != 1)}"]
 
 
 @contextlib.contextmanager

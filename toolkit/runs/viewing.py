@@ -8,6 +8,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from matplotlib import pyplot
+from matplotlib.backends import BackendFilter, backend_registry
+from matplotlib.image import AxesImage
 from PIL import Image
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -22,52 +25,47 @@ LONGEST_SIDE, SHORTEST_LONG_SIDE = 640, 240  # in pixels
 
 
 class Viewer:
-    def __init__(self, window: bool, gif: Path | None) -> None:
+    """Its `config` is the env's, with rendering on. Set `venv` to the envs that are built from that."""
+
+    venv: VecEnv
+
+    def __init__(self, config: Config, window: bool, gif: Path | None) -> None:
+        self._name, is_game = config["env"], is_engine(config["env"])
         if gif is not None and gif.suffix.lower() != ".gif":
             raise ValueError(f"--gif takes a file name that ends in .gif, not {gif}")
-        self._has_window, self._gif = window, gif
+        if gif is not None and is_game:
+            raise ValueError("A Godot or Unity game sends no pictures for a GIF. Use --window.")
+        self._has_window, self._gif = window and not is_game, gif and gif.absolute()  # a game has its own window
+        if self._has_window:
+            _check_display()
+        if self._has_window or gif is not None:
+            config = merged(config, {"env_kwargs": {"render_mode": "rgb_array"}})
+        elif window and self._name != EDITOR and kind_of(self._name) == "godot":
+            config = merged(config, {"env_kwargs": {"show_window": True}})
+        self.config = config
         self._frames: list[Image.Image] = []
         self._seconds = self._due = 0.0  # for each frame, and when the next one is
-        self._picture: Any = None
-        self._name = ""
-        self._venv: VecEnv | None = None  # once play has begun
-
-    def prepare(self, config: Config) -> Config:
-        """The env's config, with rendering on."""
-        self._name = config["env"]
-        if not self._has_window and self._gif is None:
-            return config
-        if not is_engine(self._name):
-            if self._has_window:
-                _check_display()
-            return merged(config, {"env_kwargs": {"render_mode": "rgb_array"}})
-        if self._gif is not None:
-            raise ValueError("A Godot or Unity game sends no pictures for a GIF. Use --window.")
-        self._has_window = False  # the game has its own
-        has_window = self._name == EDITOR or kind_of(self._name) == "unity"
-        return config if has_window else merged(config, {"env_kwargs": {"show_window": True}})
+        self._picture: AxesImage | None = None
 
     def wrap(self, env: Any) -> Any:
         """A VecEnv resets within an episode's last step, so only a wrapper can see how the episode ended."""
-        if isinstance(env, gym.vector.VectorEnv | VecEnv):
+        if isinstance(env, gym.vector.VectorEnv | VecEnv) or not (self._has_window or self._gif):
             return env
         if not isinstance(env, gym.Env) and hasattr(env, "possible_agents"):
             return _WatchedGame(env, self._watch_ending)
         return _WatchedEnv(as_env(env), self._watch_ending)
 
-    def watch(self, venv: VecEnv) -> None:
+    def watch(self) -> None:
         is_kept = self._gif is not None and len(self._frames) < MOST_FRAMES
         if not is_kept and not self._has_window:
             return
         try:
-            frame = venv.env_method("render", indices=0)[0]
+            frame = self.venv.env_method("render", indices=0)[0]
         except NotImplementedError:
             frame = None
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
             raise ValueError(f"{self._name} draws no pictures: it needs the render mode rgb_array")
-        if not self._seconds:
-            self._seconds = 1 / (venv.get_attr("metadata", 0)[0].get("render_fps") or 10)
-            self._venv = venv
+        self._seconds = self._seconds or 1 / (self.venv.get_attr("metadata", 0)[0].get("render_fps") or 10)
         if is_kept:
             self._frames.append(_fitted(frame))
             if len(self._frames) == MOST_FRAMES:
@@ -87,17 +85,13 @@ class Viewer:
 
     def close(self) -> None:
         if self._picture is not None:
-            from matplotlib import pyplot
-
-            pyplot.close(self._picture.figure)
+            pyplot.close(self._name)
 
     def _watch_ending(self) -> None:
-        if self._venv is not None:
-            self.watch(self._venv)
+        if self._seconds:  # play has begun
+            self.watch()
 
     def _show(self, frame: np.ndarray) -> None:
-        from matplotlib import pyplot
-
         if self._picture is None:
             height, width = frame.shape[:2]
             figure = pyplot.figure(self._name, figsize=(7, max(1.0, min(8.0, 7 * height / width))))
@@ -105,7 +99,7 @@ class Viewer:
             axes.set_axis_off()
             self._picture = axes.imshow(frame, interpolation="nearest")
             pyplot.show(block=False)
-        if not pyplot.fignum_exists(self._picture.figure.number):  # the user has closed it, and the scoring goes on
+        if not pyplot.fignum_exists(self._name):  # the user has closed it, and the scoring goes on
             self._has_window = False
             return
         self._picture.set_data(frame)
@@ -139,9 +133,6 @@ class _WatchedGame:
 
 
 def _check_display() -> None:
-    from matplotlib import pyplot
-    from matplotlib.backends import BackendFilter, backend_registry
-
     if pyplot.get_backend().lower() in backend_registry.list_builtin(BackendFilter.NON_INTERACTIVE):
         raise RuntimeError("No window can open: that needs a display, and Tk or Qt for Python. Use --gif FILE instead.")
 

@@ -17,6 +17,10 @@ DEAF_SECONDS = 4.0
 SECONDS_BETWEEN_LOOKS = 0.1
 
 
+class Stopped(Exception):
+    """Leaves `learn` between two rollouts, or a play, when the run is asked to stop."""
+
+
 class Watchdog:
     """Once `should_stop` says so, it raises KeyboardInterrupt in the main thread: at once, or after `protect` only if
     the wait lasts. The processes that were started under it then end with it.
@@ -98,13 +102,9 @@ class Watchdog:
             self._handler(number, frame)
 
     def _end_processes(self) -> None:
-        kill_all(self._started | (_descendants() - self._others))
-
-
-def kill_all(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        for process in self._started | (_descendants() - self._others):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def _descendants() -> set[psutil.Process]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from recall_rl.config.layers import Config
 from recall_rl.runs.console.output import describe_error
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest
 from recall_rl.workers.training import train
 

@@ -22,8 +22,7 @@ from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.runs.algorithms import algorithm_of
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.env_names import check_named_by_file
-from recall_rl.runs.envs.building import is_ready, open_bare_envs
-from recall_rl.runs.envs.games import with_curriculum
+from recall_rl.runs.envs.building import open_envs, with_curriculum
 from recall_rl.runs.measures import Measures
 from recall_rl.runs.request import RunRequest
 from recall_rl.runs.supervisor import GRACE_SECONDS
@@ -50,9 +49,7 @@ def follow(watch: Watch, request: Callable[[], RunRequest]) -> tuple[Front, bool
         watchdog.resume()
         seed, group.cuts_stragglers = seed_of(config["seed"], group.rank), config.get("cut_stragglers", False)
         config = _as_asked(config, own := request())
-        venv = open_bare_envs(config | {"seed": seed}, config.get("n_envs"), given=own.env)
-        if not is_ready(own.env):
-            cleanup.callback(venv.close)
+        venv = open_envs(config | {"seed": seed}, config.get("n_envs"), cleanup, own.env)
         with threads(config.get("threads")):
             venv, device = with_curriculum(venv, config)[0], config.get("device", "auto")
             model = loaded(checkpoint, venv, own.objects, seed=seed, device=device)

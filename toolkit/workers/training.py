@@ -12,9 +12,9 @@ import psutil
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.base.processes import count_cpus
 from recall_rl.config.layers import Config
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.env_names import EDITOR, UNITY_EDITOR, is_engine
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import RunRequest
 from recall_rl.runs.watchdog import Watchdog
 from recall_rl.workers import torchrun

@@ -2,35 +2,39 @@
 
 import os
 import pickle
+import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import named, unnamed
-from recall_rl.base.recipes import recipe
+from recall_rl.base.recipes import from_recipe, recipe
 from recall_rl.base.spaces.actions import actions_by_env
-from recall_rl.base.workers import CLOSING_SECONDS, Worker, WorkerError, end_workers
+from recall_rl.base.workers import CLOSING_SECONDS, Parent, Worker, WorkerError, die, end_workers
 from recall_rl.wrappers.vector.batched import BatchStep, Info
-from recall_rl.wrappers.vector.pool_worker import Failure
 from recall_rl.wrappers.vector.serial import Results, RowwiseVecEnv, SerialVecEnv, monitored
 
 # How long a worker in the middle of a step, which may be hung, gets to close its envs before it is killed.
 BUSY_CLOSING_SECONDS = 1.0
+_ORPHAN_CHECK_SECONDS = 0.5
 
 
-def build_envs(factory: Callable[[], Any], n_envs: int, env_workers: int | None = None) -> VecEnv:
-    """`n_envs` envs with Monitor, in this process if `env_workers` is None or 0."""
-    if not env_workers:
-        return SerialVecEnv([lambda: monitored(factory())] * n_envs)
-    return WorkerVecEnv(factory, n_envs, env_workers)
+class Failure(NamedTuple):
+    """A reply in place of a result."""
+
+    error: bytes  # pickled apart, as some exceptions cannot be unpickled
+    summary: str
+    trace: str
 
 
 class WorkerVecEnv(RowwiseVecEnv):
@@ -96,18 +100,16 @@ class WorkerVecEnv(RowwiseVecEnv):
         return self._each(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        found = [flag for flags in self.in_workers(lambda venv: venv.env_is_wrapped(wrapper_class)) for flag in flags]
-        return [found[row] for row in self._get_indices(indices)]
+        return self._each(lambda env: is_wrapped(env, wrapper_class), indices)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return [image for images in self.in_workers(SerialVecEnv.get_images) for image in images]
 
     def _each(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
         rows = list(self._get_indices(indices))
-        is_wanted = np.zeros(self.num_envs, np.bool_)
-        is_wanted[rows] = True
+        is_wanted = np.isin(np.arange(self.num_envs), np.mod(rows, self.num_envs))
 
-        def apply(venv: SerialVecEnv, wanted: np.ndarray) -> list[Any]:
+        def apply(venv: SerialVecEnv, wanted: list[bool]) -> list[Any]:
             return [function(env) if is_chosen else None for env, is_chosen in zip(venv.envs, wanted, strict=True)]
 
         values = [value for part in self.in_workers(apply, is_wanted.tolist()) for value in part]
@@ -117,7 +119,7 @@ class WorkerVecEnv(RowwiseVecEnv):
         for index, rows in enumerate(self.shares):
             envs = f"envs {rows[0]} to {rows[-1]}" if len(rows) > 1 else f"env {rows[0]}"
             name, threads = f"Env worker {index} (process {{pid}}, {envs})", os.environ.get("OMP_NUM_THREADS", 1)
-            self.workers.append(Worker(f"{Failure.__module__}:serve", name, threads))
+            self.workers.append(Worker(f"{__name__}:serve", name, threads))
         return self._checked(self._exchange([pickle.dumps((self._recipe, rows)) for rows in self.shares]))[0]
 
     def _call(self, function: Callable[..., Any], per_env: Sequence[Sequence[Any]]) -> list[Any]:
@@ -173,3 +175,45 @@ def _stop(workers: list[Worker], owner: int) -> None:
     for worker in leaving:
         worker.dismiss()
     end_workers(leaving, BUSY_CLOSING_SECONDS if any(worker.is_busy for worker in leaving) else CLOSING_SECONDS)
+
+
+def serve(parent: Parent) -> None:
+    """A worker's whole life. The first request is a recipe and the rows to build; each later one is a function to call."""
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    venv = None
+    while request := parent.receive():
+        try:
+            if venv is None:
+                venv = _build(*pickle.loads(request))
+                result = venv.observation_space, venv.action_space, venv.metadata
+            else:
+                function, *arguments = pickle.loads(request)
+                result = function(venv, *arguments)
+            reply = cloudpickle.dumps(result)
+        except Exception as error:
+            reply = pickle.dumps(_failure(error))
+        parent.send(reply)
+    if venv is not None:
+        venv.close()
+
+
+def _build(instructions: bytes, rows: range) -> SerialVecEnv:
+    factory = from_recipe(instructions)
+    return SerialVecEnv([lambda: monitored(factory())] * len(rows), first_index=rows[0])
+
+
+def _failure(error: Exception) -> Failure:
+    summary, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+    try:
+        pickle.loads(data := cloudpickle.dumps(error))
+    except Exception:
+        data = pickle.dumps(RuntimeError(summary))
+    return Failure(data, " ".join([summary, *(f"({note})" for note in getattr(error, "__notes__", ()))]), trace)
+
+
+def _die_with(parent: Parent) -> None:
+    """An idle worker sees its pipe close and exits by itself. This is for one whose env hangs."""
+    while parent.is_alive():
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+    time.sleep(2 * _ORPHAN_CHECK_SECONDS)
+    die()

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import recall_rl
 from recall_rl.cli import main
-from recall_rl.runs.envs.building import gym_factory
+from recall_rl.runs.envs.factories import gym_factory
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import MEAN_RETURN, STEPS, read_progress
 from tests.envs.godot import stand_in

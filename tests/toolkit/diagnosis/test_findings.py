@@ -11,6 +11,7 @@ import pytest
 import recall_rl
 from recall_rl.diagnosis import examination
 from recall_rl.diagnosis.checks import CHECKS
+from recall_rl.runs import playing
 from tests.toolkit.cli.commands import ROOT, error_of, succeed
 from tests.toolkit.diagnosis.planted import Bait, Dice, Pedals, Sign, Weather
 
@@ -46,7 +47,7 @@ def _short_play(monkeypatch, tmp_path):
     monkeypatch.setattr(Sign, "waited", 0.0)
     monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + Sign.waited)
     monkeypatch.setattr(examination, "EPISODES", 96)
-    monkeypatch.setattr(examination, "cut_for", lambda length: 200)
+    monkeypatch.setattr(playing, "cut_for", lambda length: 200)
 
 
 def diagnosed(env, env_kwargs, settings):

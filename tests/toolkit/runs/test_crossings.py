@@ -14,9 +14,9 @@ import recall_rl
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.diagnosis import examination
 from recall_rl.runs.algorithms import algorithm_of, arguments_of
-from recall_rl.runs.envs.building import open_envs
 from recall_rl.runs.envs.given import named_env
 from recall_rl.runs.files.progress import STEPS, UPDATES
+from recall_rl.runs.playing import envs_for
 from tests.envs.godot import stand_in as godot
 from tests.envs.unity import stand_in as unity
 from tests.tasks import Anything, Gates
@@ -91,9 +91,8 @@ def test_a_run_s_whole_life(kind, algo, monkeypatch):
     for agent in model.agent(), recall_rl.Agent.load("a/model.onnx"):
         env, own = ENVS[kind]()
         given, config = named_env(env, own.get("env_kwargs", {}))
-        venv = open_envs(config | {"seed": 1}, 1, given=given)
-        scores.append(recall_rl.evaluate(agent, venv, 3, warn=False, seed=None if kind == "envpool" else 1)[0])
-        venv.close()
+        with envs_for(None, config | {"seed": 1}, 1, None, given=given) as venv:
+            scores.append(recall_rl.evaluate(agent, venv, 3, warn=False, seed=None if kind == "envpool" else 1)[0])
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
     diagnosis = recall_rl.diagnose("a", ENVS[kind]()[0])

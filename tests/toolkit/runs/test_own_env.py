@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import recall_rl
 from recall_rl.diagnosis import examination
-from recall_rl.diagnosis.stored import rows_of_the_task
+from recall_rl.diagnosis.evidence import rows_of_the_task
 from recall_rl.runs.files.progress import MEAN_LENGTH, MEAN_RETURN, STEPS
 from tests.toolkit.cli.commands import error_of, succeed
 from tests.toolkit.runs.tiny import FOLDER, NAME, Pay, contents, resume, score, train

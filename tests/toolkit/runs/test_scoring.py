@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 from recall_rl import Agent
+from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.runs.scoring import score_agent
+from recall_rl.runs.playing import Budget, envs_for, play
 
 
 class Latch:
@@ -26,6 +27,7 @@ class Latch:
 @pytest.mark.parametrize(("forget_every", "is_kept"), [(None, True), (6, True), (5, True), (4, False), (1, False)])
 def test_forgetting_counts_the_steps_of_each_episode(n_envs, forget_every, is_kept):
     config = {"env": "MemoryCue-v0", "env_kwargs": {"length": 5}}  # the cue is at step 0, and the answer at step 4
-    score = score_agent(Agent(Latch()), config, 60, 0, n_envs=n_envs, forget_every=forget_every)
+    with envs_for(agent := Agent(Latch()), config, n_envs, None) as venv:
+        score = play(AgentPlayer(agent, True, forget_every), venv, Budget(60), 0).score()
     assert score["episodes"] == 60
     assert score["mean_return"] == 1 if is_kept else abs(score["mean_return"]) < 0.4

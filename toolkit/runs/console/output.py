@@ -1,6 +1,7 @@
 """Results go to standard output, and notices and errors to standard error."""
 
 import contextlib
+import json
 import re
 import sys
 import traceback
@@ -9,8 +10,6 @@ from typing import Any, TextIO
 
 from gymnasium.error import Error as GymnasiumError
 
-from recall_rl.runs.reports import number
-
 MOST_SHOWN_NUMBERS, MOST_CHARACTERS = 8, 1500
 # Those that Recall raises on purpose, with a message that stands by itself.
 _DELIBERATE = ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError
@@ -18,8 +17,12 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
-def say(text: str) -> None:
-    write(one_line(text) + "\n", sys.stdout)
+def say(*lines: str) -> None:
+    write("".join(f"{one_line(line)}\n" for line in lines), sys.stdout)
+
+
+def say_json(value: object) -> None:
+    write(json.dumps(value) + "\n", sys.stdout)
 
 
 def notice(text: str) -> None:
@@ -41,6 +44,12 @@ def write(text: str, stream: TextIO) -> None:
     with contextlib.suppress(OSError):
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
+
+
+def number(value: float) -> str:
+    if 0 < abs(value) < 0.0005:
+        return f"{value:.3g}"
+    return f"{value:,.3f}" if abs(value) < 100 else f"{value:,.1f}"
 
 
 def score_line(score: dict[str, Any] | None) -> str:

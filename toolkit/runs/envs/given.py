@@ -44,16 +44,17 @@ def named_env(env: Any, env_kwargs: dict[str, Any]) -> tuple[Any, Config]:
         name, given, env_kwargs = _description(env), env, _bound(env) | env_kwargs
     if objects := {key: value for key, value in env_kwargs.items() if not is_plain(value)}:
         given = functools.partial(given or functools.partial(make_registered, name), **objects)
-    return given, {
-        "env": name,
-        "env_kwargs": env_kwargs | {key: {OBJECT: fingerprint(objects[key])} for key in objects},
-    }
+    marks = {key: {OBJECT: fingerprint(value)} for key, value in objects.items()}
+    return given, {"env": name, "env_kwargs": env_kwargs | marks}
+
+
+def objects_in(env_kwargs: Config) -> set[str]:
+    return {key for key, value in env_kwargs.items() if isinstance(value, dict) and OBJECT in value}
 
 
 def arguments_for(config: Config, given: Any) -> dict[str, Any]:
     """The config's `env_kwargs`, without the objects that `given` brings."""
-    kwargs = config.get("env_kwargs", {})
-    objects = {key for key, value in kwargs.items() if isinstance(value, dict) and OBJECT in value}
+    objects = objects_in(kwargs := config.get("env_kwargs", {}))
     if missing := sorted(objects - _bound(given).keys()):
         raise ValueError(
             f"The run's env was given {', '.join(missing)} in Python, which a config cannot hold. "

@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
 
 Traits = dict[str, str]
 KIND, WRAPPERS = "env", "wrappers"
@@ -47,12 +46,12 @@ def fingerprint(value: Any, depth: int = 4) -> str:
 
 def traits_of(env: Any) -> Traits:
     """Its id or class, its wrappers, and the constructor's arguments that it keeps. Empty for one out of reach."""
-    if isinstance(env, VecEnv):
-        env = vars(env.unwrapped).get("env", env.unwrapped)
-    if isinstance(env, VecEnv | gym.vector.VectorEnv):
-        if hasattr(env.unwrapped, "all_env_ids"):  # an EnvPool, whose class is that of its task
-            return {KIND: type(env.unwrapped).__name__}
-        env = next(iter(vars(env.unwrapped).get("envs", ())), None)
+    if hasattr(env, "num_envs") and not isinstance(env, gym.Env):  # of SB3 or of Gymnasium, or one around the other
+        base = getattr(env, "unwrapped", env)
+        base = getattr(vars(base).get("env"), "unwrapped", base)
+        if hasattr(base, "all_env_ids"):  # an EnvPool, whose class is that of its task
+            return {KIND: type(base).__name__}
+        env = next(iter(vars(base).get("envs", ())), None)
     if not isinstance(env, gym.Env):
         return {}
     wrappers = []
@@ -60,10 +59,8 @@ def traits_of(env: Any) -> Traits:
         wrappers, env = [type(env).__name__, *wrappers], env.env
     kind = env.spec.id if isinstance(env.spec, gym.envs.registration.EnvSpec) else type(env).__name__
     arguments = {name: fingerprint(value) for name, value in _arguments_of(env).items()}
-    return arguments | {
-        KIND: kind,
-        WRAPPERS: ", ".join(one for one in wrappers if not _PLUMBING.fullmatch(one)) or "none",
-    }
+    kept = [name for name in wrappers if not _PLUMBING.fullmatch(name)]
+    return arguments | {KIND: kind, WRAPPERS: ", ".join(kept) or "none"}
 
 
 def common_traits(traits: Traits | None, env: Any) -> Traits:

@@ -16,6 +16,7 @@ import filelock
 
 from recall_rl.base.atomic import atomic_write, replace
 from recall_rl.config.layers import Config, config_text, read_config
+from recall_rl.runs.env_names import short_name
 from recall_rl.runs.files.progress import Rows, read_progress, stand_in_for
 
 FORMAT, VERSION = "recall-run", 1
@@ -44,6 +45,10 @@ class RunFolder:
         self.game_log = path / "game.log"
         self.launchers = path / ".launchers"
         self.replaced = path / ".replaced"
+
+    @classmethod
+    def named_after(cls, env: str) -> "RunFolder":
+        return cls(Path("runs", short_name(env)))
 
     @classmethod
     def around(cls, file: Path) -> "RunFolder | None":

@@ -21,6 +21,7 @@ EVAL_RETURN, EVAL_LENGTH = "eval/mean_reward", "eval/mean_ep_length"  # the name
 INFO, INFO_PER_STEP = "info/", "info_per_step/"
 SPEED, UPDATES, CLONING_LOSS = "time/fps", "train/n_updates", "cloning/loss"
 LESSON = "lesson/"
+RECENT_EPISODES = 40  # that a row's returns are taken over
 _OWN_GROUPS = "time", "rollout", "train", "eval", "info", "info_per_step"  # where text is damage, and not a note
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]*,\d+([eE][-+]?\d+)?\s*")
 Rows = list[dict[str, float]]

@@ -1,13 +1,13 @@
 """Learning curves."""
 
 import itertools
+import warnings
 from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -15,28 +15,17 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config
 from recall_rl.runs.env_names import algo_label, short_name
+from recall_rl.runs.files import progress
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.files.progress import (
-    CLONING_LOSS,
-    EVAL_RETURN,
-    HIGH_RETURN,
-    INFO,
-    INFO_PER_STEP,
-    LOW_RETURN,
-    MEAN_RETURN,
-    STEP_REWARD,
-    STEPS,
-    Rows,
-    columns,
-)
-from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.files.progress import INFO, INFO_PER_STEP, MEAN_RETURN, STEP_REWARD, STEPS, Rows, columns
 from recall_rl.runs.results.intervals import half_interval
 
 FORMATS = ("png", "svg", "pdf")
 POINTS = 400
 MOST_PANELS = 6  # beside the return's
 _FEW_POINTS = 20  # which get markers
-_LABELS = {MEAN_RETURN: f"Return, last {RECENT_EPISODES} training episodes", STEP_REWARD: "Reward per step"}
+_RANDOM: Config = {"color": "gray", "linestyle": ":", "label": "random policy"}
+_LABELS = {MEAN_RETURN: f"Return, last {progress.RECENT_EPISODES} training episodes", STEP_REWARD: "Reward per step"}
 
 
 def draw_run(folder: RunFolder, config: Config, random: float | None = None) -> None:
@@ -50,19 +39,19 @@ def run_figure(rows: Rows, title: str, random: float | None = None, further: tup
     known = list(dict.fromkeys(name for row in rows for name in row))
     infos = [name for name in known if name.startswith(INFO)]
     infos += [name for name in known if name.startswith(INFO_PER_STEP) and INFO + name.partition("/")[2] not in infos]
-    wanted = [name for name in known if name.lower().endswith("elo") or name == CLONING_LOSS] + infos
+    wanted = [name for name in known if name.lower().endswith("elo") or name == progress.CLONING_LOSS] + infos
     shown = wanted[:MOST_PANELS] + [name for name in further if name in known]
     figure, (panel, *others) = _figure(title, len(shown), max((row[STEPS] for row in rows), default=0))
     metric = MEAN_RETURN if MEAN_RETURN in known else STEP_REWARD
     panel.set_ylabel(_LABELS[metric])
     if metric in known:
         _line(panel, columns(rows, metric), label="mean")
-        if len((extremes := columns(rows, LOW_RETURN, HIGH_RETURN))[0]):
+        if len((extremes := columns(rows, progress.LOW_RETURN, progress.HIGH_RETURN))[0]):
             panel.fill_between(*extremes, color="C0", alpha=0.15, linewidth=0, label="minimum to maximum")
-        if len((tests := columns(rows, EVAL_RETURN if metric == MEAN_RETURN else "eval/reward_per_step"))[0]):
+        if len((tests := columns(rows, progress.EVAL_RETURN if metric == MEAN_RETURN else "eval/reward_per_step"))[0]):
             panel.plot(*tests, "o--", color="C2", markersize=4, label="evaluation")
         if random is not None:
-            _random_line(panel, random)
+            panel.axhline(random, **_RANDOM)
         note = f"progress.csv has {len(wanted) - MOST_PANELS} more measures" if len(wanted) > MOST_PANELS else None
         figure.legend(loc="outside lower center", ncols=4, frameon=False, title=note)
     else:
@@ -74,13 +63,9 @@ def run_figure(rows: Rows, title: str, random: float | None = None, further: tup
 
 
 def draw_groups(
-    groups: dict[str, list[RunFolder]],
-    title: str,
-    path: Path,
-    metric: str = MEAN_RETURN,
-    random: float | None = None,
-) -> list[str]:
-    """One line for each group, over the steps that all of its runs cover. Returns notices."""
+    groups: dict[str, list[RunFolder]], title: str, path: Path, metric: str = MEAN_RETURN, random: float | None = None
+) -> None:
+    """One line for each group, over the steps that all of its runs cover."""
     if path.suffix.lower()[1:] not in FORMATS:
         raise ValueError(f"Cannot draw {path}: its name must end in {', '.join('.' + name for name in FORMATS)}")
     logs = {label: {run.path: run.read_rows() for run in runs} for label, runs in groups.items()}
@@ -92,16 +77,17 @@ def draw_groups(
         )
     figure, (panel,) = _figure(title, 0)
     styles = itertools.cycle(itertools.product(("-", "--", ":", "-."), colormaps["tab10"](range(10)).tolist()))
-    notices, lines, labels, extent, has_bands = [], [], [], [], False
+    lines, labels, extent, has_bands = [], [], [], False
     outline = [withStroke(linewidth=3.5, foreground="white", alpha=0.7)]
     for (label, runs), (dashes, colour) in zip(logs.items(), styles, strict=False):
         found = {run: columns(rows, metric) for run, rows in runs.items()}
-        notices += [f"{run} has no {metric}, so it is left out." for run, (steps, _) in found.items() if not len(steps)]
+        for run in (run for run, (steps, _) in found.items() if not len(steps)):
+            warnings.warn(f"{run} has no {metric}, so it is left out.", stacklevel=1)
         if not (curves := [curve for curve in found.values() if len(curve[0])]):
             continue
         ends = [steps[-1] for steps, _ in curves]
         if min(ends) < 0.9 * max(ends):
-            notices.append(f"{label} is drawn up to step {min(ends):,.0f}, where its shortest run ends.")
+            warnings.warn(f"{label} is drawn up to step {min(ends):,.0f}, where its shortest run ends.", stacklevel=1)
         grid = np.unique(np.linspace(min(min(ends), max(steps[0] for steps, _ in curves)), min(ends), POINTS))
         values = np.array([np.interp(grid, *curve) for curve in curves])
         mean, marker = values.mean(axis=0), "o" if len(grid) == 1 else ""
@@ -112,7 +98,11 @@ def draw_groups(
             half, has_bands, alpha = half_interval(values), True, min(0.15, 0.25 / len(logs))
             panel.fill_between(grid, mean - half, mean + half, color=colour, alpha=alpha, linewidth=0)
     if random is not None and metric in _LABELS:
-        lines, labels, extent = [*lines, _random_line(panel, random)], [*labels, "random policy"], [*extent, random]
+        lines, labels, extent = (
+            [*lines, panel.axhline(random, **_RANDOM)],
+            [*labels, "random policy"],
+            [*extent, random],
+        )
     if margin := 0.15 * np.ptp(extent):  # the interval of two or three seeds can dwarf the curves
         panel.set_ylim(min(extent) - margin, max(extent) + margin)
     panel.set_ylabel(_LABELS.get(metric, _plain(metric)))
@@ -122,16 +112,11 @@ def draw_groups(
     figure.legend(lines, labels, loc="outside lower center", ncols=across, frameon=False, title=heading)
     figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // across))
     _save(figure, path)
-    return notices
 
 
 def _line(panel: Axes, curve: np.ndarray, color: str = "C0", label: str | None = None) -> None:
     steps, values = curve
     panel.plot(steps, values, color=color, label=label, marker="o" if len(steps) <= _FEW_POINTS else "", markersize=4)
-
-
-def _random_line(panel: Axes, level: float) -> Line2D:
-    return panel.axhline(level, color="gray", linestyle=":", label="random policy")
 
 
 def _figure(title: str, further_panels: int, last_step: float = 0) -> tuple[Figure, list[Axes]]:
