@@ -15,12 +15,12 @@ from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.predict import snapshot
 from recall_rl.base.arguments import check_flag, check_integer
-from recall_rl.wrappers.games.game import open_games
+from recall_rl.wrappers.games.game import MakeGame, open_games
 from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, Seats, choose_moves, misfit
 from recall_rl.wrappers.games.self_play.table import Table, check_result
-from recall_rl.wrappers.games.self_play.teams import Lineup, find_teams, team_index
-from recall_rl.wrappers.games.sides import Side
+from recall_rl.wrappers.games.sides import Lineup, Side, find_teams, team_index
 
+Contestant = Agent | BaseAlgorithm | str | os.PathLike[str] | Callable[..., object] | None
 TABLES = 16  # games in one batch
 LONG_GAME = 10_000  # steps
 
@@ -34,8 +34,8 @@ class Score(NamedTuple):
 
 
 def play(
-    make_game: Callable[[], Any],
-    agents: Sequence[Any] | Mapping[str, Any],
+    make_game: MakeGame,
+    agents: Sequence[Contestant] | Mapping[str, Contestant],
     games: int = 100,
     *,
     deterministic: bool = True,
@@ -66,23 +66,17 @@ def play(
         for table in tables:
             table.game.close()
     if scores[None] == games:
-        warnings.warn(
-            "Every game was truncated, so none has a result. If the game is decided when its time runs out, "
-            "it should end by termination.",
-            stacklevel=2,
-        )
+        warnings.warn("Every game was truncated, so none has a result. To decide one, terminate it.", stacklevel=2)
     return Score(scores[1.0], scores[0.5], scores[0.0])
 
 
 class ScriptedPlayer(Player):
-    def __init__(self, team: Side, function: Callable[[Any, np.ndarray], Any]) -> None:
+    def __init__(self, team: Side, choose: Callable[..., object]) -> None:
         super().__init__(team)
-        self._function = function
+        self._choose = choose
 
     def act(self, seats: Seats, masks: np.ndarray, rng: np.random.Generator) -> list[Any]:
-        return [
-            self._function(table.observations[seat], mask) for (table, seat), mask in zip(seats, masks, strict=True)
-        ]
+        return [self._choose(table.observations[seat], mask) for (table, seat), mask in zip(seats, masks, strict=True)]
 
 
 def _pairings(
@@ -99,7 +93,7 @@ def _pairings(
     return [[_player(opened[index], teams[order[index]], deterministic) for index in (0, 1)] for order in orders]
 
 
-def _open(agent: Any, rng: np.random.Generator) -> Any:
+def _open(agent: Contestant, rng: np.random.Generator) -> Any:
     if isinstance(agent, str | os.PathLike):
         agent = Agent.load(agent)
     if isinstance(agent, Agent):
@@ -108,10 +102,8 @@ def _open(agent: Any, rng: np.random.Generator) -> Any:
             agent._policy = copy.copy(agent._policy)
             vars(agent._policy)["_rng"] = rng
         return agent
-    if hasattr(agent, "agent"):
-        return agent.agent()
     if isinstance(agent, BaseAlgorithm):
-        return snapshot(agent.policy, normalizer_of(agent))
+        return agent.agent() if hasattr(agent, "agent") else snapshot(agent.policy, normalizer_of(agent))
     if agent is None or callable(agent):
         return agent
     raise TypeError(f"Expected an Agent, a model, a path, a function or None, not {agent!r:.80}")
@@ -131,7 +123,6 @@ def _run(
     """Every game that starts is finished, or short ones would be overrepresented."""
     scores: Counter[float | None] = Counter()
     running: dict[Table, list[Player]] = {}
-    steps: dict[Table, int] = {}
     started, has_warned = 0, False
     while started < games or running:
         for table in tables:
@@ -139,15 +130,14 @@ def _run(
                 running[table] = pair = pairings[started % len(pairings)]
                 table.reset(int(rng.integers(2**31)) if started < len(tables) else None)
                 table.players = {seat: player for player in pair for seat in player.team.seats}
-                started, steps[table] = started + 1, 0
+                started += 1
         for table, moves in choose_moves(list(running), rng).items():
             if moves:
                 table.step(moves)
             if not table.waiting:
                 first, second = running.pop(table)
                 scores[table.score(first.team, second.team, result)] += 1
-            steps[table] += 1
-            if steps[table] > LONG_GAME and not has_warned:
+            if not has_warned and max(table.moved.values(), default=0) > LONG_GAME:
                 has_warned = True
                 warnings.warn(
                     f"A game has lasted over {LONG_GAME:,} steps, and play waits for its end. "

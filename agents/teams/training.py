@@ -1,7 +1,6 @@
 """Train a model for each of two teams, one at a time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -15,7 +14,7 @@ SAVES_PER_TURN = 5
 
 
 def train_teams(
-    models: Sequence[Any] | Mapping[str, Any],
+    models: Sequence[Front] | Mapping[str, Front],
     total_timesteps: int,
     team_change: int | None = None,
     *,
@@ -31,12 +30,14 @@ def train_teams(
     total_timesteps = check_steps("total_timesteps", total_timesteps, 0)
     if team_change is not None:
         team_change = check_steps("team_change", team_change, 1)
-    pair = _check_models(models)
+    pair = list(models.values()) if isinstance(models, Mapping) else models
+    if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Front) for one in pair):
+        raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
     leagues = rival_leagues(envs := [model.env and model.env.unwrapped for model in pair])
     names = [str(league.team) for league in leagues]
     if isinstance(models, Mapping) and list(map(str, models)) == names[::-1]:
         raise ValueError(f"The model under {names[1]!r} has an env for team {names[0]!r}")
-    watchers = _check_callbacks(callbacks, names)
+    watchers = _check_callbacks({} if callbacks is None else callbacks, names)
     for model, env, rival in zip(pair, envs, reversed(leagues), strict=True):
         env.attach(model, rival)
 
@@ -74,7 +75,7 @@ class _Watch(CallbackList):
         return not self.has_stopped
 
 
-def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
+def _learn(model: Front, steps: int, end: int, callback: MaybeCallback, name: str) -> bool:
     """False if a callback stopped it."""
     watch = None
     if callback is not None:
@@ -88,23 +89,12 @@ def _learn(model: Any, steps: int, end: int, callback: Any, name: str) -> bool:
     return watch is None or not watch.has_stopped
 
 
-def _check_callbacks(callbacks: Any, names: list[str]) -> Sequence[MaybeCallback]:
-    if callbacks is None:
-        return None, None
+def _check_callbacks(callbacks: object, names: list[str]) -> Sequence[MaybeCallback]:
     if isinstance(callbacks, Mapping):
         by_name = {str(team): callback for team, callback in callbacks.items()}
         for team in by_name.keys() - names:
             raise ValueError(f"In callbacks: {unknown_name('team', team, names)}")
         return [by_name.get(name) for name in names]
     if not isinstance(callbacks, Sequence) or len(callbacks) != 2:
-        raise ValueError(
-            f"callbacks must be a pair, with one or None for each model, or a dict by team, not {callbacks!r:.80}"
-        )
+        raise ValueError(f"callbacks must be a pair, one or None for each model, or a dict, not {callbacks!r:.80}")
     return callbacks
-
-
-def _check_models(models: Any) -> list[Any]:
-    pair = list(models.values()) if isinstance(models, Mapping) else models
-    if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Front) for one in pair):
-        raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
-    return list(pair)

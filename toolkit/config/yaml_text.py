@@ -66,12 +66,12 @@ def parse_yaml(text: str, source: str = "YAML") -> Any:
     return document
 
 
-def to_yaml(data: Any) -> str:
+def to_yaml(data: object) -> str:
     _yaml().dump(data, text := io.StringIO())
     return text.getvalue()
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether YAML gives it back as it was."""
     if type(value) is dict:
         return all(type(key) is str and is_plain(part) for key, part in value.items())
@@ -95,17 +95,14 @@ class _Resolver(VersionedResolver):
         if kind is ScalarNode and implicit[0] and (_NUMBER.fullmatch(value) or _FLAG.fullmatch(value)):
             return Tag(suffix=_TAG + ("bool" if value.isalpha() else "float" if "." in value else "int"))
         tag = super().resolve(kind, value, implicit)
-        return (
-            tag if str(tag).removeprefix(_TAG) in ("bool", "null", "merge", "seq", "map") else Tag(suffix=f"{_TAG}str")
-        )
+        is_kept = str(tag).removeprefix(_TAG) in ("bool", "null", "merge", "seq", "map")
+        return tag if is_kept else Tag(suffix=f"{_TAG}str")
 
 
 class _Constructor(SafeConstructor):
-    repeats: list[tuple[int, str, Any, Any]]  # the line, the key and both values
-
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.repeats = []
+        self.repeats: list[tuple[int, str, object, object]] = []  # the line, the key and both values
 
     def construct_document(self, node: Node) -> Any:
         if next(itertools.islice(_walk(node), MOST_VALUES, None), None):
@@ -124,9 +121,7 @@ class _Constructor(SafeConstructor):
         is_flag = kind in ("bool", "!numpy.bool") and text.lower() in self.bool_values
         convert = _NUMPY.get(kind.removeprefix("!numpy.")) if kind.startswith("!") else None
         if not (is_flag or (_NUMBER.fullmatch(text) and (convert or kind in ("int", "float")))):
-            raise ValueError(
-                f"line {node.start_mark.line + 1} has the tag {kind!r:.80}, and a config holds only plain values"
-            )
+            raise ValueError(f"line {node.start_mark.line + 1} has the tag {kind!r:.80}; only plain values are read")
         value = self.bool_values[text.lower()] if is_flag else _number(text)
         return value if convert is None else np.array(value).astype(convert)[()]
 

@@ -7,7 +7,6 @@ import socket
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from recall_rl.base.atomic import atomic_write
 from recall_rl.config.layers import Config, paths_of
 from recall_rl.runs.files.folder import RunFolder, locked
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import JobResult, run_job
+from recall_rl.sweeps.schedule import JobResult, run_job
 
 CONNECT_SECONDS, SECONDS_BETWEEN_LOOKS = 10, 0.5
 CLIENT_PORT = 10001  # Ray's default
@@ -104,23 +103,14 @@ def _attempt_of(job: Job) -> str:
     return f"{job.folder.path}:{job.deaths}"
 
 
-@contextlib.contextmanager
-def _watching(flag: Any, attempt: str) -> Iterator[threading.Event]:
+def _watch(flag: Any, attempt: str, stop: threading.Event) -> None:
     import ray
 
-    def watch() -> None:
-        while not stop.is_set():
-            with contextlib.suppress(ray.exceptions.RayError):
-                if ray.get(flag.ask.remote(attempt)):
-                    stop.set()
-            stop.wait(SECONDS_BETWEEN_LOOKS)
-
-    stop = threading.Event()
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield stop
-    finally:
-        stop.set()
+    while not stop.is_set():
+        with contextlib.suppress(ray.exceptions.RayError):
+            if ray.get(flag.ask.remote(attempt)):
+                stop.set()
+        stop.wait(SECONDS_BETWEEN_LOOKS)
 
 
 def _check_address(address: str) -> None:
@@ -138,9 +128,7 @@ def _check_address(address: str) -> None:
         socket.create_connection((host, port), CONNECT_SECONDS).close()
     except OSError as error:
         raise ConnectionError(f"No Ray cluster answers at {address}: {error.strerror or error}") from None
-    if "://" not in address and all(
-        one.info["name"] not in ("raylet", "raylet.exe") for one in psutil.process_iter(["name"])
-    ):
+    if "://" not in address and not any("raylet" in str(one.info["name"]) for one in psutil.process_iter(["name"])):
         raise ConnectionError(
             f"--ray {address} works only on a node of the cluster, and no Ray node runs on this machine. From outside, "
             f"go through Ray Client: --ray ray://{host}:{CLIENT_PORT}"
@@ -152,8 +140,10 @@ def _run_packed(
 ) -> tuple[JobResult, Files]:
     if release != version("recall-rl"):
         return JobResult(f"The node has Recall {version('recall-rl')}, and the sweep {release}", []), {}
-    with tempfile.TemporaryDirectory(prefix="recall-") as scratch, _watching(flag, attempt) as stop:
-        moved = {}
+    with tempfile.TemporaryDirectory(prefix="recall-") as scratch, contextlib.ExitStack() as cleanup:
+        moved, stop = {}, threading.Event()
+        threading.Thread(target=_watch, args=(flag, attempt, stop), daemon=True).start()
+        cleanup.callback(stop.set)
         for number, (path, packed) in enumerate(zip(paths, inputs, strict=True)):
             _unpack(packed, Path(scratch, str(number)))
             moved[path] = str(Path(scratch, str(number), Path(path).name))

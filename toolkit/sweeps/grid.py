@@ -27,7 +27,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        return label_of(self.varied)
+        return ", ".join(f"{key}={value_text(value)}" for key, value in self.varied.items())
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.label, f"seed {self.config['seed']}"]))
@@ -35,16 +35,13 @@ class Job:
 
 def read_seeds(text: str) -> list[int]:
     """ "5" is 0 to 4. A range such as "10-14" has both its ends, and a list may hold ranges."""
-    parts = [
-        re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", part) for part in "".join(text.split()).rstrip(",").split(",")
-    ]
+    items = "".join(text.split()).rstrip(",").split(",")
+    parts = [re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", item) for item in items]
     ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
     if text.strip().isdecimal() and ranges:
         ranges = [range(ranges[0].start)]
     if not (all(parts) and all(ranges)):
-        raise ValueError(
-            f"--seeds takes a count above 0, a range such as 10-14, or a list such as 0,1,7; not {text!r:.60}"
-        )
+        raise ValueError(f"--seeds takes a count above 0, a range (10-14) or a list (0,1,7), not {text!r:.60}")
     _check_size(sum(map(len, ranges)))
     return list(dict.fromkeys(itertools.chain(*ranges)))
 
@@ -81,10 +78,6 @@ def make_jobs(
         root = out(jobs[0].config if jobs else config)
         jobs.append(Job(varied, config, RunFolder(root / _folder_name(varied) / f"seed-{seed}")))
     return jobs
-
-
-def label_of(varied: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value_text(value)}" for key, value in varied.items())
 
 
 def _folder_name(varied: dict[str, Any]) -> str:

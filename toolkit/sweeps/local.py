@@ -11,7 +11,7 @@ from recall_rl.base.processes import count_cpus
 from recall_rl.base.recipes import from_recipe, recipe
 from recall_rl.base.workers import Parent, Worker, WorkerError, end_workers
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import JobResult, run_job
+from recall_rl.sweeps.schedule import JobResult, run_job
 
 
 class LocalWorkers:

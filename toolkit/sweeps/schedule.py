@@ -1,20 +1,31 @@
 """Decide which runs are left, and see them through."""
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from recall_rl.config.layers import paths_of, value_text
+from recall_rl.config.layers import Config, paths_of, value_text
 from recall_rl.config.trees import flattened
+from recall_rl.runs.console.output import describe_error
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.env_names import free_settings
-from recall_rl.runs.files.folder import locked
+from recall_rl.runs.files.folder import RunFolder, locked
+from recall_rl.runs.request import RunRequest
 from recall_rl.sweeps.grid import Job
-from recall_rl.sweeps.worker import JobResult
+from recall_rl.workers.training import train
 
 ATTEMPTS = 3
 SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class JobResult(NamedTuple):
+    """The rest is in the run's folder."""
+
+    error: str | None
+    notices: list[str]
 
 
 class Workers(Protocol):
@@ -62,9 +73,7 @@ def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool],
                 continue
             job.deaths += outcome is None
             if outcome is None and job.deaths < ATTEMPTS:
-                warnings.warn(
-                    f"The worker of {job} died. Attempt {job.deaths + 1} of {ATTEMPTS} follows.", stacklevel=1
-                )
+                warnings.warn(f"{job}: its worker died. Attempt {job.deaths + 1} of {ATTEMPTS} follows.", stacklevel=1)
                 waiting.appendleft(job)
                 continue
             job.error, notices = outcome or (f"Its worker died {ATTEMPTS} times", [])
@@ -78,6 +87,24 @@ def run_jobs(jobs: list[Job], workers: Workers, should_stop: Callable[[], bool],
             on_end(job)
 
 
+def run_job(
+    folder: RunFolder, config: Config, should_stop: Callable[[], bool], moved: dict[str, str] | None = None
+) -> JobResult:
+    """Carries on from whatever is in the folder. `moved` says where the files that the config names are now."""
+    with warnings.catch_warnings(record=True) as caught:
+        error = None
+        try:
+            request = RunRequest(config, resume=folder.config.is_file(), moved=moved or {})
+            train(folder, request, Reporter(), should_stop, lambda: os._exit(1))
+        except KeyboardInterrupt:
+            if not should_stop():
+                raise
+            error = "It was stopped before it began"
+        except (Exception, SystemExit) as failure:
+            error = describe_error(failure)
+    return JobResult(error, list(dict.fromkeys(str(warning.message) for warning in caught)))
+
+
 def _is_done(job: Job) -> bool:
     """Raises if the folder holds another run than this job's. The budget may have been raised."""
     if not job.folder.summary.is_file():
@@ -89,11 +116,8 @@ def _is_done(job: Job) -> bool:
     resolved = flattened(job.folder.read_config())
     before |= {key: resolved[key] for key in now.keys() - before.keys() if key in resolved}  # what the preset chose
     for key in sorted((before.keys() | now.keys()) - (free_settings(job.config["env"]) - {"steps"})):
-        if (
-            key not in before
-            or key not in now
-            or (before[key] != now[key] and value_text(before[key]) != value_text(now[key]))
-        ):
+        is_shared = key in before and key in now
+        if not is_shared or (before[key] != now[key] and value_text(before[key]) != value_text(now[key])):
             was, wanted = (f"{side[key]!r:.80}" if key in side else "unset" for side in (before, now))
             raise FileExistsError(
                 f"{job.folder.path} holds a run with {key} {was}, not {wanted}. "

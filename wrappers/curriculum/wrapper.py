@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from recall_rl.base.arrays import map_arrays
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter, parameterize
 from recall_rl.wrappers.curriculum.lessons import Lesson, Sampler, read_parameters
-from recall_rl.wrappers.games.game import GamesVecEnv
 from recall_rl.wrappers.games.members import MemberVecEnv
 from recall_rl.wrappers.vector.gymnasium_vector import GymnasiumVecEnv
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
@@ -146,7 +145,7 @@ class Curriculum(VecEnvWrapper):
 
 
 def _set_parameters(base: VecEnv, samplers: dict[str, Sampler]) -> None:
-    if isinstance(base, MemberVecEnv | GamesVecEnv):
+    if hasattr(base, "set_parameters"):  # PettingZoo's games and Unity's
         base.set_parameters(samplers)
     elif isinstance(base, WorkerVecEnv):
         base.in_workers(partial(parameterize, samplers=samplers))

@@ -1,7 +1,7 @@
 """PettingZoo games, the same to their users whether they are parallel or turn-based."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,23 +10,26 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.curriculum.attributes import Attributes
 from recall_rl.wrappers.curriculum.lessons import Sampler
 from recall_rl.wrappers.vector.conversion import copy_value
 
+Seat = Hashable  # PettingZoo's agent id
+MakeGame = Callable[[], object]  # PettingZoo is optional, so `open_games` checks what this returns
 EVERYONE = "__all__"  # RLlib's key for a flag that holds for all agents
 _RESET, _STEP = ("observations", "infos"), ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class Turn(NamedTuple):
-    """What a reset or a step has brought. The dicts are by seat, which is PettingZoo's agent id, and may lack some."""
+    """What a reset or a step has brought. A dict may lack some seats."""
 
-    observations: Mapping[Any, Any]
-    rewards: dict[Any, float]
-    terminations: Mapping[Any, Any]
-    truncations: Mapping[Any, Any]
-    infos: Mapping[Any, dict[str, Any]]
-    staying: list[Any]  # the seats that are still in the game
+    observations: Mapping[Seat, Any]
+    rewards: dict[Seat, float]
+    terminations: Mapping[Seat, Any]
+    truncations: Mapping[Seat, Any]
+    infos: Mapping[Seat, dict[str, Any]]
+    staying: list[Seat]  # those that are still in the game
 
 
 class Game:
@@ -47,7 +50,7 @@ class Game:
         observations, infos = _checked("reset", outcome, _RESET)
         return Turn(observations, {}, {}, {}, infos, list(self.env.agents))
 
-    def step(self, moves: dict[Any, Any]) -> Turn:
+    def step(self, moves: dict[Seat, Any]) -> Turn:
         env = self.env
         if self.is_turn_based:
             env.step(moves[env.agent_selection])
@@ -69,7 +72,7 @@ class Game:
             self.attributes.load_state_dict(state["parameters"])
         self.env.load_state_dict(state["game"])
 
-    def _next_turn(self, paid: dict[Any, Any] | None) -> Turn:
+    def _next_turn(self, paid: dict[Seat, Any] | None) -> Turn:
         """Sees out the seats that have ended, each of which takes a last turn with step(None)."""
         env, staying = self.env, []
         observations, rewards, terminations, truncations, infos = ({} for _ in _STEP)  # type: ignore[var-annotated]
@@ -85,11 +88,10 @@ class Game:
                 break
             env.step(None)
             staying = []
-        return Turn(
-            observations, self._amounts(rewards if paid is None else paid), terminations, truncations, infos, staying
-        )
+        amounts = self._amounts(rewards if paid is None else paid)
+        return Turn(observations, amounts, terminations, truncations, infos, staying)
 
-    def _amounts(self, rewards: Mapping[Any, Any]) -> dict[Any, float]:
+    def _amounts(self, rewards: Mapping[Seat, Any]) -> dict[Seat, float]:
         amounts = {}
         for seat, reward in rewards.items():
             try:
@@ -97,9 +99,7 @@ class Game:
             except (TypeError, ValueError):
                 amounts[seat] = math.nan
             if not math.isfinite(amounts[seat]):
-                raise ValueError(
-                    f"Game {self.index} gave {seat!r} the reward {reward!r:.80}, which is not a finite number"
-                )
+                raise ValueError(f"Game {self.index} gave {seat!r} the reward {reward!r:.80}, not a finite number")
         return amounts
 
 
@@ -108,8 +108,8 @@ class GamesVecEnv(VecEnv):
 
     action_masks: Callable[[], np.ndarray]
 
-    def _open(self, make_game: Callable[[], Any], count: int, pays_at_once: bool = False) -> None:
-        self._games = open_games(make_game, count, pays_at_once)
+    def _open(self, make_game: MakeGame, n_envs: int, pays_at_once: bool = False) -> None:
+        self._games = open_games(make_game, check_integer("n_envs", n_envs, 1), pays_at_once)
         self.games = [game.env for game in self._games]
         self.spec = SimpleNamespace(id=getattr(self.games[0], "metadata", {}).get("name"))  # presets are found by it
 
@@ -155,11 +155,9 @@ class GamesVecEnv(VecEnv):
         return [self.games[row * len(self.games) // self.num_envs] for row in self._get_indices(indices)]
 
 
-def open_games(make_game: Callable[[], Any], count: int, pays_at_once: bool = False) -> list[Game]:
+def open_games(make_game: MakeGame, count: int, pays_at_once: bool = False) -> list[Game]:
     if not callable(make_game):
-        raise TypeError(
-            f"make_game must be a function that returns a new game, such as tictactoe_v3.env, not {make_game!r:.80}"
-        )
+        raise TypeError(f"make_game must be a function that returns a new game, not {make_game!r:.80}")
     envs = [make_game() for _ in range(count)]
     if not all(hasattr(envs[0], name) for name in ("possible_agents", "step")):
         raise TypeError(f"make_game must return a PettingZoo game with possible_agents, not {envs[0]!r:.80}")
@@ -168,13 +166,10 @@ def open_games(make_game: Callable[[], Any], count: int, pays_at_once: bool = Fa
     return [Game(env, index, pays_at_once) for index, env in enumerate(envs)]
 
 
-def _checked(method: str, outcome: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(outcome, tuple | list) and len(outcome) == len(names):
-        for part in outcome:
-            if type(part) is not dict and not isinstance(part, Mapping):  # the first test is much the quicker
-                break
-        else:
-            return outcome
+def _checked(method: str, outcome: object, names: tuple[str, ...]) -> Any:
+    parts = outcome if isinstance(outcome, tuple | list) else ()
+    if len(parts) == len(names) and all(type(part) is dict or isinstance(part, Mapping) for part in parts):
+        return parts
     raise TypeError(
         f"A parallel game's {method}() must return ({', '.join(names)}), each a dict by agent, not {outcome!r:.200}. "
         "A turn-based game must be an AECEnv."

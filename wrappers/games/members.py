@@ -49,6 +49,8 @@ class MemberVecEnv(BatchedVecEnv):
         self._rng, self._began = np.random.default_rng(), time.time()
         self._teams = np.arange(num_envs)  # each row's team, numbered below num_envs
         self._is_running = self._must_restart = False
+        # A mean of pictures says little, and would dwarf the critic.
+        self._pooled = {key: sensor for key, sensor in reader.observations.sensors.items() if len(sensor.shape) < 3}
         super().__init__(num_envs, reader.observations.space, reader.actions.space)
 
     @abstractmethod
@@ -59,10 +61,6 @@ class MemberVecEnv(BatchedVecEnv):
     def _play(self, actions: Any) -> None:
         """Give the members that were asked their actions, by row, and play until each game has asked again."""
 
-    @abstractmethod
-    def set_parameters(self, samplers: Mapping[str, Any]) -> None:
-        """A curriculum's values for the episodes to come."""
-
     def attach(self, model: BaseAlgorithm) -> None:
         self.model = model
 
@@ -70,7 +68,7 @@ class MemberVecEnv(BatchedVecEnv):
         """Cut every episode short at the end of the next step."""
         self._must_restart = True
 
-    def reset(self) -> Any:
+    def reset(self) -> Arrays:
         n, spec = self.num_envs, self._reader.observations
         if self._seeds[0] is not None:
             self._rng = np.random.default_rng(self._seeds[0])
@@ -135,8 +133,7 @@ class MemberVecEnv(BatchedVecEnv):
         if final:
             is_present |= self.active & ~self._terminated
         is_present[list(self._dead)] = False
-        sensors = self._reader.observations.sensors
-        parts = [sensors[key].features(obs[key], True) for key in self._pooled_keys()]
+        parts = [sensor.features(obs[key], True) for key, sensor in self._pooled.items()]
         own = np.concatenate([*parts, np.ones((self.num_envs, 1), np.float32)], axis=1) * is_present[:, None]
         mates = (self._teams[:, None] == self._teams).astype(np.float32) @ own - own
         mates[:, :-1] /= np.maximum(mates[:, -1:], 1)
@@ -146,7 +143,7 @@ class MemberVecEnv(BatchedVecEnv):
         """Bool [n, choices]. True means allowed."""
         return self._masks
 
-    def info_masks(self) -> tuple[np.ndarray, Any] | None:
+    def info_masks(self) -> None:
         return None
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
@@ -161,12 +158,8 @@ class MemberVecEnv(BatchedVecEnv):
         self._rng.bit_generator.state, self._is_running = state["generator"], True
         self._reset_seeds()
 
-    def _pooled_keys(self) -> list[str]:
-        """A mean of pictures says little, and would dwarf the critic."""
-        return [key for key, sensor in self._reader.observations.sensors.items() if len(sensor.shape) < 3]
-
     def _pooled_size(self) -> int:
-        return sum(self._reader.observations.sensors[key].width for key in self._pooled_keys()) + 1
+        return sum(sensor.width for sensor in self._pooled.values()) + 1
 
     def _is_alive(self, row: int) -> bool:
         return bool(self.active[row]) and row not in self._dead
@@ -183,7 +176,7 @@ class MemberVecEnv(BatchedVecEnv):
         if self._dead[row] < LEAST_CREDIT:
             self._close(row, is_truncated=False)
 
-    def _leave(self, row: int, observation: Any, info: Info, is_truncated: bool, is_credited: bool = True) -> None:
+    def _leave(self, row: int, observation: object, info: Info, is_truncated: bool, is_credited: bool = True) -> None:
         """A member's episode ends. With None for `observation`, it ends where it last acted."""
         self._put_last(row, observation)
         self._last_infos[row] = copy_info(info)
@@ -202,7 +195,7 @@ class MemberVecEnv(BatchedVecEnv):
             else:
                 self._close(row, is_truncated=False)
 
-    def _ask(self, row: int, observation: Any, info: Info) -> None:
+    def _ask(self, row: int, observation: object, info: Info) -> None:
         """A member must decide: a new one, or one whose last action has now had its outcome."""
         if row in self._dead:  # it comes back while its team plays on
             if is_credited := self._is_still_credited(row):
@@ -227,7 +220,7 @@ class MemberVecEnv(BatchedVecEnv):
     def _discount(self) -> float:
         return getattr(self.model, "gamma", 0.99)
 
-    def _put_last(self, row: int, observation: Any) -> None:
+    def _put_last(self, row: int, observation: object) -> None:
         source = self._obs if observation is None else named(self._reader.stack([observation], [row]))
         for key, rows in self._last.items():
             rows[row] = source[key][row if observation is None else 0]
@@ -247,7 +240,7 @@ class MemberVecEnv(BatchedVecEnv):
         self.active, self._waits = self.active.copy(), self.active.copy()
         self._rewards = np.zeros(n, np.float32)
         self._terminated, self._truncated = np.zeros(n, np.bool_), np.zeros(n, np.bool_)
-        self._requests: list[tuple[int, Any, Info]] = []
+        self._requests: list[tuple[int, object, Info]] = []
         self._infos: dict[int, Info] = {}
         self._episodes: list[Info] = []
 

@@ -1,19 +1,17 @@
 """The members of PettingZoo games as one VecEnv, for one policy to play them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Literal
 
 import numpy as np
 
-from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.games.credit import Sharing
-from recall_rl.wrappers.games.game import GamesVecEnv, Turn
+from recall_rl.wrappers.games.game import GamesVecEnv, MakeGame, Seat, Turn
 from recall_rl.wrappers.games.members import MemberVecEnv
 from recall_rl.wrappers.games.sides import Side
 from recall_rl.wrappers.vector.privileged import LARGEST_STATE, flat_state
 
-SHARING = "Module:Team"  # its name in a checkpoint
 # A game may go on for this many steps, over any number of episodes, with no member to act.
 MOST_IDLE_STEPS = 10_000
 
@@ -30,12 +28,12 @@ class Team(GamesVecEnv, MemberVecEnv):
     """
 
     def __init__(
-        self, make_game: Callable[[], Any], n_envs: int = 16, *, credit_after_death: bool | Literal["auto"] = "auto"
+        self, make_game: MakeGame, n_envs: int = 16, *, credit_after_death: bool | Literal["auto"] = "auto"
     ) -> None:
         if not isinstance(credit_after_death, bool | np.bool_) and credit_after_death != "auto":
             raise ValueError(f"credit_after_death must be 'auto', True or False, not {credit_after_death!r:.80}")
         self.credit_after_death, self._sharing = credit_after_death, Sharing()
-        self._open(make_game, check_integer("n_envs", n_envs, 1), pays_at_once=True)
+        self._open(make_game, n_envs, pays_at_once=True)
         first = self.games[0]
         self._seats = list(first.possible_agents)
         if not self._seats:
@@ -43,7 +41,7 @@ class Team(GamesVecEnv, MemberVecEnv):
         side = Side(self.spec.id or type(first).__name__, self._seats, first)
         size = len(self._seats)
         self._rows = [{seat: game * size + i for i, seat in enumerate(self._seats)} for game in range(n_envs)]
-        self._asked: list[list[Any]] = [[] for _ in self.games]  # the seats that move next
+        self._asked: list[list[Seat]] = [[] for _ in self.games]  # the seats that move next
         super().__init__(n_envs * size, side)
         self._teams = np.arange(self.num_envs) // size
         self._games[0].reset()
@@ -52,7 +50,7 @@ class Team(GamesVecEnv, MemberVecEnv):
         self.privileged_size = self._pooled_size() if self._final_states is None else width + size
 
     def get_modules(self) -> dict[str, Any]:
-        return {SHARING: self._sharing}
+        return {"Module:Team": self._sharing}
 
     def state_dict(self) -> dict[str, Any] | None:
         """The running games and their members. None unless the games have a `state_dict` too."""
@@ -97,7 +95,7 @@ class Team(GamesVecEnv, MemberVecEnv):
             self._step_game(index, {})
         raise RuntimeError(f"Game {index} went on for {MOST_IDLE_STEPS:,} steps with no member to act")
 
-    def _step_game(self, index: int, moves: dict[Any, Any]) -> None:
+    def _step_game(self, index: int, moves: dict[Seat, Any]) -> None:
         rows, turn = self._rows[index], self._games[index].step(moves)
         observations, rewards, terminations, truncations, infos, staying = turn
         living = [seat for seat, row in rows.items() if self._is_alive(row)]
@@ -121,7 +119,7 @@ class Team(GamesVecEnv, MemberVecEnv):
         if not staying:
             self._ask_seats(index, self._games[index].reset())
 
-    def _share(self, rows: dict[Any, int], living: list[Any], rewards: dict[Any, float]) -> bool:
+    def _share(self, rows: dict[Seat, int], living: list[Seat], rewards: dict[Seat, float]) -> bool:
         """Pay the living and credit the dead. Returns whether one that dies now is to be credited."""
         sharing, paid = self._sharing, [rewards[seat] for seat in living if seat in rewards]
         is_measured = self.credit_after_death == "auto" and not sharing.pays_mean

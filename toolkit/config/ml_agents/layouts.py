@@ -51,11 +51,9 @@ def split_file(data: dict[str, Any], name: str | None, reader: Reader) -> tuple[
     else:
         file = reader.read(schema.File, data)
         behaviors, defaults = file.behaviors, file.default_settings
-    names = list(behaviors)
-    if name is None and len(names) > 1:
+    if len(names := list(behaviors)) > 1 and name is None:
         raise ValueError(f"it has {len(names)} behaviours, so choose one with --behavior: {', '.join(names)}")
-    if name is None:
-        name = names[0] if names else "default"
+    name = next(iter(names), "default") if name is None else name
     if name not in behaviors and (name != "default" or defaults is None):
         raise ValueError(unknown_name("behaviour", name, names) if names else "it has no behaviours")
     layers: list[Any] = [{} if layer is None else layer for layer in (defaults, behaviors.get(name))]

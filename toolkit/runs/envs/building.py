@@ -22,8 +22,8 @@ from recall_rl.runs.envs.given import arguments_for, is_ready
 from recall_rl.runs.envs.traits import check_traits
 from recall_rl.wrappers.curriculum.attributes import UnknownParameter
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
-from recall_rl.wrappers.games.self_play.teams import is_one_team
 from recall_rl.wrappers.games.self_play.vec_env import SelfPlay
+from recall_rl.wrappers.games.sides import is_one_team
 from recall_rl.wrappers.games.team import Team
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.serial import SerialVecEnv, as_env, monitored

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import FiniteFloat
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.base.settings import Positive, Share, read_settings
+from recall_rl.wrappers.games.game import Seat
 from recall_rl.wrappers.games.self_play.pool import Pool, Snapshot
 
 VERSION = 1
@@ -21,11 +23,11 @@ TEAMMATE_STEPS = 1000
 
 @dataclass(frozen=True)
 class Settings:
-    save_steps: Positive
-    swap_steps: Positive
-    window: Positive
-    play_against_latest_model_ratio: Share
-    initial_elo: FiniteFloat
+    save_steps: Positive = 20_000
+    swap_steps: Positive = 2_000
+    window: Positive = 10
+    play_against_latest_model_ratio: Share = 0.5
+    initial_elo: FiniteFloat = 1200.0
 
 
 @dataclass
@@ -50,10 +52,21 @@ class Opponent(NamedTuple):
         return {"snapshot": self.snapshot.state_dict(), "is_latest": self.is_latest}
 
 
+class Match(NamedTuple):
+    """Who plays one game."""
+
+    number: int  # the learner's seat rotates with it
+    side: int
+    seat: Seat
+    opponent: Opponent | None  # None plays at random
+    teammate: Snapshot | None
+
+
 class League:
     """All of self-play that outlives a game, and so the module that a checkpoint holds."""
 
     rival: "League | None"  # the other team's, when each has a model
+    had_rival: bool  # whether it was saved with one
     # For games that start now; None until one does.
     _opponent: Opponent | None
     _teammate: Snapshot | None
@@ -68,11 +81,11 @@ class League:
     def opponents(self) -> Pool:
         return (self.rival or self).pool
 
-    def is_stranger(self, model: Any) -> bool:
+    def is_stranger(self, model: BaseAlgorithm) -> bool:
         """Another model than the last starts a league of its own, unless it came with one."""
         return self.pool.model is not None and self.pool.model is not model and not self._is_restored
 
-    def attach(self, model: Any, rival: "League | None") -> None:
+    def attach(self, model: BaseAlgorithm, rival: "League | None") -> None:
         if self.is_stranger(model):
             self._start_afresh()
         self.pool.model, self._is_restored = model, False
@@ -81,11 +94,6 @@ class League:
         if rival is not None and rival is not self.rival:
             self.rival = rival
             self.swap()
-
-    @property
-    def lacks_rival(self) -> bool:
-        """Whether it was saved while it played against another team's model, and has not been given one since."""
-        return self._had_rival and self.rival is None
 
     def opponent(self) -> Opponent:
         """For a game that starts now."""
@@ -132,19 +140,25 @@ class League:
         self.progress.losses += score == 0
 
     def log(self) -> None:
-        logger = getattr(self.pool.model, "_logger", None)  # `learn` makes it
-        if logger is not None:
+        if logger := getattr(self.pool.model, "logger", None):  # `learn` makes it
             logger.record("self_play/elo", self.pool.rating)
             for name in "wins", "draws", "losses":
                 logger.record(f"self_play/{name}", getattr(self.progress, name))
 
-    def known(self, snapshot: Snapshot, is_teammate: bool) -> Snapshot:
-        """The league's own object for a restored snapshot, if it has one: they must share a rating and a batch."""
-        if is_teammate:
-            held = [self._teammate]
-        else:
-            held = [*self.opponents.snapshots, self._opponent and self._opponent.snapshot]
-        return next((own for own in held if own and own.number == snapshot.number), snapshot)
+    def store_matches(self, matches: list[Match]) -> dict[str, Any]:
+        """Each snapshot is stored once, however many games it is in."""
+        opponents = list(dict.fromkeys(match.opponent for match in matches))
+        teammates = list(dict.fromkeys(match.teammate for match in matches))
+        return {
+            "opponents": [opponent and opponent.state_dict() for opponent in opponents],
+            "teammates": [teammate and teammate.state_dict() for teammate in teammates],
+            "rows": [[*one[:3], opponents.index(one.opponent), teammates.index(one.teammate)] for one in matches],
+        }
+
+    def restore_matches(self, state: dict[str, Any]) -> list[Match]:
+        opponents = [one and self._restored(one) for one in state["opponents"]]
+        teammates = [one and Snapshot.of(one, [self._teammate]) for one in state["teammates"]]
+        return [Match._make([*who, opponents[i], teammates[j]]) for *who, i, j in state["rows"]]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -154,7 +168,7 @@ class League:
             "progress": asdict(self.progress),
             "opponent": self._opponent and self._opponent.state_dict(),
             "teammate": self._teammate and self._teammate.state_dict(),
-            "has_rival": self.rival is not None or self._had_rival,
+            "has_rival": self.rival is not None or self.had_rival,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -163,8 +177,8 @@ class League:
         self.pool.load_state_dict(state["pool"])
         self.progress = Progress(**state["progress"])
         # Given both sides to play, one team's model leaves the other behind, and goes on against its own past.
-        self._had_rival = bool(state["has_rival"]) and self.team is not None
-        if not self._had_rival:
+        self.had_rival = bool(state["has_rival"]) and self.team is not None
+        if not self.had_rival:
             self.rival = None
         elif state["team"] != self.team:
             warnings.warn(
@@ -172,12 +186,16 @@ class League:
                 stacklevel=2,
             )
         self._opponent = None
-        if (opponent := state["opponent"]) and self._had_rival == bool(state["has_rival"]):
-            self._opponent = Opponent(self.known(Snapshot.of(opponent["snapshot"]), False), bool(opponent["is_latest"]))
+        if (opponent := state["opponent"]) and self.had_rival == bool(state["has_rival"]):
+            self._opponent = self._restored(opponent)
         self._teammate = state["teammate"] and Snapshot.of(state["teammate"])
         self._is_restored = True
 
+    def _restored(self, opponent: dict[str, Any]) -> Opponent:
+        held = [*self.opponents.snapshots, self._opponent and self._opponent.snapshot]
+        return Opponent(Snapshot.of(opponent["snapshot"], held), bool(opponent["is_latest"]))
+
     def _start_afresh(self) -> None:
         self.pool = Pool(min(int(self.settings.window), sys.maxsize), float(self.settings.initial_elo))
-        self.progress, self._had_rival = Progress(), False
+        self.progress, self.had_rival = Progress(), False
         self.rival = self._opponent = self._teammate = None

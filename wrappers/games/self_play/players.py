@@ -8,10 +8,11 @@ import numpy as np
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.matching import arranged_like, mask_columns
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.wrappers.games.game import Seat
 from recall_rl.wrappers.games.self_play.table import Table
 from recall_rl.wrappers.games.sides import Side
 
-Seats = list[tuple[Table, Any]]
+Seats = list[tuple[Table, Seat]]
 
 
 class Player:
@@ -47,14 +48,14 @@ class AgentPlayer(Player):
         return self._split(actions)
 
 
-def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Table, dict[Any, Any]]:
+def choose_moves(tables: Sequence[Table], rng: np.random.Generator) -> dict[Table, dict[Seat, Any]]:
     """An action for each waiting seat that has a player."""
     groups: dict[Player, Seats] = {}
     for table in tables:
         for seat in table.waiting:
             if seat in table.players:
                 groups.setdefault(table.players[seat], []).append((table, seat))
-    moves: dict[Table, dict[Any, Any]] = {table: {} for table in tables}
+    moves: dict[Table, dict[Seat, Any]] = {table: {} for table in tables}
     for player, seats in groups.items():
         try:
             observations = [table.observations[seat] for table, seat in seats]

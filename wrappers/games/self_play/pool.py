@@ -1,6 +1,7 @@
 """One model's past selves and their ratings."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +21,11 @@ class Snapshot:
         return {"number": self.number, "rating": self.rating, "weights": self.weights, "normalizer": normalizer}
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "Snapshot":
+    def of(cls, state: dict[str, Any], held: Iterable["Snapshot | None"] = ()) -> "Snapshot":
+        """One of `held` if it is among them, as its games must share a rating and a batch."""
         normalizer = state["normalizer"] and Normalizer(**state["normalizer"])
-        return cls(int(state["number"]), float(state["rating"]), dict(state["weights"]), normalizer)
+        stored = cls(int(state["number"]), float(state["rating"]), dict(state["weights"]), normalizer)
+        return next((own for own in held if own and own.number == stored.number), stored)
 
 
 class Pool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arguments import unknown_name
-from recall_rl.wrappers.games.game import Game, Turn
+from recall_rl.wrappers.games.game import Game, Seat, Turn
 from recall_rl.wrappers.games.sides import Side
 from recall_rl.wrappers.vector.conversion import copy_value
 
@@ -23,21 +23,21 @@ class Table:
         self._clear()
 
     def _clear(self) -> None:
-        self.waiting: list[Any] = []  # the seats that must move now; none once the game is over
-        self.left: dict[Any, bool] = {}  # the seats that are out, and whether by truncation
-        self.observations: dict[Any, Any] = {}
-        self.infos: dict[Any, dict[str, Any]] = {}
-        self.rewards: dict[Any, float] = {}  # since the seat's last move
-        self.returns: dict[Any, float] = {}
-        self.moved: dict[Any, int] = {}  # how many times
-        self.players: dict[Any, Any] = {}  # for the seats that `choose_moves` plays
-        self.memories: dict[Any, np.ndarray] = {}  # those players' states
+        self.waiting: list[Seat] = []  # the seats that must move now; none once the game is over
+        self.left: dict[Seat, bool] = {}  # the seats that are out, and whether by truncation
+        self.observations: dict[Seat, Any] = {}
+        self.infos: dict[Seat, dict[str, Any]] = {}
+        self.rewards: dict[Seat, float] = {}  # since the seat's last move
+        self.returns: dict[Seat, float] = {}
+        self.moved: dict[Seat, int] = {}  # how many times
+        self.players: dict[Seat, Any] = {}  # for the seats that `choose_moves` plays
+        self.memories: dict[Seat, np.ndarray] = {}  # those players' states
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._clear()
         self._take(self._game.reset(seed, options))
 
-    def step(self, moves: dict[Any, Any]) -> None:
+    def step(self, moves: dict[Seat, Any]) -> None:
         """`moves` has an action for each waiting seat."""
         for seat in moves:
             if seat in self.moved:  # what came before a seat's first move is credited to that move

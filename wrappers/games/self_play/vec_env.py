@@ -1,26 +1,24 @@
 """A two-team game as a VecEnv."""
 
 import time
-from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-from recall_rl.base.arguments import check_integer
 from recall_rl.base.arrays import map_arrays
-from recall_rl.wrappers.games.game import GamesVecEnv
-from recall_rl.wrappers.games.self_play.league import League, Settings
-from recall_rl.wrappers.games.self_play.match import Match, restore_matches, store_matches
+from recall_rl.wrappers.games.game import GamesVecEnv, MakeGame
+from recall_rl.wrappers.games.self_play.league import League, Match, Settings
 from recall_rl.wrappers.games.self_play.players import AgentPlayer, Player, choose_moves, misfit
 from recall_rl.wrappers.games.self_play.pool import Pool, Snapshot
 from recall_rl.wrappers.games.self_play.table import Table, check_result
-from recall_rl.wrappers.games.self_play.teams import Lineup, find_teams, team_index
-from recall_rl.wrappers.games.sides import Side
+from recall_rl.wrappers.games.sides import Lineup, Side, find_teams, team_index
+from recall_rl.wrappers.vector.batched import Info
 
 # Once the learner is out, a game is played on for this many moves at most to find its result. Twice as many moves
 # with no turn for the learner, over any number of games, are an error.
 MOST_IDLE_MOVES = 10_000
+Endings = dict[Table, tuple[float, Info]]  # the last reward and info of each episode that has ended
 RESULT_NAMES = {1.0: "win", 0.5: "draw", 0.0: "loss", None: None}
 
 
@@ -40,21 +38,21 @@ class SelfPlay(GamesVecEnv):
 
     def __init__(
         self,
-        make_game: Callable[[], Any],
+        make_game: MakeGame,
         n_envs: int = 16,
         team: str | int | None = None,
         *,
         teams: Lineup | None = None,
-        save_steps: int = 20_000,
-        swap_steps: int = 2_000,
-        window: int = 10,
-        play_against_latest_model_ratio: float = 0.5,
-        initial_elo: float = 1200.0,
+        save_steps: int = Settings.save_steps,
+        swap_steps: int = Settings.swap_steps,
+        window: int = Settings.window,
+        play_against_latest_model_ratio: float = Settings.play_against_latest_model_ratio,
+        initial_elo: float = Settings.initial_elo,
         result: str = "final_reward",
     ) -> None:
         self._league = League(Settings(save_steps, swap_steps, window, play_against_latest_model_ratio, initial_elo))
         self._result = check_result(result)
-        self._open(make_game, check_integer("n_envs", n_envs, 1))
+        self._open(make_game, n_envs)
         self._tables = [Table(game) for game in self._games]
         self._teams = first, second = find_teams(self.games[0], teams)
         self._is_symmetric = first.spaces == second.spaces
@@ -86,14 +84,14 @@ class SelfPlay(GamesVecEnv):
         return {
             "sides": self._sides,
             "tables": [table.state_dict() for table in self._tables],
-            "matches": store_matches(self._matches),
+            "matches": self._league.store_matches(self._matches),
             "generator": self._league.rng.bit_generator.state,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (tuple(state["sides"]), len(state["tables"])) != (self._sides, self.num_envs):
             raise ValueError("These games were saved with another team or n_envs")
-        self._matches = restore_matches(state["matches"], self._league)
+        self._matches = self._league.restore_matches(state["matches"])
         for table, match, part in zip(self._tables, self._matches, state["tables"], strict=True):
             table.load_state_dict(part)
             self._seat_players(table, match)
@@ -120,7 +118,7 @@ class SelfPlay(GamesVecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        endings: dict[Table, tuple[float, dict[str, Any]]] = {}
+        endings: Endings = {}
         opponent_steps = self._advance(dict(zip(self._tables, self._actions, strict=True)), endings)
         rewards, dones, infos = np.empty(self.num_envs, np.float32), np.zeros(self.num_envs, np.bool_), []
         for row, table in enumerate(self._tables):
@@ -145,7 +143,7 @@ class SelfPlay(GamesVecEnv):
         """Make `model` the source of snapshots. With the other team's league, its opponents come from there."""
         league = self._league
         has_rival = rival is not None or (league.rival is not None and not league.is_stranger(model))
-        if not has_rival and (league.lacks_rival or not self._is_symmetric):
+        if not has_rival and ((league.had_rival and league.rival is None) or not self._is_symmetric):
             raise ValueError(
                 f"Team {self._team.name!r} needs the other team's model as its opponent. "
                 "Pass both models to train_teams instead of calling learn."
@@ -157,11 +155,8 @@ class SelfPlay(GamesVecEnv):
             )
         league.attach(model, rival)
 
-    def _advance(self, actions: dict[Table, Any], endings: dict[Table, tuple[float, dict[str, Any]]]) -> int:
-        """Make the learner's moves, and everyone else's until it is to move at every table.
-
-        Fills `endings` with the last reward and info of each episode that ends. Returns the opponents' steps.
-        """
+    def _advance(self, actions: dict[Table, Any], endings: Endings) -> int:
+        """Make the learner's moves, and play on until it is to move at every table. Returns the opponents' steps."""
         tables, opponent_steps = self._tables, 0
         for idle_moves in range(2 * MOST_IDLE_MOVES):
             for table in () if actions else tables:
@@ -186,11 +181,10 @@ class SelfPlay(GamesVecEnv):
 
     def _start(self, table: Table, number: int, seed: int | None = None) -> Match:
         side = self._sides[number % len(self._sides)]
-        seats = self._teams[side].seats
-        match = Match(number, side, seats[number // len(self._sides) % len(seats)])
-        if self._league.pool.model is not None:
-            match.opponent = self._league.opponent()
-            match.teammate = self._league.teammate() if len(seats) > 1 else None
+        seats, league, is_rated = self._teams[side].seats, self._league, self._league.pool.model is not None
+        opponent = league.opponent() if is_rated else None
+        teammate = league.teammate() if is_rated and len(seats) > 1 else None
+        match = Match(number, side, seats[number // len(self._sides) % len(seats)], opponent, teammate)
         table.reset(seed, self._options[table.index])
         self._seat_players(table, match)
         return match
@@ -212,7 +206,7 @@ class SelfPlay(GamesVecEnv):
             self._players[snapshot, team] = player
         return self._players[snapshot, team]
 
-    def _finish(self, table: Table, match: Match, endings: dict[Table, tuple[float, dict[str, Any]]]) -> None:
+    def _finish(self, table: Table, match: Match, endings: Endings) -> None:
         seat = match.seat
         score = table.score(self._teams[match.side], self._teams[1 - match.side], self._result)
         if match.opponent is not None and score is not None:
@@ -221,18 +215,12 @@ class SelfPlay(GamesVecEnv):
             return
         final = self._team.stack([table.observations[seat]], [table.index])
         seconds = round(time.time() - self._started, 6)
-        endings[table] = (
-            table.rewards.get(seat, 0.0),
-            self._info(table)
-            | {
-                "terminal_observation": map_arrays(lambda rows: rows[0], final),
-                "TimeLimit.truncated": table.left.get(seat, False),
-                "episode": {"r": round(table.returns.get(seat, 0.0), 6), "l": table.moved[seat], "t": seconds},
-                "game_result": RESULT_NAMES[score],
-            },
-        )
+        endings[table] = table.rewards.get(seat, 0.0), (info := self._info(table))
+        info["terminal_observation"] = map_arrays(lambda rows: rows[0], final)
+        info["episode"] = {"r": round(table.returns.get(seat, 0.0), 6), "l": table.moved[seat], "t": seconds}
+        info["TimeLimit.truncated"], info["game_result"] = table.left.get(seat, False), RESULT_NAMES[score]
 
-    def _info(self, table: Table) -> dict[str, Any]:
+    def _info(self, table: Table) -> Info:
         seat = self._matches[table.index].seat
         info = table.infos.get(seat)
         return (deepcopy(dict(info)) if info else {}) | {"seat": seat}
