@@ -53,8 +53,6 @@ def check_flag(name: str, value: object) -> bool:
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among the known ones, with the nearest if there is one."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1) or difflib.get_close_matches(
-        str(name), choices
-    )
+    nearest = [one for text in (str(name).lower(), str(name)) for one in difflib.get_close_matches(text, choices)]
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
     return f"Unknown {kind} {name!r}. {hint}"

@@ -8,6 +8,8 @@ import numpy as np
 Arrays: TypeAlias = np.ndarray | dict[str, np.ndarray]
 # One array or tensor, or a flat dict of them, in code that takes NumPy's and torch's alike.
 Rows: TypeAlias = Any
+# What an env gives or takes, in whatever form its space has: an array, a number, or tuples, dicts and lists of these.
+EnvValue: TypeAlias = Any
 
 # The key under which `named` files a lone array.
 SINGLE = ""

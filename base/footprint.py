@@ -69,13 +69,9 @@ def check_replay(step: StepBytes, buffer_size: int, batch_size: int) -> None:
 def _check(*parts: tuple[int, str], refuses: bool) -> None:
     if (need := sum(size for size, _ in parts)) < _NEGLIGIBLE:
         return
-    free, most = machine_bytes()
+    (free, most), needs = machine_bytes(), f"This run needs {need / 1e9:,.1f} GB of memory"
     uses = ", and ".join(f"{size / 1e9:,.1f} GB for {use}" for size, use in parts)
     if refuses and need > most:
-        raise ValueError(
-            f"This run needs {need / 1e9:,.1f} GB of memory, and the machine has {most / 1e9:,.1f}: {uses}."
-        )
+        raise ValueError(f"{needs}, and the machine has {most / 1e9:,.1f}: {uses}.")
     if need > free:
-        warnings.warn(
-            f"This run needs {need / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} is free: {uses}.", stacklevel=5
-        )
+        warnings.warn(f"{needs}, and {free / 1e9:,.1f} is free: {uses}.", stacklevel=5)

@@ -19,24 +19,21 @@ class Normalizer:
         if vec_normalize is None or not vec_normalize.norm_obs:
             return None
         statistics = named(vec_normalize.obs_rms)
+        means = {key: moments.mean.copy() for key, moments in statistics.items()}
         deviations = {key: np.sqrt(moments.var + vec_normalize.epsilon) for key, moments in statistics.items()}
-        return cls(
-            {key: moments.mean.copy() for key, moments in statistics.items()}, deviations, vec_normalize.clip_obs
-        )
+        return cls(means, deviations, vec_normalize.clip_obs)
 
     def then(self, outer: "Normalizer") -> "Normalizer":
         """The one that does this and then `outer`, which normalises the same sensors."""
         if np.isfinite(self.limit):
             raise ValueError("Observations are normalised, clipped and normalised again. Use only one normaliser.")
         means = {key: mean + outer.means[key] * self.deviations[key] for key, mean in self.means.items()}
-        return Normalizer(
-            means, {key: one * outer.deviations[key] for key, one in self.deviations.items()}, outer.limit
-        )
+        deviations = {key: one * outer.deviations[key] for key, one in self.deviations.items()}
+        return Normalizer(means, deviations, outer.limit)
 
     def __call__(self, observations: Arrays) -> Arrays:
         arrays = dict(named(observations))
         for key, mean in self.means.items():
-            arrays[key] = np.clip((arrays[key] - mean) / self.deviations[key], -self.limit, self.limit).astype(
-                np.float32
-            )
+            standard = (arrays[key] - mean) / self.deviations[key]
+            arrays[key] = np.clip(standard, -self.limit, self.limit).astype(np.float32)
         return unnamed(arrays)

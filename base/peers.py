@@ -6,9 +6,11 @@ only on what has been summed.
 """
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+
+from recall_rl.base.arrays import Rows
 
 Value = TypeVar("Value")
 
@@ -26,10 +28,10 @@ class Peers:
         """Each worker's, by rank."""
         return [value]
 
-    def sum_gradients(self, parameters: Iterable[Any], share: float) -> None:
+    def sum_gradients(self, parameters: Iterable[Rows], share: float) -> None:
         """In place. `share` is this worker's part of the rows that the gradients are a mean over."""
 
-    def average(self, tensors: Iterable[Any]) -> None:
+    def average(self, tensors: Iterable[Rows]) -> None:
         """In place."""
 
     def before_update(self) -> None:

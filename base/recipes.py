@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -17,8 +18,7 @@ def recipe(factory: object) -> bytes:
     for spec in gym.registry.values():
         with contextlib.suppress(Exception):  # if it is the one in use, gym.make will say that it is missing
             if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-                creator: Any = load_env_creator(spec.entry_point)
-                spec = dataclasses.replace(spec, entry_point=creator)
+                spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
             specs.append(cloudpickle.dumps(spec))
     try:
         return pickle.dumps((sys.argv, specs, cloudpickle.dumps(factory)))
@@ -29,7 +29,7 @@ def recipe(factory: object) -> bytes:
         ) from error
 
 
-def from_recipe(instructions: bytes) -> Any:
+def from_recipe(instructions: bytes) -> Callable[..., Any]:
     """The factory, in a process that now has the same ids and arguments as the one that wrote the recipe."""
     sys.argv, specs, pickled = pickle.loads(instructions)
     factory = pickle.loads(pickled)

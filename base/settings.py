@@ -35,7 +35,7 @@ def read_settings(kind: type[Settings], owner: object) -> Settings:
 
 
 @cache
-def setting_names(kind: Any) -> tuple[str, ...]:
+def setting_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind))
 
 

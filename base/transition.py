@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recall_rl.base.arrays import Arrays
+from recall_rl.base.arrays import Arrays, EnvValue
 from recall_rl.base.protocols import Decision
 
 
@@ -29,7 +29,7 @@ class Transition(NamedTuple):
     active: np.ndarray  # bool: the row is a real step. Any other is not learned from, counted or remembered.
     size: int  # how many rows are active
     decision: Decision
-    env_actions: Any
+    env_actions: EnvValue
     rewards: np.ndarray
     raw_rewards: np.ndarray
     dones: np.ndarray

@@ -50,13 +50,12 @@ class AdaptiveMoments:
 
     def add(self, rows: np.ndarray, starts: int, peers: Peers = ALONE) -> None:
         """Every worker's [n, width] rows, among which `starts` episodes begin."""
-        mean, variance, count = moments_of(rows, peers)
+        _, variance, count = new = moments_of(rows, peers)
         starts = int(peers.sum(np.array(starts)))
         if not count:
             return
         whole, band, episodes, restarts = self.state[:3], self.state[3:6], self.state[6], self.state[7]
-        whole[:] = merged(*whole, mean, variance, count)
-        band[:] = merged(*band, mean, variance, count)
+        whole[:], band[:] = merged(whole, new), merged(band, new)
         episodes += min(starts, EPISODES_A_BATCH)
         self.state[3:7, np.maximum(variance, band[1]) * NARROW**2 >= whole[1]] = 0
         has_lasted = (episodes >= LASTING_EPISODES * 4**restarts) | (band[2] >= np.maximum(whole[2] / 2, FEWEST_ROWS))

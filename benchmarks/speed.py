@@ -21,7 +21,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 import recall_rl
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.scratch import Scratch
 
 CARTPOLE = "popgym-PositionOnlyCartPoleEasy-v0"
@@ -62,7 +62,7 @@ def steps_per_second(peer, workload, seed, threads=1):
 def product_limit(workload):
     """Steps per second if only the matrix products took time, each at the best rate that this core reaches."""
     model, scratch, size = build("recall", workload, 0), Scratch(), 256
-    a, c, layer = scratch("a", size, size), scratch("c", size, size), Affine(torch.ones(size, size), torch.ones(size))
+    a, c, layer = scratch("a", size, size), scratch("c", size, size), Dense(torch.ones(size, size), torch.ones(size))
     a[:] = 1
     products = lambda: layer.forward(a), lambda: np.matmul(a, layer.weight, out=c)
     multiply_adds_per_second = size**3 / min(min(timeit.repeat(product, number=1, repeat=50)) for product in products)

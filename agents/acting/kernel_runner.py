@@ -77,9 +77,9 @@ class _Step:
         self.route = route = Route(max(rows, 1), widths[0])
         _, features, *others = self.inputs = [route.state, *map(route.new, widths[1:])]
         seen = actor.trunk.lay_out(route, features)
-        latent, *self.outputs = route.heads(actor.heads, seen)
+        latent, *self.outputs = actor.heads.wire(route, seen)
         if critic is not None:
             if critic.trunk is not None:
                 seen = critic.trunk.lay_out(route, others.pop(0) if encodes_twice else features)
-            self.critic_latent, values = route.heads(critic.heads, route.joined(seen, *others))
+            self.critic_latent, values = critic.heads.wire(route, route.joined(seen, *others))
             self.values, self.latents = values[:, 0], route.joined(latent, self.critic_latent)

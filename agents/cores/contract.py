@@ -1,7 +1,5 @@
 """What every core promises, as a check that users can run on their own."""
 
-from typing import Any
-
 import torch
 
 from recall_rl.agents.cores.core import Core
@@ -11,15 +9,15 @@ STEPS, ROWS, START = 12, 3, 5
 
 
 def check_core(
-    core: str | type[Core], input_size: int = 5, memory_size: int = 20, memory_horizon: int = 8, **core_kwargs: Any
+    core: str | type[Core], input_size: int = 5, memory_size: int = 20, memory_horizon: int = 8, **kwargs: object
 ) -> None:
     """Raise a ValueError that says which promise of `Core` this one breaks, if any. Call it from a test.
 
-    A core that breaks one still trains, but on other memories than those it acts with.
+    `kwargs` go to its constructor. A core that breaks a promise still trains, but not on what it acts with.
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        module = Stack(core, input_size, memory_size, memory_horizon, 1, core_kwargs).eval()
+        module = Stack(core, input_size, memory_size, memory_horizon, 1, kwargs).eval()
         for tensor in module.parameters():  # some start at zero, which would hide mistakes
             tensor.data += 0.1 * torch.randn_like(tensor)
         fault = _first_fault(module, torch.randn(STEPS, ROWS, input_size))

@@ -48,15 +48,15 @@ class LinearRecurrence(Core):
         return outputs, torch.cat([firsts[-1], seconds[-1], torch.ones_like(begun)], dim=1)
 
     @torch.no_grad()
-    def favour(self, count: int) -> None:
+    def prefer_first_inputs(self, count: int) -> None:
         """Have half of the averages, and most turning pairs, start as if there were only the first `count` inputs.
 
         The rest are the previous action, which in many tasks is only noise.
         """
         weight, index = self.projection.weight.view(3, self.pairs, -1), torch.arange(self.pairs)
-        is_deaf = index % 4 < 2 + (index >= self.pairs - int(self.pairs * TURNING_SHARE))
-        weight[:, is_deaf, :count] *= input_spread(count) / input_spread(self.input_size)
-        weight[:, is_deaf, count:-1] = 0
+        ignores_rest = index % 4 < 2 + (index >= self.pairs - int(self.pairs * TURNING_SHARE))
+        weight[:, ignores_rest, :count] *= input_spread(count) / input_spread(self.input_size)
+        weight[:, ignores_rest, count:-1] = 0
 
     @torch.no_grad()
     def _initialize(self) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
@@ -54,7 +53,9 @@ def gru(input_size: int, memory_size: int, memory_horizon: int) -> Core:
 
 def rnn(input_size: int, memory_size: int, memory_horizon: int) -> Core:
     module = _cleared(nn.RNN(input_size, memory_size))
-    module.weight_hh_l0.data.copy_(torch.diag(torch.sigmoid(_log_time_constants(memory_size, memory_horizon))))
+    module.get_parameter("weight_hh_l0").data.copy_(
+        torch.diag(torch.sigmoid(_log_time_constants(memory_size, memory_horizon)))
+    )
     return Recurrence(module, memory_horizon)
 
 
@@ -66,15 +67,15 @@ def input_spread(inputs: int) -> float:
 def _gated(module: nn.RNNBase, memory_horizon: int) -> Core:
     size = module.hidden_size
     # The second gate decides what is kept, in both the LSTM and the GRU.
-    _cleared(module).bias_ih_l0.data[size : 2 * size] = _log_time_constants(size, memory_horizon)
+    _cleared(module).get_parameter("bias_ih_l0").data[size : 2 * size] = _log_time_constants(size, memory_horizon)
     return Recurrence(module, memory_horizon)
 
 
-def _cleared(module: Any) -> Any:
+def _cleared(module: nn.RNNBase) -> nn.RNNBase:
     """Units start out independent, each a fading trace of strong inputs. Torch's defaults forget within a few steps."""
     for tensor in module.parameters():
         nn.init.zeros_(tensor)
-    nn.init.normal_(module.weight_ih_l0, std=input_spread(module.input_size))
+    nn.init.normal_(module.get_parameter("weight_ih_l0"), std=input_spread(module.input_size))
     return module
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -51,7 +50,7 @@ class Stack(Core):
         memory_size: int,
         memory_horizon: int,
         n_layers: int = 1,
-        core_kwargs: Mapping[str, Any] | None = None,
+        core_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         memory_size = check_integer("memory_size", memory_size, 1)
         memory_horizon = check_integer("memory_horizon", memory_horizon, 1)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from itertools import chain
 from operator import is_
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ class ClippedStep:
         self._groups = [index for index, group in enumerate(optimizer.param_groups) for _ in group["params"]]
         self._rows: dict[int, tuple[int, ...]] = {}
         self._held: list[torch.Tensor] = []
-        self._gradients: list[Any] = []
+        self._gradients: list[torch.Tensor | None] = []
         self._dense: list[torch.Tensor] = []
         self._was_plain = is_plain_adam(optimizer)
         self.uses_kernels = (
@@ -48,7 +47,7 @@ class ClippedStep:
         for tensor in self.parameters:
             tensor.grad = None
 
-    def __call__(self, max_norm: float, both: Callable[..., Any] | None = None) -> None:
+    def __call__(self, max_norm: float, both: Callable[..., object] | None = None) -> None:
         """Raises FloatingPointError, before any weight changes, if a gradient is not finite.
 
         `both` runs two functions at once, which then share the work.
@@ -68,7 +67,7 @@ class ClippedStep:
         else:
             both(lambda: _adam(self._table, options, scale, 0, 2), lambda: _adam(self._table, options, scale, 1, 2))
 
-    def _tabulate(self, gradients: list[Any]) -> None:
+    def _tabulate(self, gradients: list[torch.Tensor | None]) -> None:
         """A row for each parameter that has a gradient. What its addresses point to is held here."""
         rows, self._gradients, self._dense, known = [], gradients, [], len(self._rows)
         for index, gradient in enumerate(gradients):

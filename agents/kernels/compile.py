@@ -5,11 +5,12 @@ import hashlib
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numba
 from numba.core import caching, serialize
 
+Result = TypeVar("Result")
 # Numba notices an edit only in a kernel's own file, though kernels call into one another's.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -44,7 +45,7 @@ class _Cache(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile on first use. The result is cached beside the source or, failing that, in the user's cache folder."""
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:8]}"
     compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
@@ -54,6 +55,6 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def routine(function: Callable[..., Any]) -> Any:
+def routine(function: Callable[..., Result]) -> Callable[..., Result]:
     """A function that only kernels call. It is compiled and cached as part of them."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

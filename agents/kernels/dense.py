@@ -3,19 +3,10 @@
 import numpy as np
 import torch
 
+from recall_rl.agents.kernels import matmul
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import (
-    DEPTH_BLOCK,
-    add_outer_products,
-    add_rows,
-    multiply,
-    multiply_at,
-    multiply_unpacked,
-    pack_transposed,
-    packed,
-    panels_size,
-)
+from recall_rl.agents.kernels.matmul import DEPTH_BLOCK, panels_size
 from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.squash import tanh
@@ -27,14 +18,16 @@ FEW_INPUTS = 48  # fewer fill vectors badly, so their weights' gradient is worke
 _NO_BIAS, _NO_MATRIX = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
-class Affine:
-    """y = x @ weight.T + bias. Each result is overwritten by the next call of the method that returned it."""
+class Dense:
+    """y = activation(x @ weight.T + bias), as a `Layer` with no state. All other layers keep their weights in these."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
+    state_end = 0
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor, activation: int = IDENTITY) -> None:
         """A weight with one axis is a single row."""
         check_tensor(weight)
         check_tensor(bias, (len(weight) if weight.ndim == 2 else 1,))
-        self.parameters = weight, bias
+        self.parameters, self.activation = (weight, bias), activation
         self.weight, self.bias = weight.detach().numpy().reshape(len(bias), -1), bias.detach().numpy()
         self.output_size, self.input_size = self.weight.shape
         scratch = self._scratch = Scratch()  # its memory costs nothing until it is written
@@ -44,48 +37,33 @@ class Affine:
         room = panels_size(max(DEPTH_BLOCK, self.output_size), self.input_size)
         self.backward_panels = scratch("packed", room + panels_size(DEPTH_BLOCK + FEW_INPUTS, self.output_size))
 
-    def forward(self, x: np.ndarray, bias: np.ndarray | None = None, activation: int = IDENTITY) -> np.ndarray:
-        self._x, self._activation, self._y = x, activation, self._scratch("y", len(x), self.output_size)
-        _forward(activation, x, self.weight, self.bias if bias is None else bias, self.forward_panels, self._y)
+    @property
+    def affines(self) -> list["Dense"]:
+        return [self]
+
+    def forward(self, x: np.ndarray, *_: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+        self._x, self._y = x, self._scratch("y", len(x), self.output_size)
+        _forward(self.activation, x, self.weight, self.bias if bias is None else bias, self.forward_panels, self._y)
         return self._y
 
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NO_MATRIX
-        self.d_sums = d_y if self._activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
+        self.d_sums = d_y if self.activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
         d_weight, d_bias = (self.d_weight, self.d_bias) if to_weights else (_NO_MATRIX, _NO_BIAS)
-        saved = self._activation, self._x, self.weight, self._y
+        saved = self.activation, self._x, self.weight, self._y
         _backward(*saved, self.backward_panels, d_y, self.d_sums, d_x, d_weight, d_bias)
-        return d_x if to_input else None
+        return d_x
 
     def weight_gradients(self, x: np.ndarray, d_y: np.ndarray, d_bias: np.ndarray | None = None) -> None:
         """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
-        d_weight, own = self.d_weight, self.d_bias
-        _weight_gradients(x, self.backward_panels, d_y, d_weight, own if d_bias is None else _NO_BIAS)
+        _weight_gradients(x, self.backward_panels, d_y, self.d_weight, self.d_bias if d_bias is None else _NO_BIAS)
         if d_bias is not None:
-            own[:] = d_bias
+            self.d_bias[:] = d_bias
 
     def gradients(self) -> list[torch.Tensor]:
         """Views of `d_weight` and `d_bias`, which stay where they are."""
         arrays = self.d_weight, self.d_bias
         return [torch.from_numpy(d).view_as(p) for d, p in zip(arrays, self.parameters, strict=True)]
-
-
-class Dense:
-    """A linear layer and its activation. It takes a recurrent layer's arguments, and ignores the state."""
-
-    state_end = 0
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
-        self.affine = Affine(weight, bias)
-        self.affines = [self.affine]
-        self.input_size, self.output_size = self.affine.input_size, self.affine.output_size
-        self.activation = IDENTITY
-
-    def forward(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
-        return self.affine.forward(x, None, self.activation)
-
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
-        return self.affine.backward(d_y, to_input, to_weights)
 
 
 @routine
@@ -95,10 +73,10 @@ def apply_layer(
 ) -> None:  # fmt: skip
     """y[rows, columns] from x[rows, depth], by addresses."""
     if rows < MANY_ROWS:
-        multiply_unpacked(rows, columns, depth, x, x_row, weight, bias, y)
+        matmul.multiply_unpacked(rows, columns, depth, x, x_row, weight, bias, y)
     else:
-        pack_transposed(weight, columns, depth, panels)
-        multiply_at(rows, columns, depth, x, x_row, np.int64(1), panels, bias, np.int64(0), y, np.bool_(False))
+        matmul.pack_transposed(weight, columns, depth, panels)
+        matmul.multiply_at(rows, columns, depth, x, x_row, np.int64(1), panels, bias, np.int64(0), y, np.bool_(False))
     size = rows * columns
     if activation == TANH:
         tanh(y, size, y)
@@ -129,7 +107,7 @@ def _backward(
     if d_weight.size:
         _weight_gradients(x, panels, d_sums, d_weight, d_bias)
     if d_x.size:
-        multiply(d_sums, packed(weight, address(panels)), np.int64(0), d_x)
+        matmul.multiply(d_sums, matmul.packed(weight, address(panels)), np.int64(0), d_x)
 
 
 @kernel
@@ -143,11 +121,11 @@ def _weight_gradients(
     for top in range(0, len(x), DEPTH_BLOCK):
         x_block, d_block = x[top : top + DEPTH_BLOCK], d_y[top : top + DEPTH_BLOCK]
         if d_bias.size:
-            add_rows(d_block, address(d_bias), top == 0)
+            matmul.add_rows(d_block, address(d_bias), top == 0)
         if is_transposed:
-            add_outer_products(x_block, d_block, address(panels), address(panels) + end, top == 0)
+            matmul.add_outer_products(x_block, d_block, address(panels), address(panels) + end, top == 0)
         else:
-            add_outer_products(d_block, x_block, address(panels), address(d_weight), top == 0)
+            matmul.add_outer_products(d_block, x_block, address(panels), address(d_weight), top == 0)
     for i in range(outputs if is_transposed else 0):
         for j in range(inputs):
             d_weight[i, j] = panels[end + j * outputs + i]

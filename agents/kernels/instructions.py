@@ -7,9 +7,9 @@ An address is an integer that counts float32 values, not bytes.
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import config
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
@@ -22,47 +22,47 @@ FLOAT, INDEX, INTEGER = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 VECTOR, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INTEGER, LANES)
 
 
-def constant(value: float, kind: Any = VECTOR) -> Any:
+def constant(value: float, kind: ir.VectorType = VECTOR) -> Value:
     return kind([kind.element(value)] * kind.count)
 
 
 class Instructions:
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
-    def offset(self, address: Any, count: Any, stride: Any) -> Any:
+    def offset(self, address: Value, count: Value | int, stride: Value | int) -> Value:
         count, stride = (INDEX(value) if isinstance(value, int) else value for value in (count, stride))
         return self.builder.add(address, self.builder.mul(count, stride))
 
-    def pointer(self, address: Any, target: Any = VECTOR) -> Any:
+    def pointer(self, address: Value, target: ir.Type = VECTOR) -> Value:
         return self.builder.inttoptr(self.builder.shl(address, INDEX(2)), target.as_pointer())
 
-    def broadcast(self, scalar: Any) -> Any:
+    def broadcast(self, scalar: Value) -> Value:
         first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INTEGER(0))
         return self.builder.shuffle_vector(first, first, INTEGERS([INTEGER(0)] * LANES))
 
-    def load(self, address: Any, count: Any = None) -> Any:
+    def load(self, address: Value, count: Value | None = None) -> Value:
         """A whole vector, or the first `count` values and then zeros, touching no memory beyond them."""
         if count is None:
             return self.builder.load(self.pointer(address), align=4)
         arguments = self.pointer(address), INTEGER(4), self._first(count), constant(0)
         return self.call(f"llvm.masked.load.v{LANES}f32.p0", VECTOR, *arguments)
 
-    def store(self, address: Any, value: Any, count: Any = None) -> None:
+    def store(self, address: Value, value: Value, count: Value | None = None) -> None:
         if count is None:
             self.builder.store(value, self.pointer(address), align=4)
         else:
             arguments = value, self.pointer(address), INTEGER(4), self._first(count)
             self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
-    def load_each(self, addresses: list[Any], count: Any) -> list[Any]:
+    def load_each(self, addresses: list[Value], count: Value) -> list[Value]:
         """`count` values from each address. Partial loads are slow on some CPUs, so they are used only if needed."""
         slots = [cgutils.alloca_once(self.builder, VECTOR) for _ in addresses]
         for limit in self.whole_or_ragged(count, LANES):
@@ -70,34 +70,34 @@ class Instructions:
                 self.builder.store(self.load(source, limit), slot)
         return [self.builder.load(slot) for slot in slots]
 
-    def whole_or_ragged(self, count: Any, whole: int) -> Iterator[Any]:
+    def whole_or_ragged(self, count: Value, whole: int) -> Iterator[Value | None]:
         """Emit a loop's body twice: with None for when `count` reaches `whole`, and with `count` otherwise."""
         with self.builder.if_else(self.builder.icmp_signed(">=", count, INDEX(whole)), likely=True) as branches:
             for branch, limit in zip(branches, (None, count), strict=True):
                 with branch:
                     yield limit
 
-    def unzip(self, vectors: list[Any]) -> tuple[list[Any], list[Any]]:
+    def unzip(self, vectors: list[Value]) -> tuple[list[Value], list[Value]]:
         """For each pair of vectors, their even lanes and their odd lanes."""
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
         lanes = [INTEGERS([INTEGER(2 * lane + first) for lane in range(LANES)]) for first in (0, 1)]
         evens, odds = ([self.builder.shuffle_vector(a, b, chosen) for a, b in pairs] for chosen in lanes)
         return evens, odds
 
-    def replace(self, value: Any, comparison: str, limit: float) -> Any:
+    def replace(self, value: Value, comparison: str, limit: float) -> Value:
         """`limit` in the lanes where `value <comparison> limit` holds. NaN stays NaN."""
         limits = constant(limit, value.type)
         return self.builder.select(self.builder.fcmp_ordered(comparison, value, limits), limits, value)
 
-    def tanh(self, x: Any) -> Any:
+    def tanh(self, x: Value) -> Value:
         grown = self._expm1(self.builder.fadd(x, x))
         return self.builder.fdiv(grown, self.builder.fadd(grown, constant(2, x.type)))
 
-    def sigmoid(self, x: Any) -> Any:
+    def sigmoid(self, x: Value) -> Value:
         shrunk = self._expm1(self.builder.fneg(x))
         return self.builder.fdiv(constant(1, x.type), self.builder.fadd(shrunk, constant(2, x.type)))
 
-    def _expm1(self, x: Any) -> Any:
+    def _expm1(self, x: Value) -> Value:
         """exp(x) - 1 to float32 rounding, with x held to ±60."""
         builder, number, integers = self.builder, partial(constant, kind=x.type), ir.VectorType(INTEGER, x.type.count)
         x = self.replace(self.replace(x, ">", 60), "<", -60)
@@ -114,6 +114,6 @@ class Instructions:
             series = self.multiply_add(series, r, number(1 / math.factorial(order)))
         return self.multiply_add(builder.fmul(series, r), power, builder.fsub(power, number(1)))
 
-    def _first(self, count: Any) -> Any:
+    def _first(self, count: Value) -> Value:
         lanes = INTEGERS([INTEGER(lane) for lane in range(LANES)])
         return self.builder.icmp_signed("<", lanes, self.broadcast(self.builder.trunc(count, INTEGER)))

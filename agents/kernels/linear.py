@@ -4,7 +4,7 @@ import numpy as np
 
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.obstacles import Obstacle, check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
@@ -16,7 +16,7 @@ class Averages:
     """A `LinearRecurrence`, whose state lies in the columns from `column` on."""
 
     def __init__(self, core: LinearRecurrence, column: int) -> None:
-        self.affine = Affine(core.projection.weight, core.projection.bias)
+        self.affine = Dense(core.projection.weight, core.projection.bias)
         self.affines = [self.affine]
         self.input_size, self.output_size, pairs = core.input_size, core.memory_size, -(-core.memory_size // 2)
         check_tensor(core.projection.weight, (3 * pairs, self.input_size + 1))
@@ -38,13 +38,13 @@ class Averages:
         _forward(*self._saved)
         return y
 
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         _, _, carried, d_projections, _ = self._saved
         carried.fill(0)
         _backward(d_y, *self._saved)
         d_marked = self.affine.backward(d_projections, to_input, to_weights)
-        if d_marked is None:
-            return None
+        if not to_input:
+            return d_marked
         d_x = self._scratch("d_x", len(d_y), self.input_size)
         d_x[:] = d_marked[:, :-1]
         return d_x
@@ -77,10 +77,8 @@ def _forward(
     size, pairs, row = y.shape[1], constants.shape[1], 0
     for t in range(len(sizes)):
         for i in range(sizes[t]):
-            units = address(carried) + i * 2 * pairs
-            advance(
-                size, address(constants), address(projections) + row * 3 * pairs, units, units, address(y) + row * size
-            )
+            units, own = address(carried) + i * 2 * pairs, address(projections) + row * 3 * pairs
+            advance(size, address(constants), own, units, units, address(y) + row * size)
             row += 1
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from recall_rl.agents.kernels.cells import GRU, LSTM, RNN, cell_backward, cell_forward
 from recall_rl.agents.kernels.compile import kernel
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import multiply_at, pack_transposed, packed
 from recall_rl.agents.kernels.obstacles import check_tensor
@@ -22,7 +22,7 @@ class Recurrent:
     def __init__(self, module: nn.RNNBase, index: int, column: int) -> None:
         self.kind, self.column = KINDS[module.mode], column
         self.input, self.hidden = (
-            Affine(getattr(module, f"weight_{side}_l{index}"), getattr(module, f"bias_{side}_l{index}"))
+            Dense(getattr(module, f"weight_{side}_l{index}"), getattr(module, f"bias_{side}_l{index}"))
             for side in ("ih", "hh")
         )
         self.affines = [self.input, self.hidden]
@@ -35,7 +35,7 @@ class Recurrent:
 
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         scratch, rows, size = self._scratch, len(x), self.output_size
-        gates = self.input.forward(x, None if self.kind == GRU else self.input.bias + self.hidden.bias)
+        gates = self.input.forward(x, bias=None if self.kind == GRU else self.input.bias + self.hidden.bias)
         recurrent = scratch("recurrent", *gates.shape) if self.kind == GRU else gates
         h_before, h = scratch("h_before", rows, size), scratch("h", rows, size)
         c = scratch("c", rows if self.kind == LSTM else 0, size)
@@ -43,7 +43,7 @@ class Recurrent:
         _forward(self.kind, self.hidden.weight, self.hidden.forward_panels, self.hidden.bias, h, *self._saved)
         return h
 
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         _, state, _, d_gates, d_recurrent, h_before, _ = self._saved
         carried = self._scratch("carried", 2 * len(state), self.output_size)
         carried.fill(0)

@@ -9,12 +9,12 @@ import numpy as np
 
 from recall_rl.agents.kernels.cells import GRU, cell_forward
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import IDENTITY, Affine, Dense, apply_layer
+from recall_rl.agents.kernels.dense import Dense, apply_layer
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.linear import Averages, advance
 from recall_rl.agents.kernels.recurrent import Recurrent
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.tower import Heads, Layer, Tower
+from recall_rl.agents.kernels.tower import Branches, Layer, Tower
 from recall_rl.agents.kernels.vectors import load, store, zeros
 
 COPY, LAYER, CELL, MARK, AVERAGE = range(5)
@@ -50,7 +50,7 @@ class Route:
             column += part.shape[1]
         return whole
 
-    def through(self, layers: Iterable[Layer | Tower], x: np.ndarray) -> np.ndarray:
+    def through(self, layers: Iterable[Layer], x: np.ndarray) -> np.ndarray:
         for layer in layers:
             if x.shape[1] != layer.input_size or self.state.shape[1] < layer.state_end:
                 raise ValueError(
@@ -59,42 +59,33 @@ class Route:
                 )
             self._held.append(layer)
             if isinstance(layer, Dense):
-                x = self._affine(layer.affine, x, layer.activation)
+                x = self._dense(layer, x)
             elif isinstance(layer, Recurrent):
                 x = self._cell(layer, x)
             elif isinstance(layer, Averages):
                 x = self._averages(layer, x)
             else:
+                assert isinstance(layer, Branches | Tower)
                 x = layer.wire(self, x)
         return x
 
-    def heads(self, heads: Heads, x: np.ndarray) -> list[np.ndarray]:
-        return heads.wire(self, x)
-
-    def _affine(self, affine: Affine, x: np.ndarray, activation: int = IDENTITY) -> np.ndarray:
-        y, weights = self.new(affine.output_size), map(_address, (affine.weight, affine.bias, affine.forward_panels))
-        self._add(LAYER, *affine.weight.shape, *_strided(x), *weights, activation, _address(y))
+    def _dense(self, layer: Dense, x: np.ndarray) -> np.ndarray:
+        y, weights = self.new(layer.output_size), map(_address, (layer.weight, layer.bias, layer.forward_panels))
+        self._add(LAYER, *layer.weight.shape, *_strided(x), *weights, layer.activation, _address(y))
         return y
 
     def _cell(self, layer: Recurrent, x: np.ndarray) -> np.ndarray:
         own = slice(layer.column, layer.column + layer.output_size)
         before, after = self.state[:, own], self.next_state[:, own]
-        gates, recurrent = self._affine(layer.input, x), self._affine(layer.hidden, before)
-        self._add(
-            CELL,
-            layer.kind,
-            layer.output_size,
-            *_strided(gates),
-            _address(recurrent),
-            *_strided(before),
-            _address(after),
-        )
+        gates, recurrent = self._dense(layer.input, x), self._dense(layer.hidden, before)
+        states = *_strided(before), _address(after)
+        self._add(CELL, layer.kind, layer.output_size, *_strided(gates), _address(recurrent), *states)
         return after
 
     def _averages(self, layer: Averages, x: np.ndarray) -> np.ndarray:
         fresh, y, begun = self.new(1), self.new(layer.output_size), layer.state_end - 1
         self._add(MARK, _address(fresh), *_strided(self.state[:, begun:]), _address(self.next_state[:, begun:]))
-        projections = self._affine(layer.affine, self.joined(x, fresh))
+        projections = self._dense(layer.affine, self.joined(x, fresh))
         states = *_strided(self.state[:, layer.column :]), _address(self.next_state[:, layer.column :])
         self._add(AVERAGE, layer.output_size, _address(layer.constants), *_strided(projections), *states, _address(y))
         return y

@@ -3,21 +3,19 @@
 Each is a long chain of steps that wait for one another. Several registers at once keep the CPU's units busy.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import types
 from numba.core import cgutils
 
 from recall_rl.agents.kernels.compile import routine
 from recall_rl.agents.kernels.instructions import FLOAT, INDEX, LANES, Instructions
-from recall_rl.agents.kernels.vectors import instruction
+from recall_rl.agents.kernels.vectors import Operation, instruction
 
 _WIDE = ir.VectorType(FLOAT, 4 * LANES)
 
 
-def _emit_run(emit: Instructions, function: Callable[[Any], Any], source: Any, count: Any, target: Any) -> None:
+def _emit_run(emit: Instructions, function: Operation, source: Value, count: Value, target: Value) -> None:
     builder = emit.builder
     whole = builder.and_(count, INDEX(-_WIDE.count))
     with cgutils.for_range_slice(builder, INDEX(0), whole, INDEX(_WIDE.count)) as (j, _):
@@ -29,12 +27,12 @@ def _emit_run(emit: Instructions, function: Callable[[Any], Any], source: Any, c
 
 
 @instruction(types.void, *[types.int64] * 3)
-def _tanh(emit: Instructions, *operands: Any) -> None:
+def _tanh(emit: Instructions, *operands: Value) -> None:
     _emit_run(emit, emit.tanh, *operands)
 
 
 @instruction(types.void, *[types.int64] * 3)
-def _sigmoid(emit: Instructions, *operands: Any) -> None:
+def _sigmoid(emit: Instructions, *operands: Value) -> None:
     _emit_run(emit, emit.sigmoid, *operands)
 
 

@@ -1,7 +1,6 @@
 """The innermost loops of matrix products, unrolled so that every partial sum stays in a register."""
 
-from typing import Any
-
+from llvmlite.ir import Value
 from numba import types
 from numba.core import cgutils
 
@@ -14,7 +13,7 @@ PANEL = _WIDTHS[-1] * LANES
 
 
 @instruction(types.void, *[types.int64] * 11)
-def multiply_tile(emit: Instructions, rows: Any, columns: Any, *operands: Any) -> None:
+def multiply_tile(emit: Instructions, rows: Value, columns: Value, *operands: Value) -> None:
     """c = start + a @ panel, for at most TILE_ROWS rows and PANEL columns. A start at address 0 is zero."""
     builder = emit.builder
     vectors = INDEX(_WIDTHS[-1])
@@ -32,7 +31,7 @@ def multiply_tile(emit: Instructions, rows: Any, columns: Any, *operands: Any) -
     builder.position_at_end(end)
 
 
-def _emit_tile(emit: Instructions, height: int, width: int, columns: Any, *operands: Any) -> None:
+def _emit_tile(emit: Instructions, height: int, width: int, columns: Value, *operands: Value) -> None:
     depth, a, a_row, a_column, panel, start, start_row, c, c_row = operands
     builder = emit.builder
     sums = {(i, j): cgutils.alloca_once_value(builder, constant(0)) for i in range(height) for j in range(width)}
@@ -47,7 +46,7 @@ def _emit_tile(emit: Instructions, height: int, width: int, columns: Any, *opera
         _emit_results(emit, sums, limit, start, start_row, c, c_row)
 
 
-def _emit_results(emit: Instructions, sums: dict[tuple[int, int], Any], columns: Any, *operands: Any) -> None:
+def _emit_results(emit: Instructions, sums: dict[tuple[int, int], Value], columns: Value, *operands: Value) -> None:
     start, start_row, c, c_row = operands
     builder = emit.builder
     with builder.if_then(builder.icmp_unsigned("!=", start, INDEX(0))):
@@ -60,7 +59,7 @@ def _emit_results(emit: Instructions, sums: dict[tuple[int, int], Any], columns:
         emit.store(target, builder.load(partial), None if columns is None else emit.offset(columns, -j, LANES))
 
 
-def _row_addresses(emit: Instructions, first: Any, stride: Any, rows: Any) -> list[Any]:
+def _row_addresses(emit: Instructions, first: Value, stride: Value, rows: Value) -> list[Value]:
     """LANES rows, repeating the last where there are fewer."""
     builder, last = emit.builder, emit.builder.sub(rows, INDEX(1))
     indices = [builder.select(builder.icmp_signed("<", INDEX(i), rows), INDEX(i), last) for i in range(LANES)]
@@ -68,7 +67,7 @@ def _row_addresses(emit: Instructions, first: Any, stride: Any, rows: Any) -> li
 
 
 @instruction(types.void, *[types.int64] * 5)
-def transpose_tile(emit: Instructions, source: Any, stride: Any, rows: Any, columns: Any, panel: Any) -> None:
+def transpose_tile(emit: Instructions, source: Value, stride: Value, rows: Value, columns: Value, panel: Value) -> None:
     """Write up to LANES × LANES values, transposed, as LANES rows of a panel."""
     vectors = emit.load_each(_row_addresses(emit, source, stride, rows), columns)
     for _ in range(LANES.bit_length() - 1):
@@ -79,7 +78,7 @@ def transpose_tile(emit: Instructions, source: Any, stride: Any, rows: Any, colu
 
 
 @instruction(vector, *[types.int64] * 4)
-def dot_rows(emit: Instructions, x: Any, matrix: Any, rows: Any, depth: Any) -> Any:
+def dot_rows(emit: Instructions, x: Value, matrix: Value, rows: Value, depth: Value) -> Value:
     """The dot products of x with up to LANES rows of a matrix, each `depth` long."""
     builder = emit.builder
     addresses = [x, *_row_addresses(emit, matrix, depth, rows)]

@@ -6,7 +6,7 @@ and a `Route` records it for acting.
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.linear import LinearRecurrence
 from recall_rl.agents.cores.recurrent import is_ordinary
 from recall_rl.agents.cores.stack import chained
-from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Affine, Dense
+from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Dense
 from recall_rl.agents.kernels.linear import Averages
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_untied
 from recall_rl.agents.kernels.recurrent import Recurrent
@@ -24,27 +24,42 @@ from recall_rl.agents.kernels.recurrent import Recurrent
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
 
 
+class Layer(Protocol):
+    """Arrays are contiguous float32. The next call of a method overwrites what the last one returned."""
+
+    input_size: int
+    output_size: int
+    state_end: int  # the column after its own in the state, or 0 if it has none
+
+    @property
+    def affines(self) -> list[Dense]:
+        """What holds its weights and their gradients."""
+
+    def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray, /) -> np.ndarray:
+        """All steps of packed pieces, [sum(sizes), input_size], from each piece's first state."""
+
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
+        """Once, straight after `forward`. The input's gradient is empty unless asked for. The state gets none."""
+
+
 class Wiring(Protocol):
-    def through(self, layers: Iterable[Any], x: np.ndarray) -> np.ndarray: ...
+    def through(self, layers: Iterable[Layer], x: np.ndarray) -> np.ndarray: ...
     def joined(self, *parts: np.ndarray) -> np.ndarray: ...
 
 
 class Pass(NamedTuple):
     """Runs layers over packed pieces, from each piece's first state. Dense layers need neither."""
 
-    state: np.ndarray | None = None
-    sizes: np.ndarray | None = None
+    state: np.ndarray = np.zeros(0)
+    sizes: np.ndarray = np.zeros(0)
 
-    def through(self, layers: Iterable[Any], x: np.ndarray) -> np.ndarray:
+    def through(self, layers: Iterable[Layer], x: np.ndarray) -> np.ndarray:
         for layer in layers:
             x = layer.forward(x, *self)
         return x
 
     def joined(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-
-
-_STATELESS = Pass()
 
 
 class Branches:
@@ -56,10 +71,9 @@ class Branches:
         if [type(part) for part in parts] != [Averages, Dense, Recurrent]:
             raise Obstacle("the dual core's parts have been replaced")
         self.stores, self.sees, self.computes = parts
-        self.affines: list[Affine] = [affine for part in parts for affine in part.affines]
-        self.input_size: int = core.input_size
-        self.output_size: int = sum(part.output_size for part in parts)
-        self.state_end: int = self.computes.state_end
+        self.affines = [affine for part in parts for affine in part.affines]
+        self.input_size, self.output_size = core.input_size, sum(part.output_size for part in parts)
+        self.state_end = self.computes.state_end
 
     def wire(self, wiring: Wiring, x: np.ndarray) -> np.ndarray:
         seen = wiring.through([self.sees], x)
@@ -68,28 +82,34 @@ class Branches:
     def forward(self, x: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
         return self.wire(Pass(*pieces), x)
 
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray | None:
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         first, last = self.stores.output_size, self.output_size - self.sees.output_size
         d_seen = d_y[:, last:] + self.computes.backward(d_y[:, first:last].copy(), True, to_weights)
         d_x = self.sees.backward(d_seen, to_input, to_weights)
-        d_stored = self.stores.backward(d_y[:, :first].copy(), to_input, to_weights)
-        return None if d_x is None or d_stored is None else d_x + d_stored
+        return d_x + self.stores.backward(d_y[:, :first].copy(), to_input, to_weights)
 
 
-Layer = Dense | Recurrent | Averages | Branches
+class Weights:
+    """Those of some layers, and views of the gradients that `backward` writes, in the same order."""
+
+    def __init__(self, layers: list[Layer]) -> None:
+        self.layers, self.affines = layers, [affine for layer in layers for affine in layer.affines]
+        self.parameters = [tensor for affine in self.affines for tensor in affine.parameters]
+        check_untied(self.parameters)
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for affine in self.affines for gradient in affine.gradients()]
 
 
-class Tower:
-    """Arrays are contiguous float32. The next call of a method overwrites what the last one returned."""
+class Tower(Weights):
+    """A `Layer` made of others, each feeding the next. It checks shapes, which kernels do not."""
 
     def __init__(self, layers: list[Layer]) -> None:
         if not layers or any(below.output_size != above.input_size for below, above in pairwise(layers)):
             raise Obstacle("the layers' sizes do not fit together")
-        self.layers = layers
+        super().__init__(layers)
         self.input_size, self.output_size = layers[0].input_size, layers[-1].output_size
         self.state_end = max(layer.state_end for layer in layers)
-        self.parameters = [tensor for layer in layers for affine in layer.affines for tensor in affine.parameters]
-        check_untied(self.parameters)
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module], column: int = 0) -> "Tower":
@@ -97,51 +117,38 @@ class Tower:
         return cls(layers_for(modules, column))
 
     def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """All steps of packed pieces, [sum(sizes), input_size], from each piece's first state."""
-        shape = int(sizes.sum()), self.input_size
-        if x.shape != shape or state.shape[1] < self.state_end:
-            raise ValueError(
-                f"Expected inputs of shape {shape} and at least {self.state_end} state values, "
-                f"not {x.shape} and {state.shape[1]}"
-            )
-        if sizes[0] != len(state):
-            raise ValueError(f"Got {len(state)} states for {sizes[0]} pieces")
+        expected = (int(sizes.sum()), self.input_size), (int(sizes[0]), max(self.state_end, state.shape[1]))
+        if (x.shape, state.shape) != expected:
+            raise ValueError(f"Expected inputs and states of the shapes {expected}, not {x.shape, state.shape}")
         self._output_shape = len(x), self.output_size
         return self.wire(Pass(state, sizes), x)
 
     def wire(self, wiring: Wiring, x: np.ndarray) -> np.ndarray:
         return wiring.through(self.layers, x)
 
-    def backward(self, d_y: Any, to_input: bool, to_weights: bool = True) -> np.ndarray | None:
-        """Once, straight after `forward`. Returns the input's gradient if asked; the first state gets none."""
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool = True) -> np.ndarray:
         if d_y.shape != self._output_shape:
             raise ValueError(f"Expected a gradient of shape {self._output_shape}, not {d_y.shape}")
-        for layer in reversed(self.layers):
-            d_y = layer.backward(d_y, to_input or layer is not self.layers[0], to_weights)
-        return d_y
-
-    def gradients(self) -> list[torch.Tensor]:
-        return gradients_of(self.layers)
+        return _back(self.layers, d_y, to_weights, to_input)
 
 
-class Heads:
-    """A body of dense layers, and tips that each read its output. Arrays are as for a `Tower`."""
+class Heads(Weights):
+    """A body of layers with no state, and tips that each read its output."""
 
     def __init__(self, body: Sequence[nn.Module], tips: Sequence[nn.Module | Dense]) -> None:
-        self.body = _dense_layers(body)
-        self.tips = [[tip] if isinstance(tip, Dense) else _dense_layers([tip]) for tip in tips]
+        self.body = layers_for(body)
+        self.tips: list[list[Layer]] = [[tip] if isinstance(tip, Dense) else layers_for([tip]) for tip in tips]
         towers = [Tower([*self.body, *tip]) for tip in self.tips]
         self.input_size, self.output_sizes = towers[0].input_size, [tower.output_size for tower in towers]
-        if any(tower.input_size != self.input_size for tower in towers) or not all(self.tips):
-            raise Obstacle("the heads' sizes do not fit together")
-        self.layers = [layer for part in (self.body, *self.tips) for layer in part]
-        self.parameters = [tensor for layer in self.layers for one in layer.affines for tensor in one.parameters]
+        if any(tower.input_size != self.input_size or tower.state_end for tower in towers) or not all(self.tips):
+            raise Obstacle("the heads' sizes do not fit together, or a head has a recurrent layer")
+        super().__init__([layer for part in (self.body, *self.tips) for layer in part])
 
     def __call__(self, x: np.ndarray) -> list[np.ndarray]:
         """Each tip's output."""
         if x.shape[1] != self.input_size:
             raise ValueError(f"Expected {self.input_size} inputs, not {x.shape[1]}")
-        return self.wire(_STATELESS, x)[1:]
+        return self.wire(Pass(), x)[1:]
 
     def wire(self, wiring: Wiring, x: np.ndarray) -> list[np.ndarray]:
         """The body's output, and then each tip's."""
@@ -160,12 +167,9 @@ class Heads:
         """
         if not self.body:
             return self.backward(d_outputs, False)[:, -count:]
-        first, parts = self.body[0].affine, [_back(tip, d, False) for tip, d in zip(self.tips, d_outputs, strict=True)]
-        first.backward(_back(self.body[1:], sum([*parts[1:], *d_latent], parts[0]), False), False, False)
+        first, parts = self.affines[0], [_back(tip, d, False) for tip, d in zip(self.tips, d_outputs, strict=True)]
+        _back(self.body, sum([*parts[1:], *d_latent], parts[0]), False, False)
         return first.d_sums @ first.weight[:, -count:]
-
-    def gradients(self) -> list[torch.Tensor]:
-        return gradients_of(self.layers)
 
 
 def _recurrent(module: nn.RNNBase, column: int) -> list[Layer]:
@@ -176,7 +180,7 @@ def _recurrent(module: nn.RNNBase, column: int) -> list[Layer]:
 
 
 # From a module of just this type and the first column of its state, to its twins. An empty list is none.
-TWINS: dict[type, Callable[[Any, int], list[Layer]]] = {
+TWINS: dict[type, Callable[..., list[Layer]]] = {
     nn.Linear: lambda module, _: [Dense(module.weight, module.bias)],
     **dict.fromkeys([nn.LSTM, nn.GRU, nn.RNN], _recurrent),
     LinearRecurrence: lambda core, column: [Averages(core, column)] if type(core.projection) is nn.Linear else [],
@@ -198,19 +202,7 @@ def layers_for(modules: Sequence[nn.Module], column: int = 0) -> list[Layer]:
     return layers
 
 
-def gradients_of(layers: Iterable[Layer]) -> list[torch.Tensor]:
-    """Views of what `backward` writes, in the order of the parameters."""
-    return [gradient for layer in layers for affine in layer.affines for gradient in affine.gradients()]
-
-
-def _dense_layers(modules: Sequence[nn.Module]) -> list[Dense]:
-    layers = layers_for(modules)
-    if any(layer.state_end for layer in layers):
-        raise Obstacle("a head has a recurrent layer")
-    return layers  # type: ignore[return-value]
-
-
-def _back(layers: list[Dense], d_y: Any, to_weights: bool, to_input: bool = True) -> np.ndarray:
+def _back(layers: list[Layer], d_y: np.ndarray, to_weights: bool, to_input: bool = True) -> np.ndarray:
     for layer in reversed(layers):
         d_y = layer.backward(d_y, to_input or layer is not layers[0], to_weights)
     return d_y

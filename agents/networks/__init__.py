@@ -1,1 +1,1 @@
-"""Views of a policy's modules that run them, in torch and on kernels. They own no weights."""
+"""The acting network in torch: encoder, trunk and distribution. Each `kernel_` file is the fast twin of one."""

@@ -129,7 +129,7 @@ class ActionDistribution:
 class HybridDistribution(DiagGaussianDistribution):
     """Continuous values and discrete choices in one action, behind SB3's interface."""
 
-    distribution: Any
+    distribution: ActionDistribution  # type: ignore[assignment]
 
     def __init__(self, spec: ActionSpec) -> None:
         super().__init__(spec.continuous)

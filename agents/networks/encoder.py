@@ -1,19 +1,17 @@
 """Raw observations of any space as one row of features."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from recall_rl.agents.kernels.standardize import LIMIT, standardize
 from recall_rl.agents.networks.patches import Patches
-from recall_rl.agents.networks.standardizer import Standardizer, exact_type
+from recall_rl.agents.networks.standardizer import LIMIT, Standardizer, exact_type, standardize, typical_values
 from recall_rl.base.arrays import Arrays, Rows, count_rows, named
-from recall_rl.base.moments import ROUNDING, SMALLEST_VARIANCE, deviation_of, merge_moments
+from recall_rl.base.moments import deviation_of, merge_moments
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.spaces.images import has_convolutions, has_patches
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
@@ -51,22 +49,21 @@ class Encoder(BaseFeaturesExtractor):
         for key in codes:
             if key not in sensors:
                 raise ValueError(f"codes names {key!r}, but the observation's keys are {list(sensors)}")
-        self.patches, self.adapt_units = patches, adapt_units
+        self.patches, self.normalize_images = patches, normalize_images
         self.images = {
             key: sensor
             for key, sensor in sensors.items()
             if cnn_output_dim and (has_patches(sensor, key in codes) if patches else has_convolutions(sensor))
         }
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
-        width = sum(sensor.width for sensor in self.flat.values())
-        super().__init__(observation_space, width + cnn_output_dim * len(self.images))
-        self.normalize_images = normalize_images
         dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]
-        boxes = {dtype for dtype in dtypes if dtype is not None}
-        self.normalize_observations, self._has_boxes = normalize_observations and width > 0, bool(boxes)
-        self.standardizer = Standardizer(dtypes) if normalize_observations and adapt_units and boxes else None
+        super().__init__(observation_space, len(dtypes) + cnn_output_dim * len(self.images))
+        self._boxes = np.flatnonzero([dtype is not None for dtype in dtypes])  # the columns that have statistics
+        self.normalize_observations = normalize_observations and bool(dtypes)
         self._has_moments = self.normalize_observations and not adapt_units  # plain ones, in this module's buffers
-        self._dtype = np.float64 if self.standardizer and np.float64 in map(exact_type, boxes) else np.float32
+        is_adaptive = normalize_observations and adapt_units and len(self._boxes)
+        self.standardizer = Standardizer(dtypes) if is_adaptive else None
+        self._dtype = np.float64 if is_adaptive and np.float64 in map(exact_type, {*dtypes} - {None}) else np.float32
         self.cnns = nn.ModuleList(
             Patches(sensor, cnn_output_dim, key in codes, normalize_images, adapt_units)
             if patches
@@ -74,16 +71,16 @@ class Encoder(BaseFeaturesExtractor):
             for key, sensor in self.images.items()
         )
         if self._has_moments:
-            self.register_buffer("mean", torch.zeros(width))
-            self.register_buffer("variance", torch.ones(width))
+            self.register_buffer("mean", torch.zeros(len(dtypes)))
+            self.register_buffer("variance", torch.ones(len(dtypes)))
             self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, observations: Rows) -> torch.Tensor:
         observations = named(observations)
         parts = [self._values(sensor, observations[key]) for key, sensor in self.flat.items()]
         if self.standardizer:
-            dtype = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
-            parts = [self.standardizer(torch.cat([part.to(dtype) for part in parts], dim=1))]
+            is_double = any(part.dtype == torch.float64 for part in parts)
+            parts = [self.standardizer(torch.cat([part.double() if is_double else part for part in parts], dim=1))]
         elif self._has_moments:
             standard = (torch.cat(parts, dim=1) - self.mean) / deviation_of(self.mean, self.variance)
             parts = [standard.clamp(-LIMIT, LIMIT)]
@@ -97,69 +94,55 @@ class Encoder(BaseFeaturesExtractor):
 
     def flat_features(self, observations: Arrays) -> np.ndarray:
         """`forward` in NumPy on the CPU, for the flat sensors."""
-        rows = self._flat_values(observations)
-        if self.standardizer:
-            return self.standardizer.of_array(rows)
-        if not self._has_moments or not self._has_boxes:
-            return rows
-        standard = np.empty_like(rows)
-        mean, variance = self.mean.numpy(), self.variance.numpy()
-        if not mean.shape == variance.shape == rows.shape[1:]:
-            raise ValueError(f"The encoder's statistics have the shape {mean.shape}, and not {rows.shape[1:]}")
-        standardize(rows, mean, variance, SMALLEST_VARIANCE, ROUNDING, np.empty(len(mean), np.float32), standard)
-        return standard
+        rows, units = self._flat_values(observations), self._units()
+        return rows if units is None else standardize(rows, units)
 
     def observe(self, observations: Arrays, peers: Peers = ALONE, starts: int = 0) -> None:
         """Add a batch, in which `starts` episodes begin, to the statistics. They cover the Box sensors alone."""
-        for cnn, key in zip(self.cnns, self.images, strict=True):
-            if isinstance(cnn, Patches):
-                cnn.observe(named(observations)[key], peers, starts)
+        for key, patches in self._patches():
+            patches.observe(named(observations)[key], peers, starts)
         if self.standardizer:
             self.standardizer.observe(self._flat_values(observations), starts, peers)
-        if not self._has_moments:
-            return
-        arrays, first, count = named(observations), 0, int(self.count)
-        for key, sensor in self.flat.items():
-            columns, first = slice(first, first + sensor.width), first + sensor.width
-            if isinstance(sensor.space, spaces.Box):
-                mean, variance = (moment[columns].cpu().double().numpy() for moment in (self.mean, self.variance))
-                rows = sensor.features(arrays[key], self.normalize_images)
-                mean, variance, _ = merge_moments(mean, variance, count, rows, peers)
-                self.mean[columns], self.variance[columns] = torch.from_numpy(mean), torch.from_numpy(variance)
-        self.count += int(peers.sum(np.array(count_rows(observations))))
+        elif self._has_moments:
+            rows = np.zeros((count_rows(observations), 0))  # categories alone are not made one-hot for this
+            rows = self._flat_values(observations)[:, self._boxes] if len(self._boxes) else rows
+            known = (moment.cpu().double().numpy()[self._boxes] for moment in (self.mean, self.variance))
+            *moments, count = merge_moments(*known, int(self.count), rows, peers)
+            self.mean[self._boxes], self.variance[self._boxes] = torch.tensor(np.array(moments)).to(self.mean)
+            self.count.fill_(count)
 
     def is_fresh(self) -> bool:
         """Whether it keeps statistics, and they have seen nothing."""
-        is_empty = any(not count for name, count in self.named_buffers() if name.endswith("count"))
-        return is_empty or any(isinstance(part, Standardizer) and part.is_fresh() for part in self.modules())
+        parts = [self, *(patches for _, patches in self._patches())]
+        return any(one.standardizer.is_fresh() if one.standardizer else getattr(one, "count", 1) == 0 for one in parts)
 
     def typical(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Made-up float64 [count, *shape] rows like those that it has seen, for each Box that it has statistics of."""
-        rows, first = {}, 0
-        if self.standardizer or self._has_moments:
-            if self.standardizer:
-                values = self.standardizer.typical(count, rng)
-            else:
-                mean, deviation = self.mean.cpu().numpy(), self.variance.sqrt().cpu().numpy()
-                values = mean + deviation * rng.uniform(-2, 2, (count, len(mean)))
+        rows = {key: one.typical_frames(count, rng) for key, one in self._patches()}
+        if (units := self._units()) is not None:
+            rest = typical_values(units, count, rng)
             for key, sensor in self.flat.items():
-                columns, first = slice(first, first + sensor.width), first + sensor.width
+                values, rest = np.split(rest, [sensor.width], axis=1)
                 if isinstance(sensor.space, spaces.Box):
-                    rows[key] = values[:, columns] * (255 if self.normalize_images and sensor.is_pixels else 1)
-        for cnn, key in zip(self.cnns, self.images, strict=True):
-            if isinstance(cnn, Patches) and (cnn.span or cnn.standardizer) and cnn.tiling.codes is None:
-                rows[key] = cnn.typical_frames(count, rng)
+                    rows[key] = values * (255 if self.normalize_images and sensor.is_pixels else 1)
         sensors = self.flat | self.images
-        return {key: one.reshape(count, *sensors[key].shape) for key, one in rows.items()}
+        return {key: one.reshape(count, *sensors[key].shape) for key, one in rows.items() if one is not None}
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if (
-            f"{prefix}variance" in state and self.adapt_units and self.normalize_observations
-        ):  # from an encoder without it
-            moments = [state.pop(prefix + name).cpu().numpy() for name in ("mean", "variance", "count")]
-            for name, tensor in self.standardizer.state_from(*moments).items() if self.standardizer else ():
-                state[f"{prefix}standardizer.{name}"] = tensor
-        super()._load_from_state_dict(state, prefix, *others)
+    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *others: object) -> None:
+        if f"{prefix}variance" in state and self.normalize_observations and not self._has_moments:  # plain statistics
+            mean, variance, count = (state.pop(prefix + name).cpu().numpy() for name in ("mean", "variance", "count"))
+            if self.standardizer:
+                own = self.standardizer.state_from(_plain_units(mean, variance), variance, count)
+                state.update({f"{prefix}standardizer.{name}": tensor for name, tensor in own.items()})
+        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[arg-type]
+
+    def _patches(self) -> list[tuple[str, Patches]]:
+        return [(key, cnn) for key, cnn in zip(self.images, self.cnns, strict=True) if isinstance(cnn, Patches)]
+
+    def _units(self) -> np.ndarray | None:
+        if self._has_moments and len(self._boxes):
+            return _plain_units(self.mean.cpu().numpy(), self.variance.cpu().numpy())
+        return self.standardizer.units.cpu().numpy() if self.standardizer else None
 
     def _flat_values(self, observations: Arrays) -> np.ndarray:
         arrays = named(observations)
@@ -188,33 +171,13 @@ def one_hot(categories: torch.Tensor, table: OneHot) -> torch.Tensor:
     return (categories.long().index_select(1, columns) == values).float()
 
 
-def stand_in(space: spaces.Space, extractor_class: type, options: dict[str, Any], normalize_images: bool) -> Any:
-    """Arguments for an `Encoder` if one of SB3's extractors was chosen and cannot take `space`; otherwise None."""
-    spec = ObservationSpec(space)
-    sensors = spec.sensors.values()
-    fits = all(map(_sb3_can_flatten, sensors))
-    if extractor_class is FlattenExtractor:
-        fits, size = fits and not spec.is_dict, 0
-    elif extractor_class in (NatureCNN, CombinedExtractor):
-        lone = extractor_class is NatureCNN
-        takes_floats = options.get("normalized_image", not normalize_images)
-        images = [sensor for sensor in sensors if sensor.is_pixels or (takes_floats and len(sensor.shape) == 3)]
-        fits &= all(min(image.shape[1:]) >= SMALLEST_NATURE_IMAGE for image in images)
-        fits &= not spec.is_dict and bool(images) if lone else spec.is_dict
-        size = options.get("features_dim", 512) if lone else options.get("cnn_output_dim", 256)
-    else:
-        return None
-    return None if fits else {"cnn_output_dim": size, "normalize_images": normalize_images}
+def _plain_units(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """As `Standardizer.units`."""
+    return np.array([mean, 0 * mean, deviation_of(mean, variance)], np.float32)
 
 
 def _box_type(sensor: Sensor) -> np.dtype | None:
     return sensor.dtype if isinstance(sensor.space, spaces.Box) else None
-
-
-def _sb3_can_flatten(sensor: Sensor) -> bool:
-    if sensor.counts is None:
-        return bool(sensor.shape and sensor.width)
-    return len(sensor.shape) <= 1 and sensor.width > 0 and not sensor.low.any()
 
 
 def _convolutions(sensor: Sensor, output_size: int) -> nn.Module:

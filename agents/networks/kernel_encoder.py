@@ -1,31 +1,29 @@
 """An `Encoder` with `Patches`, on kernels. A frame passes through two layers while it is still in the cache."""
 
-from typing import Any
-
 import numpy as np
 from torch import nn
 
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import RELU, Affine, Dense
+from recall_rl.agents.kernels.dense import RELU, Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_outer_products, multiply, pack_transposed, packed, panels_size
-from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor, check_untied
+from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor
 from recall_rl.agents.kernels.scratch import Scratch
+from recall_rl.agents.kernels.tower import Weights
 from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.patches import BEYOND_CODES, Patches
 from recall_rl.base.arrays import Arrays, named
 
 
-class KernelEncoder:
+class KernelEncoder(Weights):
     """Raises `Obstacle` unless it would do just what the encoder does."""
 
     def __init__(self, encoder: Encoder) -> None:
         check_modules(encoder.modules())
         self.encoder, self._parts = encoder, [_KernelPatches(module) for module in encoder.cnns]
-        self.parameters = [tensor for part in self._parts for layer in part.layers for tensor in layer.parameters]
-        check_untied(self.parameters)
-        self._gradients = [d for part in self._parts for layer in part.layers for d in layer.gradients()]
+        super().__init__([layer for part in self._parts for layer in part.layers])
+        self._gradients = self.gradients()
 
     def __call__(self, obs: Arrays, trains: bool) -> np.ndarray:
         flat = [self.encoder.flat_features(obs)] if self.encoder.flat else []
@@ -47,19 +45,16 @@ class _KernelPatches:
     def __init__(self, module: nn.Module) -> None:
         if type(module) is not Patches or {type(module.patch), type(module.group), type(module.whole)} != {nn.Linear}:
             raise Obstacle("a layer of the image encoder has been replaced")
-        tiling, self.whole = module.tiling, Dense(module.whole.weight, module.whole.bias)
-        patch, group = (Affine(layer.weight, layer.bias) for layer in (module.patch, module.group))
-        self.layers, self.whole.activation = [patch, group, self.whole.affine], RELU
+        self._module, tiling = module, module.tiling
+        self.layers = [Dense(layer.weight, layer.bias, RELU) for layer in (module.patch, module.group, module.whole)]
+        patch, group, self.whole = self.layers
         sizes = [tiling.patch_size, tiling.group_size * patch.output_size, tiling.groups * group.output_size]
         if [layer.input_size for layer in self.layers] != sizes:
             raise Obstacle("the image encoder's sizes do not fit together")
         check_tensor(module.mean, tiling.table.shape)
         check_tensor(module.scale, tiling.table.shape)
         codes = np.zeros(0, np.float32) if tiling.codes is None else tiling.codes.astype(np.float32)
-        self._module, self._reading = (
-            module,
-            (codes, np.float32(module.last_code), module.mean.numpy(), module.scale.numpy()),
-        )
+        self._reading = codes, np.float32(module.last_code), module.mean.numpy(), module.scale.numpy()
         self._table, self._frame_size = tiling.table.astype(np.uint32), tiling.frame_size
         # Bytes are gathered four at a time, if they always lie together.
         words = self._table[::4] // 4
@@ -71,8 +66,7 @@ class _KernelPatches:
         (patch, group, _), (patches, groups), count = self.layers, self._rows, len(frames)
         frames = self._module.standardized(frames)
         is_float = frames.dtype not in (np.uint8, np.bool_)
-        kind: Any = np.float32 if is_float else frames.dtype
-        frames = np.require(frames, kind, ["C", "W"]).reshape(count, self._frame_size)
+        frames = np.require(frames, "f4" if is_float else None, ["C", "W"]).reshape(count, self._frame_size)
         by_words = is_float or self._word_table is not None
         table = self._word_table if by_words and not is_float else self._table
         source = frames.view(np.uint8), table, by_words, is_float, self._scratch("values", len(self._table))
@@ -85,14 +79,14 @@ class _KernelPatches:
 
     def backward(self, d_output: np.ndarray) -> None:
         (patch, group, _), (_, x, hidden, y) = self.layers, self._saved
-        d_y = np.reshape(self.whole.backward(d_output, True, True), y.shape)  # type: ignore[arg-type]
+        d_y = self.whole.backward(d_output, True, True).reshape(y.shape)
         room = self._scratch("room", max(panels_size(*x.shape), panels_size(y.shape[1], group.input_size)))
         work = self._scratch("d_hidden", *hidden.shape[1:]), room, group.weight, group.backward_panels
         _backward(*self._saved, d_y, *work, (patch.d_weight, patch.d_bias), (group.d_weight, group.d_bias))
 
 
 @routine
-def _read(source: tuple[Any, ...], index: int, x: np.ndarray) -> None:
+def _read(source: tuple[np.ndarray, ...], index: int, x: np.ndarray) -> None:
     """One frame's patches. Every type of frame comes as bytes, so that the kernels are compiled only once."""
     frames, table, by_words, is_float, floats, codes, last, mean, scale = source
     frame, small, flat = frames[index], floats.view(np.uint8), x.reshape(-1)
@@ -148,7 +142,7 @@ def _add_gradients(x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sum
 
 @kernel
 def _forward(
-    source: tuple[Any, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, patch: tuple[np.ndarray, ...],
+    source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, patch: tuple[np.ndarray, ...],
     group: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip
     """A layer is its weight, its bias and room for panels. `hidden` keeps every frame's, or only the last one's."""
@@ -163,7 +157,7 @@ def _forward(
 
 @kernel
 def _backward(
-    source: tuple[Any, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, d_y: np.ndarray,
+    source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, d_y: np.ndarray,
     d_hidden: np.ndarray, room: np.ndarray, weight: np.ndarray, panels: np.ndarray, d_patch: tuple[np.ndarray, ...],
     d_group: tuple[np.ndarray, ...],
 ) -> None:  # fmt: skip

@@ -1,7 +1,6 @@
 """A `Network` on kernels. Building one raises `Obstacle` unless it would do just what torch does."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor, check_untied
-from recall_rl.agents.kernels.tower import TWINS, Heads, Layer
+from recall_rl.agents.kernels.tower import TWINS, Heads, Layer, Weights
 from recall_rl.agents.networks.kernel_distribution import KernelDistribution
 from recall_rl.agents.networks.kernel_trunk import KernelTrunk
 from recall_rl.agents.networks.network import LOG_STD_RANGE, PLAIN_DISTRIBUTIONS, Network, PPONetwork
@@ -41,11 +40,10 @@ class KernelActor:
             check_modules([policy.mlp_extractor])
             body = policy.mlp_extractor.policy_net
         # SAC's is a layer, and PPO's a parameter.
-        self.log_std: Any = network.owner.log_std if spec.continuous else torch.zeros(0)
+        self.log_std = network.owner.log_std if spec.continuous else torch.zeros(0)
         self.has_log_std_layer = isinstance(self.log_std, nn.Module)
         self.trunk, self.distribution = KernelTrunk(network.trunk), KernelDistribution(spec)
-        tips: list[Any] = [network.head, self.log_std]
-        self.heads = Heads([body], tips[: 1 + self.has_log_std_layer])
+        self.heads = Heads([body], [network.head, self.log_std][: 1 + self.has_log_std_layer])
         if not self.has_log_std_layer:
             check_tensor(self.log_std, (spec.continuous,))
             self._log_std = self.log_std.detach().numpy()[None]
@@ -83,12 +81,9 @@ class Gradients:
     def __init__(
         self, trunks: Sequence[KernelTrunk], heads: Sequence[Heads], *others: tuple[torch.Tensor, np.ndarray]
     ) -> None:
-        parts: list[KernelTrunk | Heads] = [*trunks, *heads]
-        self.parameters = [*(tensor for part in parts for tensor in part.parameters), *(pair[0] for pair in others)]
-        self._tensors = [
-            *(one for part in parts for one in part.gradients()),
-            *(torch.from_numpy(d) for _, d in others),
-        ]
+        layers = Weights([layer for part in (*trunks, *heads) for layer in part.layers])
+        self.parameters = [*layers.parameters, *(tensor for tensor, _ in others)]
+        self._tensors = [*layers.gradients(), *(torch.from_numpy(d) for _, d in others)]
         self.size = sum(map(torch.numel, self._tensors))
         encoders = [tensor for trunk in trunks if trunk.encoder for tensor in trunk.encoder.parameters]
         # Again, since a hook may have been added while the same kernels were acting.

@@ -12,7 +12,7 @@ from torch import nn
 from recall_rl.agents.kernels.autograd import as_array
 from recall_rl.agents.kernels.obstacles import is_altered
 from recall_rl.agents.kernels.route import Route
-from recall_rl.agents.kernels.tower import Pass, Tower, Wiring
+from recall_rl.agents.kernels.tower import Pass, Tower, Weights, Wiring
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
 from recall_rl.agents.networks.standardizer import Standardizer
@@ -30,7 +30,7 @@ class Features(NamedTuple):
     origin: Origin | None = None  # if their gradient is wanted
 
 
-class KernelTrunk:
+class KernelTrunk(Weights):
     """Its state lies from `column` on. Raises `Obstacle` if its core has no kernels."""
 
     def __init__(self, trunk: Trunk, column: int = 0) -> None:
@@ -39,7 +39,7 @@ class KernelTrunk:
         has_kernels = type(extractor) is Encoder and extractor.patches and extractor.images
         self.encoder = KernelEncoder(extractor) if has_kernels else None  # type: ignore[arg-type]
         self.tower = None if trunk.core is None else Tower.of([trunk.core], column)
-        self.parameters = [] if self.tower is None else self.tower.parameters
+        super().__init__([] if self.tower is None else [self.tower])
         self.previous = slice(column + trunk.core_size, column + trunk.state_size)  # the action's columns
 
     def encode(self, obs: Arrays, trains: bool = False) -> Features:
@@ -70,20 +70,13 @@ class KernelTrunk:
     def backward(self, d_seen: np.ndarray) -> FeatureGradients:
         """After `forward`, whose `rows` must not repeat. Returns what `finish_backward` takes."""
         (count, width), origin = self._features.array.shape, self._features.origin
-        d_memory = d_seen if self.tower is None else d_seen[:, : self.tower.output_size]
-        d_features = None
+        gradients = []
         if self.tower is not None:
-            d_inputs = self.tower.backward(self._to_all_rows(d_memory, count), origin is not None)
-            d_features = None if d_inputs is None else d_inputs[:, :width]
-        if origin is None:
-            return []
-        if self.tower is None or self.trunk.shows_features:
-            direct = self._to_all_rows(d_seen[:, d_seen.shape[1] - width :], count)
-            d_features = direct if d_features is None else d_features + direct
-        return [(origin, np.array(d_features))]
-
-    def gradients(self) -> list[torch.Tensor]:
-        return [] if self.tower is None else self.tower.gradients()
+            d_memory = self._to_all_rows(d_seen[:, : self.tower.output_size], count)
+            gradients.append(self.tower.backward(d_memory, origin is not None)[:, :width])
+        if origin is not None and (self.tower is None or self.trunk.shows_features):
+            gradients.append(self._to_all_rows(d_seen[:, d_seen.shape[1] - width :], count))
+        return [] if origin is None else [(origin, np.array(reduce(np.add, gradients)))]
 
     def _wire(self, wiring: Wiring, features: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
         """The twin of `Trunk.recall`."""

@@ -62,9 +62,9 @@ class Network:
 
 
 class Outputs(NamedTuple):
-    seen: Any  # what the actor's heads read, or None without the actor
-    values: Any  # [rows, 1], or None without the critic
-    critic_latent: Any  # what `value_net` read
+    seen: Rows  # what the actor's heads read, or None without the actor
+    values: Rows  # [rows, 1], or None without the critic
+    critic_latent: Rows  # what `value_net` read
     core_states: list[torch.Tensor]  # the last, of each trunk that ran and has a memory
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from recall_rl.agents.kernels.compile import kernel
-from recall_rl.agents.kernels.dense import Affine
+from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.tower import TWINS
@@ -33,7 +33,7 @@ class KernelNormReLU:
 
     def __init__(self, size: int) -> None:
         self.input_size = self.output_size = size
-        self.affines: list[Affine] = []
+        self.affines: list[Dense] = []
         self._scratch = Scratch()
 
     def forward(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
@@ -47,7 +47,7 @@ class KernelNormReLU:
         return d_x
 
 
-TWINS[NormReLU] = lambda module, _: [KernelNormReLU(module.size)]  # type: ignore[list-item]
+TWINS[NormReLU] = lambda module, _: [KernelNormReLU(module.size)]
 
 
 @kernel

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.networks.standardizer import Standardizer, exact_type
+from recall_rl.agents.networks.standardizer import Standardizer, exact_type, typical_values
 from recall_rl.base.arrays import Rows
 from recall_rl.base.moments import merge_moments
 from recall_rl.base.peers import Peers
@@ -16,7 +16,6 @@ from recall_rl.base.spaces.observations import Sensor
 
 PATCH_FEATURES, GROUP_FEATURES = 16, 32
 LARGEST_INPUT = 16  # what a rare bright pixel on a still background may be scaled up to
-WIDEST_RANGE = 1e5  # bounds that lie further apart say nothing of the values
 BEYOND_CODES = 1 / 128  # what the last code's input grows by, for each unit that a value lies beyond it
 _FRAMES_OBSERVED = 32  # of each batch, since its frames are much alike
 # Later frames count only in a whole rollout or if their contrast is new, since SAC would pay for them at every step.
@@ -29,8 +28,8 @@ class Patches(nn.Module):
     With `standardizes`, it reads how a frame differs from the mean frame, each value over its own spread. So what is
     rare, such as a key or a ball, stands out from walls and scores.
 
-    With `adapt_units`, frames whose values have no bounds pass through a `Standardizer` instead. And where a grid was
-    only taken to hold codes, the last code stands for all higher values, by their size: it may be a picture at dawn.
+    With `adapt_units`, frames of wider values than bytes pass through a `Standardizer` instead. And where a grid was
+    only taken to hold codes, the last code stands for all higher values, by their size: it may be a dark picture.
     """
 
     mean: torch.Tensor
@@ -47,9 +46,8 @@ class Patches(nn.Module):
         tiling, width = self.tiling, GROUP_FEATURES if self.tiling.group_size > 1 else PATCH_FEATURES
         is_guess = adapt_units and holds_codes and tiling.codes is not None and sensor.high.max() > tiling.codes.max()
         self.last_code = float(UNDECLARED_CODES - 1) if is_guess else math.inf
-        is_unbounded = tiling.codes is None and (sensor.high.astype(float) - sensor.low).max() > WIDEST_RANGE
         self.standardizer, self._dtype = None, exact_type(sensor.dtype)
-        if adapt_units and standardizes and is_unbounded:
+        if adapt_units and standardizes and tiling.codes is None and sensor.dtype.itemsize > 1:
             self.standardizer = Standardizer([sensor.dtype] * tiling.frame_size, 2 / LARGEST_INPUT)
         self.patch = nn.Linear(tiling.patch_size, PATCH_FEATURES)
         self.group = nn.Linear(tiling.group_size * PATCH_FEATURES, width)
@@ -77,10 +75,12 @@ class Patches(nn.Module):
         """What `forward` cuts into patches, in NumPy."""
         return self.standardizer.of_array(self._values(frames)) if self.standardizer else frames
 
-    def typical_frames(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def typical_frames(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
         """[count, values]: the mean frame, with so many values changed that it differs about as much as a real one."""
         if self.standardizer:
-            return self.standardizer.typical(count, rng)
+            return typical_values(self.standardizer.units.cpu().numpy(), count, rng)
+        if not self.span or self.tiling.codes is not None:
+            return None
         frames, span = np.zeros((count, self.tiling.frame_size)), float(self.span)
         frames[:, self.tiling.table] = self.mean.cpu().numpy()
         is_changed = rng.random(frames.shape) < 3 / (float(self.scale.max()) * span) ** 2

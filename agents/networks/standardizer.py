@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from recall_rl.agents.kernels.standardize import LIMIT, standardize_by_units
-from recall_rl.base.moments import deviation_of
+from recall_rl.agents.kernels.compile import kernel
 from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.units import AdaptiveMoments
 
+LIMIT = 10.0
 SMALLEST_BATCH = 32  # fewer rows wait for more, since the statistics cost as much for one row as for many
 
 
@@ -42,11 +42,7 @@ class Standardizer(nn.Module):
 
     def of_array(self, values: np.ndarray) -> np.ndarray:
         """`forward` on a kernel, for float32 or float64."""
-        units, standard = self.units.numpy(), np.empty(values.shape, np.float32)
-        if units.shape != (3, values.shape[1]):
-            raise ValueError(f"Expected {units.shape[1]} values in a row, not {values.shape[1]}")
-        standardize_by_units(values, units, standard)
-        return standard
+        return standardize(values, self.units.numpy())
 
     def observe(self, values: np.ndarray, starts: int = 0, peers: Peers = ALONE) -> None:
         """Add every worker's rows, among which `starts` episodes begin."""
@@ -68,19 +64,13 @@ class Standardizer(nn.Module):
     def is_fresh(self) -> bool:
         return not self._moments.state[2, 0]
 
-    def typical(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """[count, width] made-up values within two deviations of the mean."""
-        mean, remainder, deviation = self.units.cpu().double().numpy()
-        return mean + remainder + deviation * rng.uniform(-2, 2, (count, len(mean)))
-
-    def state_from(self, mean: np.ndarray, variance: np.ndarray, count: np.ndarray) -> dict[str, torch.Tensor]:
-        """The state of one that standardises just as these plain float32 moments did."""
-        other, deviation = copy.deepcopy(self), deviation_of(mean, variance)
-        other.units = torch.from_numpy(np.array([mean, 0 * mean, deviation], np.float32))
-        other._moments.state[:], other._rows, other._starts = 0, 0, 0
+    def state_from(self, units: np.ndarray, variance: np.ndarray, count: np.ndarray) -> dict[str, torch.Tensor]:
+        """The state of one that has these units, from an `Encoder`'s plain statistics."""
+        other, (mean, _, deviation) = copy.deepcopy(self), units[:, self._columns]
+        other.units, other._moments.state[:], other._rows, other._starts = torch.from_numpy(units), 0, 0, 0
         # Their deviation had a floor, with which the weights were learned.
-        variance = np.where(deviation == np.abs(mean).clip(min=1), variance, deviation**2)
-        other._moments.state[:3] = np.broadcast_arrays(mean[self._columns], variance[self._columns], count)
+        variance = np.where(deviation == np.abs(mean).clip(min=1), variance[self._columns], deviation**2)
+        other._moments.state[:3] = np.broadcast_arrays(mean, variance, count)
         return other.state_dict()
 
     # The float64 statistics are no buffers: not every device has that type, and acting has no use for them.
@@ -98,3 +88,24 @@ class Standardizer(nn.Module):
 def exact_type(dtype: np.dtype) -> type[np.floating]:
     """The float that holds such values without loss."""
     return np.float32 if np.can_cast(dtype, np.float32) else np.float64
+
+
+def typical_values(units: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Made-up float64 [count, width] values within two deviations of the mean."""
+    return units[2] * rng.uniform(-2, 2, (count, units.shape[1])) + units[1] + units[0]
+
+
+def standardize(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    if units.shape != (3, values.shape[1]):
+        raise ValueError(f"The statistics have the shape {units.shape}, for rows of {values.shape[1]} values")
+    _standardize(values, units, standard := np.empty(values.shape, np.float32))
+    return standard
+
+
+@kernel
+def _standardize(values: np.ndarray, units: np.ndarray, standard: np.ndarray) -> None:
+    limit = np.float32(LIMIT)
+    for row in range(len(values)):
+        for j in range(values.shape[1]):
+            centred = np.float32(values[row, j] - units[0, j]) - units[1, j]
+            standard[row, j] = min(max(centred / units[2, j], -limit), limit)

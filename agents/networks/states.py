@@ -51,9 +51,8 @@ class StateLayout:
     def to_states(self, joint: Rows, device: torch.device) -> RNNStates:
         """With the actor's state alone, the critic's is a copy of it."""
         halves = (self.to_pair(half) for half in (joint[:, : self.size], joint[:, joint.shape[1] - self.size :]))
-        return RNNStates(
-            *(tuple(torch.as_tensor(part, device=device).contiguous() for part in pair) for pair in halves)
-        )
+        pi, vf = (tuple(torch.as_tensor(part, device=device).contiguous() for part in pair) for pair in halves)
+        return RNNStates(pi, vf)
 
     def from_states(self, states: RNNStates) -> torch.Tensor:
         return torch.cat([self.from_pair(pair) for pair in (states.pi, states.vf)[: 1 + self.has_critic]], dim=1)

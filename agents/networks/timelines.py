@@ -16,9 +16,8 @@ class OneStep:
 
     def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Outputs for each row, and each sequence's last state."""
-        outputs, state = core(
-            inputs[None], state, torch.zeros(1, inputs.shape[0], dtype=torch.bool, device=state.device)
-        )
+        no_starts = torch.zeros(1, inputs.shape[0], dtype=torch.bool, device=state.device)
+        outputs, state = core(inputs[None], state, no_starts)
         return outputs.flatten(0, 1), state
 
     def shift(self, rows: torch.Tensor | None, first: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ import tensorflow as tf
 from torch import nn
 
 from recall_rl.agents.cores.stack import chained
-from recall_rl.agents.kernels.standardize import LIMIT
 from recall_rl.agents.networks.network import PPONetwork
+from recall_rl.agents.networks.standardizer import LIMIT
 from recall_rl.agents.tensorflow.distributions import Choices, Gaussian
 from recall_rl.agents.tensorflow.layers import Chain
 from recall_rl.agents.tensorflow.mirror import Mirror

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from recall_rl.base.arrays import EnvValue
 from recall_rl.base.spaces.observations import SEPARATOR, ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -21,7 +21,7 @@ def mask_keys(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.split(SEPARATOR)[0] in MASK_KEYS]
 
 
-def mask_in(obs: Any, spec: "ActionSpec | None" = None) -> np.ndarray | None:
+def mask_in(obs: object, spec: "ActionSpec | None" = None) -> np.ndarray | None:
     """[n, mask size] from a batch of flat observations, if they hold it. Parts named like `spec`'s take its order."""
     if not isinstance(obs, dict) or not (keys := mask_keys(obs)):
         return None
@@ -99,7 +99,7 @@ class ActionSpec:
             return spaces.MultiBinary(self.width)
         return spaces.MultiDiscrete(list(self.branches)) if self.shape else spaces.Discrete(self.branches[0])
 
-    def to_env(self, actions: np.ndarray) -> Any:
+    def to_env(self, actions: np.ndarray) -> EnvValue:
         """[n, width] as what a VecEnv takes: [n, *shape] members of the space, or a list of n hybrid ones."""
         if self.parts:
             return actions_by_env(self.space, self.to_arrays(actions))
@@ -113,17 +113,17 @@ class ActionSpec:
             actions = actions.astype(np.int64) + self._first
         return actions.astype(self.space.dtype, copy=False).reshape(len(actions), *self.shape)
 
-    def to_arrays(self, actions: np.ndarray) -> Any:
+    def to_arrays(self, actions: np.ndarray) -> EnvValue:
         """As `to_env`, but hybrid actions become a flat dict of [n, ...] arrays, as episodes hold them."""
         if not self.parts:
             return self.to_env(actions)
         return {key: part.to_env(actions[:, self.columns[key]]) for key, part in self.parts.items()}
 
-    def single(self, env_actions: Any) -> Any:
+    def single(self, env_actions: EnvValue) -> EnvValue:
         """The first of what `to_env` gave. A Box holds arrays, even if they have no axes."""
         return env_actions[0, ...] if isinstance(self.space, spaces.Box) else env_actions[0]
 
-    def from_env(self, actions: Any) -> np.ndarray:
+    def from_env(self, actions: EnvValue) -> np.ndarray:
         """What `to_env` or `to_arrays` gives, as [n, width]. Several leading axes become one."""
         if self.parts:
             assert self._tree is not None
@@ -154,7 +154,7 @@ class ActionSpec:
         parts = [values if self.squashed else values * self.radius + self.centre, *choices]
         return np.column_stack(parts).astype(np.float32)
 
-    def masks(self, value: Any, n: int, active: np.ndarray | None = None) -> np.ndarray | None:
+    def masks(self, value: EnvValue, n: int, active: np.ndarray | None = None) -> np.ndarray | None:
         """A user's masks for `n` rows, checked; None if they allow everything, as rows that are not `active` do.
 
         A row is one flat array, a sequence with an array per branch, or a dict of these by action. A single row needs
@@ -176,7 +176,7 @@ class ActionSpec:
             raise ValueError(f"The action mask of env {row} forbids every action{where}")
         return masks
 
-    def mask_rows(self, value: Any, n: int) -> np.ndarray:
+    def mask_rows(self, value: EnvValue, n: int) -> np.ndarray:
         """What `masks` takes as a new bool [n, mask_size], whatever it allows."""
         is_plain = type(value) is np.ndarray and value.shape == (n, self.mask_size) and value.dtype != object
         flat = value if is_plain else _flatten_mask(self._rows_first(value, n))
@@ -189,10 +189,10 @@ class ActionSpec:
             raise ValueError(f"An action mask holds only True (allowed) and False, or 1 and 0, not {value!r:.80}")
         return flat.astype(np.bool_, order="C").reshape(n, self.mask_size)
 
-    def _is_open(self, row: Any) -> bool:
+    def _is_open(self, row: object) -> bool:
         return type(row) is np.ndarray and row.dtype == np.bool_ and row.tobytes() == b"\1" * self.mask_size
 
-    def _rows_first(self, value: Any, n: int) -> Any:
+    def _rows_first(self, value: EnvValue, n: int) -> EnvValue:
         if isinstance(value, Mapping):
             wanted = [key for key, part in self.parts.items() if part.branches]
             if not wanted or any(key not in value for key in wanted):
@@ -200,12 +200,8 @@ class ActionSpec:
             return np.concatenate([_flatten_mask(value[key]).reshape(n, -1) for key in wanted], axis=1)
         if isinstance(value, list | tuple) and value and all(isinstance(row, Mapping) for row in value):
             return [self._rows_first(row, 1) for row in value]
-        is_nested = isinstance(value, list | tuple) or np.ndim(value) > 1
-        if (
-            n > 1
-            and is_nested
-            and not all(np.isscalar(row) or _flatten_mask(row).size == self.mask_size for row in value)
-        ):
+        rows = value if n > 1 and (isinstance(value, list | tuple) or np.ndim(value) > 1) else ()
+        if not all(np.isscalar(row) or _flatten_mask(row).size == self.mask_size for row in rows):
             raise ValueError(
                 f"A batch of action masks has one row of {self.mask_size} values for each of the {n} envs. "
                 "Join masks that are split by branch with np.concatenate(masks, axis=1)."
@@ -213,7 +209,7 @@ class ActionSpec:
         return value
 
 
-def actions_by_env(space: spaces.Space, actions: Any) -> Any:
+def actions_by_env(space: spaces.Space, actions: EnvValue) -> EnvValue:
     """What `to_env` or `to_arrays` gives, as `to_env` does."""
     if not isinstance(actions, dict):
         return actions
@@ -222,23 +218,23 @@ def actions_by_env(space: spaces.Space, actions: Any) -> Any:
     return [nested(space, (part[row, *rest] for part, rest in parts)) for row in range(len(parts[0][0]))]
 
 
-def actions_by_part(space: spaces.Space, actions: Any) -> Any:
+def actions_by_part(space: spaces.Space, actions: EnvValue) -> EnvValue:
     """What `to_env` or `to_arrays` gives, as a Gymnasium vector env takes it: nested like the space, then [n, ...]."""
     if space.shape is not None:
         return np.asarray(actions)
     if isinstance(actions, dict):
         return nested(space, (actions[key] for key, _ in leaf_spaces(space)))
-    empty: Any = create_empty_array(space, len(actions))
+    empty: EnvValue = create_empty_array(space, len(actions))
     return concatenate(space, actions, empty)
 
 
-def nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:
+def nested(space: spaces.Space, leaves: Iterator[EnvValue]) -> EnvValue:
     if isinstance(space, spaces.Dict):
         return {key: nested(part, leaves) for key, part in space.spaces.items()}
     return tuple(nested(part, leaves) for part in space.spaces) if isinstance(space, spaces.Tuple) else next(leaves)
 
 
-def _flatten_mask(value: Any) -> np.ndarray:
+def _flatten_mask(value: EnvValue) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:  # branches of different sizes

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.spaces.layout import looks_channels_first, stated_layout
+from recall_rl.base.spaces.layout import stated_layout
 from recall_rl.base.spaces.observations import Sensor
 
 SMALLEST_IMAGE = 8  # a smaller one is flattened
@@ -17,10 +17,6 @@ SMALLEST_FRAME = 36  # from here on it is a camera's picture, in which no single
 MOST_CODES = 32  # more values than this are a quantity
 UNDECLARED_CODES = 16  # where the space allows more than the grid holds
 _PATCHES_A_SIDE, _GROUPS_A_SIDE = 12, 7
-
-
-def sides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[-2:] if looks_channels_first(shape) else shape[-3:-1]
 
 
 def has_convolutions(sensor: Sensor) -> bool:

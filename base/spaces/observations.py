@@ -4,12 +4,11 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from recall_rl.base.arrays import SINGLE, Arrays, named, unnamed
+from recall_rl.base.arrays import SINGLE, Arrays, EnvValue, named, unnamed
 from recall_rl.base.spaces.layout import looks_channels_first, stated_layout
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -49,9 +48,8 @@ class Sensor:
     @cached_property
     def is_pixels(self) -> bool:
         """Whether it is what SB3 calls an image: three axes of bytes from 0 to 255."""
-        return (
-            len(self.shape) == 3 and self.dtype == np.uint8 and bool((self.low == 0).all() & (self.high == 255).all())
-        )
+        are_bytes = self.dtype == np.uint8 and (self.low == 0).all() and (self.high == 255).all()
+        return len(self.shape) == 3 and bool(are_bytes)
 
     @cached_property
     def channels_first(self) -> bool:
@@ -64,7 +62,7 @@ class Sensor:
         """If it is an image, its height and width. Two axes are one channel, and four are a stack of frames."""
         return self.shape[-2:] if self.channels_first else self.shape[-3:-1]
 
-    def rows(self, value: Any) -> tuple[np.ndarray, bool]:
+    def rows(self, value: object) -> tuple[np.ndarray, bool]:
         """`value` as [n, *shape], and whether it had that first axis already."""
         array = np.asarray(value)
         if array.dtype.kind not in "fiub":
@@ -129,7 +127,7 @@ class ObservationSpec:
         for key in self.texts:
             warnings.warn(f"The observation's part {key!r} is text, so the agent does not see it.", stacklevel=1)
 
-    def flatten(self, observation: Any) -> dict[str, Any]:
+    def flatten(self, observation: object) -> dict[str, EnvValue]:
         """The parts of a nested or already flat observation by sensor key, unconverted."""
         if not self.is_dict:
             return {SINGLE: observation}
@@ -139,22 +137,18 @@ class ObservationSpec:
             raise ValueError(f"The observation lacks {missing}; its space has the parts {list(self.sensors)}")
         return {key: parts[key] for key in self.sensors}
 
-    def batch(self, observation: Any) -> tuple[Arrays, bool]:
+    def batch(self, observation: object) -> tuple[Arrays, bool]:
         """A user's observation, single or batched, as checked [n, ...] arrays; and whether it was batched."""
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            second_is_a_part = any(key.split(SEPARATOR)[0] == "1" and key != "1" for key in self.sensors)
-            if not second_is_a_part:
-                raise ValueError(
-                    "Got the (observation, info) pair that env.reset() returns; pass the observation alone"
-                )
+        is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+        if is_pair and not any(key.startswith(f"1{SEPARATOR}") for key in self.sensors):
+            raise ValueError("Got the (observation, info) pair that env.reset() returns; pass the observation alone")
         arrays, sizes = {}, set()
         for key, value in self.flatten(observation).items():
             arrays[key], is_batched = self.sensors[key].rows(value)
             sizes.add(len(arrays[key]) if is_batched else 0)
         if len(sizes) > 1 and sizes != {0, 1}:
-            raise ValueError(
-                f"The parts of the observation have different batch sizes: { {k: len(a) for k, a in arrays.items()} }"
-            )
+            lengths = {key: len(array) for key, array in arrays.items()}
+            raise ValueError(f"The parts of the observation have different batch sizes: {lengths}")
         if fault := self.find_fault(unnamed(arrays)):
             raise ValueError(f"Got {fault[1]} in row {fault[0]}")
         return unnamed(arrays), sizes != {0}
@@ -187,7 +181,7 @@ class ObservationSpec:
     def zeros(self, *leading: int) -> Arrays:
         return unnamed({key: np.zeros((*leading, *sensor.shape), sensor.dtype) for key, sensor in self.sensors.items()})
 
-    def _leaf_values(self, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    def _leaf_values(self, value: object, path: str) -> Iterator[tuple[str, EnvValue]]:
         if path in self.sensors:
             yield path, value
         elif isinstance(value, Mapping | tuple | list):

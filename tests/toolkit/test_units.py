@@ -64,6 +64,7 @@ def share_right(algo, first, later, **settings):
         ("ppo", {"offset": 1.7e9, "gap": 30}, {}),
         ("sac", {"offset": 100, "pay": 1e3}, {}),
         ("sac", {"pay": 1e-5}, {}),
+        ("sac", {"pay": 1e3}, {"pay": 1}),
     ],
 )
 def test_units_do_not_matter(algo, first, later):
@@ -93,8 +94,8 @@ def test_weights_that_were_learned_without_the_scalers_keep_their_meaning(algo, 
 def test_sac_loaded_without_its_buffer_takes_the_scale_of_the_new_rewards(tmp_path):
     recall_rl.make(Bit, "sac", env_kwargs={"pay": 1e3}, seed=0).learn(50).save(tmp_path / "model.zip")
     model = recall_rl.load(tmp_path / "model.zip", Bit(pay=1e-3))
-    assert model.get_modules()["Module:RewardScale"].unit == pytest.approx(1e3)
-    assert model.learn(50).get_modules()["Module:RewardScale"].unit == pytest.approx(1e-3)
+    assert model.get_modules()["Module:RewardScale"](np.float32([1e3])) == pytest.approx(1)
+    assert model.learn(50).get_modules()["Module:RewardScale"](np.float32([1e-3])) == pytest.approx(1)
 
 
 def test_sac_gives_way_to_the_users_own_rate_and_entropy_coefficient():

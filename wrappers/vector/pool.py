@@ -178,7 +178,7 @@ def _stop(workers: list[Worker], owner: int) -> None:
 
 
 def serve(parent: Parent) -> None:
-    """A worker's whole life. The first request is a recipe and the rows to build; each later one is a function to call."""
+    """The first request is a recipe and the rows to build, and each later one is a function to call."""
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     venv = None
     while request := parent.receive():

@@ -95,6 +95,7 @@ class SAC(GuidedLearner):
     def observe(self, step: Transition) -> bool:
         """Stores the step as it was before any normalisation."""
         feed, n_envs, (obs, _, masks, active) = self.context.collector.feed, self.context.n_envs, step.following
+        ended = int(np.count_nonzero(step.dones))
         # An ended episode's last mask is unknown: the env has been reset since.
         options = {
             "action_masks": step.masks,
@@ -104,7 +105,7 @@ class SAC(GuidedLearner):
         if not self.settings.normalize_reward:
             feed.warn_if_tiny(step.rewards)
         elif len(self.replay_buffer.store):
-            self._reward_scale.observe(step.rewards)
+            self._reward_scale.observe(step.rewards, ended)
         else:  # the scale is that of the rewards in the buffer, and a loaded model may have come without them
             self._reward_scale.restart(step.rewards)
         self.replay_buffer.add(
@@ -114,7 +115,6 @@ class SAC(GuidedLearner):
             self.signals.watch(step, self.context.logger)
         obs = obs if np.count_nonzero(active) == n_envs else map_arrays(lambda rows: rows[active], obs)
         feed.warn_if_out_of_bounds(obs)
-        ended = int(np.count_nonzero(step.dones))
         observe([half.features_extractor for half in (self.module.actor, self.module.critic)], obs, starts=ended)
         self.episodes_collected += ended
         count, counts_episodes = self._pace

@@ -13,10 +13,11 @@ from torch import nn
 
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.networks.distribution import HybridDistribution
-from recall_rl.agents.networks.encoder import Encoder, stand_in
+from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.network import Outputs, PPONetwork
 from recall_rl.agents.networks.timelines import Grid
 from recall_rl.agents.sb3.checkpoints.parameters import SavablePolicy
+from recall_rl.agents.sb3.policies.extractors import stand_in
 from recall_rl.agents.sb3.predict import Predicts
 from recall_rl.base.arrays import Rows
 from recall_rl.base.spaces.actions import ActionSpec
@@ -46,9 +47,7 @@ class ActorCritic(SavablePolicy, Predicts, RecurrentActorCriticPolicy):
         super().__init__(*args, **kwargs)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        space = self.observation_space
-        options = stand_in(space, self.features_extractor_class, self.features_extractor_kwargs, self.normalize_images)
-        extractor = super().make_features_extractor() if options is None else Encoder(space, **options)
+        extractor = stand_in(self) or super().make_features_extractor()
         extractor._features_dim = int(extractor.features_dim)  # a NumPy integer for MultiDiscrete, which LSTM refuses
         return extractor
 

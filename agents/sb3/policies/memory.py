@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
@@ -17,6 +17,7 @@ from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.scaled_linear import ScaledLinear
 from recall_rl.agents.networks.states import PairShape
 from recall_rl.agents.sb3.policies.actor_critic import ActorCritic
+from recall_rl.agents.sb3.policies.extractors import keep_frozen, make_encoder
 from recall_rl.agents.sb3.policies.rates import apply_shares, parameter_groups
 from recall_rl.base.arguments import check_flag, check_integer, unknown_name
 
@@ -90,7 +91,7 @@ class MemoryPolicy(ActorCritic):
         self.memory_critic = Stack(self.core, *sizes, self.core_kwargs) if self.enable_critic_lstm else None
         for memory in self.memory_actor, self.memory_critic:
             if memory is not None and isinstance(first := memory.layers[0], Dual):
-                first.stores.favour(self.features_dim)
+                first.stores.prefer_first_inputs(self.features_dim)
         has_memory = self.shared_lstm or self.enable_critic_lstm
         self.critic = None if has_memory else nn.Linear(self.features_dim, self.memory_size)
         # The state travels through sb3-contrib as the two halves of a one-layer LSTM's.
@@ -138,15 +139,10 @@ class MemoryPolicy(ActorCritic):
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return make_encoder(self) or super().make_features_extractor()
 
-
-def make_encoder(policy: BasePolicy) -> Encoder | None:
-    """The default encoder with the policy's settings, or None if the user chose another extractor."""
-    if policy.features_extractor_class is Encoder:
-        options = {name: vars(policy)[name] for name in ("normalize_images", "normalize_observations", "adapt_units")}
-        return Encoder(policy.observation_space, **options | policy.features_extractor_kwargs)
-    if policy.normalize_observations:
-        raise ValueError("normalize_observations works only with the default features extractor. Use VecNormalize.")
-    return None
+    def set_training_mode(self, mode: bool) -> None:
+        super().set_training_mode(mode)
+        if mode and self.features_extractor_class is not Encoder:
+            keep_frozen(self)
 
 
 def check_policy_arguments(arguments: dict[str, Any], *classes: type) -> None:

@@ -13,9 +13,10 @@ from torch import nn
 
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
-from recall_rl.agents.networks.encoder import Encoder, stand_in
+from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.sb3.checkpoints.parameters import SavablePolicy
-from recall_rl.agents.sb3.policies.memory import check_policy_arguments, make_encoder
+from recall_rl.agents.sb3.policies.extractors import keep_frozen, make_encoder, stand_in
+from recall_rl.agents.sb3.policies.memory import check_policy_arguments
 from recall_rl.agents.sb3.predict import Predicts
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.spaces.actions import ActionSpec
@@ -45,9 +46,7 @@ class MlpPolicy(SavablePolicy, Predicts, SACPolicy):
                 half.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        space = self.observation_space
-        options = stand_in(space, self.features_extractor_class, self.features_extractor_kwargs, self.normalize_images)
-        return super().make_features_extractor() if options is None else Encoder(space, **options)
+        return stand_in(self) or super().make_features_extractor()
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         spec = self._actions
@@ -130,6 +129,11 @@ class SoftMemoryPolicy(MlpPolicy):
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return make_encoder(self) or super().make_features_extractor()
+
+    def set_training_mode(self, mode: bool) -> None:
+        super().set_training_mode(mode)
+        if mode and self.features_extractor_class is not Encoder:
+            keep_frozen(self)
 
     def _make_core(self, input_size: int) -> Core | None:
         if self.core == "none":

@@ -111,7 +111,8 @@ def scaled_returns(rewards):
 
 def scaled_replay(rewards):
     scale = RewardScale()
-    scale.observe(rewards)
+    for episode in rewards.reshape(-1, 8):
+        scale.observe(episode, episodes=1)
     return scale(rewards)[-256:]
 
 
@@ -133,11 +134,33 @@ def test_a_rare_prize_counts_in_full(scaled):
     assert found.max() / found.min() == pytest.approx(-1e6, rel=1e-4)
 
 
-def test_returns_follow_rewards_that_shrink_for_good():
+@pytest.mark.parametrize("scaled", [scaled_returns, scaled_replay])
+def test_rewards_that_shrink_for_good_are_followed(scaled):
     rewards = (noise(0, 8192) > 0).astype(np.float32)
-    plain = scaled_returns(rewards)
+    plain = scaled(rewards)
     rewards[6000:] *= 1e-3
-    assert scaled_returns(rewards).max() == pytest.approx(plain.max(), rel=0.2)
+    assert scaled(rewards).max() == pytest.approx(plain.max(), rel=0.2)
+
+
+def test_a_replay_keeps_each_reward_in_the_units_of_its_time():
+    scale, both = RewardScale(), np.float32([-1000, 1])
+    for rewards in [both[:1]] * 300, [both[1:]] * 20:
+        for episode in rewards:
+            scale.observe(episode, episodes=1)
+    (loaded := RewardScale()).load_state_dict(scale.state_dict())
+    assert loaded(both).tolist() == [-1, 1]
+    loaded.observe(both[:1])  # so the small ones were only a quiet stretch
+    assert loaded(both)[0] / loaded(both)[1] == pytest.approx(-1000)
+
+
+def test_an_outlier_among_bounded_frames_leaves_no_trace():
+    encoder = Encoder(spaces.Box(0, 1, (8, 8, 1)), patches=True, adapt_units=True)
+    frames = (noise(0, 40, 32, 8, 8, 1) > 0).astype(np.float32)
+    frames[0, 0, 0, 0] = 1e6
+    for batch in frames:
+        encoder.observe(batch, starts=4)
+    assert not encoder.is_fresh()
+    assert encoder.cnns[0].standardized(frames[-1]).std() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("use_kernels", [True, False])
