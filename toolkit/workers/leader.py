@@ -15,8 +15,8 @@ from recall_rl.agents.sb3.checkpoints.modules import settings_of
 from recall_rl.agents.sb3.front import Front
 from recall_rl.config.layers import Config
 from recall_rl.runs import training
+from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.files.folder import RunFolder
-from recall_rl.runs.reports import Reporter
 from recall_rl.runs.request import OtherWorkers, RunRequest
 from recall_rl.runs.watchdog import Watchdog
 from recall_rl.workers.follower import Command

@@ -20,7 +20,7 @@ from recall_rl.agents.sb3.front import Front
 from recall_rl.base.arrays import named
 from recall_rl.base.peers import Peers
 from recall_rl.config.trees import flattened
-from recall_rl.runs.reports import RECENT_EPISODES
+from recall_rl.runs.files.progress import RECENT_EPISODES
 from recall_rl.workers.group import Group
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.vectorize import layers_of
