@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import pickle
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -29,7 +28,7 @@ def recipe(factory: object) -> bytes:
         ) from error
 
 
-def from_recipe(instructions: bytes) -> Callable[..., Any]:
+def from_recipe(instructions: bytes) -> Any:
     """The factory, in a process that now has the same ids and arguments as the one that wrote the recipe."""
     sys.argv, specs, pickled = pickle.loads(instructions)
     factory = pickle.loads(pickled)

@@ -22,10 +22,11 @@ Rate: TypeAlias = Limit | Schedule
 
 def read_settings(kind: type[Settings], owner: object) -> Settings:
     """The dataclass `kind`, from `owner`'s attributes of the same names. Raises ValueError for the first bad one."""
-    values = {name: getattr(owner, name) for name in setting_names(kind)}
+    key: type = kind
+    values = {name: getattr(owner, name) for name in setting_names(key)}
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
     try:
-        _validator(kind).model_validate(plain)
+        _validator(key).model_validate(plain)
     except ValidationError as errors:
         error = errors.errors()[0]
         name, demand = str(error["loc"][0]), error["msg"].removeprefix("Input should ")

@@ -67,7 +67,7 @@ class SideTask(Task):
             raise ValueError(unknown_name("render_mode", render_mode, self.metadata["render_modes"]))
         self.render_mode, self.goal = render_mode, 1
 
-    def render(self) -> str | np.ndarray | None:  # type: ignore[override]
+    def render(self) -> str | np.ndarray | None:
         if self.render_mode is None:
             gym.logger.warn("render() needs a render_mode: pass render_mode='ansi' or 'rgb_array' to gym.make")
             return None

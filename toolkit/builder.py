@@ -196,7 +196,7 @@ def _from_recipe(
     # The predictive learner has no lead on frames, and takes neither PPO's weights nor several workers.
     if algo != "ppo" or has_frames or overrides.get("init_path") or (sharing and sharing.workers > 1):
         advice = None
-    on_step = advice and advice.begin(steps, env_workers or 1)
+    on_step = advice.begin(steps, env_workers or 1) if advice else None
     horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards, has_frames, on_step)
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):

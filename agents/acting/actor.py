@@ -33,6 +33,7 @@ class Actor(Protocol):
         """The next state comes without the action's columns."""
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
+    def modules(self) -> Iterator[nn.Module]: ...
 
 
 class Sequences(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,7 +51,7 @@ class Stack(Core):
         memory_size: int,
         memory_horizon: int,
         n_layers: int = 1,
-        core_kwargs: Mapping[str, object] | None = None,
+        core_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         memory_size = check_integer("memory_size", memory_size, 1)
         memory_horizon = check_integer("memory_horizon", memory_horizon, 1)
@@ -61,7 +62,7 @@ class Stack(Core):
             raise TypeError(f"core must be one of {list(CORES)} or a subclass of recall_rl.Core, not {core!r:.80}")
         if core_kwargs and isinstance(core, str):
             raise ValueError(f"core_kwargs are for a Core of your own. The core {core!r} takes none.")
-        build = CORES[core] if isinstance(core, str) else partial(core, **core_kwargs or {})
+        build: Callable[..., Core] = CORES[core] if isinstance(core, str) else partial(core, **core_kwargs or {})
         input_sizes = [input_size] + [memory_size] * (check_integer("n_lstm_layers", n_layers, 1) - 1)
         self.layers = nn.ModuleList(build(size, memory_size, memory_horizon) for size in input_sizes)
         self._sizes = [

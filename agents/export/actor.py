@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor, nn
 
-from recall_rl.agents.acting.actor import NetworkActor
+from recall_rl.agents.acting.actor import Actor, NetworkActor
 from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
 from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
@@ -43,7 +43,7 @@ class RawActor(nn.Module):
 
     def __init__(self, model: BaseAlgorithm) -> None:
         super().__init__()
-        self.inner = inner = frozen_copy(_actor_of(model)).cpu()
+        self.inner = inner = cast(Actor, frozen_copy(_actor_of(model)).cpu())
         self.sensors, self.actions = inner.observations.sensors, inner.actions
         self.state_size, self.previous_action_size = inner.state_size, inner.previous_action_size
         self.normalizer = normalizer_of(model)

@@ -47,7 +47,7 @@ def unroll(mode: str, inputs: Tensor, hidden: Tensor, weights: list[Tensor], *op
 
 def _step(mode: str, layers: Sequence, inputs: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """Every tensor is [B, width]. `parts` is each layer's h, and then any c, layer after layer."""
-    before, after = iter(parts), []
+    before, after = iter(parts), list[Tensor]()
     for weight_ih, weight_hh, *biases in layers:
         hidden, size = next(before), int(weight_hh.shape[1])
         seen = nn.functional.linear(inputs, weight_ih, *biases[:1])

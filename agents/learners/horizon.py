@@ -8,7 +8,7 @@ SHORTEST, LONGEST = 10, 100  # steps that a discount spans
 def usual_length(starts: np.ndarray) -> float:
     """Of the episodes in the last third of some steps, given in order by whether each starts an episode."""
     recent = starts[2 * len(starts) // 3 :]
-    return len(recent) / max(1, np.count_nonzero(recent))
+    return len(recent) / max(1, int(recent.sum()))
 
 
 def discount_for(length: float, hint: int | None = None) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from stable_baselines3.common.distributions import DiagGaussianDistribution, TanhBijector
@@ -147,7 +147,7 @@ class HybridDistribution(DiagGaussianDistribution):
         return self.distribution.log_prob(actions)
 
     def entropy(self) -> torch.Tensor:
-        return self.distribution.entropy()
+        return cast(torch.Tensor, self.distribution.entropy())
 
     def sample(self) -> torch.Tensor:
         return self.distribution.get_actions()

@@ -1,6 +1,7 @@
 """Raw observations of any space as one row of features."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,8 @@ class Encoder(BaseFeaturesExtractor):
         self._has_moments = self.normalize_observations and not adapt_units  # plain ones, in this module's buffers
         is_adaptive = normalize_observations and adapt_units and len(self._boxes)
         self.standardizer = Standardizer(dtypes) if is_adaptive else None
-        self._dtype = np.float64 if is_adaptive and np.float64 in map(exact_type, {*dtypes} - {None}) else np.float32
+        is_wide = any(dtype and exact_type(dtype) is np.float64 for dtype in {*dtypes})
+        self._dtype = np.float64 if is_adaptive and is_wide else np.float32
         self.cnns = nn.ModuleList(
             Patches(sensor, cnn_output_dim, key in codes, normalize_images, adapt_units)
             if patches
@@ -106,14 +108,14 @@ class Encoder(BaseFeaturesExtractor):
         elif self._has_moments:
             rows = np.zeros((count_rows(observations), 0))  # categories alone are not made one-hot for this
             rows = self._flat_values(observations)[:, self._boxes] if len(self._boxes) else rows
-            known = (moment.cpu().double().numpy()[self._boxes] for moment in (self.mean, self.variance))
-            *moments, count = merge_moments(*known, int(self.count), rows, peers)
+            mean, variance = (moment.cpu().double().numpy()[self._boxes] for moment in (self.mean, self.variance))
+            *moments, count = merge_moments(mean, variance, int(self.count), rows, peers)
             self.mean[self._boxes], self.variance[self._boxes] = torch.tensor(np.array(moments)).to(self.mean)
             self.count.fill_(count)
 
     def is_fresh(self) -> bool:
         """Whether it keeps statistics, and they have seen nothing."""
-        parts = [self, *(patches for _, patches in self._patches())]
+        parts: list[Any] = [self, *(patches for _, patches in self._patches())]
         return any(one.standardizer.is_fresh() if one.standardizer else getattr(one, "count", 1) == 0 for one in parts)
 
     def typical(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -134,7 +136,7 @@ class Encoder(BaseFeaturesExtractor):
             if self.standardizer:
                 own = self.standardizer.state_from(_plain_units(mean, variance), variance, count)
                 state.update({f"{prefix}standardizer.{name}": tensor for name, tensor in own.items()})
-        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[arg-type]
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _patches(self) -> list[tuple[str, Patches]]:
         return [(key, cnn) for key, cnn in zip(self.images, self.cnns, strict=True) if isinstance(cnn, Patches)]

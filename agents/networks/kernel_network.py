@@ -43,7 +43,7 @@ class KernelActor:
         self.log_std = network.owner.log_std if spec.continuous else torch.zeros(0)
         self.has_log_std_layer = isinstance(self.log_std, nn.Module)
         self.trunk, self.distribution = KernelTrunk(network.trunk), KernelDistribution(spec)
-        self.heads = Heads([body], [network.head, self.log_std][: 1 + self.has_log_std_layer])
+        self.heads = Heads([body], [tip for tip in (network.head, self.log_std) if isinstance(tip, nn.Module)])
         if not self.has_log_std_layer:
             check_tensor(self.log_std, (spec.continuous,))
             self._log_std = self.log_std.detach().numpy()[None]

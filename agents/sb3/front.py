@@ -194,7 +194,7 @@ class Front(Collecting[Kind]):
         return with_channels_first(vectorize(env, monitor_wrapper))
 
     def _setup_model(self) -> None:
-        self._settings = read_settings(self.Learner.Settings, self)
+        self._settings: Any = read_settings(self.Learner.Settings, self)
         if self.seed is not None:
             check_integer("seed", self.seed, 0)
         self._setup_lr_schedule()

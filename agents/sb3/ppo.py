@@ -147,8 +147,8 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
             kind = type(buffer).__name__
             raise ValueError(f"With a {kind} as the rollout buffer, there can be no {', '.join(needs)}")
 
-    @property
-    def _last_lstm_states(self) -> RNNStates:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def _last_lstm_states(self) -> RNNStates:
         if self._lent is None:
             self._lent = network_of(self.policy).layout.to_states(self.collector.state, self.device)
         return self._lent

@@ -90,7 +90,7 @@ class RecurrentSAC(PolicyFront[SAC], stable_baselines3.SAC, LastArguments, SACSe
         log_interval: int | None = None,
     ) -> RolloutReturn:
         learner = self.learner
-        learner.settings.train_freq = train_freq
+        learner.settings.train_freq = train_freq  # type: ignore[assignment]
         names = {"replay_buffer": replay_buffer, "log_interval": log_interval, "train_freq": train_freq}
         collected = self._collect(callback, names | {"action_noise": action_noise, "learning_starts": learning_starts})
         return RolloutReturn(collected.steps, learner.episodes_collected, collected.goes_on)

@@ -1,6 +1,7 @@
 """Train a model for each of two teams, one at a time."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -33,7 +34,8 @@ def train_teams(
     pair = list(models.values()) if isinstance(models, Mapping) else models
     if not isinstance(pair, Sequence) or len(pair) != 2 or not all(isinstance(one, Front) for one in pair):
         raise ValueError(f"train_teams takes two of Recall's models, one for each team, not {models!r:.200}")
-    leagues = rival_leagues(envs := [model.env and model.env.unwrapped for model in pair])
+    envs: list[Any] = [model.env and model.env.unwrapped for model in pair]
+    leagues = rival_leagues(envs)
     names = [str(league.team) for league in leagues]
     if isinstance(models, Mapping) and list(map(str, models)) == names[::-1]:
         raise ValueError(f"The model under {names[1]!r} has an env for team {names[0]!r}")

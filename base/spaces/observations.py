@@ -77,7 +77,7 @@ class Sensor:
         if self.shape == () and array.shape[1:] == (1,):
             return array[:, 0], True
         raise ValueError(
-            f"Unexpected observation shape {np.shape(value)} for the {self.label}: "
+            f"Unexpected observation shape {np.asarray(value).shape} for the {self.label}: "
             f"expected {self.shape}, or that with a batch axis in front"
         )
 

@@ -58,6 +58,7 @@ class GodotVecEnv(VecEnv):
             _check_editor_arguments(seed=seed, speedup=speedup, action_repeat=action_repeat)
         _import_project(launcher.command)
         self._next_seed: int | None = None
+        self._unused_seed: int | None  # games that have not played yet need no restart for it
         self._layout = layout = self._start(chosen_seed(seed))
         super().__init__(launcher.count * layout.n_agents, layout.observations, layout.action_space)
 
@@ -147,7 +148,7 @@ class GodotVecEnv(VecEnv):
 
     def _start(self, seed: int, expected: Layout | None = None) -> Layout:
         self._is_reset = False
-        self._unused_seed: int | None = seed  # games that have not played yet need no restart for it
+        self._unused_seed = seed
         self._controllers: list[set[str]] | None = None  # the method names of each AIController, once asked for
         with self._launcher.running(is_starting=True):
             self._launcher.start(lambda number, port: [*self._flags, f"--env_seed={seed + number}", f"--port={port}"])

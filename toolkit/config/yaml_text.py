@@ -75,7 +75,7 @@ def is_plain(value: object) -> bool:
     """Whether YAML gives it back as it was."""
     if type(value) is dict:
         return all(type(key) is str and is_plain(part) for key, part in value.items())
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str, *_NUMPY.values())
 

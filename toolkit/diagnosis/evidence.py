@@ -168,7 +168,7 @@ class Evidence:
     def best_checkpoint(self) -> Path | None:
         """Among those of the last lessons, unless an evaluation has chosen one."""
         if (folder := self._folder) is None or folder.best_model.is_file():
-            return folder and folder.shown(folder.best_model)
+            return folder.shown(folder.best_model) if folder else None
         since = 0 if self.task_rows is self.rows else self.task_rows[0][STEPS]
         recent = [path for path in folder.saved_checkpoints() if int(path.name.split("_")[1]) >= since]
         best = max(recent, key=noted_score, default=None)

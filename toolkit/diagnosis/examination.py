@@ -60,6 +60,7 @@ def diagnose(
         raise ValueError(f"Expected a run folder, a checkpoint or a model to diagnose, not {run!r:.80}")
     if isinstance(run, BaseAlgorithm) and env is None:
         raise ValueError("A model needs an env to be diagnosed in, other than the one that it trains in: pass env=")
+    named: dict[str, Any]
     given, named = (None, {"env": None, "env_kwargs": env_kwargs}) if env is None else named_env(env, env_kwargs or {})
     with generators_kept(), contextlib.ExitStack() as cleanup:
         if isinstance(run, BaseAlgorithm):

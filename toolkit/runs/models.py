@@ -70,7 +70,7 @@ def build_model(
         chosen.reasons = []  # nothing is left to choose
         chosen.settings = _without_preset(chosen.settings, merged(config, request.objects))
     resolved = _resolved(config, chosen)
-    settings = chosen.settings | from_totals(config, chosen.env.num_envs)
+    settings: Config = chosen.settings | from_totals(config, chosen.env.num_envs)
     settings |= teachers | ({"train_freq": tuple(pace)} if isinstance(pace := settings.get("train_freq"), list) else {})
     if is_stock(chosen.algorithm) and (providers := settings.pop("reward_providers", None)):
         chosen.env = RewardWrapper(chosen.env, providers)

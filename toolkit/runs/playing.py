@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -200,7 +200,7 @@ def cut_of(model: Path, max_steps: int | None = None) -> Cut:
     return Cut(max_steps or cut_for(max(lengths)), max_steps is not None)
 
 
-def random_score(run: RunFolder, env: str, wrappers: list[Wrapper] | None) -> float | None:
+def random_score(run: RunFolder, env: str, wrappers: Sequence[Wrapper] | None) -> float | None:
     """The level of a random policy on that run's learning curve."""
     with envs_for(None, env_config_for(run.model, env, {}, wrappers=wrappers), 1, cut_of(run.model)) as venv:
         played = play(RandomPlayer(venv.action_space, 0), venv, Budget(100, seconds=5, patience=15, warms_up=True), 0)

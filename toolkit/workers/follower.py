@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -16,6 +16,7 @@ from stable_baselines3.common.logger import Logger
 from recall_rl.agents.sb3.checkpoints.resume import own_state, take_own_state
 from recall_rl.agents.sb3.front import Front
 from recall_rl.base.recipes import from_recipe
+from recall_rl.base.transition import Transition
 from recall_rl.base.workers import Parent
 from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import chosen_wrappers
@@ -110,7 +111,7 @@ class _Follower(BaseCallback):
         self._group.collect("ready")
         try:
             steps = max(0, self._serve() - self.model.num_timesteps)
-            self.model.learn(steps, self, log_interval=None, reset_num_timesteps=False)
+            self.model.learn(steps, self, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
         except _Left as left:
             return left.args[0]
         finally:
@@ -124,7 +125,7 @@ class _Follower(BaseCallback):
         self._serve()
 
     def _on_step(self) -> bool:
-        self._measures.add(self.model.collector.transition)
+        self._measures.add(cast(Transition, self.model.collector.transition))
         self._watch.check()
         if self._watch.is_asked:
             self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)

@@ -52,7 +52,8 @@ class Leader(OtherWorkers):
         self._is_meeting, self._total = False, 0
 
     def brief(self, model: Front, config: Config, checkpoint: Path | None) -> None:
-        self._model, self._group.cuts_stragglers, states = model, config.get("cut_stragglers", False), []
+        self._model, self._group.cuts_stragglers = model, config.get("cut_stragglers", False)
+        states: list[Any] = []
         if checkpoint is not None:
             with open_zip(checkpoint, None) as source:
                 states = read_tree(source, f"{ENTRY}.json") if f"{ENTRY}.json" in source.entries else []

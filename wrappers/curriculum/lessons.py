@@ -11,7 +11,8 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from recall_rl.base.arguments import unknown_name
 from recall_rl.base.settings import Amount, Count, Share, read_settings, setting_names
 
-_Interval, _FILLED = tuple[FiniteFloat, FiniteFloat], Field(min_length=1)
+_Interval = tuple[FiniteFloat, FiniteFloat]
+_FILLED = Field(min_length=1)
 # Each kind of sampler's values, as a type and in words.
 _FORMS: dict[str, tuple[Any, str]] = {
     "constant": (FiniteFloat | str, "a finite number, a flag, a text or one distribution, such as {uniform: [0, 1]}"),
@@ -91,7 +92,7 @@ def _lesson(place: str, given: object, is_last: bool) -> Lesson:
         raise ValueError(f"{place}.{error}") from None
 
 
-def _sampler(place: str, value: object) -> Sampler:
+def _sampler(place: str, value: Any) -> Sampler:
     kind, given = next(iter(value.items())) if isinstance(value, Mapping) and len(value) == 1 else ("constant", value)
     if kind not in _FORMS:
         raise ValueError(f"In {place}: {unknown_name('distribution', kind, [*_FORMS, 'lessons'])}")

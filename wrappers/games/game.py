@@ -75,7 +75,7 @@ class Game:
     def _next_turn(self, paid: dict[Seat, Any] | None) -> Turn:
         """Sees out the seats that have ended, each of which takes a last turn with step(None)."""
         env, staying = self.env, []
-        observations, rewards, terminations, truncations, infos = ({} for _ in _STEP)  # type: ignore[var-annotated]
+        observations, rewards, terminations, truncations, infos = ({} for _ in _STEP)
         while env.agents:
             if (seat := env.agent_selection) in terminations:
                 raise ValueError(f"The game gave a turn to {seat!r} after its last, which it took with step(None)")

@@ -111,7 +111,7 @@ class Standardizer(nn.Module):
         """With the moments as they are now."""
         mean, variance, _ = as_numpy(self.moments)
         mean, deviation = mean.astype(self._dtype), deviation_of(mean, variance).astype(self._dtype)
-        low, high = np.float32([-STANDARD_LIMIT, STANDARD_LIMIT])
+        low, high = np.float32(-STANDARD_LIMIT), np.float32(STANDARD_LIMIT)
         return lambda obs: np.minimum(np.maximum((self._rows(obs) - mean) / deviation, low), high, dtype=np.float32)
 
     def _rows(self, obs: Arrays) -> np.ndarray:

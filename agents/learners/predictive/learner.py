@@ -22,7 +22,7 @@ from recall_rl.agents.learners.predictive.kernel_update import KernelUpdate
 from recall_rl.agents.learners.predictive.networks import Networks
 from recall_rl.agents.learners.predictive.prediction import train_memory
 from recall_rl.agents.learners.predictive.replay import Replay, taken
-from recall_rl.agents.learners.predictive.settings import Settings
+from recall_rl.agents.learners.predictive.settings import PredictiveSettings
 from recall_rl.agents.learners.predictive.table import Table, blocks, draw_recent, features_of
 from recall_rl.agents.learners.predictive.torch_update import REWARD_SHARE, TorchUpdate
 from recall_rl.agents.learners.protocol import Context
@@ -79,10 +79,10 @@ class Lessons(NamedTuple):
 
 
 class PredictiveLearner:
-    Settings = Settings
+    Settings = PredictiveSettings
     policy_of = staticmethod(policy_of)
 
-    def __init__(self, settings: "Settings", context: Context) -> None:
+    def __init__(self, settings: PredictiveSettings, context: Context) -> None:
         for provider in settings.reward_providers or ():
             if provider.gamma not in (settings.gamma, RewardProvider().gamma):
                 raise ValueError(
@@ -108,7 +108,11 @@ class PredictiveLearner:
     def preset(observation_space: spaces.Space, *_: object) -> dict[str, Any]:
         sensors = ObservationSpec(observation_space).sensors.values()
         size = sum(int(np.prod(sensor.shape)) * np.dtype(sensor.dtype).itemsize for sensor in sensors)
-        return {"steps": 20_000, "device": "cpu", "buffer_size": min(Settings.buffer_size, REPLAY_BYTES // size)}
+        return {
+            "steps": 20_000,
+            "device": "cpu",
+            "buffer_size": min(PredictiveSettings.buffer_size, REPLAY_BYTES // size),
+        }
 
     @property
     def path(self) -> ComputePath:
@@ -117,8 +121,8 @@ class PredictiveLearner:
     def parts(self) -> dict[str, Stateful]:
         nets = self.networks
         modules = {"Explorer": nets.explorer.head, "Predictor": nets.predictor, "Critics": nets.critics}
-        modules |= {"Targets": nets.targets, "Progress": self.progress}
-        parts = self._imitation.parts() | {f"Module:{name}": part for name, part in modules.items()}
+        parts = self._imitation.parts() | {"Module:Targets": nets.targets, "Module:Progress": self.progress}
+        parts |= {f"Module:{name}": part for name, part in modules.items()}
         return parts | {f"Optimizer:{name}": part for name, part in self.optimizers.items()}
 
     def policy(self) -> Policy:
@@ -133,8 +137,11 @@ class PredictiveLearner:
         self.replay_buffer.table = None
 
     def begin(self) -> None:
-        if (env := self.context.env) is not self._checked_env:
-            self._relabels, self._checked_env = self.settings.hindsight and hindsight.has_goals(env), env
+        if (env := self.context.env) and env is not self._checked_env:
+            self._goal_env, self._checked_env = (
+                env if self.settings.hindsight and hindsight.has_goals(env) else None,
+                env,
+            )
         self._current_update()
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
@@ -172,10 +179,10 @@ class PredictiveLearner:
         updates = round((progress.steps - progress.burst_at) * settings.memory_updates_per_step)
         known, progress.burst_at, share = replay.settled, progress.steps, self._actor_share()
         replay.settle(settings.buffer_size)
-        if self._relabels:
-            hindsight.relabel(replay, self.context.env, known)
+        if self._goal_env:
+            hindsight.relabel(replay, self._goal_env, known)
             replay.settle(settings.buffer_size)
-        progress.normalizer = (normalizer := self.context.normalizer()) and asdict(normalizer)
+        progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)
         fresh, steps = taken(rows, rows["position"] >= known), ~rows["first"]
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))

@@ -8,7 +8,7 @@ from torch import nn
 
 from recall_rl.agents.acting.actor import Sequences
 from recall_rl.agents.cores.stack import Stack
-from recall_rl.agents.learners.predictive.settings import Settings
+from recall_rl.agents.learners.predictive.settings import PredictiveSettings
 from recall_rl.agents.networks.distribution import ActionDistribution, encode_actions
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.norm_relu import NormReLU
@@ -39,7 +39,7 @@ class Memory(nn.Module):
 
     usual_change: torch.Tensor
 
-    def __init__(self, observation_space: spaces.Space, actions: ActionSpec, settings: Settings) -> None:
+    def __init__(self, observation_space: spaces.Space, actions: ActionSpec, settings: PredictiveSettings) -> None:
         super().__init__()
         self.encoder = Encoder(observation_space, normalize_observations=True, patches=True, adapt_units=True)
         self.feature_size = features = self.encoder.features_dim
@@ -122,7 +122,9 @@ class Predictor(nn.Module):
 class Networks(nn.Module):
     """`actor` plays. Its head is a running average of that of `explorer`, which learns. They share the memory."""
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, settings: Settings) -> None:
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, settings: PredictiveSettings
+    ) -> None:
         super().__init__()
         observations, spec = ObservationSpec(observation_space), ActionSpec(action_space, squashed=True)
         memory, width = Memory(observation_space, spec, settings), settings.width

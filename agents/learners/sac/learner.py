@@ -189,8 +189,8 @@ class SAC(GuidedLearner):
         """By the part of the loss that they descend."""
         critics = [self.module.critic.optimizer, *(head.optimizer for head in self.heads)]
         actors = [self.module.actor.optimizer, *(self.terms.optimizers if self.terms else ())]
-        tuned = {"ent_coef": [self.ent_coef_optimizer]} if self.ent_coef_optimizer else {}
-        return tuned | {"critic": critics, "actor": actors}
+        tuned = self.ent_coef_optimizer
+        return {**({"ent_coef": [tuned]} if tuned else {}), "critic": critics, "actor": actors}
 
     def _trained_parts(self) -> Parts:
         network = cast(SACNetwork, network_of(self.module))

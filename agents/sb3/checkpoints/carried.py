@@ -74,7 +74,7 @@ def _changed_by(model: BaseAlgorithm, layer: VecNormalize) -> str | None:
     outer = [type(one).__name__ for one in layers[: layers.index(layer)] if package_of(type(one)) not in LIBRARIES]
     if not outer or not layer.norm_obs or episodes_state(model) is None:
         return None
-    given, seen = named(layer.normalize_obs(layer.old_obs)), named(model._last_obs)  # type: ignore[arg-type]
+    given, seen = named(layer.normalize_obs(layer.old_obs)), named(model._last_obs)
     pairs: Any = [(given[key], seen.get(key)) for key in named(layer.obs_rms)]
     return None if all(np.shape(a) == np.shape(b) and np.allclose(a, b) for a, b in pairs) else " or ".join(outer)
 

@@ -46,12 +46,12 @@ def read_states(source: Source, only: Container[str] | None = None) -> list[dict
     if (manifest := source.manifest) is None:  # SB3 wrote it, and only the policy and the providers have names
         held = sb3_zips.unpickled(source.json("data").get(ENTRY), ENTRY)
         own, statistics = (providers.held_part(held, name, spend=source.spend) for name in ("modules", "vec_normalize"))
-        own, outer, notes = own | {POLICY: sb3_zips.read_state(source, "policy.pth")}, {}, {}
+        own, outer, notes = own | {POLICY: sb3_zips.read_state(source, "policy.pth")}, {}, dict[str, Any]()
     else:
         tables = manifest["modules"], manifest.get("env_modules", {})
         own, outer = ({n: read_tree(source, one[n]) for n in one if only is None or n in only} for one in tables)
         is_model = manifest["format"] == MODEL_FORMAT
-        notes, statistics = read_tree(source, "state.json", "policy", "vec_normalize") if is_model else ({}, None)
+        notes, statistics = read_tree(source, "state.json", "policy", "vec_normalize") if is_model else ({}, {})
     return [own, outer | ({VEC_NORMALIZE: statistics} if statistics else {}), modules.policy_notes(notes)]
 
 

@@ -122,7 +122,7 @@ class GymStatistics:
 
 def normalizers_in(venv: VecEnv | None) -> dict[str, Any]:
     """As modules, by name. Gymnasium's are left out if the envs cannot be asked."""
-    base, layer = venv and venv.unwrapped, venv and unwrap_vec_normalize(venv)
+    base, layer = (venv.unwrapped, unwrap_vec_normalize(venv)) if venv else (None, None)
     found: dict[str, Any] = {} if layer is None else {VEC_NORMALIZE: VecStatistics(layer)}
     if isinstance(base, DummyVecEnv | SubprocVecEnv | WorkerVecEnv | GymnasiumVecEnv) and answers(base):
         for name, attribute in _ATTRIBUTES.items():

@@ -113,7 +113,9 @@ def checked(model: BaseAlgorithm, given: Any, device: torch.device | str) -> dic
         if here != there and sorted(here) == sorted(there):
             problem = f"These parameters are for Dict parts in the order {there}, and this model has {here}."
             raise ValueError(f"{problem} Use load() or init_path=, which match the parts by name.")
-    parameters = dict(given) if is_dict else load_from_zip_file(given, load_data=False, device=device)[1]
+    parameters: dict[str, Any] = (
+        dict(given) if is_dict else load_from_zip_file(given, load_data=False, device=device)[1]
+    )
     for name in parameters.keys() & model._get_torch_save_params()[0]:
         if _groups(parameters[name]) != _groups(present := attrgetter(name)(model).state_dict()):
             parameters[name] = present

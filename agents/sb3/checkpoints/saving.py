@@ -104,7 +104,7 @@ def _names_of(algorithm: type[BaseAlgorithm]) -> dict[str, str]:
 def _add_modules(draft: Draft, model: Any, own: dict[str, Any], env_states: dict[str, Any]) -> dict[str, Any]:
     """Each module once, in SB3's entry for it if there is one. Returns the manifest's tables of entries."""
     (parts, variables), outer = modules.sb3_parts(model), modules.env_modules(model.env)
-    paths, entries, env_entries = {id(module): path for path, module in parts.items()}, {}, {}
+    paths, entries, env_entries = {id(module): path for path, module in parts.items()}, {}, dict[str, str]()
     for key, (name, module) in {id(one): (name, one) for name, one in (*parts.items(), *own.items())}.items():
         check_finite(name, state := state_of(module), module)
         if key in paths and all(type(leaf) in _WEIGHTS_ONLY for leaf in leaves(state)):
@@ -124,7 +124,7 @@ def _add_modules(draft: Draft, model: Any, own: dict[str, Any], env_states: dict
 
 def _data_for_sb3(model: BaseAlgorithm, values: dict[str, Any]) -> dict[str, object]:
     """For stock loaders, and for the objects that only a pickle can hold. What cannot be pickled is left out."""
-    policy, data = model.policy_class, {}
+    policy, data = model.policy_class, dict[str, object]()
     if isinstance(model, ppo_recurrent.RecurrentPPO) and package_of(policy) == OWN:
         policy = getattr(ppo_recurrent, policy.__name__, policy)  # which opens where Recall is not installed
     values = {"verbose": 0} | {modules.attribute_of(name): value for name, value in values.items()}

@@ -108,7 +108,8 @@ def _current_weights(state: dict[str, Any]) -> dict[str, Any]:
     if state.keys() <= {"action_net.weight", "action_net.bias"}:  # ARS's one layer was not always in a Sequential
         return {name.replace(".", ".0."): tensor for name, tensor in state.items()}
     # Before 1.8, actor and critic could share their first layers. Now each gets a copy.
-    depth, moved = sum(name.startswith(_SHARED) for name in state), {}  # a weight and a bias; a layer and an activation
+    moved: dict[str, torch.Tensor] = {}
+    depth = sum(name.startswith(_SHARED) for name in state)  # a weight and a bias; a layer and an activation
     for name, tensor in state.items():
         names = [name]
         if name.startswith(_SHARED):

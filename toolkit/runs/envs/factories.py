@@ -195,7 +195,7 @@ def _built(name: str, factory: Callable[..., Any], kwargs: Config, constructor: 
     if found[1] == "render_mode":
         raise ValueError(f"{name} draws no pictures: it takes no render_mode")
     with contextlib.suppress(gym.error.Error):
-        entry = constructor or gym.spec(name.rpartition(":")[2]).entry_point
+        entry: Any = constructor or gym.spec(name.rpartition(":")[2]).entry_point
         if known := inspect.signature(pkgutil.resolve_name(entry) if isinstance(entry, str) else entry).parameters:
             raise ValueError(unknown_name("env argument", found[1], known))
     raise ValueError(f"{name} takes no argument {found[1]!r}")

@@ -54,7 +54,7 @@ def traits_of(env: Any) -> Traits:
         env = next(iter(vars(base).get("envs", ())), None)
     if not isinstance(env, gym.Env):
         return {}
-    wrappers = []
+    wrappers: list[str] = []
     while isinstance(env, gym.Wrapper):
         wrappers, env = [type(env).__name__, *wrappers], env.env
     kind = env.spec.id if isinstance(env.spec, gym.envs.registration.EnvSpec) else type(env).__name__
