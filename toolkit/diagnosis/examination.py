@@ -60,8 +60,7 @@ def diagnose(
         raise ValueError(f"Expected a run folder, a checkpoint or a model to diagnose, not {run!r:.80}")
     if isinstance(run, BaseAlgorithm) and env is None:
         raise ValueError("A model needs an env to be diagnosed in, other than the one that it trains in: pass env=")
-    named: dict[str, Any]
-    given, named = (None, {"env": None, "env_kwargs": env_kwargs}) if env is None else named_env(env, env_kwargs or {})
+    given, named = (None, {}) if env is None else named_env(env, env_kwargs or {})
     with generators_kept(), contextlib.ExitStack() as cleanup:
         if isinstance(run, BaseAlgorithm):
             title, path = type(run).__name__, Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.zip")
@@ -69,7 +68,9 @@ def diagnose(
         else:
             title, path = os.fspath(run), find_model(Path(run).expanduser())
         evidence = Evidence(path, RunFolder.around(path))
-        config = env_config_for(path, named["env"], named["env_kwargs"] or {}, wrappers=wrappers) | {"seed": seed}
+        config = env_config_for(
+            path, named.get("env"), named.get("env_kwargs", env_kwargs or {}), wrappers=wrappers
+        ) | {"seed": seed}
         if is_ready(given):  # it is the user's choice, just as it is
             config["expected_env"], evidence.env_workers = {}, 1
         evidence.threshold = threshold_of(config) if given is None else None
@@ -81,7 +82,7 @@ def diagnose(
         evidence.notes.append(f"There was too little time to score {' and '.join(missing)} play. Raise --seconds.")
     scores, measure = {name: one.mean for name, one in evidence.samples.items()}, evidence.unit.replace(" ", "_")
     facts = evidence.steps, findings, memory, evidence.notes, measure, scores, evidence.is_compared, evidence.rows
-    return Diagnosis(title, config["env"], *facts)
+    return Diagnosis(title, str(config["env"]), *facts)
 
 
 def _examine(agent: Agent, evidence: Evidence, config: Config, given: object, cut: Cut, seconds: float) -> MemoryUse:

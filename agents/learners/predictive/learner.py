@@ -121,9 +121,10 @@ class PredictiveLearner:
     def parts(self) -> dict[str, Stateful]:
         nets = self.networks
         modules = {"Explorer": nets.explorer.head, "Predictor": nets.predictor, "Critics": nets.critics}
-        parts = self._imitation.parts() | {"Module:Targets": nets.targets, "Module:Progress": self.progress}
+        parts: dict[str, Stateful] = {"Module:Targets": nets.targets, "Module:Progress": self.progress}
         parts |= {f"Module:{name}": part for name, part in modules.items()}
-        return parts | {f"Optimizer:{name}": part for name, part in self.optimizers.items()}
+        parts |= {f"Optimizer:{name}": part for name, part in self.optimizers.items()}
+        return parts | self._imitation.parts()
 
     def policy(self) -> Policy:
         self._current_update()
@@ -138,10 +139,8 @@ class PredictiveLearner:
 
     def begin(self) -> None:
         if (env := self.context.env) and env is not self._checked_env:
-            self._goal_env, self._checked_env = (
-                env if self.settings.hindsight and hindsight.has_goals(env) else None,
-                env,
-            )
+            self._goal_env = env if self.settings.hindsight and hindsight.has_goals(env) else None
+            self._checked_env = env
         self._current_update()
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
