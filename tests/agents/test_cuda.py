@@ -43,6 +43,18 @@ def test_masks_hold_on_a_gpu(algo):
     assert quick_model(algo, make_vec_env(Gates, 2), device="cuda").learn(64).policy.requires_masks
 
 
+@needs_gpu
+@pytest.mark.parametrize("actions", ["box", "discrete"])
+def test_the_predictive_learner_trains_on_a_gpu_and_acts_the_same_on_the_cpu(actions, tmp_path):
+    env = Anything(OBSERVATION_SPACES["nested"], ACTION_SPACES[actions])
+    model = recall_rl.make(env, "predictive", learning_starts=32, device="cuda").learn(64)
+    model.save(tmp_path / "model.zip")
+    on_gpu, on_cpu = model.agent(), recall_rl.load(tmp_path / "model.zip", device="cpu").agent()
+    assert next(model.policy.parameters()).is_cuda
+    for obs in (env.observation_space.sample() for _ in range(5)):
+        np.testing.assert_allclose(on_gpu.act(obs), on_cpu.act(obs), rtol=1e-2, atol=1e-3)
+
+
 def test_providers_keep_their_float64_statistics_off_apples_gpus():
     provider, env = recall_rl.RND(), Anything()
     provider.setup(env.observation_space, env.action_space, "mps")

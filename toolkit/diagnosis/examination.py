@@ -68,9 +68,8 @@ def diagnose(
         else:
             title, path = os.fspath(run), find_model(Path(run).expanduser())
         evidence = Evidence(path, RunFolder.around(path))
-        config = env_config_for(
-            path, named.get("env"), named.get("env_kwargs", env_kwargs or {}), wrappers=wrappers
-        ) | {"seed": seed}
+        arguments = named.get("env_kwargs", env_kwargs or {})
+        config = env_config_for(path, named.get("env"), arguments, wrappers=wrappers) | {"seed": seed}
         if is_ready(given):  # it is the user's choice, just as it is
             config["expected_env"], evidence.env_workers = {}, 1
         evidence.threshold = threshold_of(config) if given is None else None
