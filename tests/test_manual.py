@@ -62,6 +62,15 @@ def test_pages_on_sb3_s_own_algorithms_run_in_order(page):
         exec(text.replace("10_000", "2_000").replace("learn(1_000)", "learn(120)"), names)
 
 
+def test_the_ways_to_change_a_loss_run_where_the_page_says():
+    names, paths = {}, []
+    for language, _, text in blocks("concepts/architecture.md"):
+        if language == "python":
+            exec(text, names)
+            paths.append(names["model"].compute_path().name)
+    assert paths == ["kernels", "torch"]
+
+
 def test_optuna():
     pytest.importorskip("optuna")
     trials = run_snippets("import optuna")["study"].trials
