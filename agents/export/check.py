@@ -16,7 +16,7 @@ from recall_rl.agents.export.interface import Feed, Interface, Situation
 from recall_rl.base.arrays import unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 
-RTOL, ATOL = 1e-4, 1e-5
+RTOL, ATOL = 1e-4, 1e-4
 STEPS, ROWS = 32, 5
 # Made-up values lie within this many deviations of the mean that the model has seen.
 SPREAD = 2

@@ -105,7 +105,7 @@ def _declare(graph: onnx.GraphProto, inputs: Feed, outputs: dict[str, tuple], co
     names = {f"{_PREFIX}input_{index}": name for index, name in enumerate(inputs)}
     for value in graph.input:
         graph.node.insert(0, helper.make_node("Identity", [names[value.name]], [value.name]))
-    del graph.input[:]
+    del graph.input[:], graph.value_info[:]  # the types inside follow from those of the true inputs
     for name, array in inputs.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         graph.input.append(helper.make_tensor_value_info(name, kind, [BATCH, *array.shape[1:]]))

@@ -54,7 +54,9 @@ class Encoder(BaseFeaturesExtractor):
         self.images = {
             key: sensor
             for key, sensor in sensors.items()
-            if cnn_output_dim and (has_patches(sensor, key in codes) if patches else has_convolutions(sensor))
+            if cnn_output_dim
+            and sensor.width
+            and (has_patches(sensor, key in codes) if patches else has_convolutions(sensor))
         }
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
         dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]

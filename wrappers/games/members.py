@@ -218,7 +218,8 @@ class MemberVecEnv(BatchedVecEnv):
         return self._rng.random() * self._discount() < self._dead[row]
 
     def _discount(self) -> float:
-        return getattr(self.model, "gamma", 0.99)
+        """A learner may choose its own as it goes."""
+        return getattr(getattr(self.model, "learner", None), "gamma", getattr(self.model, "gamma", 0.99))
 
     def _put_last(self, row: int, observation: object) -> None:
         source = self._obs if observation is None else named(self._reader.stack([observation], [row]))

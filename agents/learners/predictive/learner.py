@@ -58,6 +58,7 @@ class Progress:
     round_at: int = 0
     burst_at: int = 0
     reward_scale: float = 1.0
+    episode_length: float = horizon.LONGEST
     normalizer: dict[str, Any] | None = None  # VecNormalize's statistics at the last burst
 
     def state_dict(self) -> dict[str, Any]:
@@ -71,7 +72,6 @@ class Lessons(NamedTuple):
     """For each row of `table`, a critic that reads `inputs` learns `returns + discounts * value(ahead)`."""
 
     table: Table
-    gamma: float
     inputs: np.ndarray
     returns: np.ndarray
     ahead: np.ndarray
@@ -117,6 +117,11 @@ class PredictiveLearner:
     @property
     def path(self) -> ComputePath:
         return self._current_update().path
+
+    @property
+    def gamma(self) -> float:
+        own = horizon.discount_for(self.progress.episode_length, self.settings.memory_horizon)
+        return own if self.settings.gamma is None else self.settings.gamma
 
     def parts(self) -> dict[str, Stateful]:
         nets = self.networks
@@ -183,6 +188,7 @@ class PredictiveLearner:
             replay.settle(settings.buffer_size)
         progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)
+        progress.episode_length = horizon.usual_length(rows["first"][rows["position"].argsort()])
         fresh, steps = taken(rows, rows["position"] >= known), ~rows["first"]
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
 
@@ -204,13 +210,10 @@ class PredictiveLearner:
     def _lessons(self) -> Lessons:
         settings, (rows, rewards) = self.settings, self._read()
         table = Table(rows, rewards / self.progress.reward_scale, self.actor, self._update.reader)
-        if (gamma := settings.gamma) is None:
-            length = horizon.usual_length(rows["first"][rows["position"].argsort()])
-            gamma = horizon.discount_for(length, settings.memory_horizon)
-        returns, ahead, discounts = table.returns(gamma, settings.n_steps)
+        returns, ahead, discounts = table.returns(self.gamma, settings.n_steps)
         parts = [self._update.critic_inputs(table.beliefs[one], table.actions[one]) for one in blocks(len(returns))]
         inputs, predicted = map(np.concatenate, zip(*parts, strict=True))
-        return Lessons(table, gamma, inputs, np.float32(REWARD_SHARE) * returns - predicted, ahead, discounts)
+        return Lessons(table, inputs, np.float32(REWARD_SHARE) * returns - predicted, ahead, discounts)
 
     def _round(self, lessons: Lessons, before: int) -> dict[str, float]:
         """The updates that are due for the steps since `before`."""
@@ -219,7 +222,7 @@ class PredictiveLearner:
         fade, share, steps = (1 + progress.steps / FADE_STEPS) ** -0.5, self._actor_share(), progress.steps - before
         self.optimizers["Critic"].param_groups[0]["lr"] = fade * settings.learning_rate
         self.optimizers["Actor"].param_groups[0]["lr"] = fade * share * settings.actor_learning_rate
-        spec, table, figures = self.actor.actions, lessons.table, {"gamma": lessons.gamma}
+        spec, table, figures = self.actor.actions, lessons.table, {"gamma": self.gamma}
         sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
 

@@ -133,8 +133,9 @@ def normalizers_in(venv: VecEnv | None) -> dict[str, Any]:
 
 
 def answers(venv: VecEnv) -> bool:
-    """Workers that are closed, or in the middle of a step, would not."""
-    return not any(vars(venv.unwrapped).get(flag) for flag in ("closed", "waiting"))
+    """Workers that have ended, or are in the middle of a step, would not."""
+    state = vars(venv.unwrapped)
+    return not (state.get("closed") or state.get("waiting") or state.get("workers") == [])
 
 
 def is_unused(layer: VecNormalize) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections import OrderedDict
+from copy import deepcopy
 from operator import attrgetter
 from typing import Any, Self
 
@@ -84,7 +85,7 @@ def initialize(model: Any, init_path: Location | None) -> None:
     with open_zip(init_path) as source, source.blamed("as init_path, it does not fit this model and its env"):
         states, env_states, notes = contents.read_states(source, [*own, OBSERVED])
         for name, module in [(name, module) for name, module in own.items() if list(module.parameters())]:
-            if not (problems := misfits(module, states[name]) if name in states else "the file has no such module"):
+            if not (problems := _problems(module, states[name]) if name in states else "the file has no such module"):
                 restore(name, module, states[name])
             elif name == modules.POLICY:
                 raise CheckpointError(f"as init_path, its policy does not fit this model's: {problems}")
@@ -97,6 +98,15 @@ def initialize(model: Any, init_path: Location | None) -> None:
             model._vec_normalize_env = unwrap_vec_normalize(model.env)
             env_states[VEC_NORMALIZE] = statistics | {"returns": None}
         carried.hand_over(env_states, model.env)  # the weights mean nothing without them
+
+
+def _problems(module: torch.nn.Module, state: dict[str, Any]) -> str:
+    """A module may convert a state of another form as it loads, so a copy of it gets a try."""
+    if problems := misfits(module, state):
+        with contextlib.suppress(CheckpointError):
+            restore("", deepcopy(module), state)
+            return ""
+    return problems
 
 
 def noted(model: BaseAlgorithm, parameters: dict[str, Any]) -> dict[str, Any]:

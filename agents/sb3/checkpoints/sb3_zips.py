@@ -64,11 +64,11 @@ def read_data(source: Source, custom_objects: Mapping[str, object], trusted: boo
 
 
 def guess_algorithm(data: dict[str, Any]) -> str:
-    """SB3 does not record it. It is the one that takes such a policy, and has the most of these settings."""
+    """SB3 does not record it. It is the one whose policy is the nearest kin, and that has the most of these settings."""
 
-    def likeness(algorithm: Any) -> tuple[bool, int]:
-        takes_policy = issubclass(data["policy_class"], tuple(algorithm.policy_aliases.values()))
-        return takes_policy, len(data.keys() & modules.setting_names(algorithm))
+    def likeness(algorithm: Any) -> tuple[int, int]:
+        bases = [own for own in algorithm.policy_aliases.values() if issubclass(data["policy_class"], own)]
+        return max((len(own.__mro__) for own in bases), default=0), len(data.keys() & modules.setting_names(algorithm))
 
     offered = [getattr(package, name) for package in (stable_baselines3, sb3_contrib) for name in package.__all__]
     best = max((one for one in offered if hasattr(one, "policy_aliases")), key=likeness)

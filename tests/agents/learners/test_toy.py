@@ -29,10 +29,10 @@ class Sign(gym.Env):
         return np.float32([2 * self.sign - 1]), float(reward), self.steps == 5, False, {}
 
     def state_dict(self):
-        return {"steps": self.steps, "sign": self.sign}
+        return {"steps": self.steps, "sign": self.sign, "rng": self.np_random.bit_generator.state}
 
     def load_state_dict(self, state):
-        vars(self).update(state)
+        self.steps, self.sign, self.np_random.bit_generator.state = state["steps"], state["sign"], state["rng"]
 
 
 @pytest.fixture(autouse=True)

@@ -236,7 +236,7 @@ def test_a_total_that_is_no_int_still_ends_on_time(total):
 
 @pytest.mark.parametrize("name", ["novelty_bonus", "barrier_ratio"])
 def test_an_infinite_weight_is_refused_by_name(name):
-    with pytest.raises(ValueError, match=f"{name} must be finite"):
+    with pytest.raises(ValueError, match=f"{name} must be a finite number"):
         growing(**{name: np.inf})
 
 

@@ -58,7 +58,7 @@ def check_in_this_process(folder):
 
         model = recall_rl.load(path, new_env())
         assert not differences(saved, findings(model, model.reward_providers)), kind
-        model.learn(300, reset_num_timesteps=False)
+        model.learn(600, reset_num_timesteps=False)
         changed = differences(saved, findings(model, model.reward_providers))
         assert {"Policy", "Module:Curiosity", "Module:GAIL"} <= {key.split("/")[0] for key in changed}, kind
 
@@ -93,7 +93,7 @@ def test_a_loaded_model_takes_other_envs_and_more_providers(algo, tmp_path):
     model = quick_model(algo, RewardWrapper(new_env(4), [Curiosity(hidden_size=8), Spy(2)])).learn(64)
     model.save(tmp_path / "run.zip")
     saved = tensors(model.get_modules())
-    for env in new_env(2), RewardWrapper(new_env(4), [Curiosity(hidden_size=8)]):
+    for env in new_env(2), RewardWrapper(new_env(4), [Curiosity(hidden_size=8), Spy(2)]):
         loaded = recall_rl.load(tmp_path / "run.zip", env)
         assert not differences(saved, tensors(recall_rl.get_modules(loaded)))
         assert loaded.reward_providers[1].value == 2
@@ -144,8 +144,9 @@ def test_a_stock_run_resumes_with_other_providers(tmp_path):
 def test_a_loaded_stock_model_drops_no_provider_of_its_env_and_keeps_its_episodes(tmp_path):
     model = build("stock ppo", [Spy()]).learn(100)
     recall_rl.save(model, tmp_path / "run.zip")
-    with pytest.raises(ValueError, match=r"not built with: \['RND'\]"):
-        recall_rl.load(tmp_path / "run.zip", RewardWrapper(new_env(), [Spy(), RND()]))
+    with pytest.warns(UserWarning, match="RND"):
+        loaded = recall_rl.load(tmp_path / "run.zip", RewardWrapper(new_env(), [Spy(), RND()]))
+    assert [provider.name for provider in loaded.reward_providers] == ["Spy", "RND"]
     recall_rl.load(tmp_path / "run.zip", model.env)
     assert model.learn(100, reset_num_timesteps=False).num_timesteps == 200
 

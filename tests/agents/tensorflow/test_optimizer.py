@@ -70,7 +70,7 @@ def test_losses_weights_and_moments_agree_with_torch(name):
     reference.set_parameters(deepcopy(model.get_parameters()))
     model.learn(32, reset_num_timesteps=False)
     reference.use_kernels, seen = False, []
-    reference.loss = lambda _, outputs: seen.append(outputs) or 0 * outputs.values.sum()
+    reference.learner.own_loss = lambda _, outputs: seen.append(outputs) or 0 * outputs.values.sum()
     for batch in model.rollout_buffer.minibatches(None, model.learner.objective()):
         reference.learner.make_update()(batch)
         np.testing.assert_allclose(batch.old_values, seen[-1].values.detach(), rtol=1e-4, atol=1e-5)

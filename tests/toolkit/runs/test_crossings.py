@@ -81,7 +81,7 @@ def test_a_run_s_whole_life(kind, algo, monkeypatch):
     last, summary = FOLDER.read_rows()[-1], FOLDER.read_summary()
     assert last[STEPS] == summary["steps"] == model.num_timesteps >= first.num_timesteps + 64
     assert (summary["status"], summary["score"]["episodes"]) == ("finished", 2)
-    assert last[UPDATES] > first._n_updates > 0
+    assert max(row.get(UPDATES, 0) for row in FOLDER.read_rows()) > first._n_updates > 0
 
     loaded = recall_rl.load(FOLDER.model)
     assert type(loaded) is type(model)

@@ -24,7 +24,7 @@ class Mishap(MemoryCue):
         time.sleep(self.pause)
         if self.steps == MISHAP_STEP and "RECALL_TEST_MISHAP" in os.environ:
             victim, mishap = os.environ["RECALL_TEST_MISHAP"].split()
-            is_baseline = is_leader() and not Path("run/checkpoints").is_dir()  # played before the training
+            is_baseline = is_leader() and not Path("run/tensorboard").is_dir()  # played before the training
             if not is_baseline and victim == ("leader" if is_leader() else "follower") and not Path("victim").exists():
                 self._suffer(mishap)
         return super().step(action)
