@@ -64,7 +64,7 @@ def read_data(source: Source, custom_objects: Mapping[str, object], trusted: boo
 
 
 def guess_algorithm(data: dict[str, Any]) -> str:
-    """SB3 does not record it. It is the one whose policy is the nearest kin, and that has the most of these settings."""
+    """SB3 does not record it. It is the one with the nearest kind of policy, and the most of these settings."""
 
     def likeness(algorithm: Any) -> tuple[int, int]:
         bases = [own for own in algorithm.policy_aliases.values() if issubclass(data["policy_class"], own)]
