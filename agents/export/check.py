@@ -16,7 +16,7 @@ from recall_rl.agents.export.interface import Feed, Interface, Situation
 from recall_rl.base.arrays import unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 
-RTOL, ATOL = 1e-4, 1e-4
+RTOL, ATOL = 1e-4, 1e-5
 STEPS, ROWS = 32, 5
 # Made-up values lie within this many deviations of the mean that the model has seen.
 SPREAD = 2
@@ -109,7 +109,7 @@ def _made_up_observations(interface: Interface, count: int, rng: np.random.Gener
         shape, low, high = (count, *sensor.shape), sensor.low.astype(np.float64), sensor.high.astype(np.float64)
         is_normalized = actor.normalizer and key in actor.normalizer.means
         if key in typical and not is_normalized:
-            rows = typical[key]
+            rows = typical[key].clip(low, high) if sensor.dtype.kind != "f" else typical[key]  # or a cast would wrap
         elif sensor.counts is not None or interface.is_camera(key):
             rows = rng.uniform(low, high, shape) if sensor.counts is not None else rng.uniform(0, 255, shape)
         elif actor.normalizer and is_normalized:

@@ -34,7 +34,7 @@ class Plain(Interface):
     def read(self, outputs: Feed) -> Feed:
         found = {name: outputs[name] for name in (names.MEAN, names.STD, names.LOGITS) if name in outputs}
         parts = self.actor.parts.items()
-        columns = (ActionSpec(one.space).from_env(outputs[names.action_name(key)]) for key, one in parts)
+        columns = (ActionSpec(one.space, is_part=True).from_env(outputs[names.action_name(key)]) for key, one in parts)
         return found | self.by_kind(columns) | {"state": outputs[names.STATE_OUT]}
 
 

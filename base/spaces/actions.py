@@ -131,7 +131,7 @@ class ActionSpec:
             filled = [(key, part) for key, part in self.parts.items() if part.width]
             parts = sorted(filled, key=lambda item: self.columns[item[0]].start)
             return np.concatenate([part.from_env([row[key] for row in rows]) for key, part in parts], axis=1)
-        flat = np.reshape(actions, (-1, self.width))
+        flat = np.reshape(actions, (-1 if self.width else len(actions), self.width))
         if self.squashed and self.continuous:
             flat = (flat - self.centre) / self.radius
         return (flat - self._first if self._has_offset else flat).astype(np.float32)
