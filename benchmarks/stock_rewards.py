@@ -59,11 +59,10 @@ def uncentred(task, seed, is_control):
 
 
 def gail(task, seed, is_control, memory_size=None):
-    """The control imitates random play."""
+    """The control imitates one who walks away from the goal."""
     env = task.make_env()
-    env.action_space.seed(seed)
-    expert = (lambda _: env.action_space.sample()) if is_control else Walker(env.unwrapped.discrete)
-    demos = recall_rl.record(env, expert, 20, seed=EXPERT_SEED + seed)
+    walker = Walker(env.unwrapped.discrete)
+    demos = recall_rl.record(env, lambda obs: walker(-obs if is_control else obs), 20, seed=EXPERT_SEED + seed)
     return [recall_rl.GAIL(demos, 1.0, 0.95, 3e-3, memory_size=memory_size, hidden_size=32)]
 
 
@@ -78,7 +77,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "lock": Task(partial(Lock, 12), "ppo", curiosity, 16_384, 1_024),
-    "dial": Task(partial(Dial, 15), "sac", partial(curiosity, learning_rate=1e-3), 6_000, 400),
+    "dial": Task(partial(Dial, 15), "sac", partial(curiosity, learning_rate=1e-3), 16_000, 400),
     "memory_gail": Task(partial(gym.make, "Memory1D-v0"), "ppo", partial(gail, memory_size=16), 8_192, 512, 0),
     "simple_gail": Task(partial(gym.make, "Simple1D-v0", discrete=False), "sac", gail, 4_000, 400, 0),
     "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", uncentred, 8_192, None),  # which needs no bonus

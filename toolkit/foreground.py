@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from recall_rl.runs.console.output import score_line
+from recall_rl.runs.console.output import baseline_line, score_line
 from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.files.folder import RunFolder
@@ -32,5 +32,7 @@ def train_in_foreground(
     if trained.summary["status"] == "finished" and reporter.is_heard:
         with tolerated("The run could not be checked for faults"):
             reporter.say(*closing_words(folder, trained))
-        reporter.say(score_line(trained.summary["score"]))
+        reporter.say(score_line(score := trained.summary["score"]))
+        if score and "baseline" in score:
+            reporter.say(baseline_line(score["baseline"]))
     return trained

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
@@ -19,6 +20,7 @@ from recall_rl.config.layers import Config, checked
 from recall_rl.config.schema import PYTHON_ONLY
 from recall_rl.config.trees import flattened, merged
 from recall_rl.config.yaml_text import is_plain
+from recall_rl.episodes.demos.read import is_data_frame, read_demos
 from recall_rl.foreground import train_in_foreground
 from recall_rl.runs.algorithms import algo_name, algorithm_of, arguments_of
 from recall_rl.runs.console.progress import Reporter
@@ -52,6 +54,7 @@ def train(
     force: bool = False,
     workers: int | None = None,
     eval_env: Env | None = None,
+    baseline: Callable[..., object] | None = None,
     callback: MaybeCallback = None,
     verbose: int = 1,
     **settings: Any,
@@ -68,11 +71,17 @@ def train(
     :param force: Replace the run in that folder.
     :param workers: Train PPO in this many processes, each with envs of its own. `callback` runs in this one alone.
     :param eval_env: Where `eval_every` evaluates, if not in further copies of `env`.
+    :param baseline: A rule to beat, as a function from an observation to an action. It plays the final episodes too.
     :param callback: SB3 callbacks. One that ends the training early leaves a finished run.
     :param verbose: With 0, nothing is printed.
-    :param settings: The arguments of `make`, and the settings of a config, such as `eval_every`.
+    :param settings: The arguments of `make`, and the settings of a config, such as `eval_every`. `demos` may also
+        be an `EpisodeBuffer` or a DataFrame.
     """
     _check_arguments(callback, settings)
+    if baseline is not None and (isinstance(baseline, type) or not callable(baseline)):
+        raise ValueError(f"baseline must be a function from an observation to an action, not {baseline!r:.80}")
+    if is_data_frame(settings.get("demos")):
+        settings["demos"] = read_demos(settings["demos"], **settings.pop("demo_columns", {}))
     given, named = named_env(env, settings.pop("env_kwargs", None) or {})
     folder = RunFolder.named_after(named["env"]) if out is None else RunFolder(Path(out).expanduser())
     if algo is None and resume and folder.config.is_file():
@@ -83,7 +92,7 @@ def train(
     entries = sorted(f"{key}={fingerprint(value)}" for key, value in flattened(objects).items())
     plain |= named | ({"algo": name} if algo else {}) | ({"from_python": entries} if objects else {})
     request = RunRequest(
-        requested_config(plain), resume, force, {}, given, algorithm, eval_env, objects, callback, True
+        requested_config(plain), resume, force, {}, given, algorithm, eval_env, objects, callback, baseline, True
     )
     signals = StopSignals()
 
@@ -115,7 +124,7 @@ def _check_arguments(callback: object, settings: dict[str, Any]) -> None:
 
 def _split(settings: dict[str, Any], algo: str, arguments: set[str]) -> tuple[Config, dict[str, Any]]:
     """Those that a config can hold, and those that go straight to `make`, which checks them."""
-    arguments = {*arguments, "core", "reward_providers"}
+    arguments = {*arguments, "core", "reward_providers", "demos"}
     if (start := settings.pop("init_path", None)) is not None:
         settings["init_from"] = start
     if "tensorboard_log" in settings:

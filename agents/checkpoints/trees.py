@@ -19,6 +19,7 @@ from recall_rl.agents.checkpoints.classes import OWN, bases_for, find_class, nam
 from recall_rl.agents.checkpoints.errors import CheckpointError, NeedsCode
 from recall_rl.agents.checkpoints.records import RECORDS, TableSchedule, pack_episodes, record_name, unpack_episodes
 from recall_rl.episodes.buffer import EpisodeBuffer
+from recall_rl.wrappers.rewards.demonstrations import WithheldDemos
 from recall_rl.wrappers.rewards.provider import Configurable
 
 TAG = "$"
@@ -105,7 +106,8 @@ class TreeWriter:
             spare = self._pickle((cls, config)) if self.allows_gaps and package_of(cls) != OWN else {}
             return {TAG: "configured", "name": name_of(cls), "config": inner(config)} | spare
         if isinstance(value, EpisodeBuffer):
-            return {TAG: "episodes", "content": inner(pack_episodes(value))}
+            content = None if isinstance(value, WithheldDemos) else pack_episodes(value)
+            return {TAG: "episodes", "content": inner(content)}
         if callable(value) and key.endswith(_SCHEDULES) and (table := TableSchedule.of(value)):
             return inner(table)
         if isinstance(value, Layer):  # by its class and attributes, so loading needs no pickle and no arguments
@@ -158,7 +160,7 @@ class TreeReader:
             case "bytes":
                 return bytes.fromhex(node["hex"])
             case "episodes":
-                return unpack_episodes(self.read(node["content"]))
+                return WithheldDemos() if node["content"] is None else unpack_episodes(self.read(node["content"]))
         raise ValueError(f"{key!r} is of the unknown kind {tag!r:.80}")
 
     def _array(self, node: dict[str, Any]) -> np.ndarray:

@@ -25,6 +25,7 @@ from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.steps import Step, step_of
 
 Batch = TypeVar("Batch")
+CLONED_SPREAD = 0.1  # of half an action's range: the most that PPO explores by, straight after `pretrain`
 
 
 @dataclass(kw_only=True)
@@ -104,6 +105,9 @@ class GuidedLearner:
 
     def pretrain(self, demos: Demonstrations, clone: Callable[..., None]) -> None:
         clone(self.actor, getattr(self.module, "actor", self.module))
+        if isinstance(log_std := getattr(self.module, "log_std", None), nn.Parameter) and log_std.ndim == 1:
+            widest = log_std.new_tensor(CLONED_SPREAD * self.actor.actions.radius).log()
+            log_std.data.copy_(log_std.data.minimum(widest))  # Adam would need thousands of steps to get there
         handover.begin(self.module)
 
     def log_terms(self, **terms: torch.Tensor | float) -> None:

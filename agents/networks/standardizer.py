@@ -54,7 +54,7 @@ class Standardizer(nn.Module):
             return
         rows = np.concatenate([self._waiting[: self._rows], rows])
         self._moments.add(self._moments.trimmed(rows, peers), self._starts, peers)
-        self._rows = self._starts = 0
+        self._rows = self._starts = self._waiting[:] = 0  # or a checkpoint would hold those rows
         mean, deviation = self._moments.mean, self._moments.deviation
         if self._least_share and (largest := np.sqrt(self._moments.state[1].max())) > 0:
             deviation = np.maximum(np.sqrt(self._moments.state[1]), self._least_share * largest)

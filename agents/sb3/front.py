@@ -96,8 +96,8 @@ class Front(Collecting[Kind]):
     ) -> Self:
         """Clone demonstrations into the actor, with no env steps.
 
-        :param demos: An EpisodeBuffer, or a path that `read_demos` takes.
-        :param gradient_steps: By default 20 passes over the demonstrations, and at least 500.
+        :param demos: An EpisodeBuffer, or anything that `read_demos` takes.
+        :param gradient_steps: By default 20 passes over the demonstrations, but from 500 to 5,000.
         :param batch_size: In steps.
         :param learning_rate: At the start; it falls linearly to zero.
         """

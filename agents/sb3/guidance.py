@@ -13,6 +13,7 @@ from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.base.arguments import check_finite, check_integer
 from recall_rl.base.arrays import named
 from recall_rl.base.peers import ALONE
+from recall_rl.episodes.columns import combine
 from recall_rl.episodes.demos.read import Demos
 from recall_rl.wrappers.rewards.demonstrations import Demonstrations
 from recall_rl.wrappers.rewards.gail import GAIL
@@ -20,7 +21,7 @@ from recall_rl.wrappers.rewards.provider import RewardProvider
 from recall_rl.wrappers.rewards.training import check_providers, set_up
 from recall_rl.wrappers.rewards.wrapper import find_wrapper, refuse_unknown_providers
 
-PASSES, FEWEST_STEPS, REPORTS = 20, 500, 5
+PASSES, FEWEST_STEPS, MOST_STEPS, REPORTS = 20, 500, 5_000, 5
 Built = tuple[list[RewardProvider], list[nn.Module], Cloning | None]  # the providers, the loss terms and the cloning
 
 
@@ -78,7 +79,7 @@ def pretrain(
         raise ValueError('pretrain needs framework="torch"')
     check_normalizer(normalizer_of(model), model.observation_space)
     fitted = Demonstrations(demos, model.observation_space, model.action_space)
-    steps = max(FEWEST_STEPS, PASSES * fitted.steps // batch_size) if steps is None else steps
+    steps = min(max(FEWEST_STEPS, PASSES * fitted.steps // batch_size), MOST_STEPS) if steps is None else steps
     rates = np.linspace(learning_rate, 0, check_integer("gradient_steps", steps, 1), endpoint=False)
 
     def clone(actor: Actor, trained: nn.Module | None = None) -> None:
@@ -104,5 +105,4 @@ def _start_statistics(model: BaseAlgorithm, demos: Demonstrations) -> None:
     normalize = normalizer_of(model) or (lambda obs: obs)
     for module in model.policy.modules():
         if isinstance(module, Encoder) and module.is_fresh():
-            for episode in episodes.values():
-                module.observe(normalize(episode.obs))
+            module.observe(normalize(combine(np.concatenate, [episode.obs for episode in episodes.values()])))

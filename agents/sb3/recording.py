@@ -11,14 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EnvActions, EpisodeLoop, Player, TimeStep
-from recall_rl.agents.acting.players import AgentPlayer
+from recall_rl.agents.acting.players import AgentPlayer, FunctionPlayer
 from recall_rl.agents.imitation.cloner import check_normalizer
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.playing import ModelPlayer, Predictor, borrowed, frozen
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
-from recall_rl.base.spaces.actions import ActionSpec, nested
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.wrappers.families import make_by_id
 from recall_rl.wrappers.rewards.steps import Step, StepReader
@@ -106,53 +106,13 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
 def _player(agent: Teacher, space: gym.Space[Any], venv: VecEnv, deterministic: bool) -> Player:
     """It gets raw observations, so a model's are normalised here: by its own statistics, or else by the env's."""
     if not isinstance(agent, Agent) and not hasattr(agent, "predict"):
-        return _function_player(agent, space, venv)
+        return FunctionPlayer(agent, space, venv)
     normalizer = Normalizer.of(unwrap_vec_normalize(venv))
     check_normalizer(normalizer, venv.observation_space)
     if isinstance(agent, Agent):
         return AgentPlayer(agent, deterministic)
     own = normalizer_of(agent) if isinstance(agent, BaseAlgorithm) else None
     return ModelPlayer(agent, deterministic, own or normalizer)
-
-
-def _function_player(function: Callable[..., object], space: gym.Space[Any], venv: VecEnv) -> Player:
-    if hasattr(function, "reset") and venv.num_envs > 1:
-        raise ValueError("A function with a reset method remembers one episode, so it needs a single env")
-    is_hybrid = isinstance(venv.action_space, gym.spaces.Dict | gym.spaces.Tuple)
-
-    def act(now: TimeStep) -> EnvActions:
-        if now.ages[0] == 0 and hasattr(function, "reset"):
-            function.reset()
-        rows = [named(_row(now.obs, row)) for row in range(venv.num_envs)]
-        actions = [function(nested(space, iter(row.values()))) for row in rows]
-        actions = [_checked(action, venv.action_space) for action in actions]
-        return actions if is_hybrid else np.array(actions)
-
-    return act
-
-
-def _checked(action: object, space: gym.Space[Any]) -> object:
-    try:
-        return _member(action, space)
-    except (ValueError, TypeError, LookupError):
-        raise ValueError(f"The function returned {action!r:.80}, which is not an action of {space}") from None
-
-
-def _member(action: Rows, space: gym.Space[Any]) -> object:
-    """In the space's shapes and dtypes. A Box takes finite values beyond its bounds, which many envs clip."""
-    if isinstance(space, gym.spaces.Dict):
-        return {key: _member(action[key], part) for key, part in space.spaces.items()}
-    if isinstance(space, gym.spaces.Tuple):
-        return tuple(_member(value, part) for value, part in zip(action, space.spaces, strict=True))
-    array = np.asarray(action)
-    if array.dtype.kind not in "fiub" or not np.isfinite(array).all():
-        raise ValueError
-    member = array.astype(space.dtype).reshape(space.shape or ())
-    if isinstance(space, gym.spaces.Box):
-        return member
-    if not (space.contains(member) and np.array_equal(member.flat, array.flat)):
-        raise ValueError
-    return member[()]
 
 
 def _row(arrays: Arrays, row: int) -> Arrays:

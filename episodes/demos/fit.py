@@ -1,5 +1,6 @@
 """Demonstrations laid out as a model sees its own env's data."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 
@@ -25,7 +26,7 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
     or truncated. Masks allow the action that was taken, and some action in every branch.
     """
     source = as_buffer(demos)
-    subject = "The demonstrations" if source is demos else f"The demonstrations in {demos}"
+    subject = f"The demonstrations in {demos}" if isinstance(demos, str | os.PathLike) else "The demonstrations"
     episodes = list(source.episodes.values())
     if not episodes:
         raise ValueError(f"{subject} are empty: they hold no steps")

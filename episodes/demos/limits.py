@@ -7,8 +7,8 @@ from recall_rl.base.footprint import machine_bytes
 MIB, GIB = 2**20, 2**30
 
 DEMO_FILE_BYTES = 4 * GIB
-# Parsed JSON takes several times the room of its text.
-JSON_FILE_BYTES = GIB
+# Parsed JSON or CSV takes several times the room of its text.
+TEXT_FILE_BYTES = GIB
 ARRAY_BYTES = 16 * GIB
 # Deflate, which PNG and HDF5 use, packs at most 1,032 bytes into one.
 EXPANSION = 1_100

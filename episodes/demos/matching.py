@@ -29,6 +29,8 @@ def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
         if not isinstance(sensors[SINGLE].space, spaces.Box) or any(part.ndim > 2 for part in parts.values()):
             raise MismatchError
         parts = {SINGLE: _side_by_side(list(parts.values()))}
+    if parts.keys() == sensors.keys() == {SINGLE} and parts[SINGLE].shape[1:] == (math.prod(sensors[SINGLE].shape),):
+        return {SINGLE: parts[SINGLE].reshape(rows, *sensors[SINGLE].shape)}  # a table has a matrix row by row
     sources = {key: key for key in sensors if key in parts}
     wanted, spare = [key for key in sensors if key not in parts], [key for key in parts if key not in sensors]
     if wanted:

@@ -25,7 +25,7 @@ def prefixed(place: str) -> Iterator[None]:
 
 
 def read_json(path: Path) -> object:
-    text = limits.read_file(path, limits.JSON_FILE_BYTES)
+    text = limits.read_file(path, limits.TEXT_FILE_BYTES)
     # The cycle collector would scan the rows again and again while they pile up, and JSON holds no cycles.
     was_collecting = gc.isenabled()
     gc.disable()

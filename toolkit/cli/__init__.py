@@ -17,6 +17,7 @@ from recall_rl.runs.console.output import complain, describe_error, notice, say
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 COMMANDS = {
     "train": ("training:train", "Train an agent, with checkpoints, logs and a learning curve."),
+    "pretrain": ("training:pretrain", "Clone the logs that --demos names into a new agent."),
     "eval": ("playing:evaluate", "Score an agent on fresh episodes, or watch it."),
     "diagnose": ("playing:diagnose", "Say why an agent is not learning, and whether it uses its memory."),
     "record": ("playing:record", "Record an agent's episodes as demonstrations."),

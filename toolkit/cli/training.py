@@ -1,10 +1,15 @@
-"""`recall train`, and the options that `sweep` shares with it."""
+"""`recall train` and `pretrain`, and the options that `sweep` shares with them."""
 
+import contextlib
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from recall_rl.agents.learners.registry import LEARNERS
+from recall_rl.base.arguments import unknown_name
+from recall_rl.cli.files import check_free
 from recall_rl.cli.options import Behavior, EnvArgs, Force, Texts, Wrappers, argument, flag, option, with_shared_options
 from recall_rl.config.layers import Config, assignments, checked, read_config, read_value
 from recall_rl.config.schema import Providers
@@ -14,7 +19,7 @@ from recall_rl.foreground import train_in_foreground
 from recall_rl.runs import env_names
 from recall_rl.runs.console.output import notice, say
 from recall_rl.runs.console.progress import Reporter
-from recall_rl.runs.console.signals import StopSignals
+from recall_rl.runs.console.signals import StopSignals, stoppable
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.request import RunRequest, requested_config
 from recall_rl.workers import torchrun
@@ -42,7 +47,7 @@ class RunOptions:
     curiosity: Annotated[float | None, option("Reward steps whose outcome is hard to predict.", "STRENGTH")] = None
     rnd: Annotated[float | None, option("Reward observations that are rare in the run.", "STRENGTH")] = None
     novelty: Annotated[float | None, option("Reward observations that are new in the episode.", "STRENGTH")] = None
-    demos: Annotated[str | None, option("Demonstrations, for --gail and --cloning. Alone, it clones.", "PATH")] = None
+    demos: Annotated[str | None, option("Logs to start from, or for --gail and --cloning.", "PATH")] = None
     gail: Annotated[float | None, option("Reward steps that resemble the demonstrations.", "STRENGTH")] = None
     cloning: Annotated[float | None, option("Also learn the demonstrations' actions.", "STRENGTH")] = None
     env_workers: Annotated[int | None, option("Step the envs in this many processes.", "N")] = None
@@ -94,6 +99,7 @@ def train(
     force: Force = False,
     workers: Annotated[int | None, option("Train PPO in this many processes, each with its own envs.", "N")] = None,
     cut_stragglers: Annotated[bool, flag("--cut-stragglers", "Do not wait for a slow worker's rollout.")] = False,
+    baseline: Annotated[str | None, option("A rule to beat: obs to action.", "MODULE:FUNCTION")] = None,
     env_option: Annotated[str | None, option("The same as the argument ENV.", "ENV", "--env")] = None,
 ) -> int:
     if given.env and env_option:
@@ -116,7 +122,7 @@ def train(
         how = "--env" if env_names.is_unnamed(require_env(stored, "train")) else "recall train"
         env_names.check_named_by_file(stored, folder.config, how)
 
-    signals, request = StopSignals(), RunRequest(requested, resume, force)
+    signals, request = StopSignals(), RunRequest(requested, resume, force, baseline=_rule_named(baseline))
     try:
         summary = train_in_foreground(folder, request, Reporter(is_heard=True), signals, signals.exit).summary
     except KeyboardInterrupt:
@@ -125,6 +131,38 @@ def train(
         how = "--resume in place of --force" if force else "--resume"
         say(f"Stopped at step {summary['steps']:,}. To continue, run the same command with {how}.")
     return 0 if summary["status"] == "finished" else signals.exit_status
+
+
+def _rule_named(name: str | None) -> Callable[..., object] | None:
+    if name is None:
+        return None
+    if not re.fullmatch(r"[\w.]+:\w+", name):
+        raise ValueError(f"--baseline takes module:function, such as my_rules:order_the_same, not {name!r}")
+    from recall_rl.runs.envs.factories import import_named
+
+    members, function = vars(import_named(name)), name.partition(":")[2]
+    if not callable(rule := members.get(function)):
+        raise ValueError(unknown_name("function", function, [key for key in members if callable(members[key])]))
+    return rule() if isinstance(rule, type) else rule
+
+
+@with_shared_options
+def pretrain(
+    given: RunOptions,
+    out: Annotated[Path, option("The model's file.", "FILE")] = Path("pretrained.zip"),
+    seed: Annotated[int | None, option("By default a random one.", "N")] = None,
+    force: Force = False,
+) -> None:
+    config = requested_config(*given.layers("pretrain", seed=seed, pretrain=True))
+    require_env(config, "pretrain")
+    check_free(out := out if out.suffix else out.with_suffix(".zip"), force)
+    from recall_rl.runs.demos import save_to_share
+    from recall_rl.runs.models import build_model
+
+    with stoppable(), contextlib.ExitStack() as cleanup:
+        place, config = out.absolute(), {"cloning": False} | config  # an env may change the working folder
+        save_to_share(build_model(config, RunRequest(config), Reporter(is_heard=True), cleanup)[0], place, {})
+    say(f"Model: {out}. Score it with recall eval, or train on from it with --init-from.")
 
 
 def require_env(config: Config, command: str) -> str:

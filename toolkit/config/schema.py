@@ -15,6 +15,7 @@ from recall_rl.base.arguments import unknown_name
 from recall_rl.base.settings import Amount, Count, Positive, Share, setting_names
 from recall_rl.config.blocks import Block, Interval, Number, PathText, Ramp, one_of
 from recall_rl.config.wrappers import read_wrappers
+from recall_rl.episodes.demos.table_columns import USUAL as COLUMNS
 from recall_rl.wrappers.curriculum.lessons import read_parameters
 from recall_rl.wrappers.games.self_play import league
 
@@ -130,6 +131,8 @@ class Run(Block):
     eval_env_kwargs: dict[str, Any] | None = None
     threads: Positive | None = None
     demos: PathText | None = None
+    demo_columns: dict[Annotated[str, one_of(*COLUMNS)], str | list[str] | dict[str, str | list[str]]] | None = None
+    pretrain: bool | None = None
     reward_providers: Providers | None = None
     cloning: Annotated[Cloning | None, Switch] = None
     self_play: SelfPlay | None = None

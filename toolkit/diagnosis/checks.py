@@ -5,7 +5,7 @@ import shlex
 import numpy as np
 
 from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.diagnosis import env_checks, learning_checks
+from recall_rl.diagnosis import env_checks, learning_checks, result_checks
 from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample, threshold_of
 from recall_rl.diagnosis.report import Finding
 from recall_rl.runs.env_names import needs_naming
@@ -25,6 +25,11 @@ CHECKS = (
     learning_checks.score_fell,
     learning_checks.no_better_than_random,
     learning_checks.sampled_deterministic_gap,
+    result_checks.constant_action,
+    result_checks.success_never_rose,
+    result_checks.held_out_gap,
+    result_checks.behind_baseline,
+    learning_checks.still_improving,
     env_checks.env_bound,
 )
 

@@ -92,6 +92,9 @@ class Evidence:
         self.workers, self.env_workers = (config.get(name) or 1 for name in ("workers", "env_workers"))
         self.rows = [row for row in folder.read_rows() if row[STEPS] <= self.steps] if folder else []
         self.task_rows = rows_of_the_task(self.rows, config)
+        summary = folder.read_summary() if folder and folder.summary.is_file() else {}
+        self.stored_score: Config = (summary.get("steps") == self.steps and summary["score"]) or {}  # of this model
+        self.is_other_env = False  # whether it plays with other arguments than it trained with
         self.has_logged_episodes = any(MEAN_RETURN in row for row in self.rows)
         self.longest_unended = 0  # steps, if no episode ends
         self.threshold: float | None = None  # the score at which the env calls itself solved
@@ -107,8 +110,18 @@ class Evidence:
 
     @cached_property
     def samples(self) -> dict[str, Sample]:
-        samples = {name: sample_of(played, self.is_endless) for name, played in self.plays.items()}
-        return {name: sample for name, sample in samples.items() if sample is not None}
+        """The run's own episodes stand in where a slow env has given few fresh ones."""
+        samples = {} if self.is_other_env or self.is_endless else dict(self.stored)
+        for name, played in self.plays.items():
+            if (fresh := sample_of(played, self.is_endless)) is not None:
+                is_enough = name not in samples or len(fresh.values) >= min(FEWEST_PAIRS, len(samples[name].values))
+                samples[name] = fresh if is_enough else samples[name]
+        return samples
+
+    @cached_property
+    def stored(self) -> dict[str, Sample]:
+        returns = {"random": self.stored_score.get("random_returns"), "deterministic": self.stored_score.get("returns")}
+        return {name: Sample(np.array(one)) for name, one in returns.items() if len(one or ()) >= FEWEST_EPISODES}
 
     @property
     def random(self) -> Sample | None:

@@ -67,9 +67,11 @@ def diagnose(
             save(run, path)
         else:
             title, path = os.fspath(run), find_model(Path(run).expanduser())
-        evidence = Evidence(path, RunFolder.around(path))
+        evidence = Evidence(path, folder := RunFolder.around(path))
         arguments = named.get("env_kwargs", env_kwargs or {})
         config = env_config_for(path, named.get("env"), arguments, wrappers=wrappers) | {"seed": seed}
+        if folder is not None:
+            evidence.is_other_env = config.get("env_kwargs", {}) != folder.read_config().get("env_kwargs", {})
         if is_ready(given):  # it is the user's choice, just as it is
             config["expected_env"], evidence.env_workers = {}, 1
         evidence.threshold = threshold_of(config) if given is None else None

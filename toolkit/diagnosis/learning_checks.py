@@ -75,6 +75,20 @@ def _is_rising(evidence: Evidence) -> bool:
     return bool(values[-1] - values[-1 - len(values) // 3] > 0.15 * (values[-1] - evidence.random.mean))
 
 
+def still_improving(evidence: Evidence) -> Finding | None:
+    """The log's mean lags by some episodes, so there must have been enough of them since the start."""
+    steps, values = evidence.curve
+    if len(steps) < 6 or not evidence.has_learned or evidence.is_solved or too_few_updates(evidence):
+        return None
+    before, errors, lengths = -1 - len(steps) // 3, _errors(evidence), columns(evidence.task_rows, MEAN_LENGTH)[1]
+    lags = len(lengths) and steps[before] < RECENT_EPISODES * lengths[-1] / 2
+    if lags or not _is_rising(evidence) or values[-1] - values[before] < math.hypot(errors[-1], errors[before]):
+        return None
+    message = f"In the last third, the {evidence.unit} rose from {number(values[before])} to {number(values[-1])}."
+    advice = f"Train on, with --resume --steps {2 * evidence.steps}."
+    return Finding("still_improving", message, {"before": float(values[before]), "last": float(values[-1])}, advice)
+
+
 def policy_collapsed(evidence: Evidence) -> Finding | None:
     """A policy that has found the best play may stop exploring, so there must be a sign of something better."""
     actions, best = evidence.actions, evidence.best

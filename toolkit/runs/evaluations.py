@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -12,22 +12,23 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.agents.acting.agent import Agent
-from recall_rl.agents.acting.players import RandomPlayer
+from recall_rl.agents.acting.players import FunctionPlayer, RandomPlayer
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.modules import env_modules
-from recall_rl.agents.sb3.checkpoints.saving import save_model
 from recall_rl.agents.sb3.playing import borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
 from recall_rl.runs.console.output import number
+from recall_rl.runs.demos import save_to_share
 from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.envs.building import Cut
 from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.files.describing import noted_score
 from recall_rl.runs.files.progress import EVAL_LENGTH, EVAL_RETURN
 from recall_rl.runs.measures import recent_returns
-from recall_rl.runs.playing import Budget, Played, cut_for, envs_for, play
+from recall_rl.runs.playing import Budget, Played, cut_for, envs_for, play, play_each_seeded
 from recall_rl.runs.request import Run
+from recall_rl.runs.results.baseline import compare, keep_returns, kept_returns
 from recall_rl.runs.watchdog import Stopped
 
 MOST_EPISODES, FEWEST_EPISODES, PERIODIC_EPISODES = 100, 10, 20
@@ -53,6 +54,8 @@ class Evaluator:
         self._eval_envs, self._is_warm = self._open(cleanup), False  # now, so that a mistake shows before the training
         self.random: Played | None = None
         self.final: Played | None = None
+        if run.request.baseline is not None:
+            self._check_rule()
 
     def play_at_random(self) -> str | None:
         """A line on how that went, if it could be done."""
@@ -100,7 +103,7 @@ class Evaluator:
         line = f"Evaluation at step {model.num_timesteps:,}: {measure.replace('_', ' ')} {number(score[measure])}"
         line += f" over {score['episodes']} episodes" + f", {score['cut_short']} cut off" * bool(score["cut_short"])
         if score[measure] > noted_score(best, measure):
-            save_model(model, best, note={measure: score[measure]})
+            save_to_share(model, best, {measure: score[measure]})
             line += ", the best so far"
         row = {EVAL_RETURN: score["mean_return"], EVAL_LENGTH: score["mean_length"]}
         row |= {f"eval/{name}": score[name] for name in ("reward_per_step", "cut_short")}
@@ -109,7 +112,8 @@ class Evaluator:
     def final_score(self) -> dict[str, Any] | None:
         """On fresh episodes, which by default take about as many steps and seconds as the training at most."""
         model, episodes = self._model, self._config.get("eval_episodes")
-        if episodes is None and not (isinstance(model.env.unwrapped, GodotVecEnv) or is_engine(self._config["env"])):
+        is_game = isinstance(model.env.unwrapped, GodotVecEnv) or is_engine(self._config["env"])
+        if episodes is None and (not is_game or self._run.request.baseline is not None):
             lengths = [episode["l"] for episode in model.ep_info_buffer]
             affordable = model.num_timesteps * len(lengths) // max(1, sum(lengths))
             episodes = int(min(MOST_EPISODES, max(FEWEST_EPISODES, affordable)))
@@ -117,7 +121,12 @@ class Evaluator:
             with tolerated("The model is saved, but playing fresh episodes failed"):
                 self._play_final(episodes)
         if self.final is not None and self.final.episodes:
-            return self.final.score() | ({} if self.final.is_complete else {"out_of_time": True})
+            score = self.final.score() | ({} if self.final.is_complete else {"out_of_time": True})
+            if self.random is not None and self.random.typical_return is not None:
+                score["random_returns"] = self.random.returns.tolist()
+            with tolerated("The baseline has no score"):
+                score |= self._compared(self.final)
+            return score
         if not (returns := recent_returns(model)):
             return None
         numbers = {"mean_return": fmean(returns), "min_return": min(returns), "max_return": max(returns)}
@@ -131,8 +140,40 @@ class Evaluator:
         # With no episode's end to go by, one env gets furthest in the time that there is.
         is_known = bool(self._model.ep_info_buffer)
         budget = self._budget(episodes, self._began)._replace(warms_up=is_known)
-        with self._envs(episodes if is_known else 1, self._cut() if is_known else None, is_fresh=True) as venv:
-            self.final = play(self._player(), venv, budget, self._seed, watch=watch)
+        has_rule = self._run.request.baseline is not None or self._run.folder.baseline.is_file()
+        count, cut = episodes if is_known and not has_rule else 1, self._cut() if is_known else None
+        with self._envs(count, cut, is_fresh=True) as venv:
+            self.final = (self._paired(venv) if has_rule else play)(self._player(), venv, budget, self._seed, watch)
+
+    def _paired(self, venv: VecEnv) -> Callable[..., Played]:
+        """A game would restart for each seed."""
+        return play_each_seeded if venv.num_envs == 1 and not is_engine(self._config["env"]) else play
+
+    def _compared(self, final: Played) -> dict[str, Any]:
+        """A run that is resumed without its rule still has the rule's returns."""
+        if self._run.request.baseline is not None:
+            budget = Budget(len(final.episodes), longest=max(self._cut().steps, *final.lengths), warms_up=True)
+            keep_returns(self._run.folder, self._run.request.baseline, self._play_rule(budget).returns)
+        kept = kept_returns(self._run.folder)
+        return {"baseline": compare(final.returns, *kept)} if kept else {}
+
+    def _check_rule(self) -> None:
+        if self._config.get("eval_episodes") == 0 or not (self._can_build or self._can_borrow):
+            raise ValueError("A baseline plays the final episodes, which this run cannot play or has turned off")
+        if self._can_build or not self._model.num_timesteps:  # now, so that a mistake in it costs no training
+            self._play_rule(Budget(1, longest=3))
+
+    def _play_rule(self, budget: Budget) -> Played:
+        """It sees observations as the env gives them, which may be nested."""
+        assert self._run.request.baseline is not None
+        with self._envs(1, self._cut(), is_fresh=True, is_raw=True) as venv:
+            space = (
+                venv.get_attr("observation_space", 0)[0]
+                if venv.has_attr("observation_space")
+                else venv.observation_space
+            )
+            player = FunctionPlayer(self._run.request.baseline, space, venv)
+            return self._paired(venv)(player, venv, budget, self._seed, self._look)
 
     def _open(self, cleanup: contextlib.ExitStack) -> VecEnv | None:
         """The envs for `eval_every`."""
@@ -158,12 +199,13 @@ class Evaluator:
         return venv
 
     @contextlib.contextmanager
-    def _envs(self, episodes: int, cut: Cut | None, is_fresh: bool = False) -> Iterator[VecEnv]:
+    def _envs(self, episodes: int, cut: Cut | None, is_fresh: bool = False, is_raw: bool = False) -> Iterator[VecEnv]:
         """With `is_fresh`, no copies that take no seed, as an EnvPool's: they repeat the training's episodes."""
         model = self._model
         with generators_kept():
             if self._can_build:
-                copies = envs_for(model, self._config, self._count_envs(episodes), cut, given=self._run.request.env)
+                count, given = self._count_envs(episodes), self._run.request.env
+                copies = envs_for(None if is_raw else model, self._config, count, cut, given=given)
                 with copies as venv, seeded(venv, self._seed) as is_seeded:
                     if is_seeded or not (is_fresh and self._can_borrow):
                         yield venv

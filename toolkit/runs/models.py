@@ -18,9 +18,11 @@ from recall_rl.config.layers import ONLY_IN_RESOLVED, Config, checked, paths_of
 from recall_rl.config.schema import ALTERNATIVES, MEMORY_SETTINGS
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
+from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
 from recall_rl.runs.console.progress import Reporter
+from recall_rl.runs.demos import demos_of
 from recall_rl.runs.env_names import is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.building import open_copies, open_envs, with_curriculum
 from recall_rl.runs.envs.factories import gym_factory, loaded_kind
@@ -51,7 +53,8 @@ def build_model(
             f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
             "Call recall_rl.train again, or go without by --set from_python=null."
         )
-    config = _with_teachers({"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested)
+    config = {"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested
+    config = _with_teachers(config, "demos" in config or "demos" in request.objects, request.algo or config["algo"])
     is_given = is_ready(request.env) or is_unnamed(config["env"])
     if not is_given and not config.keys() >= ONLY_IN_RESOLVED:  # a run's own config says whether it had any
         usual = usual_preprocessing(config["env"], config.get("env_kwargs", {}), names_of(config.get("wrappers", [])))
@@ -60,7 +63,8 @@ def build_model(
     local = config
     for key, path in paths_of(config).items():
         local = merged(local, nested(key, request.moved.get(path, path)))
-    teachers = _teachers(local)  # before a game starts, as a missing file is the likeliest mistake
+    # Before a game starts, as a missing file is the likeliest mistake.
+    teachers = _teachers(local, demos := demos_of(local, request.objects.get("demos")))
     config.pop("built_env", None)
     advice = LearnerAdvice('add --algo predictive, or in Python algo="predictive"', reporter.say)
     chosen = _plan(config, request, cleanup, local.get("init_from"), advice)
@@ -69,6 +73,8 @@ def build_model(
     if config.keys() >= ONLY_IN_RESOLVED:
         chosen.reasons = []  # nothing is left to choose
         chosen.settings = _without_preset(chosen.settings, merged(config, request.objects))
+    if "cloning" in teachers and config.get("pretrain") and "cloning" not in requested:  # so that it can do better
+        teachers["cloning"].steps = config["cloning"]["steps"] = config.get("steps", chosen.steps) // 2
     resolved = _resolved(config, chosen)
     settings: Config = chosen.settings | from_totals(config, chosen.env.num_envs)
     settings |= teachers | ({"train_freq": tuple(pace)} if isinstance(pace := settings.get("train_freq"), list) else {})
@@ -77,6 +83,9 @@ def build_model(
     start = {"init_path": local["init_from"]} if "init_from" in local else {}
     chosen.settings = {"stats_window_size": RECENT_EPISODES} | start | settings
     model = chosen.build()
+    if demos is not None and config.get("pretrain"):
+        reporter.say(f"Learning from {demos.summary()['env_steps']:,} logged steps, before the first in the env.")
+        model.pretrain(demos)
     if getattr(model, "replay_buffer", None) is not None:
         resolved.setdefault("save_replay_buffer", True)
     if config["algo"] in LEARNERS and "policy_kwargs" in resolved:
@@ -126,9 +135,9 @@ def _plan(
     if "rollout_size" in config:
         overrides |= from_totals(config, n_envs or env.num_envs)
     overrides |= {name: config[name] for name in (*MEMORY_SETTINGS, "env_workers") if name in config}
-    overrides = merged(overrides, request.objects)
+    overrides = merged(overrides, {name: one for name, one in request.objects.items() if name != "demos"})
     if is_stock(algorithm):
-        for name in "cloning", "init_from", *MEMORY_SETTINGS:
+        for name in "cloning", "pretrain", "init_from", *MEMORY_SETTINGS:
             if config.get(name, False) is not False:
                 raise ValueError(f"{name} needs one of Recall's learners, not a stock {algorithm.__name__}")
         count = n_envs or config.get("env_workers") or 1
@@ -207,29 +216,40 @@ def _defaults(constructor: type, names: Container[str]) -> Config:
     }
 
 
-def _with_teachers(config: Config) -> Config:
-    """`demos` serves GAIL and cloning where they name none, and is cloned if nothing else asks for it."""
+def _with_teachers(config: Config, has_demos: bool, algo: str | type) -> Config:
+    """`demos` serves GAIL and cloning where they name none. If nothing asks for it, the run starts from it."""
     providers = {
         name: _defaults(PROVIDERS[name], schema.GAIL.model_fields) | part
         for name, part in config.get("reward_providers", {}).items()
         if part is not False
     }
-    cloning = config.get("cloning", {} if "demos" in config and "gail" not in providers else False)
+    algorithm = algorithm_of(algo)
+    is_alone = has_demos and "gail" not in providers and config.get("cloning", False) is False
+    config = ({"pretrain": True} if is_alone and not is_stock(algorithm) else {}) | config
+    needs_none = not is_stock(algorithm) and config.get("pretrain") and _keeps_near(algorithm)
+    cloning = config.get("cloning", {} if is_alone and not needs_none else False)
     cloning = cloning if cloning is False else _defaults(imitation.Cloning, schema.Cloning.model_fields) | cloning
     users = {"gail": providers.get("gail", False), "cloning": cloning}
     users = {name: part for name, part in users.items() if part is not False}
-    if "demos" in config and all("demos" in part for part in users.values()):
+    if config.get("pretrain") and not has_demos:
+        raise ValueError("pretrain needs demonstrations: add --demos PATH")
+    if has_demos and not config.get("pretrain") and all("demos" in part for part in users.values()):
         raise ValueError("Nothing would use demos: GAIL and cloning are off, or name their own")
     for name, part in users.items():
-        if "demos" not in part and "demos" not in config:
+        if "demos" not in part and not has_demos:
             raise ValueError(f"{name} needs demonstrations: add --demos PATH")
     changes = {"reward_providers": providers} if "reward_providers" in config else {}
     return config | changes | ({} if cloning is False else {"cloning": cloning})
 
 
-def _teachers(config: Config) -> dict[str, Any]:
+def _keeps_near(algorithm: Any) -> bool:
+    """Whether it does without cloning, or has to."""
+    return getattr(algorithm.Learner, "keeps_near_demos", "cloning" not in arguments_of(algorithm))
+
+
+def _teachers(config: Config, shared: EpisodeBuffer | None) -> dict[str, Any]:
     """The constructor's `reward_providers` and `cloning`."""
-    demos = {"demos": config.get("demos")}
+    demos = {"demos": shared}
     providers = [
         PROVIDERS[name](**(demos | part if name == "gail" else part))
         for name, part in config.get("reward_providers", {}).items()

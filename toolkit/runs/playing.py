@@ -33,6 +33,7 @@ from recall_rl.wrappers.vectorize import layers_of
 
 # An agent that never reaches the end of an episode would otherwise play for ever.
 SHORTEST_CUT, USUAL_EPISODES_IN_A_CUT = 10_000, 10
+KEPT_ACTIONS = 3_000
 
 
 class Budget(NamedTuple):
@@ -57,6 +58,7 @@ class Played:
     env_seconds: float = 0.0
     player_seconds: float = 0.0
     player_cpu_seconds: float = 0.0  # fewer, on a machine that is busy with other work
+    actions: list[np.ndarray] = field(default_factory=list)  # the first ones, as `ActionSpec` holds them
     rewards: tuple[float, float] = (math.inf, -math.inf)  # the lowest and the highest of any step
 
     @property
@@ -131,7 +133,7 @@ def play(
         return actions
 
     loop = EpisodeLoop(timed, venv, budget.episodes + skipped * venv.num_envs)
-    rounds, began, round_began, round_steps = 0, 0.0, 0.0, 0
+    rounds, began, round_began, round_steps, spec = 0, 0.0, 0.0, 0, ActionSpec(venv.action_space)
     with seeded(venv, seed), _playing(player, venv) as act:
         for step in loop:
             now = time.monotonic()
@@ -141,6 +143,8 @@ def play(
             played.env_seconds += now - acted_at
             if len(rewards := np.asarray(step.outcome[1])[step.counted].tolist()):
                 played.rewards = min(played.rewards[0], *rewards), max(played.rewards[1], *rewards)
+            if len(played.actions) < KEPT_ACTIONS:
+                played.actions.extend(spec.from_env(step.actions)[step.counted])
             if on_step is not None:
                 on_step(step)
             if loop.counts.min() > rounds:
@@ -157,6 +161,24 @@ def play(
                 break
     played.episodes = _whole_rounds(loop, skipped, None if played.is_complete else rounds)
     return played
+
+
+def play_each_seeded(
+    player: Player | Agent | BaseAlgorithm, venv: VecEnv, budget: Budget, seed: int, watch: Callable[[int], None]
+) -> Played:
+    """In one env, with a seed for each episode. So two players meet the same ones, whatever chance they use up."""
+    whole, single, deadline = Played(1), budget._replace(episodes=1, warms_up=False), time.monotonic() + budget.seconds
+    for index in range(budget.episodes):
+        one = play(player, venv, single, seed + index, lambda _: watch(len(whole.episodes)))
+        whole.episodes += [episode._replace(place=(-1, index + 1)) for episode in one.episodes]
+        whole.actions += one.actions[: KEPT_ACTIONS - len(whole.actions)]
+        whole.rewards = min(whole.rewards[0], one.rewards[0]), max(whole.rewards[1], one.rewards[1])
+        for name in "steps", "env_seconds", "player_seconds", "player_cpu_seconds":
+            vars(whole)[name] += vars(one)[name]
+        whole.is_complete, whole.is_rushed = one.is_complete and index + 1 == budget.episodes, one.is_rushed
+        if one.is_rushed or time.monotonic() > deadline:
+            break
+    return whole
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What a run is asked to do, and what its parts share once it is under way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class RunRequest:
     eval_env: Any = None
     objects: dict[str, Any] = field(default_factory=dict)  # arguments of `make` that a config cannot hold
     callback: Any = None
+    baseline: Callable[..., object] | None = None  # a rule to beat
     keeps_envs: bool = False  # whether the model's envs stay open once it has finished
     # `recall_rl.workers` adds these.
     others: OtherWorkers = field(default_factory=OtherWorkers)

@@ -17,6 +17,7 @@ from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.algorithms import algorithm_of
+from recall_rl.runs.demos import resumable
 from recall_rl.runs.env_names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
 from recall_rl.runs.envs.building import open_envs, with_curriculum
 from recall_rl.runs.envs.traits import KIND
@@ -113,7 +114,7 @@ def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: 
     if isinstance(ramp := config.get("ent_coef"), dict):  # the first release's checkpoints hold only its latest value
         functions["ent_coef"] = as_argument("ent_coef", ramp)
     failures = {}
-    for path in folder.models():
+    for path in resumable(folder):
         try:
             is_resized = (read_manifest(path) or {}).get("n_envs") != venv.num_envs
             totals: dict[str, Any] = from_totals(config, venv.num_envs) if is_resized else {}

@@ -10,6 +10,7 @@ from typing import Any
 
 from recall_rl.agents.sb3.checkpoint_callback import CheckpointCallback
 from recall_rl.runs.console.output import number
+from recall_rl.runs.demos import holds_demos, save_to_share
 from recall_rl.runs.envs.given import is_ready
 from recall_rl.runs.envs.traits import common_traits
 from recall_rl.runs.evaluations import Evaluator
@@ -81,7 +82,10 @@ class Supervisor(CheckpointCallback):
         if self._latest[0] != self.model.num_timesteps or not (self._folder.checkpoints / self._latest[1]).is_file():
             self._log()
             self._save()
-        self._folder.publish(self._folder.checkpoints / self._latest[1])
+        if holds_demos(self.model):
+            save_to_share(self.model, self._folder.model, {})
+        else:
+            self._folder.publish(self._folder.checkpoints / self._latest[1])
         self.set_status(status)
         self._is_kept = True
 

@@ -18,6 +18,7 @@ from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
 from recall_rl.runs.console.progress import Reporter
+from recall_rl.runs.demos import resumable
 from recall_rl.runs.env_names import EDITOR, algo_label
 from recall_rl.runs.evaluations import Evaluator
 from recall_rl.runs.files.folder import RunFolder, locked
@@ -56,7 +57,7 @@ def train(folder: RunFolder, request: RunRequest, reporter: Reporter, watchdog: 
                 check_untrained(folder)
             model, config, reasons = build_model(config, request, reporter, own_envs)
         attach(model.env, model)  # a game that it cannot train on is refused before anything is written
-        request.others.brief(model, config, newest and folder.models()[0])
+        request.others.brief(model, config, newest and resumable(folder)[0])
         steps, earlier = (
             model.num_timesteps,
             folder.read_summary() if request.resume and folder.summary.exists() else {},
@@ -104,6 +105,8 @@ def _train(run: Run, reasons: list[str], cleanup: contextlib.ExitStack) -> Train
             score = evaluator.final_score()
             watchdog.pause()
             supervisor.set_status("finished", score)
+            if request.baseline is not None:  # now that its line is known
+                supervisor.draw()
     watchdog.pause()
     return Trained(folder.read_summary(), model, config, evaluator.random, evaluator.final)
 

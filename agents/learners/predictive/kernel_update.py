@@ -50,7 +50,9 @@ class KernelUpdate:
         self.steps[1](math.inf)
         return loss / len(self._critics) / len(targets)
 
-    def train_actor(self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray) -> np.ndarray:
+    def train_actor(
+        self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray, taken: np.ndarray, pulls: np.ndarray
+    ) -> np.ndarray:
         policy, count, share = self.policy, self._spec.continuous, np.float32(1 / len(beliefs))
         outputs, log_std = policy.parameters(beliefs)
         actions, entropies = policy.distribution.relax(outputs, log_std, masks)
@@ -63,6 +65,7 @@ class KernelUpdate:
             d_inputs = np.add.reduce([critic.slopes(halves, count + PREDICTOR_FEATURES) for critic in self._critics])
             through = self._predictor.slopes([REWARD_SHARE * d_values], count, d_inputs[:, count:])
             d_actions[:, :count] = d_inputs[:, :count] + through
+        d_actions += (2 * share) * pulls[:, None] * (actions - taken)
         every_row = np.arange(len(beliefs))
         d_outputs, d_log_std = policy.distribution.relax_backward(every_row, d_actions, -share * ent_coefs)
         d_spreads = d_log_std * (LOG_STD_REACH - (log_std - LOG_STD_CENTRE) ** 2 / LOG_STD_REACH)

@@ -48,6 +48,8 @@ VALUE_ENTROPY, CHOICE_ENTROPY = -0.5, 0.3  # the targets: for each value, and as
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 300
 HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
+# From logs: the pull to their actions, the most env steps in which it falls to 1/e, and the updates before those.
+PULL, PULL_STEPS, LOG_UPDATES, LOG_ENT_COEF = 1.0, 1_000, 4_000, 0.003
 REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
 
 
@@ -81,6 +83,7 @@ class Lessons(NamedTuple):
 class PredictiveLearner:
     Settings = PredictiveSettings
     policy_of = staticmethod(policy_of)
+    keeps_near_demos = True
 
     def __init__(self, settings: PredictiveSettings, context: Context) -> None:
         for provider in settings.reward_providers or ():
@@ -137,10 +140,24 @@ class PredictiveLearner:
         return self._policies.get(thread) or self._policies.setdefault(thread, policy_of(self.actor))
 
     def pretrain(self, demos: Demonstrations, clone: Callable[..., None]) -> None:
+        """A fresh model also learns from the rewards, if there are any, and keeps the steps in its replay."""
+        replay, episodes = self.replay_buffer, demos.buffer.episodes.values()
         clone(self.networks.explorer)
+        replay.table = None
+        if not replay.rows.tail and any(episode.rewards.any() for episode in episodes):
+            for episode in episodes:
+                replay.add_log(episode, self.actor.actions)
+            self._learn_from_logs()
         _follow(self.actor.head, self.networks.explorer.head, 1)
         handover.begin(self.actor)
-        self.replay_buffer.table = None
+
+    def _learn_from_logs(self) -> None:
+        self.begin()
+        self.progress.log_ent_coefs = [float(np.log(LOG_ENT_COEF))] * len(self.progress.log_ent_coefs)
+        self._burst(steps := min(LOG_UPDATES, 2 * self.replay_buffer.logged))
+        self.replay_buffer.table = self._lessons()
+        for before in range(0, steps, ROUND_STEPS):
+            self._round(self.replay_buffer.table, before, before + ROUND_STEPS)
 
     def begin(self) -> None:
         if (env := self.context.env) and env is not self._checked_env:
@@ -150,7 +167,7 @@ class PredictiveLearner:
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
         actions, state = self._update.policy.act(obs, state, masks, False)
-        if self.progress.steps < self.settings.learning_starts and not handover.is_under_way(self.actor):
+        if self.progress.steps < self.settings.learning_starts and self._is_untrained():
             actions = self.actor.actions.random(len(state), masks, generator(None))
             if size := self.actor.previous_action_size:
                 state[:, -size:] = self.actor.actions.encode(actions)
@@ -165,22 +182,22 @@ class PredictiveLearner:
         settings, progress, replay, figures = self.settings, self.progress, self.replay_buffer, {}
         before, progress.round_at = progress.round_at, progress.steps
         # A model that was loaded without its replay waits again.
-        if min(progress.steps, replay.rows.tail) < settings.learning_starts:
+        if min(progress.steps, replay.rows.tail) < settings.learning_starts and not replay.logged:
             return {}
         self._current_update()
         interval = max(FEWEST_BURST_STEPS, BURST_GROWTH * replay.size())
         if not replay.settled or progress.steps >= progress.burst_at + interval:
-            figures = self._burst()
+            figures = self._burst(progress.steps - progress.burst_at)
         if replay.table is None:  # it follows from what checkpoints hold, so a resumed run finds the same
             replay.table = self._lessons()
-        figures |= self._round(replay.table, before)
+        figures |= self._round(replay.table, before, progress.steps)
         handover.count(self.actor, progress.steps - before)
         return figures
 
-    def _burst(self) -> dict[str, float]:
+    def _burst(self, new_steps: int) -> dict[str, float]:
         """Take in the new steps, and train all that the table depends on."""
         settings, progress, replay, memory = self.settings, self.progress, self.replay_buffer, self.actor.memory
-        updates = round((progress.steps - progress.burst_at) * settings.memory_updates_per_step)
+        updates = round(new_steps * settings.memory_updates_per_step)
         known, progress.burst_at, share = replay.settled, progress.steps, self._actor_share()
         replay.settle(settings.buffer_size)
         if self._goal_env:
@@ -193,7 +210,7 @@ class PredictiveLearner:
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
 
         # Scales are the replay's. If that lacks most of the run, the old ones still count.
-        weight = min(1.0, replay.size() / min(progress.steps, settings.buffer_size))
+        weight = min(1.0, replay.size() / min(progress.steps or 1, settings.buffer_size))
         changes = np.diff(features_of(self._update.reader, rows), axis=0)
         scale = float(np.sqrt(np.square(rewards[steps], dtype=float).mean())) or 1.0
         progress.reward_scale = weight * scale + (1 - weight) * progress.reward_scale
@@ -215,16 +232,18 @@ class PredictiveLearner:
         inputs, predicted = map(np.concatenate, zip(*parts, strict=True))
         return Lessons(table, inputs, np.float32(REWARD_SHARE) * returns - predicted, ahead, discounts)
 
-    def _round(self, lessons: Lessons, before: int) -> dict[str, float]:
-        """The updates that are due for the steps since `before`."""
+    def _round(self, lessons: Lessons, before: int, after: int) -> dict[str, float]:
+        """The updates that are due for the steps between those two counts."""
         settings, progress, update, nets = self.settings, self.progress, self._update, self.networks
-        first, last = (int(steps * settings.updates_per_step) for steps in (before, progress.steps))
-        fade, share, steps = (1 + progress.steps / FADE_STEPS) ** -0.5, self._actor_share(), progress.steps - before
+        first, last = (int(steps * settings.updates_per_step) for steps in (before, after))
+        fade, share, steps = (1 + progress.steps / FADE_STEPS) ** -0.5, self._actor_share(), after - before
         self.optimizers["Critic"].param_groups[0]["lr"] = fade * settings.learning_rate
         self.optimizers["Actor"].param_groups[0]["lr"] = fade * share * settings.actor_learning_rate
         spec, table, figures = self.actor.actions, lessons.table, {"gamma": self.gamma}
         sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
+        logged = self.replay_buffer.logged
+        closeness = float(np.exp(-progress.steps / min(PULL_STEPS, logged))) if logged else 0.0
 
         batches = table.steps[draw_recent(len(table.steps), (last - first, settings.batch_size))]
         for index, rows in enumerate(batches):
@@ -235,13 +254,15 @@ class PredictiveLearner:
             inputs, actions = lessons.inputs.take(rows, axis=0), table.actions.take(rows, axis=0)
             figures["critic_loss"] = update.train_critics(inputs, actions, targets[index % SHARED_TARGETS])
             if (first + index) % ACTOR_INTERVAL == 0:
-                entropies = update.train_actor(*table.seen_at(rows), np.exp(progress.log_ent_coefs))
+                pulls = np.float32(PULL * closeness) * (table.rows["position"][rows] < logged)
+                entropies = update.train_actor(*table.seen_at(rows), np.exp(progress.log_ent_coefs), actions, pulls)
                 lack = np.clip((wanted * sizes - entropies) / (sizes + 1e-3), -1, 1)
-                progress.log_ent_coefs = (progress.log_ent_coefs + ENT_COEF_RATE * share * lack).tolist()
+                rate = ENT_COEF_RATE * share * (1 - closeness)
+                progress.log_ent_coefs = (progress.log_ent_coefs + rate * lack).tolist()
         with handover.frozen(self.actor.memory.parameters() if settings.cloning else ()):
             figures |= self._clone(len(batches) // ACTOR_INTERVAL)
         _follow(nets.targets, nets.critics, 1 - (1 - settings.tau) ** steps)
-        span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, progress.steps / 20)
+        span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, (after + logged) / 20)
         _follow(self.actor.head, nets.explorer.head, min(1, share * steps / span))
         return figures | {"ent_coef": float(np.exp(progress.log_ent_coefs).mean())}
 
@@ -259,7 +280,12 @@ class PredictiveLearner:
         return self._imitation.follow(self.networks.explorer, updates, size, rate)
 
     def _actor_share(self) -> float:
-        return handover.actor_share(self.actor, *HANDOVER)
+        """Logged rewards have taught the critics already."""
+        share = handover.actor_share(self.actor, *HANDOVER)
+        return 1.0 if self.replay_buffer.logged else share
+
+    def _is_untrained(self) -> bool:
+        return not handover.is_under_way(self.actor) and not self.actor.memory.has_seen_steps()
 
     def _current_update(self) -> KernelUpdate | TorchUpdate:
         """On kernels, unless they would not do just what torch does. It is made again when its parts change."""

@@ -51,6 +51,9 @@ class Memory(nn.Module):
         self.state_size = self.core.state_size + (features + 1 + actions.encoded_size) * settings.previous_step
         self.register_buffer("usual_change", torch.ones(features))
 
+    def has_seen_steps(self) -> bool:
+        return bool((self.usual_change != 1).any())
+
     def forward(self, obs: Rows, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = features = self.encoder(obs)
         size, kept = self.core.state_size, []

@@ -17,7 +17,6 @@ from recall_rl.episodes.ring import Columns
 BATCH_STEPS = 512
 SHORT_WINDOW = 32  # short ones vary more within a batch, and long ones reach further back
 HUBER = 0.3
-CHANGE_WEIGHT = 1.0
 WEIGHT_DECAY = 0.01
 
 
@@ -74,7 +73,7 @@ def prediction_loss(networks: Networks, table: Table, pieces: Pieces, rows: np.n
     hidden = predictor.hidden(torch.cat([inputs[:, :size], outputs, values], dim=1))
     outcome = predictor.outcome(hidden * (1 + choices @ predictor.gates) if spec.branches else hidden)
     return (
-        CHANGE_WEIGHT * functional.smooth_l1_loss(outcome[:, :-1], change, beta=HUBER)
+        functional.smooth_l1_loss(outcome[:, :-1], change, beta=HUBER)
         + 0.5 * functional.mse_loss(value_of(predictor.reward(hidden), actions, spec), reward)
         + functional.binary_cross_entropy_with_logits(outcome[:, -1], ending.float())
     )

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.transition import Transition
 from recall_rl.episodes.columns import MASKS, to_columns
+from recall_rl.episodes.episode import Episode
 from recall_rl.episodes.ring import Columns, Ring
 
 
@@ -18,6 +20,7 @@ class Replay:
         self.rows, self._mask_size = Ring(), mask_size
         self.table: Any = None  # what the learner has worked out from the settled rows
         self.settled = 0  # the position up to which the last burst read
+        self.logged = 0  # and that up to which the rows are a user's logs
         self._episodes = np.full(n_envs, -1)  # each env's, named by the position of its first row
 
     def size(self) -> int:
@@ -36,6 +39,17 @@ class Replay:
     def add_episode(self, rows: Columns) -> None:
         self.rows.push(rows | {"episode": np.full(len(rows["rewards"]), self.rows.tail)})
 
+    def add_log(self, episode: Episode, spec: ActionSpec) -> None:
+        """If the episode was cut short and its final observation only repeats the one before, its last step is lost."""
+        steps = {"actions": spec.from_env(episode.actions), "rewards": episode.rewards}
+        steps |= {"terminated": episode.terminated, "truncated": episode.truncated}
+        rows = {name: np.concatenate([np.zeros_like(column[:1]), column]) for name, column in steps.items()}
+        obs, masks = to_columns("obs", episode.obs), episode.action_masks
+        rows |= obs | {MASKS: np.ones((episode.length + 1, self._mask_size), bool) if masks is None else masks}
+        is_made_up = not episode.terminated[-1] and all((part[-1] == part[-2]).all() for part in obs.values())
+        self.add_episode(taken(rows, slice(-1 if is_made_up else None)))
+        self.logged = self.rows.tail
+
     def settle(self, capacity: int) -> None:
         """Take in the new rows, and forget the oldest."""
         self.settled, self.rows.head = self.rows.tail, max(self.rows.head, self.rows.tail - capacity)
@@ -48,11 +62,12 @@ class Replay:
         return rows | {"position": positions, "first": np.diff(rows["episode"], prepend=-1) != 0}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows.state_dict(), "settled": self.settled, "episodes": self._episodes.copy()}
+        marks = {"settled": self.settled, "logged": self.logged, "episodes": self._episodes.copy()}
+        return {"rows": self.rows.state_dict()} | marks
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rows.load_state_dict(state["rows"])
-        self.settled, self.table = int(state["settled"]), None
+        self.settled, self.logged, self.table = int(state["settled"]), int(state["logged"]), None
         self._episodes[:] = state["episodes"] if len(state["episodes"]) == len(self._episodes) else -1
 
     def _push(self, envs: np.ndarray, obs: Arrays, masks: np.ndarray | None, led_here: Columns) -> None:

@@ -17,7 +17,7 @@ class PredictiveSettings(GuidedSettings):
     buffer_size: Positive = 100_000
     learning_starts: Count = 1_000
     batch_size: Positive = 128
-    updates_per_step: Amount = 2.0  # of the critics
+    updates_per_step: Amount = 1.0  # of the critics
     memory_updates_per_step: Amount = 0.1
     gamma: Share | None = None  # None follows the length of the episodes
     n_steps: Positive = 3

@@ -38,7 +38,7 @@ class TorchUpdate:
     @torch.no_grad()
     def next_values(self, beliefs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """The target critics', of the actor's own actions."""
-        values, _ = self._own_values(self._networks.targets, *self._tensors(beliefs, masks))
+        _, values, _ = self._own_values(self._networks.targets, *self._tensors(beliefs, masks))
         return (values.mean(dim=0) - PESSIMISM * (values[0] - values[1]).abs() / 2).cpu().numpy()
 
     def train_critics(self, inputs: np.ndarray, actions: np.ndarray, targets: np.ndarray) -> float:
@@ -46,19 +46,24 @@ class TorchUpdate:
         values = value_of(torch.stack([critic(seen) for critic in self._networks.critics]), taken, self._spec)
         return _descend((values - wanted).square().mean(), self.steps[1])
 
-    def train_actor(self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray) -> np.ndarray:
-        """Returns the mean entropy of each part of the action."""
-        values, entropies = self._own_values(self._networks.critics, *self._tensors(beliefs, masks))
-        _descend(-values.mean() - (entropies @ entropies.new_tensor(ent_coefs)).mean(), self.steps[0])
+    def train_actor(
+        self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray, taken: np.ndarray, pulls: np.ndarray
+    ) -> np.ndarray:
+        """Each row's `pulls` holds its action near the one `taken`. Returns the mean entropy of each of its parts."""
+        actions, values, entropies = self._own_values(self._networks.critics, *self._tensors(beliefs, masks))
+        logged, weights = self._tensors(taken, pulls)
+        penalties = weights * (actions - logged).square().sum(dim=1)
+        _descend((penalties - values.mean(dim=0) - entropies @ entropies.new_tensor(ent_coefs)).mean(), self.steps[0])
         return entropies.detach().mean(dim=0).cpu().numpy()
 
     def _own_values(
         self, critics: nn.ModuleList, beliefs: torch.Tensor, masks: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """[critics, rows] for sampled values and each choice's probability, and the entropies [rows, parts]."""
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Actions, as sampled values and each choice's probability; their [critics, rows]; entropies [rows, parts]."""
         actions, entropies = self._networks.explorer.distribution(beliefs, masks).relax()
         inputs, rewards = self._predict(beliefs, actions)
-        return rewards + value_of(torch.stack([critic(inputs) for critic in critics]), actions, self._spec), entropies
+        values = value_of(torch.stack([critic(inputs) for critic in critics]), actions, self._spec)
+        return actions, rewards + values, entropies
 
     def _predict(self, beliefs: torch.Tensor, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         known = torch.cat([beliefs, actions[:, : self._spec.continuous]], dim=1)

@@ -100,7 +100,7 @@ def test_paths_that_hold_no_demonstrations(tmp_path):
     ("limit", "name"),
     [
         ("DEMO_FILE_BYTES", "a.demo"),
-        ("JSON_FILE_BYTES", "a.json"),
+        ("TEXT_FILE_BYTES", "a.json"),
         ("ARRAY_BYTES", "a.demo"),
         ("ARRAY_BYTES", "a.json"),
     ],

@@ -76,6 +76,13 @@ def score_line(score: dict[str, Any] | None) -> str:
     return line
 
 
+def baseline_line(figures: dict[str, Any]) -> str:
+    gain, interval, count = figures["difference"], figures["interval"], figures["episodes"]
+    line = f"Baseline: {figures['name']} scores {number(figures['mean_return'])} on the same {count} episodes."
+    line += f" The agent is {number(abs(gain))} {'behind' if gain < 0 else 'ahead'}"
+    return line + (f" (95% interval of the difference: {' to '.join(map(number, interval))})." if interval else ".")
+
+
 def describe_error(error: BaseException) -> str:
     """As one line. One that comes from other code, such as a user's env, also gets its type and place."""
     text = " | ".join(line.strip() for line in str(error).splitlines() if line.strip())

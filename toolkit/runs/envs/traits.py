@@ -2,12 +2,15 @@
 
 import hashlib
 import inspect
+import itertools
 import os
 import re
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+from recall_rl.episodes.buffer import EpisodeBuffer
 
 Traits = dict[str, str]
 KIND, WRAPPERS = "env", "wrappers"
@@ -32,7 +35,9 @@ def fingerprint(value: Any, depth: int = 4) -> str:
         array = array.flat[:: 1 + array.size // MOST_HASHED]
         return _hashed(name, repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
     parts: Any
-    if isinstance(value, dict):
+    if isinstance(value, EpisodeBuffer):
+        parts = [vars(episode) for episode in itertools.islice(value.episodes.values(), 100)] + [len(value)]
+    elif isinstance(value, dict):
         parts = [part for item in sorted(value.items(), key=lambda item: repr(item[0])) for part in item]
     elif isinstance(value, list | tuple | set | frozenset):
         parts = value if isinstance(value, list | tuple) else sorted(value, key=repr)

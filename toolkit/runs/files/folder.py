@@ -43,6 +43,7 @@ class RunFolder:
         self.curve = path / "curve.png"
         self.crash = path / "crash.log"
         self.game_log = path / "game.log"
+        self.baseline = path / "baseline.json"
         self.launchers = path / ".launchers"
         self.replaced = path / ".replaced"
 
@@ -84,7 +85,7 @@ class RunFolder:
         """Those that training writes, the summary last. Whatever else is in the folder belongs to the user."""
         events = sorted(self.tensorboard.glob("events.out.tfevents.*"))
         named = [self.model, self.best_model, self.progress, stand_in_for(self.progress), self.curve, self.crash]
-        named += [self.game_log, self.launchers, self.config, self.summary]
+        named += [self.game_log, self.baseline, self.launchers, self.config, self.summary]
         return [*self.saved_checkpoints(), *events, *(path for path in named if path.exists())]
 
     def saved_checkpoints(self) -> list[Path]:

@@ -18,6 +18,7 @@ from recall_rl.runs.env_names import algo_label, short_name
 from recall_rl.runs.files import progress
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import INFO, INFO_PER_STEP, MEAN_RETURN, STEP_REWARD, STEPS, Rows, columns
+from recall_rl.runs.results.baseline import kept_returns
 from recall_rl.runs.results.intervals import half_interval
 
 FORMATS = ("png", "svg", "pdf")
@@ -31,10 +32,16 @@ _LABELS = {MEAN_RETURN: f"Return, last {progress.RECENT_EPISODES} training episo
 def draw_run(folder: RunFolder, config: Config, random: float | None = None) -> None:
     """`random` is a random policy's score."""
     title = f"{short_name(config['env'])}, {algo_label(config['algo'])}, seed {config['seed']}"
-    _save(run_figure(folder.read_rows(), title, random), folder.curve)
+    _save(run_figure(folder.read_rows(), title, random, rule=kept_returns(folder)), folder.curve)
 
 
-def run_figure(rows: Rows, title: str, random: float | None = None, further: tuple[str, ...] = ()) -> Figure:
+def run_figure(
+    rows: Rows,
+    title: str,
+    random: float | None = None,
+    further: tuple[str, ...] = (),
+    rule: tuple[str, list[float]] | None = None,
+) -> Figure:
     """The return, and below it a panel for the rating, the cloning loss, each number of `info` and the `further`."""
     known = list(dict.fromkeys(name for row in rows for name in row))
     infos = [name for name in known if name.startswith(INFO)]
@@ -52,6 +59,8 @@ def run_figure(rows: Rows, title: str, random: float | None = None, further: tup
             panel.plot(*tests, "o--", color="C2", markersize=4, label="evaluation")
         if random is not None:
             panel.axhline(random, **_RANDOM)
+        if rule is not None and metric == MEAN_RETURN:
+            panel.axhline(float(np.mean(rule[1])), color="C3", linestyle="-.", label=f"baseline: {_plain(rule[0])}")
         note = f"progress.csv has {len(wanted) - MOST_PANELS} more measures" if len(wanted) > MOST_PANELS else None
         figure.legend(loc="outside lower center", ncols=4, frameon=False, title=note)
     else:
