@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import gymnasium as gym
@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from recall_rl.advice import LearnerAdvice
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.sb3 import random_streams
+from recall_rl.agents.sb3.checkpoints.parameters import arranged_for, changes_from
 from recall_rl.agents.sb3.front import Front
 from recall_rl.agents.sb3.fronts import front_of, name_of
 from recall_rl.agents.sb3.policies.memory import MemoryPolicy
@@ -28,6 +29,7 @@ from recall_rl.presets.images import (
     explain_images,
     sees_frames,
 )
+from recall_rl.presets.older import NETWORK, algo_of, network_of
 from recall_rl.presets.reasons import explain
 from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
 from recall_rl.presets.sharing import Sharing, shared_out
@@ -54,6 +56,7 @@ class Plan:
     probe_steps: int  # env steps spent on finding the horizon
     reasons: list[str]  # what was chosen and why
     advice: LearnerAdvice | None = None  # if another learner may turn out to suit the env better
+    changes: list[str] = field(default_factory=list)  # to the spaces, since the agent that it starts from
 
     def build(self) -> Front:
         arguments: dict[str, Any] = {name: as_argument(name, value) for name, value in self.settings.items()}
@@ -64,7 +67,7 @@ class Plan:
 
 
 @overload
-def make(env: Env, algo: Literal["ppo"] = "ppo", **settings: Any) -> RecurrentPPO: ...
+def make(env: Env, algo: Literal["ppo"] | None = None, **settings: Any) -> RecurrentPPO: ...
 @overload
 def make(env: Env, algo: Literal["sac"], **settings: Any) -> RecurrentSAC: ...
 @overload
@@ -75,7 +78,7 @@ def make(env: Env, algo: type[Model], **settings: Any) -> Model: ...
 def make(env: Env, algo: str | type, **settings: Any) -> Front: ...
 def make(
     env: Env,
-    algo: str | type = "ppo",
+    algo: str | type | None = None,
     *,
     seed: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
@@ -91,6 +94,7 @@ def make(
 
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
     :param algo: "ppo", "sac" or "predictive", your own subclass of one of their classes, or a learner of your own.
+        By default that of the agent that `init_path` names, or else "ppo".
     :param env_kwargs: For the id or the function.
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
     :param memory_horizon: How far back the agent may need to remember. Rollouts and windows then span it. If unset,
@@ -102,9 +106,9 @@ def make(
     overrides |= {"seed": seed, "core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
     overrides |= {"env_kwargs": env_kwargs, "env_workers": env_workers, "env_parameters": env_parameters}
     advice = LearnerAdvice('recall_rl.make(env, "predictive")')
-    chosen = plan(env, algo, n_envs=n_envs, advice=advice, **overrides)
-    if overrides.get("verbose"):
-        print(*chosen.reasons, sep="\n")
+    chosen = plan(env, algo or algo_of(overrides.get("init_path")), n_envs=n_envs, advice=advice, **overrides)
+    for line in (chosen.reasons if overrides.get("verbose") else []) + chosen.changes:
+        print(line)
     return chosen.build()
 
 
@@ -141,7 +145,7 @@ def plan(
     if not factory and env_workers:
         raise ValueError("env_workers builds envs in other processes: pass an id, or a function that returns one env")
     decide_layouts(venv, overrides.get("seed"))
-    n_envs = n_envs if factory else venv.num_envs
+    n_envs, start = n_envs if factory else venv.num_envs, overrides.get("init_path")
     if name in _RECIPES:
         chosen, n_envs = _from_recipe(
             algorithm, name, venv, overrides, n_envs, env_workers, env_parameters, sharing, advice
@@ -152,6 +156,7 @@ def plan(
         steps, preset_envs = settings.pop("steps", DEFAULT_STEPS), settings.pop("n_envs", 1)
         n_envs = n_envs or max(preset_envs, env_workers or 0)
         reasons = [f"Settings: the default, with n_envs={n_envs}."]
+        settings |= network_of(start, algorithm, name) if start else {}
         chosen = Plan(algorithm, venv, settings | overrides, steps, 0, reasons)
     if factory and env_workers:
         first.close()
@@ -159,6 +164,9 @@ def plan(
     elif factory:
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
     chosen.env = as_decided(Curriculum(venv, env_parameters) if env_parameters else venv, probed, overrides)
+    if start:
+        arranged = arranged_for(start, chosen.env)
+        chosen.changes = changes_from(start, arranged.observation_space, arranged.action_space)
     return chosen
 
 
@@ -214,6 +222,11 @@ def _from_recipe(
     fixed = given | ({"n_envs"} if n_envs else set())
     n_envs = n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)
     settings = _RECIPES[algo](preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
+    if (start := overrides.get("init_path")) and policy == "MemoryPolicy":
+        older = network_of(start, algorithm.policy_aliases[policy], algo)
+        free = set(NETWORK if older else ()) - given
+        own = {name: value for name, value in settings["policy_kwargs"].items() if name not in free}
+        settings["policy_kwargs"] = own | {name: value for name, value in older.items() if name not in given}
     if sharing is not None and sharing.workers > 1:
         settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
         n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))

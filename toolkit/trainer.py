@@ -22,13 +22,14 @@ from recall_rl.config.trees import flattened, merged
 from recall_rl.config.yaml_text import is_plain
 from recall_rl.episodes.demos.read import is_data_frame, read_demos
 from recall_rl.foreground import train_in_foreground
+from recall_rl.presets.older import algo_of
 from recall_rl.runs.algorithms import algo_name, algorithm_of, arguments_of
 from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.console.signals import StopSignals
 from recall_rl.runs.env_names import algo_named_by_file
 from recall_rl.runs.envs.given import named_env
 from recall_rl.runs.envs.traits import fingerprint
-from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder, find_model
 from recall_rl.runs.request import RunRequest, requested_config
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -86,6 +87,8 @@ def train(
     folder = RunFolder.named_after(named["env"]) if out is None else RunFolder(Path(out).expanduser())
     if algo is None and resume and folder.config.is_file():
         algo = algo_named_by_file(folder.read_config(), folder.config)
+    if algo is None and (start := settings.get("init_path", settings.get("init_from"))) is not None:
+        algo = algo_of(find_model(Path(start).expanduser()))
     name = algo_name(algo or "ppo")
     algorithm = algorithm_of(algo if isinstance(algo, type) else name)
     plain, objects = _split(settings | {"steps": steps, "workers": workers}, name, arguments_of(algorithm))

@@ -28,7 +28,6 @@ class Cloner:
 
     def __init__(self, demos: Demonstrations, parameters: Iterable[torch.Tensor], settings: object) -> None:
         self.demos, self.optimizer, self._settings = demos, torch.optim.Adam(parameters), settings
-        self._windows: dict[int, tuple[np.ndarray, ...]] = {}
 
     def teach(
         self, actor: Actor, rates: Sequence[float], batch_size: int, normalize: Normalizer | None, peers: Peers = ALONE
@@ -57,9 +56,7 @@ class Cloner:
         """Windows drawn so that every step is as likely, each after the earlier part of its episode; and their rows."""
         remembers = actor.state_size > 0
         length = (getattr(self._settings, "sequence_length", None) or DEFAULT_WINDOW) if remembers else 1
-        windows = self._windows.get(length) or self._windows.setdefault(length, self.demos.windows(length))
-        picks = np.random.randint(len(windows[0]), size=-(-batch_size * len(windows[0]) // self.demos.steps))
-        episodes, starts, sizes = (column[picks] for column in windows)
+        episodes, starts, sizes = self.demos.draw(length, batch_size)
         history = np.minimum(starts, LONGEST_HISTORY * remembers)
         batch, pieces = self.demos.read(episodes, starts - history, history + sizes), Pieces(history + sizes)
         owners = pieces.order[pieces.owners]

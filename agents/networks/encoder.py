@@ -1,6 +1,6 @@
 """Raw observations of any space as one row of features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,13 +51,8 @@ class Encoder(BaseFeaturesExtractor):
             if key not in sensors:
                 raise ValueError(f"codes names {key!r}, but the observation's keys are {list(sensors)}")
         self.patches, self.normalize_images = patches, normalize_images
-        self.images = {
-            key: sensor
-            for key, sensor in sensors.items()
-            if cnn_output_dim
-            and sensor.width
-            and (has_patches(sensor, key in codes) if patches else has_convolutions(sensor))
-        }
+        self._codes, self._image_size = codes, cnn_output_dim
+        self.images = {key: sensors[key] for key in self.image_features(sensors)}
         self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
         dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]
         super().__init__(observation_space, len(dtypes) + cnn_output_dim * len(self.images))
@@ -95,6 +90,15 @@ class Encoder(BaseFeaturesExtractor):
                 image = image if sensor.channels_first else image.movedim(3, 1)
             parts.append(cnn(image))
         return torch.cat(parts, dim=1)
+
+    def image_features(self, sensors: Mapping[str, Sensor]) -> dict[str, int]:
+        """How many it makes of each of these sensors that it would read as an image."""
+        return {
+            key: self._image_size
+            for key, sensor in sensors.items()
+            if self._image_size and sensor.width
+            if (has_patches(sensor, key in self._codes) if self.patches else has_convolutions(sensor))
+        }
 
     def flat_features(self, observations: Arrays) -> np.ndarray:
         """`forward` in NumPy on the CPU, for the flat sensors."""

@@ -16,11 +16,12 @@ from recall_rl.config.schema import Providers
 from recall_rl.config.trees import merged, nested
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.foreground import train_in_foreground
+from recall_rl.presets.older import algo_of
 from recall_rl.runs import env_names
 from recall_rl.runs.console.output import notice, say
 from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.console.signals import StopSignals, stoppable
-from recall_rl.runs.files.folder import RunFolder
+from recall_rl.runs.files.folder import RunFolder, find_model
 from recall_rl.runs.request import RunRequest, requested_config
 from recall_rl.workers import torchrun
 
@@ -56,6 +57,8 @@ class RunOptions:
 
     def layers(self, command: str, algo: str | None = None, **own: object) -> list[Config]:
         """The file's, the flags' with the command's `own`, and those of `--set`. `algo` serves if none names one."""
+        if algo is None and self.init_from and self.config is None:
+            algo = algo_of(find_model(Path(self.init_from).expanduser()))
         flags, overrides = self._flags(own), assignments(self.settings or (), "--set")
         typed = flags | overrides
         file: Config = {}

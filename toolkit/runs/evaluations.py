@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.players import FunctionPlayer, RandomPlayer
@@ -167,11 +168,8 @@ class Evaluator:
         """It sees observations as the env gives them, which may be nested."""
         assert self._run.request.baseline is not None
         with self._envs(1, self._cut(), is_fresh=True, is_raw=True) as venv:
-            space = (
-                venv.get_attr("observation_space", 0)[0]
-                if venv.has_attr("observation_space")
-                else venv.observation_space
-            )
+            own = venv.get_attr("observation_space", 0) if isinstance(venv.unwrapped, DummyVecEnv) else []
+            space = own[0] if own and isinstance(own[0], spaces.Dict | spaces.Tuple) else venv.observation_space
             player = FunctionPlayer(self._run.request.baseline, space, venv)
             return self._paired(venv)(player, venv, budget, self._seed, self._look)
 

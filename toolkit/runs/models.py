@@ -94,7 +94,7 @@ def build_model(
         defaults |= {name: getattr(policy, name) for name in ("ortho_init", "log_std_init") if hasattr(policy, name)}
         defaults["activation_fn"] = policy.activation_fn.__name__
         resolved["policy_kwargs"] = defaults | resolved["policy_kwargs"]
-    return model, checked(_without_objects(resolved, request.objects)), chosen.reasons
+    return model, checked(_without_objects(resolved, request.objects)), chosen.reasons + chosen.changes
 
 
 def _plan(

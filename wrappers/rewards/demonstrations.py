@@ -35,18 +35,20 @@ class Demonstrations:
 
     def __init__(self, demos: Demos, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.buffer = demos if isinstance(demos, WithheldDemos) else fit_demos(demos, observation_space, action_space)
-        self.lengths = self.buffer.store.lengths(np.arange(len(self.buffer)))
+        self.lengths = self.buffer.store.lengths(np.arange(len(self.buffer))) if len(self.buffer) else np.zeros(0, int)
         self.steps = int(self.lengths.sum())
+        self._tiles: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by length
 
-    def windows(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Episode, first step and size of the windows that cover every step once."""
+    def draw(self, length: int, steps: int) -> tuple[np.ndarray, ...]:
+        """Episode, first step and size of windows with about so many steps in all. Every step is as likely."""
         if isinstance(self.buffer, WithheldDemos):
             raise ValueError(
                 "A run's model.zip leaves out the demonstrations, so it cannot go on learning from them. Resume the "
                 "run, load the last file in its checkpoints folder, or pass load() a new cloning= or reward_providers=."
             )
-        episodes, starts = tile(self.lengths, length)
-        return episodes, starts, np.minimum(self.lengths[episodes] - starts, length)
+        episodes, starts = self._tiles.get(length) or self._tiles.setdefault(length, tile(self.lengths, length))
+        picks = np.random.randint(len(starts), size=-(-steps * len(starts) // self.steps))
+        return episodes[picks], starts[picks], np.minimum(self.lengths[episodes[picks]] - starts[picks], length)
 
     def read(self, episodes: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Sequences:
         """A batch with `sizes` steps in its rows, each at least 1."""

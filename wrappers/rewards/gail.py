@@ -138,7 +138,6 @@ class GAIL(NeuralProvider):
     def _build(self) -> Trainable:
         self._expert = Demonstrations(self.demos, self._observations.space, self._actions.space)
         self.demos = self._expert.buffer  # what is saved is what was learned from, whatever becomes of the user's
-        self._windows = self._expert.windows(WINDOW if self.memory_size else 1)
         senses = FeatureExtractor(self._observations)
         width = senses.width + (self._actions.encoded_size if self.use_actions else senses.width) + 1
         module = Discriminator(width, self.hidden_size, self.memory_size, self.use_vail)
@@ -178,9 +177,7 @@ class GAIL(NeuralProvider):
 
     def _expert_inputs(self, count: int) -> torch.Tensor:
         """About `count` steps, each as likely as any other whatever its episode's length."""
-        draws = -(-count * len(self._windows[0]) // self._expert.steps)
-        picks = np.random.randint(len(self._windows[0]), size=draws)
-        episodes, starts, sizes = (column[picks] for column in self._windows)
+        episodes, starts, sizes = self._expert.draw(WINDOW if self.memory_size else 1, count)
         history = np.minimum(starts, LONGEST_HISTORY if self.memory_size else 0)
         batch = self._expert.read(episodes, starts - history, history + sizes)
         steps = self._steps(batch)

@@ -206,7 +206,7 @@ class PredictiveLearner:
         progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)
         progress.episode_length = horizon.usual_length(rows["first"][rows["position"].argsort()])
-        fresh, steps = taken(rows, rows["position"] >= known), ~rows["first"]
+        fresh, steps = taken(rows, rows["position"] >= max(known, replay.logged)), ~rows["first"]
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
 
         # Scales are the replay's. If that lacks most of the run, the old ones still count.

@@ -1,12 +1,14 @@
 """The networks, in torch."""
 
 from copy import deepcopy
+from typing import ClassVar
 
 import torch
 from gymnasium import spaces
 from torch import nn
 
 from recall_rl.agents.acting.actor import Sequences
+from recall_rl.agents.checkpoints.transfer import CORE_INPUT, ENCODER_AXES, Axes
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.learners.predictive.settings import PredictiveSettings
 from recall_rl.agents.networks.distribution import ActionDistribution, encode_actions
@@ -74,6 +76,14 @@ def change_of(features: Rows, before: Rows, usual: Rows) -> Rows:
 class Actor(nn.Module):
     """`head` gives the means, the logits and then the spreads."""
 
+    axes: ClassVar[Axes] = {
+        rf"memory\.core\.{CORE_INPUT}": (1, ["F F A K", "F K"]),
+        r"memory\.usual_change": (0, ["F"]),
+        r"head\.0\.weight": (1, ["F K"]),
+        r"head\.4\.\w+": (0, ["C L C"]),
+        **ENCODER_AXES,
+    }
+
     def __init__(self, observations: ObservationSpec, actions: ActionSpec, memory: Memory, head: nn.Sequential) -> None:
         super().__init__()
         self.observations, self.actions, self.memory, self.head = observations, actions, memory, head
@@ -109,6 +119,12 @@ class Actor(nn.Module):
 class Predictor(nn.Module):
     """What follows a belief and an action. As in a critic, values go in, and each choice has an output of its own."""
 
+    axes: ClassVar[Axes] = {
+        r"hidden\.0\.weight": (1, ["F K C"]),
+        r"reward\.\w+|gates": (0, ["M"]),
+        r"outcome\.\w+": (0, ["F 1"]),
+    }
+
     def __init__(self, memory: Memory, actions: ActionSpec, width: int) -> None:
         super().__init__()
         first, second = nn.Linear(memory.belief_size + actions.continuous, width), nn.Linear(width, PREDICTOR_FEATURES)
@@ -136,6 +152,8 @@ class Networks(nn.Module):
         self.explorer, self.actor = (Actor(observations, spec, memory, one) for one in (head, deepcopy(head)))
         self.predictor, inputs = Predictor(memory, spec, width), memory.belief_size + spec.continuous
         self.critics = nn.ModuleList(mlp(inputs + PREDICTOR_FEATURES, width, spec.mask_size or 1) for _ in range(2))
+        vars(head)["axes"] = {r"0\.weight": (1, ["F K"]), r"4\.\w+": (0, ["C L C"])}
+        vars(self.critics)["axes"] = {r"\d\.0\.weight": (1, [f"F K C {PREDICTOR_FEATURES}"]), r"\d\.4\.\w+": (0, ["M"])}
         self.targets = deepcopy(self.critics)
 
 

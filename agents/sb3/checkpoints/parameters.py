@@ -14,15 +14,18 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from recall_rl.agents.checkpoints import transfer
 from recall_rl.agents.checkpoints.archive import drafting, read_tree, reader_of
 from recall_rl.agents.checkpoints.classes import OWN, find_class, name_of, package_of
 from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.checkpoints.manifest import MANIFEST, POLICY_FORMAT, Location, open_zip
-from recall_rl.agents.checkpoints.states import check_finite, misfits, restore
+from recall_rl.agents.checkpoints.states import check_finite, misfits, restore, state_of
+from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.sb3.checkpoints import carried, contents, modules, providers, sb3_zips
 from recall_rl.agents.sb3.checkpoints.normalizers import OBSERVED, VEC_NORMALIZE
 from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.changes import describe_changes, parts_of
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.wrappers.vector.fitting import fit_spaces
 from recall_rl.wrappers.vectorize import vectorize
@@ -84,11 +87,14 @@ def initialize(model: Any, init_path: Location | None) -> None:
     own = {name: one for name, one in modules.own_modules(model).items() if isinstance(one, torch.nn.Module)}
     with open_zip(init_path) as source, source.blamed("as init_path, it does not fit this model and its env"):
         states, env_states, notes = contents.read_states(source, [*own, OBSERVED])
+        if (saved := _spaces_in(init_path)) is not None:
+            states = _carried_over(model, own, states, saved)
         for name, module in [(name, module) for name, module in own.items() if list(module.parameters())]:
             if not (problems := _problems(module, states[name]) if name in states else "the file has no such module"):
                 restore(name, module, states[name])
             elif name == modules.POLICY:
-                raise CheckpointError(f"as init_path, its policy does not fit this model's: {problems}")
+                remedy = "Give this one the same network and images, or start without init_path."
+                raise CheckpointError(f"as init_path, its policy does not fit this model's: {problems}. {remedy}")
             else:
                 warnings.warn(f"{name!r} starts fresh, as init_path={init_path} does not fit: {problems}", stacklevel=3)
         vars(model.policy).update(notes)
@@ -98,6 +104,30 @@ def initialize(model: Any, init_path: Location | None) -> None:
             model._vec_normalize_env = unwrap_vec_normalize(model.env)
             env_states[VEC_NORMALIZE] = statistics | {"returns": None}
         carried.hand_over(env_states, model.env)  # the weights mean nothing without them
+
+
+def changes_from(init_path: Location, observation_space: spaces.Space, action_space: spaces.Space) -> list[str]:
+    """What is kept, added and dropped of the file's observation and action."""
+    pairs = zip(("observation", "action"), _spaces_in(init_path) or (), (observation_space, action_space), strict=False)
+    with open_zip(init_path) as source, source.blamed("as init_path, it does not fit this model and its env"):
+        return [line for pair in pairs if (line := describe_changes(*pair))]
+
+
+def _carried_over(model: Any, own: dict[str, Any], states: dict[str, Any], saved: list[spaces.Space]) -> dict[str, Any]:
+    """The states for the model's spaces, if its modules say how their tensors are laid out."""
+    present = [model.observation_space, model.action_space]
+    encoder = next((one for one in model.policy.modules() if isinstance(one, Encoder)), None)
+    if encoder is None or modules.POLICY not in states:
+        return states
+    seen = parts_of(saved[0], present[0])
+    old, new = transfer.labels_of(saved, present, encoder.image_features(seen[0] | seen[1]))
+    privileged = next((one for key, one in states[modules.POLICY].items() if key.startswith("privileged_enc")), None)
+    sizes = 0 if privileged is None else privileged.shape[-1], getattr(model.policy, "privileged_size", 0)
+    old["P"], new["P"] = (list(range(size)) for size in sizes)
+    for pair in zip(("observation", "action"), saved, present, strict=True):
+        describe_changes(*pair)  # which refuses if nothing fits
+    axes = {name: getattr(own[name], "axes", {}) for name in own.keys() & states.keys()} if old != new else {}
+    return states | {key: transfer.carry_over(states[key], state_of(own[key]), axes[key], old, new) for key in axes}
 
 
 def _problems(module: torch.nn.Module, state: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The policy with a choice of memory."""
 
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtr
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
+from recall_rl.agents.checkpoints.transfer import CORE_INPUT, ENCODER_AXES, Axes
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.stack import Stack
@@ -42,6 +43,15 @@ class MemoryPolicy(ActorCritic):
         With 0, none does.
     :param kwargs: As for SB3's `ActorCriticPolicy`: `net_arch`, `activation_fn`, `features_extractor_class` and so on.
     """
+
+    axes: ClassVar[Axes] = {
+        rf"memory_(actor|critic)\.{CORE_INPUT}": (1, ["F A K", "F K"]),
+        r"critic\.weight": (1, ["F"]),
+        r"(mlp_extractor\.value_net\.0|value_net)\.weight": (1, ["K P"]),
+        r"action_net\.\w+": (0, ["C L"]),
+        "log_std": (-1, ["C"]),
+        **ENCODER_AXES,
+    }
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """SB3's SAC policy for every space, alone and with memory."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import nn
 
+from recall_rl.agents.checkpoints.transfer import CORE_INPUT, ENCODER_AXES, Axes
 from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder
@@ -99,6 +100,16 @@ class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
 
 class SoftMemoryPolicy(MlpPolicy):
     """What `MemoryPolicy` means to RecurrentSAC: the same arguments for the memory, and then SB3's SACPolicy's."""
+
+    axes: ClassVar[Axes] = {
+        rf".*memories\.\d+\.{CORE_INPUT}": (1, ["F A K", "F K"]),
+        r"actor\.latent_pi\.0\.weight": (1, ["K F"]),
+        r"actor\.mu\.\w+": (0, ["C L"]),
+        r"actor\.log_std\.\w+": (0, ["C"]),
+        r"critic\w*\.qf\d+\.0\.weight": (1, ["K F C"]),
+        r"critic\w*\.qf\d+\.[1-9]\d*\.\w+": (0, ["M"]),
+        **ENCODER_AXES,
+    }
 
     def __init__(
         self,

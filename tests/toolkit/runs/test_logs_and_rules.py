@@ -46,7 +46,7 @@ def follow(obs):
 
 
 def log_of(rule, episodes=40):
-    played = recall_rl.record(Track(), rule, episodes, seed=0).episodes
+    played = recall_rl.record(Track(), rule, episodes, seed=99).episodes
     rows = [(day, one.obs[t, 0], one.actions[t, 0], one.rewards[t]) for day, one in played.items() for t in range(5)]
     return pd.DataFrame(rows, columns=["episode", "obs", "action", "reward"])
 
@@ -83,7 +83,8 @@ def test_logged_rewards_lead_beyond_the_log():
 def holds(path, values):
     with zipfile.ZipFile(path) as archive:
         content = b"".join(map(archive.read, archive.namelist()))
-    return any(kind(value).tobytes() in content for value in values for kind in (np.float32, np.float64))
+    forms = [form for one in values for form in (one.tobytes(), np.float64(one).tobytes(), repr(float(one)).encode())]
+    return any(form in content for form in forms)
 
 
 @pytest.mark.parametrize(
