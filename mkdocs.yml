@@ -46,6 +46,7 @@ nav:
       - how-to/own_env.md
       - how-to/pixels.md
       - how-to/train.md
+      - how-to/logs.md
       - how-to/diagnose.md
       - how-to/play.md
       - how-to/checkpoints.md
@@ -70,6 +71,7 @@ nav:
       - concepts/defaults.md
       - concepts/ppo.md
       - concepts/sac.md
+      - concepts/predictive.md
       - concepts/architecture.md
   - Reference:
       - reference/api.md
@@ -82,6 +84,7 @@ nav:
       - reference/exports.md
       - reference/formats.md
   - Results:
+      - results/few_steps.md
       - results/speed.md
       - results/workers.md
       - results/long_memory.md
@@ -89,6 +92,7 @@ nav:
       - results/pixels.md
       - results/learning.md
       - results/diagnosis.md
+      - results/godot.md
       - results/signals.md
       - results/storage.md
   - development.md

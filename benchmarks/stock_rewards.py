@@ -77,7 +77,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "lock": Task(partial(Lock, 12), "ppo", curiosity, 16_384, 1_024),
-    "dial": Task(partial(Dial, 14), "sac", partial(curiosity, learning_rate=1e-3), 8_000, 400),
+    "dial": Task(partial(Dial, 14), "sac", partial(curiosity, learning_rate=1e-3), 10_000, 400),
     "memory_gail": Task(partial(gym.make, "Memory1D-v0"), "ppo", partial(gail, memory_size=16), 8_192, 512, 0),
     "simple_gail": Task(partial(gym.make, "Simple1D-v0", discrete=False), "sac", gail, 4_000, 400, 0),
     "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", uncentred, 8_192, None),  # which needs no bonus
@@ -94,7 +94,7 @@ def build(name, learner, seed):
         algorithm = recall_rl.RecurrentPPO if learner == "recall" else sb3_contrib.RecurrentPPO
         return algorithm("MlpLstmPolicy", env, seed=seed, device="cpu", **PPO)
     algorithm = recall_rl.RecurrentSAC if learner == "recall" else stable_baselines3.SAC
-    return algorithm("MlpPolicy", env, seed=seed, device="cpu", **SAC)
+    return algorithm("MlpPolicy", env, seed=seed, device="cpu", **SAC | ({"ent_coef": 0.02} if name == "dial" else {}))
 
 
 def measure(model, task, episodes, deterministic=True):

@@ -23,11 +23,12 @@ def blocks(page):
     return re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', text, re.MULTILINE | re.DOTALL)
 
 
-def test_the_tutorial_does_what_it_says(capsys, monkeypatch):
+@pytest.mark.parametrize(("page", "lines"), [("tutorial.md", 5), ("how-to/logs.md", 2)])
+def test_a_walk_through_does_what_it_says(page, lines, capsys, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # its edit changes neither the file's size nor its second
     names, printed, checked = {}, "", 0
-    for language, file, text in blocks("tutorial.md"):
+    for language, file, text in blocks(page):
         if language == "diff":
             old, new = (line[1:] for line in text.splitlines())
             Path(file).write_text(Path(file).read_text().replace(old, new))
@@ -39,11 +40,11 @@ def test_the_tutorial_does_what_it_says(capsys, monkeypatch):
         elif language == "python":
             exec(text, names)
             printed = capsys.readouterr().out
-        else:
+        elif language == "text":
             for line in text.splitlines():
                 assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
                 checked += 1
-    assert checked == 5
+    assert checked == lines
 
 
 def run_snippets(*marks):
