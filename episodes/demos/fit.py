@@ -13,8 +13,8 @@ from recall_rl.base.spaces.matching import mask_columns
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.episodes.columns import combine
-from recall_rl.episodes.demos.matching import MismatchError, Parts, match_actions, match_observations
-from recall_rl.episodes.demos.read import Demos, as_buffer
+from recall_rl.episodes.demos.matching import MismatchError, Parts, match_actions, match_columns, match_observations
+from recall_rl.episodes.demos.read import Demos, Log, as_buffer
 from recall_rl.episodes.episode import finished_episode
 
 
@@ -32,7 +32,8 @@ def fit_demos(demos: Demos, observation_space: spaces.Space, action_space: space
         raise ValueError(f"{subject} are empty: they hold no steps")
     # Whole columns at once, so that all episodes are scaled alike.
     sensors, leaves = ObservationSpec(observation_space).sensors, ObservationSpec(action_space).sensors
-    obs = _fit(subject, "observation", [episode.obs for episode in episodes], sensors, match_observations, _observed)
+    match = match_columns if isinstance(source, Log) else match_observations
+    obs = _fit(subject, "observation", [episode.obs for episode in episodes], sensors, match, _observed)
     actions = _fit(subject, "action", [episode.actions for episode in episodes], leaves, match_actions, _acted)
     specs = {key: ActionSpec(leaf.space) for key, leaf in leaves.items() if not isinstance(leaf.space, spaces.Box)}
     choices = sum(spec.mask_size for spec in specs.values())

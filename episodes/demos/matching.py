@@ -29,8 +29,6 @@ def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
         if not isinstance(sensors[SINGLE].space, spaces.Box) or any(part.ndim > 2 for part in parts.values()):
             raise MismatchError
         parts = {SINGLE: _side_by_side(list(parts.values()))}
-    if parts.keys() == sensors.keys() == {SINGLE} and parts[SINGLE].shape[1:] == (math.prod(sensors[SINGLE].shape),):
-        return {SINGLE: parts[SINGLE].reshape(rows, *sensors[SINGLE].shape)}  # a table has a matrix row by row
     sources = {key: key for key in sensors if key in parts}
     wanted, spare = [key for key in sensors if key not in parts], [key for key in parts if key not in sensors]
     if wanted:
@@ -52,6 +50,13 @@ def match_observations(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
             raise MismatchError
         matched[key] = array
     return matched
+
+
+def match_columns(parts: Parts, sensors: Mapping[str, Sensor]) -> Parts:
+    """As `match_observations`, for a table. That has a matrix row by row."""
+    shapes = {key: one.shape for key, one in sensors.items() if key in parts and parts[key].shape[1:] == (one.width,)}
+    shapes = {key: shape for key, shape in shapes.items() if sensors[key].counts is None}
+    return match_observations(parts | {key: parts[key].reshape(-1, *shapes[key]) for key in shapes}, sensors)
 
 
 def match_actions(parts: Parts, leaves: Mapping[str, Sensor]) -> Parts:

@@ -27,6 +27,10 @@ TABLES = ".csv", ".tsv", ".parquet", ".pq", ".npz"
 FORMATS = "tables (CSV, Parquet, NPZ), ML-Agents .demo files, Godot .json files, Minari datasets and EpisodeBuffers"
 
 
+class Log(EpisodeBuffer):
+    """Episodes from a table, whose columns say nothing of an observation's shape."""
+
+
 def read_demos(path: "str | os.PathLike[str] | DataFrame", **columns: Names | None) -> EpisodeBuffer:
     """Read demonstrations from a table, a recording or a folder.
 
@@ -62,7 +66,8 @@ def is_data_frame(value: object) -> bool:
 
 
 def _gathered(sources: Sequence[tuple[object, Iterator[Episode]]]) -> EpisodeBuffer:
-    buffer, total = EpisodeBuffer(), 0
+    is_table = not isinstance(first := sources[0][0], Path) or first.suffix.lower() in TABLES
+    buffer, total = Log() if is_table else EpisodeBuffer(), 0
     for source, episodes in sources:
         before = len(buffer)
         with prefixed(f"Cannot read demonstrations from {source}"):

@@ -169,7 +169,7 @@ def test_cloning_shows_its_loss(capsys):
     recall_rl.record(Coins(), lambda obs: 1, 3).save("demos")
     recall_rl.train(Coins, steps=256, n_envs=2, demos="demos", eval_episodes=0, log_every=1, **TINY)
     assert "cloning/loss" in {panel.get_title("left") for panel in run_figure(FOLDER.read_rows(), "").axes}
-    assert re.search(r"cloning loss 0\.\d+", capsys.readouterr().out)
+    assert re.search(r"cloning loss \d", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -24,7 +24,7 @@ FEW_ROLLOUTS, FEW_GRADIENT_STEPS = (30, 12), (500, 200)
 COLLAPSED_ENTROPY, COLLAPSED_SPREAD = 0.1, 0.02  # of a uniform choice's, and of half the action's range
 LITTLE_EXPLAINED, PREDICTABLE = 0.1, 0.3
 # Shares of the lead over a random policy.
-FALL, DEEP_FALL = 0.3, 0.6
+RISE, FALL, DEEP_FALL = 0.15, 0.3, 0.6
 DETERMINISTIC_GAP, SAMPLED_GAP = 0.3, 0.7
 
 
@@ -72,21 +72,23 @@ def _is_rising(evidence: Evidence) -> bool:
     values = evidence.curve[1]
     if len(values) < 6 or evidence.random is None:
         return True
-    return bool(values[-1] - values[-1 - len(values) // 3] > 0.15 * (values[-1] - evidence.random.mean))
+    return bool(values[-1] - values[-1 - len(values) // 3] > RISE * (values[-1] - evidence.random.mean))
 
 
 def still_improving(evidence: Evidence) -> Finding | None:
-    """The log's mean lags by some episodes, so there must have been enough of them since the start."""
-    steps, values = evidence.curve
-    if len(steps) < 6 or not evidence.has_learned or evidence.is_solved or too_few_updates(evidence):
+    """The run's last sixth beside its fourth. The log's mean lags, so that must not reach back to the start."""
+    (steps, values), lengths = evidence.curve, columns(evidence.task_rows, MEAN_LENGTH)[1]
+    best, random, sampled = evidence.best, evidence.random, evidence.sampled
+    if len(steps) < 6 or best is None or random is None or not evidence.has_learned or evidence.is_solved:
         return None
-    before, errors, lengths = -1 - len(steps) // 3, _errors(evidence), columns(evidence.task_rows, MEAN_LENGTH)[1]
-    lags = len(lengths) and steps[before] < RECENT_EPISODES * lengths[-1] / 2
-    if lags or not _is_rising(evidence) or values[-1] - values[before] < math.hypot(errors[-1], errors[before]):
+    before, last = (float(part.mean()) for part in np.array_split(values, 6)[3::2])
+    episodes = steps[-1] / lengths[-1] if len(lengths) else math.inf
+    error = (sampled or best).std * math.sqrt(2 / max(RECENT_EPISODES, min(episodes / 6, 10 * RECENT_EPISODES)))
+    if episodes < RECENT_EPISODES or last - before <= max(SURE * error, RISE * (last - random.mean)):
         return None
-    message = f"In the last third, the {evidence.unit} rose from {number(values[before])} to {number(values[-1])}."
+    message = f"Late in the run, the {evidence.unit} still rose from {number(before)} to {number(last)}."
     advice = f"Train on, with --resume --steps {2 * evidence.steps}."
-    return Finding("still_improving", message, {"before": float(values[before]), "last": float(values[-1])}, advice)
+    return Finding("still_improving", message, {"before": before, "last": last}, advice)
 
 
 def policy_collapsed(evidence: Evidence) -> Finding | None:

@@ -19,7 +19,7 @@ HELD_OUT_GAP = 0.5  # of the lead over a random policy
 def constant_action(evidence: Evidence) -> Finding | None:
     """One action may be the best, but not if it earns nothing."""
     played, spec, best = evidence.plays.get("deterministic"), evidence.actions, evidence.best
-    if played is None or len(played.actions) < FEWEST_ACTIONS:
+    if not evidence.steps or played is None or len(played.actions) < FEWEST_ACTIONS:
         return None
     if evidence.is_solved and best and (best.mean > 0 or evidence.threshold is not None):
         return None

@@ -255,8 +255,8 @@ def test_init_path_starts_a_new_run_from_the_weights(path):
     assert (model.num_timesteps, len(model.policy.optimizer.state), model.learning_rate) == (0, 0, 0.1)
     assert model.get_vec_normalize_env().obs_rms.mean == source.env.obs_rms.mean
     assert model.learn(1).num_timesteps == 48
-    with pytest.raises(CheckpointError, match=r"model\.zip.*action_net\.weight is \(2, 8\) in the file and \(3, 8\)"):
-        ppo(Anything(spaces.Box(-1, 1, (1,))), init_path=path)
+    with pytest.raises(CheckpointError, match=r"model\.zip.*Nothing of the older agent's action fits"):
+        ppo(Anything(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (2,))), init_path=path)
 
 
 STOCK = [sb3.A2C, sb3.PPO, sb3.DQN, sb3.SAC, sb3.TD3, sb3.DDPG] + [getattr(sb3_contrib, n) for n in sb3_contrib.__all__]

@@ -85,7 +85,7 @@ def test_recorded_episodes_are_those_that_eval_scores_and_can_be_cloned(demo):
     assert facts["return"]["mean"] == pytest.approx(score(demo[0], "--episodes", 20)["mean_return"])
     assert "exists already" in error_of("record", demo[0], "--out", "demos")
     succeed("train", "Memory1D-v0", *TINY, "--steps", 64, "--demos", "demos", "--out", "a")
-    assert len(recall_rl.load("a/model.zip").cloning.demos.episodes) == 20
+    assert len(recall_rl.load("a/checkpoints/model_64_steps.zip").cloning.demos.episodes) == 20
 
 
 def test_inspect_reads_runs_and_checkpoints(demo):

@@ -236,7 +236,7 @@ def test_a_file_in_the_working_folder_cannot_pose_as_a_known_package(monkeypatch
         ("train Memory1D-v0 --env-arg discreet=false", "Did you mean 'discrete'"),
         ("train Memory1D-v0 --gail 1", "needs demonstrations"),
         ("train Memory1D-v0 --demos missing.demo", "no such file"),
-        ("train Memory1D-v0 --init-from missing.zip", "no such file"),
+        ("train Memory1D-v0 --init-from missing.zip", "no model or run folder at missing.zip"),
         ("train Memory1D-v0 --config missing.yaml", "no config file"),
         ("train Memory1D-v0 --behavior A", "needs --config"),
         ("train Memory1D-v0 --resume", "no run to resume"),

@@ -65,6 +65,16 @@ class Weather(Sign):
         return obs, reward + 3 * self.weather, *rest
 
 
+class Trap(Sign):
+    """The third action ends the episode at a cost, which is less than that of playing on. It is no success."""
+
+    action_space = gym.spaces.Discrete(3)
+
+    def step(self, action):
+        obs, reward, done, *_ = super().step(min(action, 1))
+        return obs, -1.0 if action == 2 else reward - 3, done or action == 2, False, {"is_success": done}
+
+
 class Pedals(Sign):
     """Only a change of action pays, and the observation does not show the last one: without memory, chance is best.
 

@@ -13,7 +13,7 @@ from recall_rl.diagnosis import examination
 from recall_rl.diagnosis.checks import CHECKS
 from recall_rl.runs import playing
 from tests.toolkit.cli.commands import ROOT, error_of, succeed
-from tests.toolkit.diagnosis.planted import Bait, Dice, Pedals, Sign, Weather
+from tests.toolkit.diagnosis.planted import Bait, Dice, Pedals, Sign, Trap, Weather
 
 SETTINGS = {"steps": 4096, "seed": 0, "n_envs": 8, "n_steps": 16, "batch_size": 64, "n_epochs": 2, "gamma": 0.5}
 SETTINGS |= {"core": "gru", "memory_size": 16, "memory_horizon": 8, "learning_rate": 5e-3, "ent_coef": 0.0}
@@ -37,6 +37,11 @@ FAULTS = [
     ("observations_unscaled", Sign, {"scale": 1e-5}, RAW | {"steps": 512}),
     ("observations_outside_space", Sign, {"scale": 3.0, "bound": 1.0}, {"steps": 512}),
     ("episodes_never_end", Sign, {"length": None}, {}),
+    ("constant_action", Trap, {}, {}),
+    ("success_never_rose", Trap, {}, {}),
+    ("behind_baseline", Sign, {}, {"steps": 128, "eval_episodes": 20, "baseline": lambda obs: int(obs[0] > 0)}),
+    ("held_out_gap", Sign, {}, {"eval_every": 4096, "eval_env_kwargs": {"shows": "noise"}}),
+    ("still_improving", Sign, {"delay": 3, "length": 16}, {"steps": 6144, "gamma": 0.0}),
     ("env_bound", Sign, {"seconds": 5.0, "length": 2}, {"steps": 128, "n_envs": 1, "batch_size": 16}),
 ]
 
