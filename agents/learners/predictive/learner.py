@@ -47,9 +47,10 @@ FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as
 VALUE_ENTROPY, CHOICE_ENTROPY = -0.5, 0.3  # the targets: for each value, and as a share of a branch's largest
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 300
+MEMORY_DECAY = 0.004  # for each step
 HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
-# From logs: the pull to their actions, the most env steps in which it falls to 1/e, and the updates before those.
-PULL, PULL_STEPS, LOG_UPDATES, LOG_ENT_COEF = 1.0, 1_000, 4_000, 0.003
+# From logs: the pull to their actions, the env steps in which it falls to 1/e, and the updates before those.
+PULL, PULL_STEPS, LOG_UPDATES, LOG_ENT_COEF = 3.0, 3_000, 4_000, 0.003
 REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
 
 
@@ -217,7 +218,7 @@ class PredictiveLearner:
         usual = np.sqrt(np.square(changes[steps[1:]]).mean(axis=0)) + 1e-3
         memory.usual_change.lerp_(memory.usual_change.new_tensor(usual), weight * share)
 
-        rate = settings.memory_learning_rate * (1 + progress.steps / MEMORY_FADE_STEPS) ** -MEMORY_FADE
+        rate = settings.memory_learning_rate * (1 + self._age() / MEMORY_FADE_STEPS) ** -MEMORY_FADE
         for group, own in zip(self.optimizers["Memory"].param_groups, (share * rate, rate), strict=True):
             group["lr"] = own
         table = Table(rows, rewards / progress.reward_scale, self.actor, self._update.reader)
@@ -236,14 +237,14 @@ class PredictiveLearner:
         """The updates that are due for the steps between those two counts."""
         settings, progress, update, nets = self.settings, self.progress, self._update, self.networks
         first, last = (int(steps * settings.updates_per_step) for steps in (before, after))
-        fade, share, steps = (1 + progress.steps / FADE_STEPS) ** -0.5, self._actor_share(), after - before
+        fade, share, steps = (1 + self._age() / FADE_STEPS) ** -0.5, self._actor_share(), after - before
         self.optimizers["Critic"].param_groups[0]["lr"] = fade * settings.learning_rate
         self.optimizers["Actor"].param_groups[0]["lr"] = fade * share * settings.actor_learning_rate
         spec, table, figures = self.actor.actions, lessons.table, {"gamma": self.gamma}
         sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
         logged = self.replay_buffer.logged
-        closeness = float(np.exp(-progress.steps / min(PULL_STEPS, logged))) if logged else 0.0
+        closeness = float(np.exp(-progress.steps / PULL_STEPS)) if logged else 0.0
 
         batches = table.steps[draw_recent(len(table.steps), (last - first, settings.batch_size))]
         for index, rows in enumerate(batches):
@@ -261,6 +262,7 @@ class PredictiveLearner:
                 progress.log_ent_coefs = (progress.log_ent_coefs + rate * lack).tolist()
         with handover.frozen(self.actor.memory.parameters() if settings.cloning else ()):
             figures |= self._clone(len(batches) // ACTOR_INTERVAL)
+        nets.shrink_memory_weights((1 - MEMORY_DECAY * fade * share) ** steps)
         _follow(nets.targets, nets.critics, 1 - (1 - settings.tau) ** steps)
         span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, (after + logged) / 20)
         _follow(self.actor.head, nets.explorer.head, min(1, share * steps / span))
@@ -278,6 +280,10 @@ class PredictiveLearner:
     def _clone(self, updates: int) -> dict[str, float]:
         size, rate = self.settings.batch_size, self.settings.actor_learning_rate
         return self._imitation.follow(self.networks.explorer, updates, size, rate)
+
+    def _age(self) -> int:
+        """In steps. Those of a log count once they have been learned from."""
+        return self.progress.steps and self.progress.steps + min(self.replay_buffer.logged, LOG_UPDATES)
 
     def _actor_share(self) -> float:
         """Logged rewards have taught the critics already."""

@@ -156,6 +156,12 @@ class Networks(nn.Module):
         vars(self.critics)["axes"] = {r"\d\.0\.weight": (1, [f"F K C {PREDICTOR_FEATURES}"]), r"\d\.4\.\w+": (0, ["M"])}
         self.targets = deepcopy(self.critics)
 
+    def shrink_memory_weights(self, factor: float) -> None:
+        """So the actor and the critics read only what of the memory keeps helping them, and fit less noise."""
+        memory = self.actor.memory
+        for network in self.explorer.head, *self.critics:
+            network.get_parameter("0.weight").data[:, memory.feature_size : memory.belief_size] *= factor
+
 
 def value_of(outputs: Rows, encoded: Rows, actions: ActionSpec) -> Rows:
     """[..., rows], from an output for each choice. An action's value is the mean of its choices'."""
