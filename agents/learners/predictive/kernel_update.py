@@ -65,7 +65,7 @@ class KernelUpdate:
             d_inputs = np.add.reduce([critic.slopes(halves, count + PREDICTOR_FEATURES) for critic in self._critics])
             through = self._predictor.slopes([REWARD_SHARE * d_values], count, d_inputs[:, count:])
             d_actions[:, :count] = d_inputs[:, :count] + through
-        d_actions += (2 * share) * pulls[:, None] * (actions - taken)
+        d_actions += (2 * share) * pulls * (actions - taken)
         every_row = np.arange(len(beliefs))
         d_outputs, d_log_std = policy.distribution.relax_backward(every_row, d_actions, -share * ent_coefs)
         d_spreads = d_log_std * (LOG_STD_REACH - (log_std - LOG_STD_CENTRE) ** 2 / LOG_STD_REACH)

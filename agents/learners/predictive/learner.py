@@ -44,13 +44,14 @@ ACTOR_INTERVAL = 2  # updates of the critics for each of the actor
 SHARED_TARGETS = 4  # updates whose targets are worked out in one pass
 FEWEST_BURST_STEPS, BURST_GROWTH = 200, 0.03  # of the replay, so that a burst's cost is a fixed share
 FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as a power of the steps beyond these
-VALUE_ENTROPY, CHOICE_ENTROPY = -0.5, 0.3  # the targets: for each value, and as a share of a branch's largest
+VALUE_ENTROPY, CHOICE_ENTROPY = -1.0, 0.3  # the targets: for each value, and as a share of a branch's largest
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 300
 MEMORY_DECAY = 0.004  # for each step
 HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
-# From logs: the pull to their actions, the env steps in which it falls to 1/e, and the updates before those.
-PULL, PULL_STEPS, LOG_UPDATES, LOG_ENT_COEF = 3.0, 3_000, 4_000, 0.003
+# After logs: the pull to the values and to the choices that were taken, and the env steps in which it falls to 1/e.
+VALUE_PULL, CHOICE_PULL, PULL_STEPS = 2.0, 0.2, 2_500
+LOG_STEPS, LOG_ENT_COEF = 4_000, 0.003  # it first learns as much as in so many steps, and starts with little noise
 REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
 
 
@@ -155,7 +156,7 @@ class PredictiveLearner:
     def _learn_from_logs(self) -> None:
         self.begin()
         self.progress.log_ent_coefs = [float(np.log(LOG_ENT_COEF))] * len(self.progress.log_ent_coefs)
-        self._burst(steps := min(LOG_UPDATES, 2 * self.replay_buffer.logged))
+        self._burst(steps := min(LOG_STEPS, 2 * self.replay_buffer.logged))
         self.replay_buffer.table = self._lessons()
         for before in range(0, steps, ROUND_STEPS):
             self._round(self.replay_buffer.table, before, before + ROUND_STEPS)
@@ -245,6 +246,7 @@ class PredictiveLearner:
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
         logged = self.replay_buffer.logged
         closeness = float(np.exp(-progress.steps / PULL_STEPS)) if logged else 0.0
+        pulls = np.repeat([VALUE_PULL, CHOICE_PULL], [spec.continuous, spec.mask_size]).astype(np.float32) * closeness
 
         batches = table.steps[draw_recent(len(table.steps), (last - first, settings.batch_size))]
         for index, rows in enumerate(batches):
@@ -255,7 +257,6 @@ class PredictiveLearner:
             inputs, actions = lessons.inputs.take(rows, axis=0), table.actions.take(rows, axis=0)
             figures["critic_loss"] = update.train_critics(inputs, actions, targets[index % SHARED_TARGETS])
             if (first + index) % ACTOR_INTERVAL == 0:
-                pulls = np.float32(PULL * closeness) * (table.rows["position"][rows] < logged)
                 entropies = update.train_actor(*table.seen_at(rows), np.exp(progress.log_ent_coefs), actions, pulls)
                 lack = np.clip((wanted * sizes - entropies) / (sizes + 1e-3), -1, 1)
                 rate = ENT_COEF_RATE * share * (1 - closeness)
@@ -283,7 +284,7 @@ class PredictiveLearner:
 
     def _age(self) -> int:
         """In steps. Those of a log count once they have been learned from."""
-        return self.progress.steps and self.progress.steps + min(self.replay_buffer.logged, LOG_UPDATES)
+        return self.progress.steps and self.progress.steps + min(self.replay_buffer.logged, LOG_STEPS)
 
     def _actor_share(self) -> float:
         """Logged rewards have taught the critics already."""

@@ -20,7 +20,7 @@ class Replay:
         self.rows, self._mask_size = Ring(), mask_size
         self.table: Any = None  # what the learner has worked out from the settled rows
         self.settled = 0  # the position up to which the last burst read
-        self.logged = 0  # and that up to which the rows are a user's logs
+        self.logged = 0  # how many rows came from a user's logs
         self._episodes = np.full(n_envs, -1)  # each env's, named by the position of its first row
 
     def size(self) -> int:

@@ -12,7 +12,7 @@ from recall_rl.base.settings import Amount, Count, Flag, Positive, Share
 @dataclass(kw_only=True)
 class PredictiveSettings(GuidedSettings):
     learning_rate: Amount = 1e-3  # of the critics. Every rate falls as the run goes on.
-    actor_learning_rate: Amount = 1.5e-3
+    actor_learning_rate: Amount = 1e-3
     memory_learning_rate: Amount = 3e-3
     buffer_size: Positive = 100_000
     learning_starts: Count = 1_000

@@ -13,7 +13,7 @@ from recall_rl.agents.learners.predictive.networks import Networks, value_of
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.protocols import ComputePath
 
-PESSIMISM = 1.0
+PESSIMISM = 0.5  # with 1, a target is the lower of the two critics' values, and with 0 their mean
 REWARD_SHARE = 0.2  # a critic counts in units of five usual rewards
 
 
@@ -49,10 +49,10 @@ class TorchUpdate:
     def train_actor(
         self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray, taken: np.ndarray, pulls: np.ndarray
     ) -> np.ndarray:
-        """Each row's `pulls` holds its action near the one `taken`. Returns the mean entropy of each of its parts."""
+        """`pulls` hold each column of an action near the one `taken`. Returns each part's mean entropy."""
         actions, values, entropies = self._own_values(self._networks.critics, *self._tensors(beliefs, masks))
         logged, weights = self._tensors(taken, pulls)
-        penalties = weights * (actions - logged).square().sum(dim=1)
+        penalties = (actions - logged).square() @ weights
         _descend((penalties - values.mean(dim=0) - entropies @ entropies.new_tensor(ent_coefs)).mean(), self.steps[0])
         return entropies.detach().mean(dim=0).cpu().numpy()
 

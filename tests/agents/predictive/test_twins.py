@@ -34,7 +34,7 @@ def test_both_updates_have_the_same_gradients(kind):
         torch.manual_seed(0)
         inputs, rewards = update.critic_inputs(table.beliefs[rows], table.actions[rows])
         values = update.next_values(*table.seen_at(rows))
-        ent_coefs, pulls = np.full(len(learner.progress.log_ent_coefs), 0.3), np.float32(rows % 2) / 10
+        ent_coefs, pulls = np.full(len(learner.progress.log_ent_coefs), 0.3), table.actions[:9].std(axis=0)
         entropies = update.train_actor(*table.seen_at(rows), ent_coefs, table.actions[rows], pulls)
         loss = update.train_critics(inputs, table.actions[rows], values + 1)
         gradients = [one.grad.clone() for one in (*nets.explorer.head.parameters(), *nets.critics.parameters())]

@@ -1,0 +1,124 @@
+"""What a learner makes of few steps, with nothing set and the task's id hidden. Each run adds its rows to
+results/few_steps.csv, and a run that is there already is skipped.
+
+python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 21 22 23]
+python benchmarks/few_steps.py table
+
+"logs" is the predictive learner, started from a log. This needs: pip install ".[benchmarks]"
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import time
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+from default_tasks import OWN, RESULTS, build, first_values
+
+import recall_rl
+
+RUNS = RESULTS / "few_steps.csv"
+FIELDS = "task,learner,seed,steps,score,success,first_ten,log,seconds"
+POSITIONS = {"Hopper": 5, "HalfCheetah": 8, "Walker2d": 8, "Ant": 13}
+LOG_SEED, LOG_ROWS, TEST_SEED = 100, 5_000, 1_000_000
+
+
+def hidden(env_id, positions=None, **options):
+    env = gym.make(env_id, **options)
+    env.unwrapped.spec = None
+    return env if positions is None else first_values(env, positions)
+
+
+def task(maker, name, steps, episodes=100, **options):
+    """How to build it, the steps at which it is scored, and on how many episodes."""
+    return functools.partial(maker, name, **options), steps, episodes
+
+
+TASKS = {
+    "Pendulum": task(build, "PendulumNoVelocity", [2_000, 4_000]),
+    **{name: task(build, name, [10_000, 20_000]) for name in ("LunarLander", "LunarLanderContinuous")},
+    "Inventory": task(hidden, "or_gym_inventory:or_gym_inventory/InvManagementBacklog-v0", [10_000, 20_000]),
+    "Highway": task(hidden, "highway_env:highway-fast-v0", [10_000], config={"vehicles_count": 8}),
+    "Parking": task(hidden, "highway_env:parking-v0", [20_000]),
+    **{name: task(build, name, [20_000]) for name in ("RepeatPreviousEasy", "RepeatFirstEasy")},
+    **{name: task(build, name, [30_000]) for name in OWN},
+    **{name: task(hidden, f"{name}-v4", [25_000, 50_000], 10) for name in POSITIONS},
+    **{f"{name}Positions": task(hidden, f"{name}-v4", [50_000], 10, positions=n) for name, n in POSITIONS.items()},
+}
+
+
+@functools.cache
+def log_of(name):
+    """A constant order's 1,500 rows, or about 5,000 of an agent that is half trained."""
+    make_env, steps, _ = TASKS[name]
+    if name == "Inventory":
+        return recall_rl.record(make_env(), lambda obs: [20, 15, 15], 50, seed=LOG_SEED)
+    model, log = recall_rl.make(make_env, "predictive", seed=LOG_SEED).learn(steps[-1] // 2), recall_rl.EpisodeBuffer()
+    for episode in recall_rl.record(make_env(), model, 50, deterministic=False, seed=LOG_SEED).episodes.values():
+        if log.summary()["env_steps"] < LOG_ROWS:
+            log.add_episode(**vars(episode))
+    return log
+
+
+def score(model, make_env, episodes):
+    """The mean return, and the share of episodes that end in success."""
+    flags = []
+
+    def note(names, _):
+        if names["done"]:
+            flags.append(names["info"].get("is_success", np.nan))
+
+    return recall_rl.evaluate(model, make_env(), episodes, callback=note, seed=TEST_SEED)[0], np.mean(flags)
+
+
+def measure(name, learner, seed):
+    make_env, budgets, episodes = TASKS[name]
+    options, log = {}, log_of(name) if learner == "logs" else None
+    if name == "MemoryCue":  # "repeat the last action" needs no memory
+        options = {"previous_step": False} if learner == "predictive" else {"policy_kwargs": {"previous_action": False}}
+    began, seconds = time.process_time(), 0.0
+    model = recall_rl.make(make_env, "predictive" if log else learner, seed=seed, stats_window_size=10_000, **options)
+    model = model.pretrain(log) if log else model
+    # PPO and SAC plan their rates for one call of learn.
+    for steps in budgets if learner == "predictive" else budgets[:1] if log else budgets[-1:]:
+        model.learn(steps - model.num_timesteps, reset_num_timesteps=False)
+        seconds += time.process_time() - began
+        first_ten = np.mean([episode["r"] for episode in model.ep_info_buffer][:10] or np.nan)
+        logged = np.mean([episode.rewards.sum() for episode in log.episodes.values()]) if log else np.nan
+        figures = (*score(model, make_env, episodes), first_ten, logged, seconds)
+        yield ",".join([name, learner, str(seed), str(steps), *(f"{one:.4g}".replace("nan", "") for one in figures)])
+        began = time.process_time()
+
+
+def table():
+    for (name, steps, learner), runs in pd.read_csv(RUNS).groupby(["task", "steps", "learner"]):
+        scores, pace = runs["score"], 1000 * runs["seconds"].median() / steps
+        print(f"| {name} | {steps:,} | {learner} | {len(runs)} | {scores.median():g} | {scores.min():g} | {pace:.1f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["run", "table"])
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
+    parser.add_argument("--learners", nargs="+", default=["predictive"], choices=["predictive", "ppo", "sac", "logs"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(21, 26))
+    options = parser.parse_args()
+    if options.part == "table":
+        return table()
+    if not RUNS.exists():
+        RUNS.write_text(FIELDS + "\n")
+    for seed, name, learner in itertools.product(options.seeds, options.tasks, options.learners):
+        if f"\n{name},{learner},{seed}," not in RUNS.read_text():
+            rows = "\n".join(measure(name, learner, seed))
+            print(rows, flush=True)
+            with RUNS.open("a") as file:
+                print(rows, file=file)
+
+
+if __name__ == "__main__":
+    main()
