@@ -14,7 +14,7 @@ from recall_rl.agents.learners.predictive.networks import (
     Networks,
     value_of,
 )
-from recall_rl.agents.learners.predictive.torch_update import PESSIMISM, REWARD_SHARE
+from recall_rl.agents.learners.predictive.torch_update import REWARD_SHARE
 from recall_rl.agents.networks.kernel_network import Gradients
 from recall_rl.base.protocols import ON_KERNELS
 
@@ -38,7 +38,7 @@ class KernelUpdate:
     def next_values(self, beliefs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         actions, _ = self.policy.distribution.relax(*self.policy.parameters(beliefs), masks)
         values = value_of(self._outputs(self._targets, beliefs, actions), actions, self._spec)
-        return values.mean(axis=0) - PESSIMISM * np.abs(values[0] - values[1]) / 2
+        return values.min(axis=0)
 
     def train_critics(self, inputs: np.ndarray, actions: np.ndarray, targets: np.ndarray) -> float:
         shares, loss = self._shares(actions) * np.float32(2 / len(self._critics)), 0.0

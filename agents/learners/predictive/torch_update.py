@@ -13,7 +13,6 @@ from recall_rl.agents.learners.predictive.networks import Networks, value_of
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.protocols import ComputePath
 
-PESSIMISM = 0.5  # with 1, a target is the lower of the two critics' values, and with 0 their mean
 REWARD_SHARE = 0.2  # a critic counts in units of five usual rewards
 
 
@@ -37,9 +36,9 @@ class TorchUpdate:
 
     @torch.no_grad()
     def next_values(self, beliefs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        """The target critics', of the actor's own actions."""
+        """The lower of the target critics', of the actor's own actions."""
         _, values, _ = self._own_values(self._networks.targets, *self._tensors(beliefs, masks))
-        return (values.mean(dim=0) - PESSIMISM * (values[0] - values[1]).abs() / 2).cpu().numpy()
+        return values.amin(dim=0).cpu().numpy()
 
     def train_critics(self, inputs: np.ndarray, actions: np.ndarray, targets: np.ndarray) -> float:
         seen, taken, wanted = self._tensors(inputs, actions, targets)
