@@ -25,6 +25,7 @@ import recall_rl
 RUNS = RESULTS / "few_steps.csv"
 FIELDS = "task,learner,seed,steps,score,success,first_ten,log,seconds"
 POSITIONS = {"Hopper": 5, "HalfCheetah": 8, "Walker2d": 8, "Ant": 13}
+HALF_WAY = {"Pendulum": -700, "LunarLander": 0}  # from random play to the target
 LOG_SEED, LOG_ROWS, TEST_SEED = 100, 5_000, 1_000_000
 
 
@@ -58,7 +59,9 @@ def log_of(name):
     make_env, steps, _ = TASKS[name]
     if name == "Inventory":
         return recall_rl.record(make_env(), lambda obs: [20, 15, 15], 50, seed=LOG_SEED)
-    model, log = recall_rl.make(make_env, "predictive", seed=LOG_SEED).learn(steps[-1] // 2), recall_rl.EpisodeBuffer()
+    model, log = recall_rl.make(make_env, "predictive", seed=LOG_SEED), recall_rl.EpisodeBuffer()
+    while recall_rl.evaluate(model, make_env(), 10, deterministic=False, seed=LOG_SEED)[0] < HALF_WAY[name]:
+        model.learn(steps[-1] // 20, reset_num_timesteps=False)
     for episode in recall_rl.record(make_env(), model, 50, deterministic=False, seed=LOG_SEED).episodes.values():
         if log.summary()["env_steps"] < LOG_ROWS:
             log.add_episode(**vars(episode))

@@ -35,8 +35,10 @@ def labels(key: str, part: Sensor) -> list[tuple[Hashable, ...]]:
 def describe_changes(kind: str, old: spaces.Space, new: spaces.Space) -> str | None:
     """None if every value is where it was. Raises ValueError if the two have none in common."""
     before, now = ({key: set(labels(key, part)) for key, part in parts.items()} for parts in parts_of(old, new))
+    is_rescaled = kind == "action" and _is_rescaled(old, new)
+    note = " The bounds differ, and each action keeps its share of the range." * is_rescaled
     if before == now:
-        return None
+        return note.strip() or None
     groups: dict[str, dict[str, int]] = {"kept": {}, "added": {}, "dropped": {}}
     for key in before | now:
         had, has = before.get(key, set()), now.get(key, set())
@@ -51,4 +53,19 @@ def describe_changes(kind: str, old: spaces.Space, new: spaces.Space) -> str | N
         verb: ", ".join(f"{count} of {key!r}" if key else str(count) for key, count in counts.items())
         for verb, counts in groups.items()
     }
-    return f"From the older agent's {kind}: {'; '.join(f'{verb} {text}' for verb, text in listed.items() if text)}."
+    return (
+        f"From the older agent's {kind}: {'; '.join(f'{verb} {text}' for verb, text in listed.items() if text)}.{note}"
+    )
+
+
+def _is_rescaled(old: spaces.Space, new: spaces.Space) -> bool:
+    before, now = (
+        {
+            label: bounds
+            for key, part in parts.items()
+            if isinstance(part.space, spaces.Box)
+            for label, *bounds in zip(labels(key, part), part.low.flat, part.high.flat, strict=True)
+        }
+        for parts in parts_of(old, new)
+    )
+    return any(before[label] != now[label] for label in before.keys() & now.keys())

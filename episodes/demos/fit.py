@@ -88,6 +88,9 @@ def _observed(array: np.ndarray, sensor: Sensor) -> np.ndarray:
             return np.divide(array, 255, dtype=sensor.dtype)
         if array.size and np.abs(array).max() > np.float64(np.finfo(sensor.dtype.name).max):
             raise MismatchError(f"They hold values too large for {sensor.dtype}")
+        if array.size and (share := np.mean((array < sensor.low - 1e-6) | (array > sensor.high + 1e-6))) > 0.05:
+            problem = f"{share:.0%} of the demonstrations' values for the {sensor.label} lie outside {sensor.space}."
+            warnings.warn(f"{problem} Check their units and their order.", stacklevel=2)
         return array.astype(sensor.dtype, copy=False)
     if sensor.is_pixels and array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
         array = np.rint(array * 255)

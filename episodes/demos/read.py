@@ -37,7 +37,7 @@ def read_demos(path: "str | os.PathLike[str] | DataFrame", **columns: Names | No
     :param path: A CSV, Parquet or NPZ file or a DataFrame, with a row for each step; an ML-Agents `.demo` file or a
         Godot RL Agents `.json` file; a folder of such files; a Minari dataset; or a saved `EpisodeBuffer`.
     :param columns: The names of a table's columns, where they are not the usual ones: `observations`, `actions`,
-        `reward`, `episode`, `terminated`, `truncated`, `done`, `next_observations` and `action_masks`.
+        `reward`, `episode`, `terminated`, `truncated`, `done`, `first`, `next_observations` and `action_masks`.
     :raises ValueError: If a file is empty, cut short, damaged or too large. A whole recording that has no steps only
         gives a warning.
     """

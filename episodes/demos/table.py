@@ -1,6 +1,5 @@
 """A log with a row for each step, as episodes."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
@@ -15,7 +14,6 @@ from recall_rl.episodes.demos.table_files import Table, read_table
 from recall_rl.episodes.episode import Episode, finished_episode
 
 _FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_ENDINGS = "terminated", "truncated", "done"
 
 
 def read_log(source: Path | pd.DataFrame, given: Mapping[str, Names]) -> Iterator[Episode]:
@@ -28,16 +26,17 @@ def read_log(source: Path | pd.DataFrame, given: Mapping[str, Names]) -> Iterato
     episodes = log.episode_numbers()
     log.rows, episodes = log.rows[order := np.argsort(episodes, kind="stable")], episodes[order]
     acts = ~np.all([log.is_empty(place) for place in log.places_of("actions")], axis=0)
-    terminated, truncated, done = (log.flags(role) for role in _ENDINGS)
+    terminated, truncated, done, is_first = map(log.flags, ("terminated", "truncated", "done", "first"))
     terminated |= done & ~truncated & ("terminated" not in log.places)
-    is_last = terminated | truncated | done
-    is_last[:-1] &= acts[1:] | ~acts[:-1]  # a final observation may still follow
-    is_last |= np.diff(episodes, append=-1) != 0
-    is_last[1:] |= ~acts[1:] & (terminated | truncated | done)[:-1]
-    acts |= ~is_last  # elsewhere, a missing action is a fault
+    is_last = _last_rows(terminated | truncated | done, acts) | (np.diff(episodes, append=-1) != 0)
+    is_last[:-1] |= is_first[1:]
+    rewards = np.zeros(len(acts))
+    if "reward" in log.places:
+        place = log.places_of("reward")[0]
+        rewards = log.numbers(place, acts | ~log.is_empty(place)).ravel()
+    acts |= ~is_last | (rewards != 0)  # there, a missing action is a fault
 
     obs, actions = log.vectors("observations"), log.vectors("actions", acts)
-    rewards = log.numbers(log.places_of("reward")[0], acts).ravel() if "reward" in log.places else np.zeros(len(acts))
     following = log.vectors("next_observations", acts) if "next_observations" in log.places else obs
     masks = log.vectors("action_masks", acts) if "action_masks" in log.places else None
     shapes = [unnamed({key: part.shape[1:] for key, part in named(one).items()}) for one in (obs, following)]
@@ -53,6 +52,12 @@ def read_log(source: Path | pd.DataFrame, given: Mapping[str, Names]) -> Iterato
             ending = terminated[steps.stop - 1 : end].any(), truncated[steps.stop - 1 : end].any()
             with prefixed(f"the episode from row {log.number_of(first)}"):
                 yield finished_episode(unnamed(seen), taken, rewards[steps], *ending, allowed)
+
+
+def _last_rows(is_flagged: np.ndarray, acts: np.ndarray) -> np.ndarray:
+    """A flag's own row, or the next if that holds only the final observation."""
+    is_followed = is_flagged & acts & np.append(~acts[1:], False)
+    return (is_flagged & ~is_followed) | np.roll(is_followed, 1)
 
 
 class _Log:
@@ -83,15 +88,15 @@ class _Log:
             return np.zeros(len(self.rows), np.int64)
         place = self.places_of("episode")[0]
         names = pd.Series(self._table.columns[place][self.rows].ravel()).mask(self.is_empty(place)).ffill()
-        return pd.factorize(names, use_na_sentinel=False)[0]
+        return pd.factorize(names.astype(str).str.strip(), use_na_sentinel=False)[0]
 
     def flags(self, role: str) -> np.ndarray:
         """An empty cell is False."""
         if role not in self.places:
             return np.zeros(len(self.rows), np.bool_)
         place = self.places_of(role)[0]
-        values = self.numbers(place, ~self.is_empty(place)).ravel()
-        self._refuse(place, ~np.isin(values, (0, 1)), "true, false, 1 or 0")
+        values = self._parsed(place).ravel()
+        self._refuse(place, ~np.isin(values, (0, 1)) & ~self.is_empty(place), "true, false, 1 or 0")
         return values == 1
 
     def vectors(self, role: str, is_needed: np.ndarray | bool = True) -> Arrays:
@@ -105,17 +110,21 @@ class _Log:
 
     def numbers(self, place: int, is_needed: np.ndarray | bool = True) -> np.ndarray:
         """With 0 where none is needed."""
+        values = self._parsed(place)
+        is_sound = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        self._refuse(place, is_needed & ~is_sound, "a number" + " with a decimal comma" * (self._table.decimal == ","))
+        return np.nan_to_num(values, posinf=0, neginf=0)
+
+    def _parsed(self, place: int) -> np.ndarray:
+        """With NaN for what is no number."""
         values = self._table.columns[place][self.rows]
-        if values.dtype == object and len(values) and np.ndim(values[0]):  # each cell is an array
-            with contextlib.suppress(ValueError, TypeError):
-                values = np.stack(list(values)).astype(np.float64)
+        if values.dtype == object and len(values) and (shape := np.shape(values[0])):  # each cell is an array
+            values = np.array([cell if np.shape(cell) == shape else np.full(shape, np.nan) for cell in values])
         if values.dtype.kind not in "fiub":
             texts = pd.Series(values.ravel()).astype(str).str.strip().str.lower().replace(_FLAGS)
             texts = texts.str.translate(str.maketrans(",.", ".?")) if self._table.decimal == "," else texts
             values = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64).reshape(values.shape)
-        is_sound = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
-        self._refuse(place, is_needed & ~is_sound, "a number" + " with a decimal comma" * (self._table.decimal == ","))
-        return np.nan_to_num(values, posinf=0, neginf=0)
+        return values
 
     def _refuse(self, place: int, is_wrong: np.ndarray, wanted: str) -> None:
         if is_wrong.any():

@@ -20,10 +20,11 @@ USUAL = {
     "action_masks": rf"action[ _]?masks?{_PARTS}",
     "observations": rf"(?:obs|observations?|states?){_PARTS}",
     "actions": rf"(?:act|actions?){_PARTS}",
-    "reward": "rewards?|rew",
+    "reward": r"(?:rewards?|rew)(?: ?[(\[].*)?",  # with any unit
     "terminated": "terminated|terminals?|terminations?|is[ _]terminal",
     "truncated": "truncated|truncations?|timeouts?",
     "done": "dones?|is[ _]last",
+    "first": "episode[ _]starts?|is[ _]first",
     "episode": "(?:episodes?|ep|trajectory|traj)(?:[ _]?(?:ids?|index|idx|number))?",
 }
 VECTORS = "next_observations", "action_masks", "observations", "actions"
@@ -68,10 +69,20 @@ def find_places(names: Sequence[object], given: Mapping[str, Names]) -> Places:
             f"it is not clear which columns hold the {role}. Name them as {role}=[...], or in a run as "
             f"demo_columns.{role}. The columns are {list(map(str, names))!s:.400}"
         )
+    if "next_observations" not in given and (following := _next_to(places["observations"], known)):
+        places["next_observations"] = following
     for index in all_of(places):
         if known.count(known[index]) > 1:
             raise ValueError(f"two columns have the name {names[index]!r}")
     return places
+
+
+def _next_to(observations: dict[str, list[int]], names: list[str]) -> dict[str, list[int]] | None:
+    """The columns that have these ones' names with "next" before or after, if each has one."""
+    bases = {re.sub("^next[ _]?|[ _]next$", "", name): index for index, name in enumerate(names) if "next" in name}
+    if all(names[index] in bases for part in observations.values() for index in part):
+        return {key: [bases[names[index]] for index in part] for key, part in observations.items()}
+    return None
 
 
 def _is_one_series(names: list[str], indices: list[int]) -> bool:

@@ -18,6 +18,7 @@ from recall_rl.episodes.demos.table_columns import Names, all_of, count_known, f
 
 SEPARATORS = ",;\t|"
 MOST_TITLE_LINES = 100
+_EMPTY = ["", "nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None"]
 
 
 class Table(NamedTuple):
@@ -59,12 +60,15 @@ def _read_csv(text: str, given: Mapping[str, Names]) -> Table:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     *lines, _ = (text + "\n").split("\n", MOST_TITLE_LINES)
     index, separator, names = max(_splits(lines), key=lambda one: (count_known(one[2], given), len(one[2])))
-    used = all_of(find_places(names, given))
+    used = all_of(places := find_places(names, given))
     body = text[sum(len(line) + 1 for line in lines[:index]) :]
 
     def parse(decimal: str) -> Table:
         # With a spare column, a separator at the end of each line does no harm.
         options = {"names": range(len(names) + 1), "skip_blank_lines": False, "skipinitialspace": True, "skiprows": 1}
+        texts = all_of({"": places.get("episode", {})})  # an episode may be called NA, or 1.10
+        empty = {place: [""] if place in texts else _EMPTY for place in range(len(names) + 1)}
+        options |= {"dtype": dict.fromkeys(texts, object), "keep_default_na": False, "na_values": empty}
         try:
             frame = pd.read_csv(io.StringIO(body), sep=separator, decimal=decimal, low_memory=False, **options)
         except pd.errors.ParserError as error:
@@ -75,6 +79,11 @@ def _read_csv(text: str, given: Mapping[str, Names]) -> Table:
             raise ValueError(f"row {row} has more cells than the header. A number with a comma in it needs quotes.")
         return Table(list(names), Table.of(frame).columns, index + 2)
 
+    # Where semicolons go with decimal commas, "1.200" may have its thousands marked. It is then reported.
+    dotted = re.finditer(r'(?:^|;)[ "]*[-+]?(\d*\.\d+)[ "]*(?=;|$)', body, re.M) if separator == ";" else iter(())
+    looks_grouped = (bool(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell[1])) for cell in dotted)
+    if next(looks_grouped, False) and all(looks_grouped):
+        return parse(",")._replace(decimal=",")
     table = parse(".")
     texts = (cell for place in used if table.columns[place].dtype == object for cell in table.columns[place])
     commas = (cell for cell in texts if isinstance(cell, str) and re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?\s*", cell))

@@ -108,6 +108,14 @@ def test_where_nothing_fits_it_says_what_to_do():
         newer("ppo", (spaces.Dict(x=box(2), y=box(2)), OLD[1]))
 
 
+def test_other_bounds_and_another_learner_are_named(capsys):
+    older("ppo", (box(2), box(1)))
+    newer("ppo", (box(2), spaces.Box(-4, 4, (1,))))
+    assert "each action keeps its share of the range" in capsys.readouterr().out
+    with pytest.raises(recall_rl.CheckpointError, match=r"Cannot start predictive from old\.zip, which holds a ppo"):
+        recall_rl.make(lambda: Anything(box(2), box(1)), "predictive", init_path="old.zip")
+
+
 def test_the_command_takes_the_learner_and_the_network_from_the_file():
     older("sac", (box(2), spaces.Discrete(2)), policy_kwargs={"net_arch": [7], "activation_fn": torch.nn.ELU})
     printed = succeed("train", "CartPole-v1", "--init-from", "old.zip", "--steps", 16, "--out", "a").out

@@ -132,6 +132,7 @@ class Run(Block):
     threads: Positive | None = None
     demos: PathText | None = None
     demo_columns: dict[Annotated[str, one_of(*COLUMNS)], str | list[str] | dict[str, str | list[str]]] | None = None
+    demos_read: str | None = None  # what that file held; a resume checks it
     pretrain: bool | None = None
     reward_providers: Providers | None = None
     cloning: Annotated[Cloning | None, Switch] = None

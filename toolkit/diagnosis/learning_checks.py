@@ -101,7 +101,7 @@ def policy_collapsed(evidence: Evidence) -> Finding | None:
         steps, values = columns(evidence.rows, "train/entropy_loss")
         widest, limit = -sum(map(math.log, actions.branches)), COLLAPSED_ENTROPY
         name, remedy = "entropy of its choices", "Lower learning_rate to a third, or raise ent_coef, to 0.02 or more."
-    if not len(steps) or not widest or best is None or evidence.is_solved:
+    if not len(steps) or not widest or best is None or evidence.is_solved or evidence.settings.get("cloning"):
         return None
     shares = values / widest
     wide = np.flatnonzero(smoothed(shares) > limit)

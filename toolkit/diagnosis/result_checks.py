@@ -57,7 +57,7 @@ def behind_baseline(evidence: Evidence) -> Finding | None:
     figures = evidence.stored_score.get("baseline")
     if not figures or not figures["interval"] or figures["interval"][1] >= 0:
         return None
-    advice = "Record the rule's episodes with recall_rl.record, and start from them with --demos and --algo predictive."
+    advice = "Train for longer. Or start from the rule's own episodes: --demos takes what recall_rl.record saves."
     return Finding("behind_baseline", f"The agent is worse than your rule. {baseline_line(figures)}", figures, advice)
 
 

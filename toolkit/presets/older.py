@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import Location, read_manifest
 from recall_rl.agents.checkpoints.trees import TAG
 from recall_rl.agents.learners.registry import LEARNERS
@@ -11,15 +12,17 @@ NETWORK = "core memory_size n_lstm_layers shared_lstm enable_critic_lstm previou
 NETWORK += "net_arch activation_fn n_critics share_features_extractor width previous_step".split()  # noqa: SIM905
 
 
-def algo_of(path: Location | None) -> str:
-    """The learner that wrote the file, or else the default one."""
+def algo_of(path: Location | None, otherwise: str = "ppo") -> str:
+    """The learner that wrote the file."""
     saved = ((path and read_manifest(path)) or {}).get("base_algorithm", "").partition(":")[2]
-    return next((name for name, place in LEARNERS.items() if place.endswith(f":{saved}")), "ppo")
+    return next((name for name, place in LEARNERS.items() if place.endswith(f":{saved}")), otherwise)
 
 
 def network_of(path: Location, constructor: Any, algo: str | None) -> dict[str, Any]:
     """The arguments of a policy's or a learner's `constructor` that decide the shapes of its weights."""
     settings = (read_manifest(path) or {}).get("settings", {})
+    if algo and (saved := algo_of(path, algo)) != algo:
+        raise CheckpointError(f"Cannot start {algo} from {path}, which holds a {saved} agent. Leave the algo unset.")
     if algo_of(path) != algo or settings.get("policy", "MemoryPolicy") != "MemoryPolicy" or not settings:
         return {}
     parameters = inspect.signature(constructor).parameters

@@ -23,6 +23,12 @@ def demos_of(config: Config, given: EpisodeBuffer | None) -> EpisodeBuffer | Non
     return given
 
 
+def describe_demos(demos: EpisodeBuffer) -> str:
+    has_rewards = any(episode.rewards.any() for episode in demos.episodes.values())
+    amount = f"{demos.summary()['env_steps']:,} logged steps in {len(demos):,} episodes"
+    return f"Learning from {amount}, {'with' if has_rewards else 'which have no'} rewards, before the first in the env."
+
+
 def holds_demos(model: Any) -> bool:
     return bool(_users(model) or getattr(getattr(model, "replay_buffer", None), "logged", 0))
 

@@ -22,12 +22,12 @@ from recall_rl.episodes.buffer import EpisodeBuffer
 from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
 from recall_rl.runs.console.progress import Reporter
-from recall_rl.runs.demos import demos_of
+from recall_rl.runs.demos import demos_of, describe_demos
 from recall_rl.runs.env_names import is_engine, is_unnamed, kind_of
 from recall_rl.runs.envs.building import open_copies, open_envs, with_curriculum
 from recall_rl.runs.envs.factories import gym_factory, loaded_kind
 from recall_rl.runs.envs.given import is_ready
-from recall_rl.runs.envs.traits import KIND, common_traits
+from recall_rl.runs.envs.traits import KIND, common_traits, fingerprint
 from recall_rl.runs.files.progress import RECENT_EPISODES
 from recall_rl.runs.request import RunRequest
 from recall_rl.wrappers.families import check_preprocessing, usual_preprocessing
@@ -66,6 +66,7 @@ def build_model(
     # Before a game starts, as a missing file is the likeliest mistake.
     teachers = _teachers(local, demos := demos_of(local, request.objects.get("demos")))
     config.pop("built_env", None)
+    config |= {"demos_read": fingerprint(demos)} if "demos" in config else {}
     advice = LearnerAdvice('add --algo predictive, or in Python algo="predictive"', reporter.say)
     chosen = _plan(config, request, cleanup, local.get("init_from"), advice)
     if "unity" in config or is_stock(chosen.algorithm):
@@ -84,7 +85,7 @@ def build_model(
     chosen.settings = {"stats_window_size": RECENT_EPISODES} | start | settings
     model = chosen.build()
     if demos is not None and config.get("pretrain"):
-        reporter.say(f"Learning from {demos.summary()['env_steps']:,} logged steps, before the first in the env.")
+        reporter.say(describe_demos(demos))
         model.pretrain(demos)
     if getattr(model, "replay_buffer", None) is not None:
         resolved.setdefault("save_replay_buffer", True)
@@ -225,8 +226,10 @@ def _with_teachers(config: Config, has_demos: bool, algo: str | type) -> Config:
     }
     algorithm = algorithm_of(algo)
     is_alone = has_demos and "gail" not in providers and config.get("cloning", False) is False
-    config = ({"pretrain": True} if is_alone and not is_stock(algorithm) else {}) | config
-    needs_none = not is_stock(algorithm) and config.get("pretrain") and _keeps_near(algorithm)
+    config = ({"pretrain": True} if is_alone else {}) | config
+    if is_alone and is_stock(algorithm):
+        raise ValueError(f"A stock {algorithm.__name__} can use demos only through GAIL: add --gail STRENGTH")
+    needs_none = is_alone and config.get("pretrain") and _keeps_near(algorithm)
     cloning = config.get("cloning", {} if is_alone and not needs_none else False)
     cloning = cloning if cloning is False else _defaults(imitation.Cloning, schema.Cloning.model_fields) | cloning
     users = {"gail": providers.get("gail", False), "cloning": cloning}

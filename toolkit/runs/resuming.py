@@ -17,10 +17,10 @@ from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
 from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.algorithms import algorithm_of
-from recall_rl.runs.demos import resumable
+from recall_rl.runs.demos import demos_of, resumable
 from recall_rl.runs.env_names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
 from recall_rl.runs.envs.building import open_envs, with_curriculum
-from recall_rl.runs.envs.traits import KIND
+from recall_rl.runs.envs.traits import KIND, fingerprint
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS
 from recall_rl.runs.models import from_totals
@@ -62,6 +62,9 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
             was = f"{key}={before[key]!r:.80}" if key in before else f"no {key}"
             raise _refusal(folder, f"{key}={value!r:.80}", was)
     config = layered(stored, requested)
+    is_there = "demos" in requested and "demos_read" in stored and Path(config["demos"]).exists()
+    if is_there and fingerprint(demos_of(config, None)) != stored["demos_read"]:
+        raise _refusal(folder, f"what {config['demos']} holds now", "other rows")
     return config | _shared_anew(folder, config, stored.get("workers", 1))
 
 

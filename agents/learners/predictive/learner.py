@@ -49,8 +49,8 @@ FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 300
 MEMORY_DECAY = 0.004  # for each step
 HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
-# After logs: the pull to the values and to the choices that were taken, and the env steps in which it falls to 1/e.
-VALUE_PULL, CHOICE_PULL, PULL_STEPS = 2.0, 0.2, 2_500
+# After logs: the pull to the values and to the choices that were taken, and the env steps that quarter it.
+VALUE_PULL, CHOICE_PULL, PULL_STEPS = 3.0, 0.15, 3_000
 LOG_STEPS, LOG_ENT_COEF = 4_000, 0.003  # it first learns as much as in so many steps, and starts with little noise
 REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
 
@@ -245,7 +245,7 @@ class PredictiveLearner:
         sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
         logged = self.replay_buffer.logged
-        closeness = float(np.exp(-progress.steps / PULL_STEPS)) if logged else 0.0
+        closeness = (1 + progress.steps / PULL_STEPS) ** -2 if logged else 0.0
         pulls = np.repeat([VALUE_PULL, CHOICE_PULL], [spec.continuous, spec.mask_size]).astype(np.float32) * closeness
 
         batches = table.steps[draw_recent(len(table.steps), (last - first, settings.batch_size))]

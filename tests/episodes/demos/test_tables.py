@@ -24,6 +24,9 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 FORMS = {
     "clean": CLEAN,
     "semicolons and decimal commas": EUROPEAN,
+    "semicolons and decimal points": CLEAN.replace(",", ";"),
+    "days that look like no name, or like one number": CLEAN.replace("\n1,", "\n1.1,").replace("\n2,", "\n1.10,"),
+    "a day called NA": CLEAN.replace("\n2,", "\nNA,"),
     "tabs": CLEAN.replace(",", "\t"),
     "quoted decimal commas": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"').removesuffix('"'),
     "a title": "Orders, by day\n\n" + CLEAN,
@@ -89,6 +92,23 @@ def test_final_observations(text, read):
     assert contents(read(text)) == [([[1], [2], [3]], [0, 1], [0, 0], True), ([[7], [8]], [1], [0], True)]
 
 
+def test_next_observations_follow_the_names_of_the_observations(read):
+    text = "obs_x,obs_v,next_obs_v,next_obs_x,act,Reward (EUR),episode_start\n1,2,4,3,0,7,1\n5,6,8,7,1,9,1"
+    for names in {}, {"observations": ["obs_x", "obs_v"]}:
+        first, second = contents(read(text, **names))
+        assert (first, second) == (([[1, 2], [3, 4]], [0], [7], False), ([[5, 6], [7, 8]], [1], [9], False))
+
+
+def test_a_final_row_among_cells_that_are_arrays():
+    frame = pd.DataFrame({"obs": [1, 2], "action": [np.ones(2), None]})
+    assert contents(read_demos(frame)) == [([[1], [2]], [[1, 1]], [0], False)]
+
+
+def test_observations_in_other_units_are_noticed(read):
+    with pytest.warns(UserWarning, match="100% of the demonstrations' values for the observation lie outside"):
+        fit_demos(read(CLEAN, **NAMES), spaces.Box(-1, 1, (2,)), spaces.Discrete(5))
+
+
 def test_arrays_keep_their_shapes(tmp_path):
     frames = np.arange(24, dtype=np.uint8).reshape(3, 2, 2, 2)
     np.savez(tmp_path / "log.npz", observations=frames, actions=np.eye(3), terminals=[0, 0, 1], timeouts=[0, 0, 0])
@@ -113,6 +133,8 @@ def test_a_log_fits_choices_values_dicts_and_matrices(read):
         (CLEAN.replace("1.5,b", "inf,b"), "row 3, column 'profit' holds 'inf'"),
         (CLEAN.replace("9.5", '"1,234"'), "row 3, column 'level' holds '1,234'"),
         (EUROPEAN.replace("9,5", "1.234"), "row 3, column 'level' holds '1.234', and must be a number with a decimal"),
+        ("day;level;price;order;profit\n1;950;1;1;1\n1;1.200;1;1;1", "row 3, column 'level' holds '1.200'"),
+        (CLEAN.replace("2,4,", "2,,"), "row 3, column 'order' is empty"),
         (CLEAN.replace("9.5", "9,5"), "row 3 has more cells than the header"),
         (CLEAN.replace(".", ","), "row 2 has more cells than the header"),
         (CLEAN.replace("level", "levels"), "Unknown column 'level'. Did you mean 'levels'"),

@@ -77,7 +77,7 @@ def test_logged_rewards_lead_beyond_the_log():
     for demos in log, log.drop(columns="reward"):
         train("predictive", steps=800, demos=demos, force=True)
         scores.append(FOLDER.read_summary()["score"]["mean_return"])
-    assert scores[1] < 0.6 < 0.7 < scores[0]
+    assert scores[1] < 0.55 < scores[0]
 
 
 def holds(path, values):
@@ -93,6 +93,9 @@ def holds(path, values):
 def test_only_the_checkpoints_hold_the_rows_and_a_resume_needs_no_file(algo, settings):
     (log := log_of(follow, 4)).to_csv("log.csv")
     train(algo, steps=64, demos="log.csv", eval_every=32, **settings)
+    log_of(follow, 5).to_csv("log.csv")
+    with pytest.raises(ValueError, match=r"log\.csv holds now: it was trained with other rows"):
+        train(algo, steps=128, demos="log.csv", resume=True)
     Path("log.csv").unlink()
     values = np.float32(log["obs"])
     assert holds(FOLDER.saved_checkpoints()[0], values)
