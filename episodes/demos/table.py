@@ -122,6 +122,7 @@ class _Log:
             values = np.array([cell if np.shape(cell) == shape else np.full(shape, np.nan) for cell in values])
         if values.dtype.kind not in "fiub":
             texts = pd.Series(values.ravel()).astype(str).str.strip().str.lower().replace(_FLAGS)
+            texts = texts.str.replace("\N{MINUS SIGN}", "-")
             texts = texts.str.translate(str.maketrans(",.", ".?")) if self._table.decimal == "," else texts
             values = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64).reshape(values.shape)
         return values

@@ -27,6 +27,7 @@ FORMS = {
     "semicolons and decimal points": CLEAN.replace(",", ";"),
     "days that look like no name, or like one number": CLEAN.replace("\n1,", "\n1.1,").replace("\n2,", "\n1.10,"),
     "a day called NA": CLEAN.replace("\n2,", "\nNA,"),
+    "a minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "tabs": CLEAN.replace(",", "\t"),
     "quoted decimal commas": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"').removesuffix('"'),
     "a title": "Orders, by day\n\n" + CLEAN,
