@@ -53,9 +53,8 @@ def describe_changes(kind: str, old: spaces.Space, new: spaces.Space) -> str | N
         verb: ", ".join(f"{count} of {key!r}" if key else str(count) for key, count in counts.items())
         for verb, counts in groups.items()
     }
-    return (
-        f"From the older agent's {kind}: {'; '.join(f'{verb} {text}' for verb, text in listed.items() if text)}.{note}"
-    )
+    changes = "; ".join(f"{verb} {text}" for verb, text in listed.items() if text)
+    return f"From the older agent's {kind}: {changes}.{note}"
 
 
 def _is_rescaled(old: spaces.Space, new: spaces.Space) -> bool:

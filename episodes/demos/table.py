@@ -38,7 +38,7 @@ def read_log(source: Path | pd.DataFrame, given: Mapping[str, Names]) -> Iterato
 
     obs, actions = log.vectors("observations"), log.vectors("actions", acts)
     following = log.vectors("next_observations", acts) if "next_observations" in log.places else obs
-    masks = log.vectors("action_masks", acts) if "action_masks" in log.places else None
+    masks = np.hstack([*named(log.vectors("action_masks", acts)).values()]) if "action_masks" in log.places else None
     shapes = [unnamed({key: part.shape[1:] for key, part in named(one).items()}) for one in (obs, following)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"its observations have the shape {shapes[0]}, and the next ones {shapes[1]}")
@@ -48,10 +48,10 @@ def read_log(source: Path | pd.DataFrame, given: Mapping[str, Names]) -> Iterato
         steps, final = slice(first, end - 1 + int(acts[end - 1])), named(following if acts[end - 1] else obs)
         if steps.stop > first:
             seen = {key: np.concatenate([part[steps], final[key][end - 1 : end]]) for key, part in named(obs).items()}
-            taken, allowed = (one if one is None else map_arrays(itemgetter(steps), one) for one in (actions, masks))
-            ending = terminated[steps.stop - 1 : end].any(), truncated[steps.stop - 1 : end].any()
+            taken, allowed = map_arrays(itemgetter(steps), actions), None if masks is None else masks[steps]
+            is_terminated, is_cut = (bool(flags[steps.stop - 1 : end].any()) for flags in (terminated, truncated))
             with prefixed(f"the episode from row {log.number_of(first)}"):
-                yield finished_episode(unnamed(seen), taken, rewards[steps], *ending, allowed)
+                yield finished_episode(unnamed(seen), taken, rewards[steps], is_terminated, is_cut, allowed)
 
 
 def _last_rows(is_flagged: np.ndarray, acts: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def describe_demos(demos: EpisodeBuffer) -> str:
 
 
 def holds_demos(model: Any) -> bool:
-    return bool(_users(model) or getattr(getattr(model, "replay_buffer", None), "logged", 0))
+    return bool(_users(model)) or getattr(getattr(model, "replay_buffer", None), "logged", 0) > 0
 
 
 def save_to_share(model: Any, path: Path, note: dict[str, Any]) -> None:

@@ -53,7 +53,7 @@ def build_model(
             f"This run was given {', '.join(lost)} in Python, which a config cannot hold. "
             "Call recall_rl.train again, or go without by --set from_python=null."
         )
-    config = {"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested
+    config: Config = {"algo": "ppo", "seed": secrets.randbelow(100_000)} | requested
     config = _with_teachers(config, "demos" in config or "demos" in request.objects, request.algo or config["algo"])
     is_given = is_ready(request.env) or is_unnamed(config["env"])
     if not is_given and not config.keys() >= ONLY_IN_RESOLVED:  # a run's own config says whether it had any

@@ -123,7 +123,7 @@ def _carried_over(model: Any, own: dict[str, Any], states: dict[str, Any], saved
     old, new = transfer.labels_of(saved, present, encoder.image_features(seen[0] | seen[1]))
     privileged = next((one for key, one in states[modules.POLICY].items() if key.startswith("privileged_enc")), None)
     sizes = 0 if privileged is None else privileged.shape[-1], getattr(model.policy, "privileged_size", 0)
-    old["P"], new["P"] = (list(range(size)) for size in sizes)
+    old["P"], new["P"] = (list[Any](range(size)) for size in sizes)
     for pair in zip(("observation", "action"), saved, present, strict=True):
         describe_changes(*pair)  # which refuses if nothing fits
     axes = {name: getattr(own[name], "axes", {}) for name in own.keys() & states.keys()} if old != new else {}
