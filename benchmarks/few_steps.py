@@ -1,7 +1,7 @@
 """What a learner makes of few steps, with nothing set and the task's id hidden. Each run adds its rows to
 results/few_steps.csv, and a run that is there already is skipped.
 
-python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 21 22 23]
+python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 41 42 43]
 python benchmarks/few_steps.py table
 
 "logs" is the predictive learner, started from a log. This needs: pip install ".[benchmarks]"
@@ -25,7 +25,7 @@ import recall_rl
 RUNS = RESULTS / "few_steps.csv"
 FIELDS = "task,learner,seed,steps,score,success,first_ten,log,seconds"
 POSITIONS = {"Hopper": 5, "HalfCheetah": 8, "Walker2d": 8, "Ant": 13}
-HALF_WAY = {"Pendulum": -700, "LunarLander": 0}  # from random play to the target
+HALF_WAY = {"Pendulum": -700, "LunarLander": -20}  # from random play to the target
 LOG_SEED, LOG_ROWS, TEST_SEED = 100, 5_000, 1_000_000
 
 
@@ -59,13 +59,19 @@ def log_of(name):
     make_env, steps, _ = TASKS[name]
     if name == "Inventory":
         return recall_rl.record(make_env(), lambda obs: [20, 15, 15], 50, seed=LOG_SEED)
-    model, log = recall_rl.make(make_env, "predictive", seed=LOG_SEED), recall_rl.EpisodeBuffer()
-    while recall_rl.evaluate(model, make_env(), 10, deterministic=False, seed=LOG_SEED)[0] < HALF_WAY[name]:
+    model, env = recall_rl.make(make_env, "predictive", seed=LOG_SEED), make_env()
+    while True:
         model.learn(steps[-1] // 20, reset_num_timesteps=False)
-    for episode in recall_rl.record(make_env(), model, 50, deterministic=False, seed=LOG_SEED).episodes.values():
-        if log.summary()["env_steps"] < LOG_ROWS:
+        log = recall_rl.EpisodeBuffer()
+        while log.summary()["env_steps"] < LOG_ROWS:
+            (episode,) = recall_rl.record(env, model, 1, deterministic=False, seed=len(log)).episodes.values()
             log.add_episode(**vars(episode))
-    return log
+        if mean_return(log) >= HALF_WAY[name]:
+            return log
+
+
+def mean_return(log):
+    return np.mean([episode.rewards.sum() for episode in log.episodes.values()])
 
 
 def score(model, make_env, episodes):
@@ -92,7 +98,7 @@ def measure(name, learner, seed):
         model.learn(steps - model.num_timesteps, reset_num_timesteps=False)
         seconds += time.process_time() - began
         first_ten = np.mean([episode["r"] for episode in model.ep_info_buffer][:10] or np.nan)
-        logged = np.mean([episode.rewards.sum() for episode in log.episodes.values()]) if log else np.nan
+        logged = mean_return(log) if log else np.nan
         figures = (*score(model, make_env, episodes), first_ten, logged, seconds)
         yield ",".join([name, learner, str(seed), str(steps), *(f"{one:.4g}".replace("nan", "") for one in figures)])
         began = time.process_time()
@@ -109,7 +115,7 @@ def main():
     parser.add_argument("part", choices=["run", "table"])
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
     parser.add_argument("--learners", nargs="+", default=["predictive"], choices=["predictive", "ppo", "sac", "logs"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(21, 26))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(41, 46))
     options = parser.parse_args()
     if options.part == "table":
         return table()

@@ -8,6 +8,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from recall_rl import read_demos
 from tests.episodes.demos import writers
 
@@ -23,8 +26,21 @@ def episodes_of(length: int) -> Callable[[Path, int], object]:
     return file_of(lambda steps: writers.counting_demo("typed", steps, range(length, steps, length + 1)))
 
 
+def table_of(separator: str, decimal: str) -> Callable[[Path, int], object]:
+    def write(path: Path, steps: int) -> None:
+        values = np.random.default_rng(0).normal(size=(steps, 7)).round(4)
+        frame = pd.DataFrame(values, columns=["reward", *(f"obs_{index}" for index in range(6))])
+        path.mkdir()
+        frame = frame.assign(action=frame.index % 4, episode=frame.index // 100)
+        frame.to_csv(path / "log.csv", sep=separator, decimal=decimal, index=False)
+
+    return write
+
+
 # The steps of the smallest file, and how to write one of any size.
 WORKLOADS = {
+    "CSV, episodes of 100 steps": (62_500, table_of(",", ".")),
+    "CSV with decimal commas": (62_500, table_of(";", ",")),
     "`.demo`, one episode": (5_000, episodes_of(10**9)),
     "`.demo`, episodes of 10 steps": (5_000, episodes_of(10)),
     "`.demo`, 84×84 PNGs": (250, file_of(lambda steps: writers.hybrid_demo(steps, (84, 84, 3)))),

@@ -53,11 +53,6 @@ def curiosity(task, seed, is_control, learning_rate=3e-3):
     return [] if is_control else [recall_rl.Curiosity(1.0, 0.95, learning_rate, hidden_size=64)]
 
 
-def uncentred(task, seed, is_control):
-    """The control's bonus keeps its mean, and so pays for stalling."""
-    return curiosity(task, seed, False)
-
-
 def gail(task, seed, is_control, memory_size=None):
     """The control imitates one who walks away from the goal."""
     env = task.make_env()
@@ -80,16 +75,16 @@ TASKS = {
     "dial": Task(partial(Dial, 14), "sac", partial(curiosity, learning_rate=1e-3), 10_000, 400),
     "memory_gail": Task(partial(gym.make, "Memory1D-v0"), "ppo", partial(gail, memory_size=16), 8_192, 512, 0),
     "simple_gail": Task(partial(gym.make, "Simple1D-v0", discrete=False), "sac", gail, 4_000, 400, 0),
-    "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", uncentred, 8_192, None),  # which needs no bonus
+    "memory": Task(partial(gym.make, "Memory1D-v0"), "ppo", curiosity, 8_192, None),  # a bonus must do no harm
 }
 
 
 def build(name, learner, seed):
     task = TASKS[name]
     is_control, is_ppo = learner == "control", task.algorithm == "ppo"
-    providers, centers = task.providers(task, seed, is_control), not (is_control and task.providers is uncentred)
+    providers = task.providers(task, seed, is_control)
     env = make_vec_env(task.make_env, 8 if is_ppo else 4, seed=seed)
-    env = recall_rl.RewardWrapper(env, providers, extrinsic_strength=task.extrinsic_strength, center_bonuses=centers)
+    env = recall_rl.RewardWrapper(env, providers, extrinsic_strength=task.extrinsic_strength)
     if is_ppo:
         algorithm = recall_rl.RecurrentPPO if learner == "recall" else sb3_contrib.RecurrentPPO
         return algorithm("MlpLstmPolicy", env, seed=seed, device="cpu", **PPO)

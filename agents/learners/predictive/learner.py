@@ -46,7 +46,7 @@ FEWEST_BURST_STEPS, BURST_GROWTH = 200, 0.03  # of the replay, so that a burst's
 FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as a power of the steps beyond these
 VALUE_ENTROPY, CHOICE_ENTROPY = -1.0, 0.3  # the targets: for each value, and as a share of a branch's largest
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
-AVERAGED_STEPS = 300
+AVERAGED_STEPS = 1_000
 MEMORY_DECAY = 0.004  # for each step
 HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and while the actor's rates rise
 # After logs: the pull to the values and to the choices that were taken, and the env steps that quarter it.
@@ -265,7 +265,7 @@ class PredictiveLearner:
             figures |= self._clone(len(batches) // ACTOR_INTERVAL)
         nets.shrink_memory_weights((1 - MEMORY_DECAY * fade * share) ** steps)
         _follow(nets.targets, nets.critics, 1 - (1 - settings.tau) ** steps)
-        span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, (after + logged) / 20)
+        span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, (after + logged) / 12)
         _follow(self.actor.head, nets.explorer.head, min(1, share * steps / span))
         return figures | {"ent_coef": float(np.exp(progress.log_ent_coefs).mean())}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from recall_rl.agents.learners.horizon import LONGEST
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.transition import Transition
@@ -40,13 +41,14 @@ class Replay:
         self.rows.push(rows | {"episode": np.full(len(rows["rewards"]), self.rows.tail)})
 
     def add_log(self, episode: Episode, spec: ActionSpec) -> None:
-        """If the episode was cut short and its final observation only repeats the one before, its last step is lost."""
+        """A long one that was cut short loses its last step, if its final observation only repeats the one before."""
         steps = {"actions": spec.from_env(episode.actions), "rewards": episode.rewards}
         steps |= {"terminated": episode.terminated, "truncated": episode.truncated}
         rows = {name: np.concatenate([np.zeros_like(column[:1]), column]) for name, column in steps.items()}
         obs, masks = to_columns("obs", episode.obs), episode.action_masks
         rows |= obs | {MASKS: np.ones((episode.length + 1, self._mask_size), bool) if masks is None else masks}
-        is_made_up = not episode.terminated[-1] and all((part[-1] == part[-2]).all() for part in obs.values())
+        is_open = episode.length > LONGEST and not episode.terminated[-1]
+        is_made_up = is_open and all((part[-1] == part[-2]).all() for part in obs.values())
         self.add_episode(taken(rows, slice(-1 if is_made_up else None)))
         self.logged = self.rows.tail
 

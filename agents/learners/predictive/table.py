@@ -4,6 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from recall_rl.agents.learners.horizon import LONGEST
 from recall_rl.agents.learners.predictive.acting import Reader
 from recall_rl.agents.learners.predictive.networks import Actor, change_of
 from recall_rl.agents.learners.predictive.replay import spans, taken
@@ -65,5 +66,9 @@ class Table:
         """For each row: the next `n_steps` rewards' discounted sum, the row reached, and the discount on its value."""
         rows, counts = np.arange(len(self.left)), np.minimum(self.left, n_steps)
         sums = sum(np.roll(self.rewards, -1 - k) * (k < counts) * gamma**k for k in range(n_steps))
-        discounts = gamma**counts * ~self.rows["terminated"][rows + counts]
+        # In a short episode the memory tells the time. So no belief that is learned from is like the one at the time
+        # limit, whose value would be free to drift. There the limit counts as an ending.
+        _, lengths = spans(self.rows["first"])
+        is_over = self.rows["terminated"] | (self.rows["truncated"] & np.repeat(lengths - 1 <= LONGEST, lengths))
+        discounts = gamma**counts * ~is_over[rows + counts]
         return np.asarray(sums, np.float32), rows + counts, discounts.astype(np.float32)

@@ -71,3 +71,10 @@ def test_a_core_without_kernels_trains_in_torch():
     before = model.policy.memory.core.layers[0].write.weight.clone()
     assert "Trace" in model.learn(64).compute_path().reason
     assert not torch.equal(before, model.policy.memory.core.layers[0].write.weight)
+
+
+@pytest.mark.parametrize(("limit", "discount"), [(30, 0), (120, 0.9)])
+def test_only_a_short_time_limit_counts_as_an_ending(limit, discount):
+    options = {"env_kwargs": {"max_episode_steps": limit}, "learning_starts": 128}
+    table = recall_rl.make("Pendulum-v1", "predictive", **SMALL | options).learn(136).replay_buffer.table.table
+    assert table.returns(0.9, 1)[2][limit - 2 : limit].tolist() == pytest.approx([0.9, discount])

@@ -57,7 +57,7 @@ def test_a_gif_has_a_frame_for_each_step_and_ending(demo):
 
 def test_a_gif_of_a_game_shows_how_it_ended():
     pytest.importorskip("pettingzoo")
-    succeed("train", "classic/tictactoe_v3", "--out", "a", *TINY)
+    succeed("train", "classic/tictactoe_v3", "--out", "a", *TINY, "--steps", 64)
     result = score("a", "--episodes", 2, "--gif", "a.gif")
     with Image.open("a.gif") as gif:
         assert gif.n_frames == sum(result["lengths"]) + 2
