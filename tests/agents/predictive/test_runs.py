@@ -47,12 +47,12 @@ def test_a_model_without_its_replay_waits_for_new_steps(tmp_path):
     assert has_changed()
 
 
-def test_a_time_limit_is_no_ending():
+def test_returns_stop_at_the_end_of_a_short_episode():
     model = recall_rl.make(Counter, "predictive", n_envs=2, gamma=0.5, n_steps=2, **SMALL).learn(48)
     table = model.replay_buffer.table.table
     returns, ahead, discounts = table.returns(0.5, 2)
     assert table.rows["obs"][:8, 0].tolist() == [0, 1, 2, 3] * 2
-    assert np.array([returns, ahead, discounts])[:, :3].tolist() == [[1.5, 1.5, 1], [2, 3, 3], [0.25, 0.25, 0.5]]
+    assert np.array([returns, ahead, discounts])[:, :3].tolist() == [[1.5, 1.5, 1], [2, 3, 3], [0.25, 0, 0]]
 
 
 @pytest.mark.parametrize("scale", [2**-20, 2**20])

@@ -13,6 +13,7 @@ import torch
 
 import recall_rl
 from recall_rl.cli import main
+from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import read_progress
 
 ROOT = Path(__file__).parents[3]
@@ -79,6 +80,13 @@ def wait_for(condition, process, seconds=300):
 
 def weights_of(folder):
     return torch.cat([tensor.flatten() for tensor in recall_rl.load(Path(folder, "model.zip")).policy.parameters()])
+
+
+def outcome_of(folder):
+    """A run's summary without random play, which goes by the clock and which a quiet run skips."""
+    summary = RunFolder(Path(folder)).read_summary()
+    summary["score"].pop("random_returns", None)
+    return summary
 
 
 def is_same_run(first, second):

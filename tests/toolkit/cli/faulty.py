@@ -1,7 +1,7 @@
 """Memory1D with a fault that a file sets off, so that the run's config is the same with and without it.
 
-At its 100th step an env looks for the file that RECALL_TEST_FAULT names, and does what the first line says, using up
-that line.
+At its 100th step a training env looks for the file that RECALL_TEST_FAULT names, and does what the first line says,
+using up that line.
 """
 
 import contextlib
@@ -18,10 +18,15 @@ from recall_rl.envs.line import Memory1D
 
 
 class Faulty(Memory1D):
-    steps_taken = 0
+    steps_taken, is_training = 0, True
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:  # a run scores with seeds above a million, for more steps on a busy machine
+            self.is_training = seed < 1_000_000
+        return super().reset(seed=seed, options=options)
 
     def step(self, action):
-        self.steps_taken += 1
+        self.steps_taken += self.is_training
         trigger = Path(os.environ.get("RECALL_TEST_FAULT", ""))
         if self.steps_taken == 100 and trigger.is_file() and trigger.read_text():
             fault, *rest = trigger.read_text().split()

@@ -9,7 +9,7 @@ import recall_rl
 from recall_rl.runs import supervisor
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEPS, read_progress
-from tests.toolkit.cli.commands import FAULTY, TINY, error_of, is_same_run, run, started, succeed, wait_for
+from tests.toolkit.cli.commands import FAULTY, TINY, error_of, is_same_run, outcome_of, run, started, succeed, wait_for
 
 TRAIN = "train", FAULTY, *TINY, "--steps", 640, "--seed", 3, "--checkpoint-every", 128
 RAMPS = "--set", "learning_rate={start: 1e-2, end: 0}", "--set", "ent_coef={start: 0.1, end: 0}", "--curiosity", 0.01
@@ -120,7 +120,7 @@ def test_a_run_that_was_stopped_while_scoring_gets_its_score(whole):
     folder = RunFolder(Path(shutil.copytree(whole, "a")))
     folder.write_summary("stopped", 640, folder.read_summary()["requested"])
     succeed(*TRAIN, "--out", "a", "--resume")
-    assert folder.read_summary() == RunFolder(whole).read_summary()
+    assert outcome_of("a") == outcome_of(whole)
     assert is_same_run(whole, "a")
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.sweeps.cluster import RayWorkers, _unpack
-from tests.toolkit.cli.commands import FAULTY, PATH, TINY, error_of, is_same_run, started, succeed, wait_for
+from tests.toolkit.cli.commands import FAULTY, PATH, TINY, error_of, is_same_run, outcome_of, started, succeed, wait_for
 from tests.toolkit.sweeps import ray_node
 
 
@@ -68,7 +68,7 @@ def test_a_two_node_cluster_loses_a_node_and_gives_the_local_results(tmp_path):
     for seed in seeds:
         remote, local = RunFolder(tmp_path / "sweep" / f"seed-{seed}"), RunFolder(tmp_path / f"local-{seed}")
         assert is_same_run(remote.path, local.path)
-        assert remote.read_summary() == local.read_summary()
+        assert outcome_of(remote.path) == outcome_of(local.path)
         assert remote.read_config() == local.read_config()
         assert len(remote.files()) == len(local.files())
     assert not is_same_run(tmp_path / "sweep/seed-0", tmp_path / "sweep/seed-1")
