@@ -77,6 +77,7 @@ nav:
       - reference/api.md
       - reference/command_line.md
       - reference/configs.md
+      - reference/runs.md
       - reference/tasks.md
       - reference/self_play.md
       - reference/demonstrations.md
