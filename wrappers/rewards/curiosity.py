@@ -24,8 +24,8 @@ FORWARD_SHARE = 0.2
 class Curiosity(NeuralProvider):
     """Pays for steps whose outcome a forward model gets wrong, in features that an inverse model shapes.
 
-    The bonus is 0 until the first update, and at most 1 once multiplied by `strength`. `hidden_size` is the width of its
-    networks.
+    The bonus is 0 until the first update, and at most 1 once multiplied by `strength`. `hidden_size` is the width of
+    its networks.
     """
 
     @torch.no_grad()
