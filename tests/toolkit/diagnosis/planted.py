@@ -23,8 +23,9 @@ class Sign(gym.Env):
     def observe(self):
         sign, other, noise = (2 * self.np_random.integers(2, size=3) - 1).tolist()
         self.signs.append(sign)
-        values = {"sign": [sign, noise], "noise": [other, noise], "half": [0, noise], "nothing": [0, 0]}[self.shows]
-        return self.scale * np.float32(values)
+        values = {"sign": [sign, noise], "noise": [other, noise], "half": [0, noise], "nothing": [0, 0]}
+        values["blurred"] = [sign + other, noise]  # says nothing half of the time, so no run looks solved
+        return self.scale * np.float32(values[self.shows])
 
     def step(self, action):
         Sign.waited += self.seconds

@@ -20,6 +20,7 @@ SETTINGS |= {"core": "gru", "memory_size": 16, "memory_horizon": 8, "learning_ra
 SETTINGS |= {"adaptive_credit": False, "novelty_bonus": 0.0, "barrier_ratio": 0.0, "eval_episodes": 0, "verbose": 0}
 SETTINGS |= {"policy_kwargs": {"net_arch": [16], "previous_action": False, "shared_lstm": False}}
 RAW = {"policy_kwargs": SETTINGS["policy_kwargs"] | {"normalize_observations": False}}
+SLOW = {"steps": 16_384, "gamma": 0.0, "learning_rate": 3e-4}
 NAME = f"{Sign.__module__}:Sign"
 
 FAULTS = [
@@ -27,7 +28,7 @@ FAULTS = [
     ("reward_never_varied", Sign, {"pay": 0.0}, {"steps": 512}),
     ("too_few_updates", Sign, {}, {"n_steps": 256, "batch_size": 2048, "learning_rate": 1e-4}),
     ("policy_collapsed", Bait, {"delay": 1}, {"ent_coef": -1.0}),
-    ("score_fell", Sign, {}, {"steps": 8192, "learning_rate": lambda left: 5e-3 if left > 0.4 else 3.0}),
+    ("score_fell", Sign, {}, {"steps": 8192, "learning_rate": lambda left: 5e-3 if left > 0.4 else 100.0}),
     ("sampled_deterministic_gap", Pedals, {}, {"core": "none"}),
     ("critic_explains_nothing", Weather, {}, {"vf_coef": 0.0, "gae_lambda": 1.0}),
     ("critic_explains_nothing", Dice, {}, {}),
@@ -41,7 +42,7 @@ FAULTS = [
     ("success_never_rose", Trap, {}, {}),
     ("behind_baseline", Sign, {}, {"steps": 128, "eval_episodes": 20, "baseline": lambda obs: int(obs[0] > 0)}),
     ("held_out_gap", Sign, {}, {"eval_every": 4096, "eval_env_kwargs": {"shows": "noise"}}),
-    ("still_improving", Sign, {"delay": 3, "length": 16}, {"steps": 6144, "gamma": 0.0}),
+    ("still_improving", Sign, {"shows": "blurred", "length": 16}, SLOW),
     ("env_bound", Sign, {"seconds": 5.0, "length": 2}, {"steps": 128, "n_envs": 1, "batch_size": 16}),
 ]
 
