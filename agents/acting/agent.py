@@ -24,11 +24,19 @@ _LOADERS = {
 class Agent:
     """Raw observations in, actions for the env out, with the memory kept inside.
 
-    Get one from `model.agent()` or `Agent.load(path)`.
+    Get one from `model.agent()` or `Agent.load(path)`. Its `deterministic` says how it plays unless it is told:
+    True for the likeliest actions, and False if `train` has found sampled ones better.
     """
 
-    def __init__(self, _policy: Policy, _normalizer: Normalizer | None = None, _requires_masks: bool = False) -> None:
+    def __init__(
+        self,
+        _policy: Policy,
+        _normalizer: Normalizer | None = None,
+        _requires_masks: bool = False,
+        _plays_sampled: bool = False,
+    ) -> None:
         self._policy, self.normalizer, self._requires_masks = _policy, _normalizer, _requires_masks
+        self.deterministic = not _plays_sampled
         self._state: np.ndarray | None = None
 
     @staticmethod
@@ -88,9 +96,12 @@ class Agent:
             except IndexError:
                 raise ValueError(f"{rows!r:.80} does not fit a batch of {len(self._state)}") from None
 
-    def act(self, obs: object, action_masks: object = None, deterministic: bool = True) -> Any:
-        """One step, for one observation or a batch. In `action_masks`, True means allowed."""
-        policy = self._policy
+    def act(self, obs: object, action_masks: object = None, deterministic: bool | None = None) -> Any:
+        """One step, for one observation or a batch. In `action_masks`, True means allowed.
+
+        :param deterministic: True takes the likeliest action, and False samples one. By default, the agent's own way.
+        """
+        policy, deterministic = self._policy, self.deterministic if deterministic is None else deterministic
         batch, is_batched = policy.observations.batch(obs)
         rows = count_rows(batch)
         state = np.zeros((rows, policy.state_size), np.float32) if self._state is None else self._state

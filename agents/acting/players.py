@@ -25,7 +25,7 @@ class RandomPlayer:
 class AgentPlayer:
     """`forget_every` clears the memory before steps N, 2N and so on of each episode."""
 
-    def __init__(self, agent: Agent, deterministic: bool = True, forget_every: int | None = None) -> None:
+    def __init__(self, agent: Agent, deterministic: bool | None = None, forget_every: int | None = None) -> None:
         self.agent, self._deterministic, self._forget_every = agent, deterministic, forget_every
         agent.reset()
 

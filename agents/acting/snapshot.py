@@ -8,11 +8,17 @@ from torch import nn
 
 Anything = TypeVar("Anything")
 Module = TypeVar("Module", bound=nn.Module)
+PLAYS_SAMPLED = "plays_sampled"
 
 
 def requires_masks(policy: nn.Module) -> bool:
     """Whether it saw an action forbidden in training, and so never learnt to avoid it unaided."""
     return policy.__dict__.get("requires_masks", False)
+
+
+def plays_sampled(policy: object) -> bool:
+    """Whether a run's trial has found its sampled actions better than its likeliest."""
+    return bool(getattr(policy, PLAYS_SAMPLED, False))
 
 
 def uncompiled(module: Anything) -> Anything:

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor, nn
 
 from recall_rl.agents.acting.actor import Actor, NetworkActor
-from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
+from recall_rl.agents.acting.snapshot import frozen_copy, plays_sampled, requires_masks
 from recall_rl.agents.export.description import FORMAT_VERSION, describe_space
 from recall_rl.agents.networks.distribution import encode_actions, likeliest_choices
 from recall_rl.agents.networks.encoder import Encoder
@@ -49,7 +49,7 @@ class RawActor(nn.Module):
         self.normalizer = normalizer_of(model)
         self.channels_last: list[str] = channels_last(model)
         self.mask_keys = mask_keys(self.sensors) if self.actions.branches else []
-        self.requires_masks = bool(requires_masks(model.policy))
+        self.requires_masks, self.plays_sampled = bool(requires_masks(model.policy)), plays_sampled(model.policy)
         self.needs_masks = self.requires_masks and not self.mask_keys  # beside the observation
         # For each continuous value, whether its Box holds integers.
         self.is_whole = np.array([part.low.dtype.kind != "f" for part in self.parts.values() for _ in part.low], bool)
@@ -114,6 +114,7 @@ class RawActor(nn.Module):
             "action_space": describe_space(self.actions.space),
             "mask_branches": self.actions.branches,
             "requires_masks": self.requires_masks,
+            "plays_sampled": self.plays_sampled,
             "state_size": self.state_size,
         }
         return json.dumps({"format_version": FORMAT_VERSION} | more | fields, allow_nan=False)

@@ -30,7 +30,7 @@ def load_agent(path: str | os.PathLike[str]) -> Agent:
         fields = names.read_description(session.get_modelmeta().custom_metadata_map)
         if fields["target"] != "onnx":
             raise ValueError(f"it was written for {fields['target']}. Export the model again with target='onnx'")
-        return Agent(OnnxPolicy(session, fields), None, fields["requires_masks"])
+        return Agent(OnnxPolicy(session, fields), None, fields["requires_masks"], fields.get("plays_sampled", False))
     except (json.JSONDecodeError, KeyError, TypeError, AssertionError) as error:
         raise ValueError(f"Cannot load {path}: its metadata is damaged ({error!r})") from error
     except ValueError as error:
@@ -61,7 +61,6 @@ class OnnxPolicy:
         self._parts = sorted((spec.parts or {SINGLE: spec}).items(), key=lambda item: not item[1].continuous)
         self._outputs = [*(names.action_name(key) for key, _ in self._parts), names.STATE_OUT]
         self._defaults: dict[str, np.ndarray] = {names.EPISODE_START: np.zeros(0, np.bool_)}
-        self._rng = np.random.default_rng()
 
     def act(
         self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
@@ -94,7 +93,7 @@ class OnnxPolicy:
         return feed
 
     def _sample(self, feed: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        spec, rng = self._unscaled, self._rng
+        spec, rng = self._unscaled, np.random  # the global one, which a `seed=` sets as it does torch's
         outputs = dict(zip(self._all_outputs, self._session.run(self._all_outputs, feed), strict=True))
         columns = []
         if spec.continuous:

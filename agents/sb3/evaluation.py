@@ -1,6 +1,5 @@
 """SB3's `evaluate_policy` and `EvalCallback`, with masks and observation normalisation supplied."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EpisodeLoop, EpisodeResult, PlayedStep
 from recall_rl.agents.sb3.checkpoints.saving import save
-from recall_rl.agents.sb3.playing import Predictor, borrowed, fitted, player_in, seeded, trains_in
+from recall_rl.agents.sb3.playing import Predictor, borrowed, fitted, player_in, seeded_if_asked, trains_in
 from recall_rl.base.arguments import check_integer
 from recall_rl.wrappers.vectorize import vectorize
 
@@ -25,7 +24,7 @@ def evaluate(
     model: Agent | Predictor,
     env: gym.Env[Any, Any] | gym.vector.VectorEnv | VecEnv,
     n_eval_episodes: int = 10,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     render: bool = False,
     callback: StepCallback | None = None,
     reward_threshold: float | None = None,
@@ -38,13 +37,12 @@ def evaluate(
 
     It passes on action masks. A model trained under VecNormalize uses its own statistics, unless `env` has some.
 
+    :param deterministic: By default True, unless `train` has found the model's sampled actions better.
     :param seed: For the env and for sampled actions, so that two models meet the same episodes.
     """
     check_integer("n_eval_episodes", n_eval_episodes, 1)
     venv = vectorize(env)
-    with contextlib.nullcontext(True) if seed is None else seeded(venv, check_integer("seed", seed, 0)) as is_seeded:
-        if not is_seeded:
-            warnings.warn("The env cannot be seeded, so the seed decides only the sampled actions.", stacklevel=2)
+    with seeded_if_asked(venv, seed):
         results = _play(model, venv, n_eval_episodes, deterministic, render, callback, warn)
     returns, lengths = [result.total for result in results], [result.length for result in results]
     mean = float(np.mean(returns))
@@ -124,7 +122,7 @@ def _play(
     model: Agent | Predictor,
     venv: VecEnv,
     episodes: int,
-    deterministic: bool,
+    deterministic: bool | None,
     render: bool,
     callback: StepCallback | None,
     warn: bool,

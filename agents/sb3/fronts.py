@@ -14,11 +14,12 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from recall_rl.agents.acting.actor import ActorPolicy
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.collector import Collector
-from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks
+from recall_rl.agents.acting.snapshot import frozen_copy, plays_sampled, requires_masks
 from recall_rl.agents.learners import protocol
 from recall_rl.agents.learners.registry import LEARNERS
 from recall_rl.agents.sb3 import guidance
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
+from recall_rl.agents.sb3.checkpoints.modules import policy_notes
 from recall_rl.agents.sb3.front import Front
 from recall_rl.base.arguments import unknown_name
 
@@ -74,7 +75,7 @@ class LearnerFront(Front[protocol.Learner], _Arguments):  # type: ignore[misc]
 
     def agent(self) -> Agent:
         policy = getattr(self.Learner, "policy_of", ActorPolicy)(frozen_copy(self.policy))
-        return Agent(policy, normalizer_of(self), requires_masks(self.policy))
+        return Agent(policy, normalizer_of(self), requires_masks(self.policy), plays_sampled(self.policy))
 
     def dump_logs(self) -> None:
         self.logger.record("time/episodes", self._episode_num, exclude="tensorboard")
@@ -85,7 +86,7 @@ class LearnerFront(Front[protocol.Learner], _Arguments):  # type: ignore[misc]
         learner = self.Learner(self._settings, self._context)
         self.policy, self.replay_buffer = learner.actor, getattr(learner, "replay_buffer", None)
         if self._kept_policy is not None:
-            vars(self.policy)["requires_masks"] = requires_masks(self._kept_policy)
+            vars(self.policy).update(policy_notes(vars(self._kept_policy)))
         self.collector = Collector(self.n_envs, learner.policy().state_size)
         return learner
 

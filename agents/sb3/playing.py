@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -13,10 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import EnvActions, Player, TimeStep
 from recall_rl.agents.acting.players import AgentPlayer
+from recall_rl.agents.acting.snapshot import plays_sampled
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.carried import statistics_lent
 from recall_rl.agents.sb3.checkpoints.normalizers import OBSERVED, is_unused, normalizers_in
 from recall_rl.agents.sb3.predict import State
+from recall_rl.base.arguments import check_integer
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.wrappers.rewards.wrapper import without_bonus
 from recall_rl.wrappers.vector.fitting import fit_spaces
@@ -64,8 +67,17 @@ def seeded(venv: VecEnv, seed: int | None) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
+def seeded_if_asked(venv: VecEnv, seed: int | None) -> Iterator[None]:
+    """For a user's `seed`. With None, the generators go on as they are."""
+    with contextlib.nullcontext(True) if seed is None else seeded(venv, check_integer("seed", seed, 0)) as is_seeded:
+        if not is_seeded:
+            warnings.warn("The env cannot be seeded, so the seed decides only the sampled actions.", stacklevel=4)
+        yield
+
+
+@contextlib.contextmanager
 def player_in(
-    venv: VecEnv, model: Agent | Predictor, deterministic: bool, prefers_model: bool = False
+    venv: VecEnv, model: Agent | Predictor, deterministic: bool | None = None, prefers_model: bool = False
 ) -> Iterator[Player]:
     """The player for a model or an `Agent`, which sees its observations normalised exactly once.
 
@@ -123,7 +135,9 @@ def _innermost(venv: VecEnv) -> set[int]:
 
 
 class ModelPlayer:
-    def __init__(self, model: Predictor, deterministic: bool, normalizer: Normalizer | None) -> None:
+    def __init__(self, model: Predictor, deterministic: bool | None, normalizer: Normalizer | None) -> None:
+        if deterministic is None:
+            deterministic = not plays_sampled(getattr(model, "policy", model))
         self._model, self._deterministic, self._normalizer = model, deterministic, normalizer
         self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         self._state: State = None

@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from recall_rl.agents.acting.agent import Agent, masks_for
-from recall_rl.agents.acting.snapshot import frozen_copy, requires_masks, uncompiled
+from recall_rl.agents.acting.snapshot import frozen_copy, plays_sampled, requires_masks, uncompiled
 from recall_rl.agents.networks.states import PairShape, StateLayout
 from recall_rl.agents.sb3.own_forward import runner_for
 from recall_rl.base.arrays import Arrays, count_rows
@@ -95,7 +95,8 @@ def snapshot(policy: BasePolicy, normalizer: Normalizer | None) -> Agent:
     """Draws no random numbers."""
     policy = uncompiled(policy)
     is_known = isinstance(policy, RecurrentActorCriticPolicy) or hasattr(getattr(policy, "actor", None), "memories")
-    return Agent((runner_for if is_known else StockRunner)(frozen_copy(policy)), normalizer, requires_masks(policy))
+    runner = (runner_for if is_known else StockRunner)(frozen_copy(policy))
+    return Agent(runner, normalizer, requires_masks(policy), plays_sampled(policy))
 
 
 def _watch_for_lost_state(policy: nn.Module, is_lost: bool) -> None:

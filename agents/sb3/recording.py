@@ -14,7 +14,7 @@ from recall_rl.agents.acting.episodes import EnvActions, EpisodeLoop, Player, Ti
 from recall_rl.agents.acting.players import AgentPlayer, FunctionPlayer
 from recall_rl.agents.imitation.cloner import check_normalizer
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
-from recall_rl.agents.sb3.playing import ModelPlayer, Predictor, borrowed, frozen
+from recall_rl.agents.sb3.playing import ModelPlayer, Predictor, borrowed, frozen, seeded_if_asked
 from recall_rl.base.arguments import check_flag, check_integer
 from recall_rl.base.arrays import Arrays, Rows, map_arrays, named, unnamed
 from recall_rl.base.normalizer import Normalizer
@@ -34,7 +34,7 @@ def record(
     agent: Teacher,
     episodes: int,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     seed: int | None = None,
 ) -> EpisodeBuffer:
     """Play whole episodes, and return them with raw observations, the task's own rewards and any action masks.
@@ -42,9 +42,11 @@ def record(
     :param env: A Gymnasium id, an env or a VecEnv.
     :param agent: An `Agent`, a model, or a function from one observation to one action. If the function has a `reset`
         method, that is called before each episode.
-    :param seed: For the env.
+    :param deterministic: As for `Agent.act`.
+    :param seed: For the env and for sampled actions.
     """
-    episodes, deterministic = check_integer("episodes", episodes, 1), check_flag("deterministic", deterministic)
+    episodes = check_integer("episodes", episodes, 1)
+    deterministic = None if deterministic is None else check_flag("deterministic", deterministic)
     if not (isinstance(agent, Agent) or hasattr(agent, "predict") or callable(agent)):
         raise TypeError(f"Expected an Agent, a model or a function from observation to action, not {agent!r:.80}")
     # Taken as a mere function, `agent.act` would carry its memory from one episode into the next.
@@ -59,9 +61,8 @@ def record(
         player = _player(agent, source.observation_space, venv, deterministic)
         stack.enter_context(borrowed(agent, venv))
         stack.enter_context(frozen(venv))
-        if seed is not None:
-            venv.seed(check_integer("seed", seed, 0))
-        return _play(player, venv, episodes)
+        with seeded_if_asked(venv, seed):
+            return _play(player, venv, episodes)
 
 
 def _play(player: Player, venv: VecEnv, episodes: int) -> EpisodeBuffer:
@@ -103,7 +104,7 @@ def _add(buffer: EpisodeBuffer, steps: list[Step], has_masks: bool) -> None:
     buffer.add_episode(obs, **fields, action_masks=[step["masks"] for step in steps] if has_masks else None)
 
 
-def _player(agent: Teacher, space: gym.Space[Any], venv: VecEnv, deterministic: bool) -> Player:
+def _player(agent: Teacher, space: gym.Space[Any], venv: VecEnv, deterministic: bool | None) -> Player:
     """It gets raw observations, so a model's are normalised here: by its own statistics, or else by the env's."""
     if not isinstance(agent, Agent) and not hasattr(agent, "predict"):
         return FunctionPlayer(agent, space, venv)

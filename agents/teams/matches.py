@@ -12,6 +12,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from recall_rl.agents.acting.agent import Agent
+from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.carried import normalizer_of
 from recall_rl.agents.sb3.predict import snapshot
 from recall_rl.base.arguments import check_flag, check_integer
@@ -38,7 +39,7 @@ def play(
     agents: Sequence[Contestant] | Mapping[str, Contestant],
     games: int = 100,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     seed: int | None = None,
     teams: Lineup | None = None,
     result: str = "final_reward",
@@ -48,19 +49,21 @@ def play(
     :param agents: Two, each an `Agent`, a model, a checkpoint's path, a function from an observation and its action
         mask to an action, or None for random moves. A pair changes sides after every game if both teams have the same
         spaces, and otherwise takes the teams in their order. A dict by team name never changes sides.
+    :param deterministic: As for `Agent.act`, so by default each plays its own way.
     :param teams: As for `SelfPlay`, and so is `result`.
     """
     games, result = check_integer("games", games, 1), check_result(result)
-    deterministic = check_flag("deterministic", deterministic)
+    deterministic = None if deterministic is None else check_flag("deterministic", deterministic)
     rng = np.random.default_rng(None if seed is None else check_integer("seed", seed, 0))
     if isinstance(agents, str) or not isinstance(agents, Sequence | Mapping) or len(agents) != 2:
         raise ValueError(f"agents must be a pair, or a dict with an agent for each of two teams, not {agents!r:.80}")
     tables = [Table(game) for game in open_games(make_game, min(games, TABLES))]
     try:
-        # Agents sample from torch's generator, which a run in training may be using.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.integers(2**63)))
-            pairings = _pairings(agents, find_teams(tables[0].game, teams), deterministic, rng)
+        # Agents sample from the global generators, which a run in training may be using.
+        with generators_kept():
+            torch.default_generator.manual_seed(drawn := int(rng.integers(2**63)))
+            np.random.seed(drawn % 2**32)
+            pairings = _pairings(agents, find_teams(tables[0].game, teams), deterministic)
             scores = _run(tables, pairings, games, result, rng)
     finally:
         for table in tables:
@@ -79,9 +82,7 @@ class ScriptedPlayer(Player):
         return [self._choose(table.observations[seat], mask) for (table, seat), mask in zip(seats, masks, strict=True)]
 
 
-def _pairings(
-    agents: Any, teams: tuple[Side, Side], deterministic: bool, rng: np.random.Generator
-) -> list[list[Player]]:
+def _pairings(agents: Any, teams: tuple[Side, Side], deterministic: bool | None) -> list[list[Player]]:
     """For each way round that they play, the first agent's player and the second's."""
     if isinstance(agents, Mapping):
         orders, agents = [[team_index(teams, name) for name in agents]], agents.values()
@@ -89,19 +90,15 @@ def _pairings(
             raise ValueError(f"Both agents are for team {teams[orders[0][0]].name!r}")
     else:
         orders = [[0, 1], [1, 0]] if teams[0].spaces == teams[1].spaces else [[0, 1]]
-    opened = [_open(agent, rng) for agent in agents]
+    opened = [_open(agent) for agent in agents]
     return [[_player(opened[index], teams[order[index]], deterministic) for index in (0, 1)] for order in orders]
 
 
-def _open(agent: Contestant, rng: np.random.Generator) -> Any:
+def _open(agent: Contestant) -> Any:
     if isinstance(agent, str | os.PathLike):
         agent = Agent.load(agent)
     if isinstance(agent, Agent):
-        agent = copy.copy(agent)  # the caller's keeps its memory
-        if hasattr(agent._policy, "_rng"):  # an exported model, which does not sample from torch's generator
-            agent._policy = copy.copy(agent._policy)
-            vars(agent._policy)["_rng"] = rng
-        return agent
+        return copy.copy(agent)  # the caller's keeps its memory
     if isinstance(agent, BaseAlgorithm):
         return agent.agent() if hasattr(agent, "agent") else snapshot(agent.policy, normalizer_of(agent))
     if agent is None or callable(agent):
@@ -109,7 +106,7 @@ def _open(agent: Contestant, rng: np.random.Generator) -> Any:
     raise TypeError(f"Expected an Agent, a model, a path, a function or None, not {agent!r:.80}")
 
 
-def _player(agent: Any, team: Side, deterministic: bool) -> Player:
+def _player(agent: Any, team: Side, deterministic: bool | None) -> Player:
     if not isinstance(agent, Agent):
         return Player(team) if agent is None else ScriptedPlayer(team, agent)
     if reason := misfit(agent, team):

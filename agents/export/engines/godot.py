@@ -4,6 +4,8 @@ The plugin feeds each key of a dictionary as flat floats and decodes the start o
 the rest of `output`, and `recall_sync.gd` passes it back under a key of its own.
 """
 
+import warnings
+
 import numpy as np
 import torch
 
@@ -28,6 +30,12 @@ class Godot(Interface):
         self.names = {key: key or "obs" for key in actor.sensors}
         for key in self.names.keys() & _RESERVED:
             raise ValueError(f"A model for Godot needs the name {key!r} itself, so no observation can have that key")
+        if actor.plays_sampled:
+            warnings.warn(
+                "This model plays better with sampled actions. Godot's plugin samples only discrete ones, and only "
+                "with Deterministic Inference off. An export with target='gdscript' samples all by itself.",
+                stacklevel=4,
+            )
         # The script passes masks only to a model with a memory, so one that needs them gets a memory of one zero.
         self.memory_size = actor.state_size or int(actor.needs_masks)
         self.takes_masks = bool(self.memory_size and spec.branches)

@@ -7,6 +7,9 @@ extends "res://addons/godot_rl_agents/sync.gd"
 ## A policy in GDScript, beside this script or as a full path. It plays unless a trainer is
 ## listening or Control Mode is Human. Leave it empty to play the Onnx Model Path.
 @export_file("*.gd") var policy_path := ""
+## A policy in GDScript samples its actions if that scored better after its training, or if
+## Deterministic Inference is off. This has it take the likeliest in either case.
+@export var always_likeliest := false
 
 ## By controller: its policy in GDScript, or else its memory and its last choices as one-hot.
 var _policies := {}
@@ -105,9 +108,11 @@ func _ask_policy(agent, observation: Dictionary) -> Dictionary:
 	var inputs := []
 	for key in policy.OBSERVATIONS:
 		inputs.append_array(_numbers(observation[key]))
-	# Older plugins have no such setting.
-	var is_deterministic: bool = get("deterministic_inference") != false
-	var flat: Array = policy.act(inputs, _masks(agent), is_deterministic)
+	var arguments := [inputs, _masks(agent)]
+	# Older plugins have no such setting. It is on by default, so then the policy decides.
+	if always_likeliest or get("deterministic_inference") == false:
+		arguments.append(always_likeliest)
+	var flat: Array = policy.callv("act", arguments)
 
 	var space: Dictionary = agent.get_action_space()
 	var action := {}

@@ -59,7 +59,8 @@ class Flat(Interface):
         sizes = {"observation_size": self.widths[0], "action_size": spec.width, "mask_size": spec.mask_size}
         sizes |= {"continuous": spec.continuous, "state_size": actor.state_size, "input_size": sum(self.widths)}
         text = (files(__package__) / "templates" / template).read_text(encoding="utf-8")
-        return Template(text).substitute(sizes | fields, needs_masks=int(actor.needs_masks))
+        flags = {"needs_masks": int(actor.needs_masks), "deterministic": int(not actor.plays_sampled)}
+        return Template(text).substitute(sizes | flags | fields)
 
 
 def _start(part: ActionSpec) -> torch.Tensor:

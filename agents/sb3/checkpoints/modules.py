@@ -8,6 +8,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from recall_rl.agents.acting.snapshot import PLAYS_SAMPLED
 from recall_rl.agents.checkpoints.classes import OWN, package_of
 from recall_rl.agents.checkpoints.states import Variable
 from recall_rl.agents.checkpoints.trees import is_storable
@@ -97,7 +98,8 @@ def counters_of(model: BaseAlgorithm) -> dict[str, Any]:
 
 def policy_notes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Those of a policy's plain attributes that belong with its weights."""
-    return {name: attributes[name] for name in ("requires_masks", "steps_since_cloning") if name in attributes}
+    names = "requires_masks", "steps_since_cloning", PLAYS_SAMPLED
+    return {name: attributes[name] for name in names if name in attributes}
 
 
 def episodes_state(model: BaseAlgorithm) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
 
+from recall_rl.agents.acting.snapshot import PLAYS_SAMPLED
 from recall_rl.agents.checkpoints.generators import set_global_generators, space_generators
 from recall_rl.agents.checkpoints.states import state_of
 from recall_rl.agents.checkpoints.trees import TreeWriter
@@ -42,6 +43,7 @@ def resume(model: BaseAlgorithm, reset_num_timesteps: bool) -> ActionNoise | Non
     """
     if model.env is None:
         raise ValueError("This model has no env to learn in. Pass env= when you load it, or call set_env().")
+    vars(model.policy).pop(PLAYS_SAMPLED, None)  # that was found of the weights as they are now
     if COURSE in (waiting := carried.carried_by(model)).states:
         problem = "This model was trained with env_parameters, but its env now has none and keeps its own values."
         warnings.warn(f"{problem} To go on with them, wrap it as Curriculum(env, env_parameters).", stacklevel=4)

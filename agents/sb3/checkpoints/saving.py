@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import shutil
 import warnings
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from recall_rl.agents.checkpoints.trees import Layer, is_storable, leaves
 from recall_rl.agents.sb3.checkpoints import additions, carried, modules, normalizers, providers, resume
 from recall_rl.agents.sb3.checkpoints.replay import REPLAY, stateful
 from recall_rl.base.arguments import unknown_name
+from recall_rl.base.atomic import atomic_write
 from recall_rl.wrappers.rewards.provider import Configurable
 
 Names = Iterable[str] | None
@@ -91,6 +94,18 @@ def save_model(
         draft["system_info.txt"] = get_system_info(print_info=False)[1]
     if lost := [name for name in objects if objects[name] is None and name not in data]:
         warnings.warn(f"{path} is saved without the attributes {lost}, which cannot be pickled", stacklevel=3)
+
+
+def update_notes(model: BaseAlgorithm, path: Path) -> None:
+    """Put the policy's notes into its checkpoint. A new save would lose the episodes and workers that have left."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as new, zipfile.ZipFile(path) as old:
+        for name in old.namelist():
+            with old.open(name) as source, new.open(name, "w", force_zip64=True) as target:
+                if name == "state.json":
+                    state = json.load(source) | {"policy": modules.policy_notes(vars(model.policy))}
+                    target.write(json.dumps(state).encode())
+                else:
+                    shutil.copyfileobj(source, target)
 
 
 def _names_of(algorithm: type[BaseAlgorithm]) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Play a source file where its users would: in Python without Recall, compiled as C, and in Godot.
 
 A player takes steps, each a dict of "obs", "masks", "starts" and optionally "seed", and returns a row of numbers for
-each. From a step with a seed on, it samples.
+each. From a step with a seed on, it plays as that step's "way" says: "sample" by default, "likeliest", or "act", which
+leaves it to the file, as at the start.
 """
 
 import json
@@ -26,13 +27,13 @@ import pickle, runpy, sys
 for name in "recall_rl", "torch", "gymnasium", "onnxruntime":
     sys.modules[name] = None
 Policy, actions = runpy.run_path(sys.argv[1])["Policy"], []
-policy, deterministic = Policy(), True
+policy, told = Policy(), []
 for step in pickle.load(sys.stdin.buffer):
     if "seed" in step:
-        policy, deterministic = Policy(step["seed"]), False
+        policy, told = Policy(step["seed"]), [[], [False], [True]][step["way"]]
     if step["starts"]:
         policy.reset()
-    actions.append(policy.act(step["obs"], step["masks"], deterministic))
+    actions.append(policy.act(step["obs"], step["masks"], *told))
 pickle.dump(actions, sys.stdout.buffer)
 """
 _C = """
@@ -40,15 +41,15 @@ _C = """
 #include "policy.h"
 int main(void) {
     static float obs[POLICY_OBSERVATION_SIZE], masks[POLICY_MASK_SIZE + 1], action[POLICY_ACTION_SIZE];
-    int starts, seed, mask_count, samples = 0;
+    int starts, seed, mask_count, asked, way = 0;
     policy_state s;
     policy_reset(&s);
-    while (scanf("%d %d %d", &starts, &seed, &mask_count) == 3) {
+    while (scanf("%d %d %d %d", &starts, &seed, &asked, &mask_count) == 4) {
         for (int i = 0; i < POLICY_OBSERVATION_SIZE; i++) if (scanf("%f", obs + i) != 1) return 1;
         for (int i = 0; i < mask_count; i++) if (scanf("%f", masks + i) != 1) return 1;
-        if (seed >= 0) policy_seed(&s, seed), samples = 1;
+        if (seed >= 0) policy_seed(&s, seed), way = asked;
         if (starts) policy_reset(&s);
-        (samples ? policy_sample : policy_act)(&s, obs, mask_count ? masks : NULL, action);
+        (way == 2 ? policy_likeliest : way ? policy_sample : policy_act)(&s, obs, mask_count ? masks : NULL, action);
         for (int i = 0; i < POLICY_ACTION_SIZE; i++) printf("%.9g ", action[i]);
         puts("");
     }
@@ -58,14 +59,14 @@ int main(void) {
 _GDSCRIPT = """extends SceneTree
 func _init():
 	var policy = load("res://policy.gd").new()
-	var deterministic := true
+	var told := []
 	for step in JSON.parse_string(FileAccess.get_file_as_string("res://steps.json")):
 		if step.has("seed"):
 			policy.rng.seed = step["seed"]
-			deterministic = false
+			told = [[], [false], [true]][int(step["way"])]
 		if step["starts"]:
 			policy.reset()
-		print("ACTION ", JSON.stringify(policy.act(step["obs"], step["masks"], deterministic)))
+		print("ACTION ", JSON.stringify(policy.callv("act", [step["obs"], step["masks"]] + told)))
 	quit()
 """
 
@@ -80,6 +81,7 @@ def flat(value, space=None):
 
 
 def play(path, env, steps):
+    steps = [step | {"way": ["act", "sample", "likeliest"].index(step.get("way", "sample"))} for step in steps]
     if path.suffix == ".py":
         actions = pickle.loads(_run([sys.executable, "-I", "-W", "error", "-c", _PYTHON, path], pickle.dumps(steps)))
         assert all(env.action_space.contains(action) for action in actions)
@@ -95,7 +97,10 @@ def _in_c(folder, steps):
     (folder / "main.c").write_text(_C)
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
     _run([CC, *strict, folder / "main.c", "-o", folder / "main", "-lm"])
-    rows = ([int(one["starts"]), one.get("seed", -1), len(one["masks"]), *one["obs"], *one["masks"]] for one in steps)
+    rows = (
+        [int(one["starts"]), one.get("seed", -1), one["way"], len(one["masks"]), *one["obs"], *one["masks"]]
+        for one in steps
+    )
     printed = _run([folder / "main"], " ".join(str(number) for row in rows for number in row).encode())
     return [line.split() for line in printed.decode().splitlines()]
 

@@ -58,13 +58,14 @@ def serve_onnx(listener, path, action_space):
             channel.send({"output": outputs["output"][0].tolist()}, 60)
 
 
-def actions_in_game(model, target, folder, agent, recordings, *flags):
-    """`recordings` has the steps of each controller. Returns each one's actions."""
+def actions_in_game(model, target, folder, agent, recordings, *flags, node=""):
+    """`recordings` has the steps of each controller, and `node` the Sync node's settings. Returns the actions."""
     entries = [
         {"class": "recording.gd", "steps": [step | {"agent": number} for step in steps]} | spaces_of(agent)
         for number, steps in enumerate(recordings)
     ]
     command = [*new_game(folder, entries, f"models/{SCRIPT}"), *flags]
+    (folder / "main.tscn").write_text((folder / "main.tscn").read_text() + node)
     model.export(path := folder / "models" / ("policy.onnx" if target == "godot" else "policy.gd"), target=target)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         listener.settimeout(60)
@@ -122,6 +123,24 @@ def test_the_node_decides_whether_a_gdscript_policy_samples(tmp_path):
     agent = Cue(0, {"length": 1, "only": "push"})
     (actions,) = actions_in_game(model_for(agent), "gdscript", tmp_path, agent, [recording(agent, 30)], "--sample")
     assert len({action["push"][0] for action in actions}) > 2
+
+
+@needs_godot
+@pytest.mark.parametrize("always_likeliest", [False, True])
+def test_a_gdscript_policy_that_samples_does_so_on_a_node_as_it_comes(always_likeliest, tmp_path):
+    agent = Cue(0, {"length": 1, "only": "push"})
+    model, steps = model_for(agent), recording(agent, 1) * 10
+    model.policy.plays_sampled, model.policy.log_std.data[:] = True, -1
+    node = "always_likeliest = true\n" * always_likeliest
+    (actions,) = actions_in_game(model, "gdscript", tmp_path, agent, [steps], node=node)
+    assert (len({action["push"][0] for action in actions}) == 1) == always_likeliest
+
+
+def test_an_onnx_model_that_should_sample_says_what_the_plugin_needs(tmp_path):
+    model = model_for(Cue(0, {}))
+    model.policy.plays_sampled = True
+    with pytest.warns(UserWarning, match="Deterministic Inference off"):
+        exported(model, tmp_path, "godot")
 
 
 @needs_godot

@@ -64,7 +64,7 @@ def test_a_batch_with_a_reset_for_each_row(saved):
 def test_sampled_actions_follow_the_models_distribution(algo, tmp_path):
     model, count = build(Anything(action_space=HYBRID), algo, previous_action=True), 20_000
     exported_agent, summaries = Agent.load(exported(model, tmp_path)), []
-    exported_agent._policy._rng = np.random.default_rng(0)
+    np.random.seed(0)
     for agent in exported_agent, model.agent():
         for _ in range(2):  # the second step depends on what the first one drew
             actions = agent.act(np.zeros((count, 3)), [[True, False, True]] * count, deterministic=False)

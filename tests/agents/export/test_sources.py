@@ -14,7 +14,7 @@ from recall_rl import make
 from recall_rl.agents.cores.stack import CORES
 from recall_rl.agents.learners.registry import LEARNERS
 from tests.agents.export.models import Session, build, exported, vec
-from tests.agents.export.sources import SUFFIXES, TARGETS, assert_plays_as_the_model, play
+from tests.agents.export.sources import SUFFIXES, TARGETS, assert_plays_as_the_model, flat, play
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates
 
 HYBRID = ACTION_SPACES["hybrid tuple"]
@@ -95,6 +95,21 @@ def test_sampled_play_follows_the_model_and_its_seed(target, tmp_path):
     np.testing.assert_allclose(shares, torch.tensor(wanted["logits"][0]).softmax(0), atol=0.04)
     noise = (drawn[:, 1:] - wanted["mean"]) / wanted["std"]
     np.testing.assert_allclose([noise.mean(axis=0), *np.cov(noise.T)], [[0, 0], [1, 0], [0, 1]], atol=0.12)
+
+
+@every_target
+def test_a_model_that_samples_does_so_unless_it_is_told(target, tmp_path):
+    env = Anything(action_space=HYBRID)
+    model, path = build(env), tmp_path / f"policy{SUFFIXES[target]}"
+    model.policy.plays_sampled = True
+    model.export(path, target=target)
+    step = {"obs": np.float32([0.5, -1, 0]), "masks": None, "starts": True}
+    steps = [one for way in ("act", "sample", "likeliest") for one in [step | {"seed": 1, "way": way}] + [step] * 19]
+    own, sampled, likeliest = np.split(play(path, env, steps), 3)
+    assert (own == sampled).all()
+    assert len(np.unique(own, axis=0)) > 1
+    wanted = flat(model.agent().act(step["obs"], deterministic=True), HYBRID)
+    np.testing.assert_allclose(likeliest, [wanted] * 20, atol=1e-4)
 
 
 @every_target

@@ -32,7 +32,7 @@ class Player:
 class AgentPlayer(Player):
     """An `Agent`, whose own memory it overwrites: each seat's is kept at its table, and goes when the game ends."""
 
-    def __init__(self, team: Side, agent: Any, deterministic: bool = False) -> None:
+    def __init__(self, team: Side, agent: Any, deterministic: bool | None = False) -> None:
         super().__init__(team)
         self.agent, self._deterministic = agent, deterministic
         self._blank = np.zeros(agent.state_dict()["memory"].shape[1], np.float32)
