@@ -39,8 +39,18 @@ class EnvOptions:
 @dataclass
 class PlayOptions(EnvOptions):
     model: Annotated[Path, argument("A run folder, a checkpoint or an ONNX file.", "MODEL")]
-    sample: Annotated[bool, flag("--sample", "Sample the actions instead of taking the likeliest.")] = False
+    sample: Annotated[bool, flag("--sample", "Sample the actions, whichever way the model has stored.")] = False
+    deterministic: Annotated[bool, flag("--deterministic", "Take the likeliest actions, likewise.")] = False
     max_steps: Annotated[int | None, option(_CUT, "N", least=1)] = None
+
+    def __post_init__(self) -> None:
+        if self.sample and self.deterministic:
+            raise ValueError("--sample and --deterministic are opposites, so give only one of them")
+
+    def agent_in(self, model: Path) -> "recall_rl.Agent":
+        agent = recall_rl.Agent.load(model)
+        agent.deterministic = self.deterministic or (agent.deterministic and not self.sample)
+        return agent
 
     def say_if_cut(self, config: Config, count: int, episodes: int, steps: int) -> None:
         if self.max_steps is not None and kind_of(config["env"]) != "gymnasium":
@@ -70,12 +80,12 @@ def evaluate(
 
     # What an env prints must not get into the JSON.
     with stoppable(), contextlib.closing(viewer), contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        agent, cut = recall_rl.Agent.load(path), playing.cut_of(path, given.max_steps)
+        agent, cut = given.agent_in(path), playing.cut_of(path, given.max_steps)
         with playing.envs_for(agent, viewer.config, 1, cut, wrap=viewer.wrap) as viewer.venv:
-            player = AgentPlayer(agent, not given.sample, forget_every)
+            player = AgentPlayer(agent, forget_every=forget_every)
             budget = playing.Budget(total, warms_up=is_engine(config["env"]))
-            score = playing.play(player, viewer.venv, budget, given.seed, watch).score(not given.sample, forget_every)
-        frames = viewer.save()
+            played = playing.play(player, viewer.venv, budget, given.seed, watch)
+        score, frames = played.score(agent.deterministic, forget_every), viewer.save()
     given.say_if_cut(config, score["cut_short"], total, max(score["lengths"]))
     if as_json:
         return say_json({"model": str(path), "env": config["env"], "seed": given.seed} | score)
@@ -97,11 +107,11 @@ def record(
     from recall_rl.runs.playing import cut_of, envs_for, fitted_to
 
     place = out.absolute()  # an env may change the working folder
-    agent, cut = recall_rl.Agent.load(path), cut_of(path, given.max_steps)
+    agent, cut = given.agent_in(path), cut_of(path, given.max_steps)
     with stoppable(), envs_for(None, config, 1, cut) as venv, seeded(venv, given.seed):
         fitted_to(agent, venv, config["env"])  # only as a check, since demonstrations are in the env's own layout
-        with player_in(venv, agent, True):  # for the env's normalisers
-            buffer = recall_rl.record(venv, agent, episodes, deterministic=not given.sample)
+        with player_in(venv, agent):  # for the env's normalisers
+            buffer = recall_rl.record(venv, agent, episodes)
     buffer.save(place)
     played = buffer.episodes.values()
     mean, steps = sum(float(one.rewards.sum()) for one in played) / len(played), sum(one.length for one in played)

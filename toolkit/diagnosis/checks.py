@@ -4,13 +4,16 @@ import shlex
 
 import numpy as np
 
+from recall_rl.agents.acting.snapshot import plays_sampled
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.diagnosis import env_checks, learning_checks, result_checks
-from recall_rl.diagnosis.evidence import FEWEST_EPISODES, Evidence, Sample, threshold_of
+from recall_rl.diagnosis.evidence import Evidence, threshold_of
 from recall_rl.diagnosis.report import Finding
+from recall_rl.runs.console.output import way_name
 from recall_rl.runs.env_names import needs_naming
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import STEP_REWARD, columns
+from recall_rl.runs.samples import FEWEST_EPISODES, Sample
 from recall_rl.runs.training import Trained
 
 CHECKS = (
@@ -41,7 +44,8 @@ def findings_in(evidence: Evidence) -> list[Finding]:
 def closing_words(folder: RunFolder, trained: Trained) -> list[str]:
     """The findings that follow from the log and from the episodes that the run has played already."""
     model, config, evidence = trained.model, trained.config, Evidence(folder.model, folder)
-    plays = {name: one for name, one in (("random", trained.random), ("deterministic", trained.final)) if one}
+    evidence.way = way_name(not plays_sampled(model.policy))
+    plays = {name: one for name, one in (("random", trained.random), (evidence.way, trained.final)) if one}
     if not plays:
         return []
     evidence.actions, evidence.threshold, evidence.plays = ActionSpec(model.action_space), threshold_of(config), plays

@@ -52,14 +52,14 @@ def episodes_never_end(evidence: Evidence) -> Finding | None:
         message = f"No episode ended, in training or in up to {longest:,} steps of fresh play."
         advice = f"{limit} If it is meant to go on for ever, go by rollout/reward_per_step, and set memory_horizon."
         return Finding("episodes_never_end", message, {"longest": longest}, advice)
-    played = evidence.plays.get("deterministic")
+    played = evidence.plays.get(evidence.way)
     if played is None or played.is_rushed or 2 * played.cut_short < len(played.episodes):
         return None
-    if evidence.has_learned and evidence.samples.get("deterministic") is evidence.best:  # staying alive is the task
+    if evidence.has_learned and evidence.samples.get(evidence.way) is evidence.best:  # staying alive is the task
         return None
     cut, longest = played.cut_short, max(played.lengths)
     message = (
-        f"With deterministic actions, {cut} of {len(played.episodes)} episodes were still going at step {longest:,}."
+        f"With {evidence.way} actions, {cut} of {len(played.episodes)} episodes were still going at step {longest:,}."
     )
     return Finding("episodes_never_end", message, {"longest": longest, "cut_short": cut}, limit)
 

@@ -3,7 +3,6 @@
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +11,7 @@ from recall_rl.agents.checkpoints.manifest import MODEL_FORMAT, read_manifest
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
 from recall_rl.diagnosis.recording import Recording
+from recall_rl.runs.console.output import way_name
 from recall_rl.runs.files.describing import noted_score
 from recall_rl.runs.files.folder import RunFolder
 from recall_rl.runs.files.progress import (
@@ -26,53 +26,10 @@ from recall_rl.runs.files.progress import (
     columns,
 )
 from recall_rl.runs.playing import Played
+from recall_rl.runs.samples import FEWEST_EPISODES, FEWEST_PAIRS, Sample, sample_of
 from recall_rl.wrappers.curriculum.lessons import read_parameters
 
-FEWEST_EPISODES, FEWEST_PAIRS = 5, 20
-# A difference counts if it is this many standard errors, or, where episodes are few, half a standard deviation.
-SURE, LARGE = 3.0, 0.5
 NEAR_THE_GOAL = 0.9  # of the way there from a random policy's score
-
-
-class Sample(NamedTuple):
-    """The scores of some episodes."""
-
-    values: np.ndarray
-    places: tuple[tuple[int, int], ...] = ()  # plays share a seed, so episodes in one place may share their luck
-
-    @property
-    def mean(self) -> float:
-        return float(self.values.mean())
-
-    @property
-    def std(self) -> float:
-        return float(self.values.std(ddof=1))
-
-    def surely_beats(self, other: "Sample") -> bool:
-        error = math.hypot(self.std / math.sqrt(len(self.values)), other.std / math.sqrt(len(other.values)))
-        rounding = 1e-6 * abs(other.mean)
-        if self.mean - other.mean > SURE * error + rounding:
-            return True
-        # Where luck makes most of a return, the gain shows only between episodes that had the same.
-        theirs = dict(zip(other.places, other.values, strict=False))
-        gains = [
-            value - theirs[place] for place, value in zip(self.places, self.values, strict=False) if place in theirs
-        ]
-        if len(gains) < FEWEST_PAIRS:
-            return False
-        return bool(np.mean(gains) > SURE * np.std(gains, ddof=1) / math.sqrt(len(gains)) + rounding)
-
-    def beats(self, other: "Sample") -> bool:
-        spread = math.hypot(self.std, other.std) / math.sqrt(2)
-        return self.surely_beats(other) or self.mean - other.mean > LARGE * spread + 1e-6 * abs(other.mean)
-
-
-def sample_of(played: Played | None, is_endless: bool) -> Sample | None:
-    """None if there is too little to go by: few episodes, or some that the clock has ended."""
-    if played is None or len(played.episodes) < FEWEST_EPISODES or (played.is_rushed and not is_endless):
-        return None
-    places = tuple(episode.place for episode in played.episodes)
-    return Sample(played.returns / played.lengths if is_endless else played.returns, places)
 
 
 class Evidence:
@@ -98,6 +55,7 @@ class Evidence:
         self.has_logged_episodes = any(MEAN_RETURN in row for row in self.rows)
         self.longest_unended = 0  # steps, if no episode ends
         self.threshold: float | None = None  # the score at which the env calls itself solved
+        self.way = "deterministic"  # how the model plays unless it is told, or "sampled"
         self.plays: dict[str, Played] = {}  # "random", "deterministic" and "sampled"
         self.in_training: Sample | None = None  # the last episodes, which stand in for sampled play
         self.recordings: dict[str, Recording] = {}
@@ -120,7 +78,8 @@ class Evidence:
 
     @cached_property
     def stored(self) -> dict[str, Sample]:
-        returns = {"random": self.stored_score.get("random_returns"), "deterministic": self.stored_score.get("returns")}
+        way = way_name(self.stored_score.get("deterministic", True))
+        returns = {"random": self.stored_score.get("random_returns"), way: self.stored_score.get("returns")}
         return {name: Sample(np.array(one)) for name, one in returns.items() if len(one or ()) >= FEWEST_EPISODES}
 
     @property

@@ -20,16 +20,18 @@ from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
 from recall_rl.config.layers import Config
 from recall_rl.diagnosis.checks import findings_in
-from recall_rl.diagnosis.evidence import Evidence, Sample, sample_of, threshold_of
+from recall_rl.diagnosis.evidence import Evidence, threshold_of
 from recall_rl.diagnosis.memory import memory_use
 from recall_rl.diagnosis.recording import Recording
 from recall_rl.diagnosis.report import Diagnosis, MemoryUse
+from recall_rl.runs.console.output import way_name
 from recall_rl.runs.env_names import is_engine
 from recall_rl.runs.envs.building import Cut
 from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import RunFolder, find_model
 from recall_rl.runs.playing import Budget, Played, cut_of, envs_for, play
+from recall_rl.runs.samples import Sample, sample_of
 
 MOST_ENVS = 32
 # One way of playing gets this many episodes, unless they take more than these steps; then it gets the fewer.
@@ -88,7 +90,7 @@ def diagnose(
 
 def _examine(agent: Agent, evidence: Evidence, config: Config, given: object, cut: Cut, seconds: float) -> MemoryUse:
     """Add the three ways of playing to the evidence, and test the memory in the time that is left."""
-    has_workers, seed = evidence.env_workers > 1, config["seed"]
+    has_workers, seed, evidence.way = evidence.env_workers > 1, config["seed"], way_name(agent.deterministic)
     config = config | {"env_workers": evidence.env_workers * has_workers}
     n_envs, evidence.actions = (
         evidence.n_envs if has_workers else min(evidence.n_envs, MOST_ENVS),

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from recall_rl.advice import FEW_STEPS
-from recall_rl.diagnosis.evidence import SURE, Evidence, smoothed
+from recall_rl.diagnosis.evidence import Evidence, smoothed
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import Finding
 from recall_rl.runs.console.output import number
@@ -18,6 +18,7 @@ from recall_rl.runs.files.progress import (
     UPDATES,
     columns,
 )
+from recall_rl.runs.samples import SURE
 
 # Too few for an agent that has learned nothing, and for one that is still getting better.
 FEW_ROLLOUTS, FEW_GRADIENT_STEPS = (30, 12), (500, 200)
@@ -166,11 +167,14 @@ def sampled_deterministic_gap(evidence: Evidence) -> Finding | None:
     if greedy is None or sampled is None or random is None or not evidence.has_learned:
         return None
     gap = (sampled.mean - greedy.mean) / (max(greedy.mean, sampled.mean) - random.mean)
-    if gap > DETERMINISTIC_GAP and sampled.surely_beats(greedy):
+    if evidence.way == "deterministic" and gap > DETERMINISTIC_GAP and sampled.surely_beats(greedy):
         cause = "The policy relies on chance, as it must where it cannot tell two situations apart."
         advice = (
             "Play with sampled actions (--sample, or deterministic=False), or show the agent more, or train for longer."
         )
+    elif evidence.way == "sampled" and -gap > DETERMINISTIC_GAP and greedy.surely_beats(sampled):
+        cause = "The model samples unless it is told, as that was better after its training."
+        advice = "Play with the likeliest actions here (--deterministic, or deterministic=True)."
     # Training's last episodes lag behind the model, so only fresh play can show this one.
     elif -gap > SAMPLED_GAP and "sampled" in evidence.samples and greedy.surely_beats(sampled):
         cause = "The policy is still close to random, and its deterministic score may be luck."

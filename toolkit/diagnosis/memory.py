@@ -14,10 +14,11 @@ from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.episodes import Player, TimeStep
 from recall_rl.agents.acting.players import AgentPlayer
 from recall_rl.base.arrays import Arrays
-from recall_rl.diagnosis.evidence import Evidence, Sample
+from recall_rl.diagnosis.evidence import Evidence
 from recall_rl.diagnosis.recording import Recording, Sketch
 from recall_rl.diagnosis.report import MemoryUse
 from recall_rl.runs.console.output import number
+from recall_rl.runs.samples import Sample
 
 MOST_DONORS = 4096
 # Of its lead over a random policy. docs/results/diagnosis.md has what tasks that need no memory lose.

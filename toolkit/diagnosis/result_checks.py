@@ -5,11 +5,12 @@ import re
 
 import numpy as np
 
-from recall_rl.diagnosis.evidence import SURE, Evidence
+from recall_rl.diagnosis.evidence import Evidence
 from recall_rl.diagnosis.report import Finding
 from recall_rl.runs.console.output import baseline_line, number
 from recall_rl.runs.evaluations import PERIODIC_EPISODES
 from recall_rl.runs.files.progress import EVAL_RETURN, INFO, columns
+from recall_rl.runs.samples import SURE
 
 FEWEST_ACTIONS, CONSTANT, ALIKE = 50, 0.98, 0.05  # steps; a share of them; and of half a value's range
 RARE_SUCCESS = 0.05
@@ -18,7 +19,7 @@ HELD_OUT_GAP = 0.5  # of the lead over a random policy
 
 def constant_action(evidence: Evidence) -> Finding | None:
     """One action may be the best, but not if it earns nothing."""
-    played, spec, best = evidence.plays.get("deterministic"), evidence.actions, evidence.best
+    played, spec, best = evidence.plays.get(evidence.way), evidence.actions, evidence.best
     if not evidence.steps or played is None or len(played.actions) < FEWEST_ACTIONS:
         return None
     if evidence.is_solved and best and (best.mean > 0 or evidence.threshold is not None):
@@ -37,7 +38,7 @@ def constant_action(evidence: Evidence) -> Finding | None:
 
 
 def success_never_rose(evidence: Evidence) -> Finding | None:
-    played = evidence.plays.get("deterministic")
+    played = evidence.plays.get(evidence.way)
     final = played.score().get("info", {}) if played and played.episodes else {}
     logged = {name.removeprefix(INFO) for row in evidence.task_rows for name in row if name.startswith(INFO)}
     for name in sorted(name for name in {*logged, *final} if re.fullmatch(r"(is_?)?success", name, re.IGNORECASE)):
@@ -63,7 +64,8 @@ def behind_baseline(evidence: Evidence) -> Finding | None:
 
 def held_out_gap(evidence: Evidence) -> Finding | None:
     """Between the training env and another: that of the run's evaluations, or the one that is diagnosed in."""
-    seen, fresh, random = evidence.stored.get("deterministic"), evidence.samples.get("deterministic"), evidence.random
+    way = evidence.way if evidence.is_other_env else "deterministic"  # as the evaluations played
+    seen, fresh, random = evidence.stored.get(way), evidence.samples.get(way), evidence.random
     evaluations = columns(evidence.rows, EVAL_RETURN)[1]
     if fresh is None or random is None or evidence.is_endless:
         return None

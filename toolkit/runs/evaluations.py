@@ -14,11 +14,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from recall_rl.agents.acting.agent import Agent
 from recall_rl.agents.acting.players import FunctionPlayer, RandomPlayer
+from recall_rl.agents.acting.snapshot import PLAYS_SAMPLED, plays_sampled
 from recall_rl.agents.checkpoints.generators import generators_kept
 from recall_rl.agents.sb3.checkpoints.modules import env_modules
 from recall_rl.agents.sb3.playing import borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.runs import samples
 from recall_rl.runs.console.output import number
 from recall_rl.runs.demos import save_to_share
 from recall_rl.runs.env_names import is_engine
@@ -27,7 +29,7 @@ from recall_rl.runs.envs.given import is_ready, named_env
 from recall_rl.runs.files.describing import noted_score
 from recall_rl.runs.files.progress import EVAL_LENGTH, EVAL_RETURN
 from recall_rl.runs.measures import recent_returns
-from recall_rl.runs.playing import Budget, Played, cut_for, envs_for, play, play_each_seeded
+from recall_rl.runs.playing import USUAL_EPISODES_IN_A_CUT, Budget, Played, cut_for, envs_for, play, play_each_seeded
 from recall_rl.runs.request import Run
 from recall_rl.runs.results.baseline import compare, keep_returns, kept_returns
 from recall_rl.runs.watchdog import Stopped
@@ -36,6 +38,7 @@ MOST_EPISODES, FEWEST_EPISODES, PERIODIC_EPISODES = 100, 10, 20
 MOST_ENVS = 16
 # Scoring may take as long as the training did, and at least this long; one round of episodes, at least this long.
 SCORING_SECONDS, ROUND_SECONDS = 5.0, 15.0
+TRIAL_SHARE = 0.25  # of the scoring's time, for each way of playing
 RANDOM_SECONDS, RANDOM_ROUND_SECONDS = 2.0, 5.0
 FEWEST_RANDOM_EPISODES = 32  # if there is time
 SLOW_STEP_SECONDS = 5e-4  # above this, only a lone env ends whole episodes in the time that random play has
@@ -55,6 +58,7 @@ class Evaluator:
         self._eval_envs, self._is_warm = self._open(cleanup), False  # now, so that a mistake shows before the training
         self.random: Played | None = None
         self.final: Played | None = None
+        self._trial: dict[str, float] = {}  # the mean return of each way of playing
         if run.request.baseline is not None:
             self._check_rule()
 
@@ -111,18 +115,19 @@ class Evaluator:
         return row | {f"eval/info/{name}": value for name, value in score.get("info", {}).items()}, line
 
     def final_score(self) -> dict[str, Any] | None:
-        """On fresh episodes, which by default take about as many steps and seconds as the training at most."""
+        """On fresh episodes, after a trial. By default, all take at most about the training's steps and seconds."""
         model, episodes = self._model, self._config.get("eval_episodes")
         is_game = isinstance(model.env.unwrapped, GodotVecEnv) or is_engine(self._config["env"])
         if episodes is None and (not is_game or self._run.request.baseline is not None):
             lengths = [episode["l"] for episode in model.ep_info_buffer]
-            affordable = model.num_timesteps * len(lengths) // max(1, sum(lengths))
+            affordable = model.num_timesteps * len(lengths) // max(1, 2 * sum(lengths))  # the trial plays as many
             episodes = int(min(MOST_EPISODES, max(FEWEST_EPISODES, affordable)))
         if episodes and (self._can_build or self._can_borrow):
             with tolerated("The model is saved, but playing fresh episodes failed"):
-                self._play_final(episodes)
+                self._play_final(episodes, is_game)
         if self.final is not None and self.final.episodes:
-            score = self.final.score() | ({} if self.final.is_complete else {"out_of_time": True})
+            score = self.final.score(not plays_sampled(model.policy)) | ({"trial": self._trial} if self._trial else {})
+            score |= {} if self.final.is_complete else {"out_of_time": True}
             if self.random is not None and self.random.typical_return is not None:
                 score["random_returns"] = self.random.returns.tolist()
             with tolerated("The baseline has no score"):
@@ -133,18 +138,41 @@ class Evaluator:
         numbers = {"mean_return": fmean(returns), "min_return": min(returns), "max_return": max(returns)}
         return {"episodes": len(returns), "from_training": True, **numbers}
 
-    def _play_final(self, episodes: int) -> None:
+    def _play_final(self, episodes: int, is_game: bool) -> None:
         def watch(count: int) -> None:
             self._look(count)
             self._run.reporter.show_play(count, episodes)
 
+        budget, began = self._budget(episodes, self._began), time.monotonic()
+        # A game would restart for a seed.
+        self._choose_way(budget, None if is_game else (self._seed + _SEED_OFFSET) % 2**31, lambda _: watch(0))
         # With no episode's end to go by, one env gets furthest in the time that there is.
-        is_known = bool(self._model.ep_info_buffer)
-        budget = self._budget(episodes, self._began)._replace(warms_up=is_known)
+        is_known, left = bool(self._model.ep_info_buffer), budget.seconds - (time.monotonic() - began)
+        budget = budget._replace(seconds=max(left, budget.seconds / 2), warms_up=is_known)
         has_rule = self._run.request.baseline is not None or self._run.folder.baseline.is_file()
         count, cut = episodes if is_known and not has_rule else 1, self._cut() if is_known else None
         with self._envs(count, cut, is_fresh=True) as venv:
             self.final = (self._paired(venv) if has_rule else play)(self._player(), venv, budget, self._seed, watch)
+
+    def _choose_way(self, final: Budget, seed: int | None, watch: Callable[[int], None]) -> None:
+        """Note on the policy if its sampled actions surely beat its likeliest. Too few episodes decide nothing."""
+        model, episodes, tried = self._model, min(final.episodes, MOST_EPISODES) // 2, []
+        if episodes < samples.FEWEST_EPISODES:
+            return
+        if lengths := [episode["l"] for episode in model.ep_info_buffer]:  # the likeliest actions may get stuck
+            cut, longest = Cut(USUAL_EPISODES_IN_A_CUT * max(lengths)), self._cut().steps
+        else:  # stretches stand in for episodes
+            cut = Cut(longest := max(10, model.num_timesteps // (4 * episodes)), is_forced=True)
+        budget = Budget(episodes, TRIAL_SHARE * final.seconds, math.inf, TRIAL_SHARE * final.patience, longest + 1)
+        for deterministic in False, True:
+            with self._envs(episodes, cut, is_fresh=True) as venv:  # anew, as first episodes can be untypical
+                played = play(self._player(), venv, budget, seed, watch, deterministic=deterministic)
+            if (sample := samples.sample_of(played, is_endless=False)) is None:
+                return
+            tried.append(sample)
+        sampled, likeliest = tried
+        self._trial = {"sampled": sampled.mean, "deterministic": likeliest.mean}
+        vars(model.policy)[PLAYS_SAMPLED] = sampled.surely_beats(likeliest)
 
     def _paired(self, venv: VecEnv) -> Callable[..., Played]:
         """A game would restart for each seed."""

@@ -112,12 +112,13 @@ def play(
     seed: int | None,
     watch: Callable[[int], None] | None = None,
     on_step: Callable[[PlayedStep], None] | None = None,
+    deterministic: bool | None = None,
 ) -> Played:
     """With raw observations, the task's own rewards, and any curriculum at its last lessons.
 
-    :param player: An agent or a model takes its likeliest actions.
     :param seed: With None, the envs are not seeded.
     :param watch: Called before each action, with the number of episodes so far.
+    :param deterministic: For an agent or a model, which by default plays its own way.
     """
     played, skipped, acted_at = Played(venv.num_envs), int(budget.warms_up), 0.0
 
@@ -134,7 +135,7 @@ def play(
 
     loop = EpisodeLoop(timed, venv, budget.episodes + skipped * venv.num_envs)
     rounds, began, round_began, round_steps, spec = 0, 0.0, 0.0, 0, ActionSpec(venv.action_space)
-    with seeded(venv, seed), _playing(player, venv) as act:
+    with seeded(venv, seed), _playing(player, venv, deterministic) as act:
         for step in loop:
             now = time.monotonic()
             if not played.steps:  # only now, as the first action may wait for the compiler
@@ -192,7 +193,7 @@ def envs_for(
             venv = Curriculum(venv, last_lessons(config["env_parameters"]))
         venv = venv if agent is None else fitted_to(agent, venv, config["env"])
         if isinstance(agent, Agent):  # so that any player of it sees its observations normalised once
-            cleanup.enter_context(player_in(venv, agent, True))
+            cleanup.enter_context(player_in(venv, agent))
         yield venv
 
 
@@ -242,14 +243,14 @@ def _whole_rounds(loop: EpisodeLoop, skipped: int, rounds: int | None) -> list[E
 
 
 @contextlib.contextmanager
-def _playing(player: Player | Agent | BaseAlgorithm, venv: VecEnv) -> Iterator[Player]:
+def _playing(player: Player | Agent | BaseAlgorithm, venv: VecEnv, deterministic: bool | None) -> Iterator[Player]:
     """The last lessons are the task itself. A course that is loaded with too high a lesson takes its last."""
     with contextlib.ExitStack() as undo:
         for course in (layer.get_modules()[COURSE] for layer in layers_of(venv) if isinstance(layer, Curriculum)):
             undo.callback(course.load_state_dict, state := course.state_dict())
             course.load_state_dict(state | {"lessons": dict.fromkeys(state["lessons"], sys.maxsize)})
         if isinstance(player, Agent | BaseAlgorithm):
-            yield undo.enter_context(player_in(venv, player, True, prefers_model=True))
+            yield undo.enter_context(player_in(venv, player, deterministic, prefers_model=True))
         else:
             undo.enter_context(frozen(venv))
             yield player

@@ -8,7 +8,9 @@ import warnings
 from statistics import fmean
 from typing import Any
 
+from recall_rl.agents.acting.snapshot import plays_sampled
 from recall_rl.agents.sb3.checkpoint_callback import CheckpointCallback
+from recall_rl.agents.sb3.checkpoints.saving import update_notes
 from recall_rl.runs.console.output import number
 from recall_rl.runs.demos import holds_demos, save_to_share
 from recall_rl.runs.envs.given import is_ready
@@ -74,6 +76,13 @@ class Supervisor(CheckpointCallback):
             self._config["built_env"] = common_traits(self._config["built_env"], self._request.env)
             self._folder.write_config(self._config)
         self._folder.write_summary(status, self.model.num_timesteps, self._request.requested, score)
+
+    def finish(self, score: dict[str, Any] | None) -> None:
+        """model.zip was written before the trial, and gets its result now."""
+        self.claim_folder()
+        if plays_sampled(self.model.policy) and self._folder.model.is_file():
+            update_notes(self.model, self._folder.model)
+        self.set_status("finished", score)
 
     def keep(self, status: str = "stopped") -> None:
         """Write model.zip. A run is "stopped" until it has its score, so that a resume completes it."""

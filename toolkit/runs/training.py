@@ -104,7 +104,7 @@ def _train(run: Run, reasons: list[str], cleanup: contextlib.ExitStack) -> Train
         with contextlib.suppress(Stopped, KeyboardInterrupt):
             score = evaluator.final_score()
             watchdog.pause()
-            supervisor.set_status("finished", score)
+            supervisor.finish(score)
             if request.baseline is not None:  # now that its line is known
                 supervisor.draw()
     watchdog.pause()

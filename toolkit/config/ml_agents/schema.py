@@ -71,7 +71,7 @@ class Network(Lenient):
     vis_encode_type: Any = unused("the encoder follows from the size of each image", "simple")
     memory: Memory | None = None
     goal_conditioning_type: Any = unused("goals are ordinary observations", "hyper")
-    deterministic: Any = unused("training samples its actions, and `recall eval` does not", False)
+    deterministic: Any = unused("training samples its actions, and `recall eval` has --deterministic", False)
     use_recurrent: Any = unused("a `memory` block is what gives a network memory")
 
 

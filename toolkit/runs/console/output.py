@@ -52,17 +52,24 @@ def number(value: float) -> str:
     return f"{value:,.3f}" if abs(value) < 100 else f"{value:,.1f}"
 
 
+def way_name(deterministic: bool) -> str:
+    return "deterministic" if deterministic else "sampled"
+
+
 def score_line(score: dict[str, Any] | None) -> str:
     if score is None:
         return "No episode ended, so there is no score."
     if score.get("from_training"):
         episodes = f"the last {score['episodes']} training episodes"
     else:
-        manner = "deterministic actions" if score["deterministic"] else "sampled actions"
+        manner = f"{way_name(score['deterministic'])} actions"
         manner += f", memory cleared every {score['forget_every']} step(s)" if score["forget_every"] else ""
         episodes = f"{score['episodes']} episodes with {manner}"
     line = f"Score: {number(score['mean_return'])} mean return over {episodes}"
     line += f" (min {number(score['min_return'])}, max {number(score['max_return'])})."
+    if "trial" in score and not score["deterministic"]:
+        sampled, likeliest = (number(score["trial"][way]) for way in ("sampled", "deterministic"))
+        line += f" The model samples, as that beat its likeliest actions in a trial, by {sampled} to {likeliest}."
     if "wins" in score:
         line += f" Against random moves: {score['wins']} won, {score['draws']} drawn, {score['losses']} lost."
     if score.get("cut_short"):
