@@ -15,6 +15,8 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH = "torch==2.13.0"
+# Repeating the last action would solve the demo's task with no memory.
+DEMO = "--steps", "5000", "--set", "policy_kwargs.previous_action=false"
 # Compiling all that is installed would take minutes, and little of it is ever imported.
 INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
 
@@ -83,7 +85,7 @@ def main() -> None:
     if options.command == "demo":
         set_up(".")
         out = Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-        python("-m", "recall_rl", "train", "Memory1D-v0", "--out", out, *rest)
+        python("-m", "recall_rl", "train", "Memory1D-v0", *DEMO, "--out", out, *rest)
         return
     set_up(".[dev]")
     lint()

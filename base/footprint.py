@@ -16,12 +16,23 @@ from recall_rl.base.spaces.observations import ObservationSpec
 _FOR_PATCHES, _FOR_CONVOLUTIONS, _FOR_FLAT = 3, 20, 16
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _NEGLIGIBLE = 100e6
+ROLLOUT_BYTES, MINIBATCH_BYTES = 500_000_000, 250_000_000  # the most that `make` lets them take
+_KEPT, _FOR_STATE = (
+    600,
+    24,
+)  # about what a network adds: to a rollout's step, and to a minibatch's for each value of its state
+FEWEST_STEPS = 16  # of a rollout or window, however large the frames
 SAC_COPIES = 6  # of a batch: the actor, the critic and its target each encode the windows and their burn-in
 
 
 class StepBytes(NamedTuple):
     stored: int
     trained: int  # in a minibatch
+
+    def most(self, n_envs: int, state_size: int) -> tuple[int, int]:
+        """How many steps of each env fit into a rollout, and how many in all into a minibatch."""
+        steps = ROLLOUT_BYTES // (n_envs * (self.stored + _KEPT))
+        return max(FEWEST_STEPS, steps), max(FEWEST_STEPS, MINIBATCH_BYTES // (self.trained + _FOR_STATE * state_size))
 
 
 def step_bytes(space: spaces.Space, policy_kwargs: dict[str, Any]) -> StepBytes:

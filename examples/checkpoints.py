@@ -9,7 +9,7 @@ import torch
 import recall_rl
 
 with tempfile.TemporaryDirectory() as folder:
-    model = recall_rl.make("Memory1D-v0", seed=0)
+    model = recall_rl.make("Memory1D-v0", seed=0, n_envs=1, n_steps=64)
     model.learn(1024, callback=recall_rl.CheckpointCallback(save_freq=256, save_path=folder, keep_checkpoints=3))
     print("Kept:", *sorted(path.name for path in Path(folder).iterdir()))
 

@@ -29,8 +29,9 @@ while not done:
 print(f"Return with Agent:        {total:.2f}")
 
 # Any other program passes state_out back as state_in.
+shapes = {one.name: one.shape for one in session.get_inputs()}
 inputs = {
-    "state_in": np.zeros((1, 32), np.float32),
+    "state_in": np.zeros((1, shapes["state_in"][1]), np.float32),
     "episode_start": np.array([True]),
     "action_masks": np.ones((1, 2), bool),
 }

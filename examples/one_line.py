@@ -1,4 +1,4 @@
-"""Train on Memory1D with its preset, then play an episode."""
+"""Train on Memory1D, then play an episode."""
 
 import gymnasium as gym
 

@@ -20,18 +20,13 @@ class LearnerAdvice:
 
     def __init__(self, remedy: str, say: Callable[[str], None] = _LOG.warning) -> None:
         self._remedy, self._say, self._has_spoken = remedy, say, False
-        self._usual = FEW_STEPS
+        self.usual_steps = FEW_STEPS  # PPO's budget
         self._began = self._latest = 0.0
         self._step_seconds: list[float] | None = []  # None once they have been judged
 
-    def begin(self, usual_steps: int, env_workers: int) -> Callable[[int], None]:
-        """With the preset's budget. Returns the `note_step` for a lone env, which stands for one in each worker."""
-        self._usual = usual_steps
-        return lambda size: self.note_step(size * env_workers)
-
     def note_budget(self, steps: float) -> None:
-        if 0 < steps < min(FEW_STEPS, self._usual):
-            self._advise(f"{steps:,.0f} steps are few for PPO, which usually gets {self._usual:,}.")
+        if 0 < steps < min(FEW_STEPS, self.usual_steps):
+            self._advise(f"{steps:,.0f} steps are few for PPO, which usually gets {self.usual_steps:,}.")
 
     def note_step(self, size: int) -> None:
         """After each step of `size` envs side by side. The median leaves out updates, resets and compiling."""
@@ -43,10 +38,10 @@ class LearnerAdvice:
             timed.append((self._latest - before) / size)
         if len(timed) >= (FEWEST_TIMED if self._latest - self._began > TIMED_SECONDS else MOST_TIMED):
             self._step_seconds, seconds = None, statistics.median(timed)
-            if seconds > SLOW_STEP_SECONDS and self._usual > FEW_STEPS:
+            if seconds > SLOW_STEP_SECONDS and self.usual_steps > FEW_STEPS:
                 pace = f"{1 / seconds:,.{int(seconds > 0.1)}f} steps a second"
-                wait = f"{self._usual * seconds / 60:,.0f} minutes"
-                self._advise(f"This env gives about {pace}, so PPO's usual {self._usual:,} would take {wait}.")
+                wait = f"{self.usual_steps * seconds / 60:,.0f} minutes"
+                self._advise(f"This env gives about {pace}, so PPO's usual {self.usual_steps:,} would take {wait}.")
 
     def _advise(self, cause: str) -> None:
         if not self._has_spoken:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from recall_rl.advice import LearnerAdvice
 from recall_rl.agents.cores.core import Core
@@ -19,8 +19,6 @@ from recall_rl.agents.sb3.ppo import RecurrentPPO
 from recall_rl.agents.sb3.predictive import PredictiveSAC
 from recall_rl.agents.sb3.sac import RecurrentSAC
 from recall_rl.base.arguments import check_integer, unknown_name
-from recall_rl.base.spaces.actions import ActionSpec
-from recall_rl.presets.horizon import Horizon, probe, seed_if_possible, time_limit
 from recall_rl.presets.images import (
     as_decided,
     bound_memory,
@@ -31,16 +29,22 @@ from recall_rl.presets.images import (
 )
 from recall_rl.presets.older import NETWORK, algo_of, network_of
 from recall_rl.presets.reasons import explain
-from recall_rl.presets.settings import as_argument, fit_ppo, fit_sac, ppo_envs, read_preset, runs_in_kernels
-from recall_rl.presets.sharing import Sharing, shared_out
-from recall_rl.wrappers.curriculum.lessons import last_lessons
+from recall_rl.presets.settings import (
+    as_argument,
+    fit_ppo,
+    fit_sac,
+    hint_in,
+    read_preset,
+    runs_in_kernels,
+    slots_of,
+)
 from recall_rl.wrappers.curriculum.wrapper import Curriculum
 from recall_rl.wrappers.families import make_by_id, register
 from recall_rl.wrappers.vector.pool import WorkerVecEnv
 from recall_rl.wrappers.vector.privileged import privileged_size
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
 
-_MEMORY = "core", "memory_size", "memory_horizon"
+_MEMORY = "core", "memory_size", "memory_horizon", "slots"
 _RECIPES = {"ppo": fit_ppo, "sac": fit_sac}  # for the learners that take an SB3 policy
 DEFAULT_STEPS = 50_000
 Model = TypeVar("Model", bound=Front)
@@ -53,7 +57,6 @@ class Plan:
     env: VecEnv
     settings: dict[str, Any]  # the constructor's other arguments
     steps: int  # the preset's budget
-    probe_steps: int  # env steps spent on finding the horizon
     reasons: list[str]  # what was chosen and why
     advice: LearnerAdvice | None = None  # if another learner may turn out to suit the env better
     changes: list[str] = field(default_factory=list)  # to the spaces, since the agent that it starts from
@@ -90,17 +93,17 @@ def make(
     env_parameters: dict[str, Any] | None = None,
     **overrides: Any,
 ) -> Front:
-    """A model with the task's preset, or with sound defaults for its spaces.
+    """A model with the learner's recipe for the env's spaces.
 
     :param env: A Gymnasium id, an env, a function that returns one, a Gymnasium vector env, an EnvPool or a VecEnv.
     :param algo: "ppo", "sac" or "predictive", your own subclass of one of their classes, or a learner of your own.
         By default that of the agent that `init_path` names, or else "ppo".
     :param env_kwargs: For the id or the function.
     :param env_workers: How many processes share the envs, for an id or a function. By default they run in this one.
-    :param memory_horizon: How far back the agent may need to remember. Rollouts and windows then span it. If unset,
-        it is the time limit or the length of a few random episodes.
+    :param memory_horizon: A hint of how far back the agent may need to remember. Rollouts and windows then span it
+        from the start.
     :param env_parameters: Attributes of the env to sample, or to move through lessons, as for `Curriculum`.
-    :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the preset's. With
+    :param overrides: Arguments of the algorithm's constructor. `policy_kwargs` merge with the recipe's. With
         `verbose=1`, `make` prints what it chose and why.
     """
     overrides |= {"seed": seed, "core": core, "memory_size": memory_size, "memory_horizon": memory_horizon}
@@ -120,7 +123,6 @@ def plan(
     n_envs: int | None = None,
     env_workers: int | None = None,
     env_parameters: dict[str, Any] | None = None,
-    sharing: Sharing | None = None,
     advice: LearnerAdvice | None = None,
     **overrides: Any,
 ) -> Plan:
@@ -139,7 +141,7 @@ def plan(
         factory = None  # it builds all of its envs at once
     else:
         first = monitored(first)
-    venv = probed = vectorize(first)
+    venv = lone = vectorize(first)
     if not factory and n_envs not in (None, venv.num_envs):
         raise ValueError(f"n_envs={n_envs}, but {venv.num_envs} env(s) were given. Pass an id or a function instead.")
     if not factory and env_workers:
@@ -147,23 +149,26 @@ def plan(
     decide_layouts(venv, overrides.get("seed"))
     n_envs, start = n_envs if factory else venv.num_envs, overrides.get("init_path")
     if name in _RECIPES:
-        chosen, n_envs = _from_recipe(
-            algorithm, name, venv, overrides, n_envs, env_workers, env_parameters, sharing, advice
-        )
+        chosen, n_envs = _from_recipe(algorithm, name, venv, overrides, n_envs, env_workers or 0)
+        # The predictive learner has no lead on frames, and does not take PPO's weights.
+        if advice and name == "ppo" and not sees_frames(venv) and not start:
+            chosen.advice, advice.usual_steps = advice, chosen.steps
     else:
         preset = getattr(algorithm.Learner, "preset", None)
-        settings = dict(preset(venv.observation_space, venv.action_space, time_limit(venv))) if preset else {}
+        settings = dict(preset(venv.observation_space, venv.action_space)) if preset else {}
         steps, preset_envs = settings.pop("steps", DEFAULT_STEPS), settings.pop("n_envs", 1)
         n_envs = n_envs or max(preset_envs, env_workers or 0)
         reasons = [f"Settings: the default, with n_envs={n_envs}."]
         settings |= network_of(start, algorithm, name) if start else {}
-        chosen = Plan(algorithm, venv, settings | overrides, steps, 0, reasons)
+        chosen = Plan(algorithm, venv, settings | overrides, steps, reasons)
+    if match := slots_of(chosen.settings, venv.observation_space, venv.action_space):
+        chosen.reasons.append(match.describe())
     if factory and env_workers:
         first.close()
         venv = WorkerVecEnv(factory, n_envs, env_workers)
     elif factory:
         venv = SerialVecEnv([lambda: first, *[lambda: monitored(factory())] * (n_envs - 1)])
-    chosen.env = as_decided(Curriculum(venv, env_parameters) if env_parameters else venv, probed, overrides)
+    chosen.env = as_decided(Curriculum(venv, env_parameters) if env_parameters else venv, lone, overrides)
     if start:
         arranged = arranged_for(start, chosen.env)
         chosen.changes = changes_from(start, arranged.observation_space, arranged.action_space)
@@ -183,58 +188,41 @@ def _check_names(algorithm: type[Front], overrides: dict[str, Any], has_policy: 
 
 
 def _from_recipe(
-    algorithm: type[Front], algo: str, venv: VecEnv, overrides: dict[str, Any], n_envs: int | None,
-    env_workers: int | None, env_parameters: dict[str, Any] | None, sharing: Sharing | None,
-    advice: LearnerAdvice | None,
-) -> tuple[Plan, int]:  # fmt: skip
-    """PPO's or SAC's settings and number of envs, from a look at `venv`. `n_envs` is None if it is free."""
+    algorithm: type[Front], algo: str, venv: VecEnv, overrides: dict[str, Any], n_envs: int | None, env_workers: int
+) -> tuple[Plan, int]:
+    """PPO's or SAC's settings and number of envs, from `venv`'s spaces. `n_envs` is None if it is free."""
     memory = {name: overrides.pop(name) for name in _MEMORY if name in overrides}
-    has_frames = sees_frames(venv)
-    kinds = venv.action_space, has_frames
-    preset = read_preset(algo, env_id := _env_id(venv), *kinds)
-    preset_name = None if preset == read_preset(algo, None, *kinds) else env_id
-    steps, preset_envs = preset.pop("steps"), preset.pop("n_envs", None)
+    memory = {name: one for name, one in memory.items() if one or (algo, name) != ("sac", "slots")}  # it has none
+    preset = read_preset(algo, venv.action_space, has_frames := sees_frames(venv))
+    steps, preset_envs = preset.pop("steps"), preset.pop("n_envs")
 
     policy_kwargs = (overrides.get("policy_kwargs") or {}) | memory
-    given = {*overrides, *policy_kwargs}
-    stated = policy_kwargs.get("memory_horizon", preset.pop("memory_horizon", None))
-    # The last lesson is the task itself, and usually has the longest episodes.
-    probed = Curriculum(venv, last_lessons(env_parameters)) if env_parameters else venv
-    reads_rewards = algo == "ppo" or bool(ActionSpec(venv.action_space).continuous)
-    # The predictive learner has no lead on frames, and takes neither PPO's weights nor several workers.
-    if algo != "ppo" or has_frames or overrides.get("init_path") or (sharing and sharing.workers > 1):
-        advice = None
-    on_step = advice.begin(steps, env_workers or 1) if advice else None
-    horizon = _horizon(probed, stated, overrides.get("seed"), reads_rewards, has_frames, on_step)
+    given, hint = {*overrides, *policy_kwargs}, hint_in(policy_kwargs)
     policy = overrides.setdefault("policy", "MemoryPolicy")
     if policy == "MemoryPolicy" or (isinstance(policy, type) and issubclass(policy, MemoryPolicy)):
-        policy_kwargs = choose_encoder(policy_kwargs, venv, overrides) | {"memory_horizon": horizon.steps}
+        policy_kwargs = choose_encoder(policy_kwargs, venv, overrides)
         if "features_extractor_class" in policy_kwargs:
             preset["policy_kwargs"].pop("normalize_observations", None)
     elif memory.keys() - {"memory_horizon"}:
-        raise ValueError(f"core and memory_size are settings of MemoryPolicy, not of {policy}")
+        raise ValueError(f"core, memory_size and slots are settings of MemoryPolicy, not of {policy}")
     else:
         preset["policy_kwargs"], policy_kwargs = {}, overrides.get("policy_kwargs") or {}
     is_own_critic = algo == "ppo" and policy == "MemoryPolicy" and overrides.get("framework", "torch") == "torch"
     if is_own_critic and (size := privileged_size(venv)):
         policy_kwargs = {"privileged_size": size} | policy_kwargs
 
-    fixed = given | ({"n_envs"} if n_envs else set())
-    n_envs = n_envs or max(preset_envs or ppo_envs(horizon), env_workers or 0)
-    settings = _RECIPES[algo](preset, overrides | {"policy_kwargs": policy_kwargs}, horizon, n_envs)
+    n_envs = n_envs or max(preset_envs, env_workers)
+    settings = _RECIPES[algo](preset, overrides | {"policy_kwargs": policy_kwargs}, hint, n_envs)
     if (start := overrides.get("init_path")) and policy == "MemoryPolicy":
         older = network_of(start, algorithm.policy_aliases[policy], algo)
         free = set(NETWORK if older else ()) - given
         own = {name: value for name, value in settings["policy_kwargs"].items() if name not in free}
         settings["policy_kwargs"] = own | {name: value for name, value in older.items() if name not in given}
-    if sharing is not None and sharing.workers > 1:
-        settings |= shared_out(sharing._replace(steps=sharing.steps or steps), settings, n_envs, fixed)
-        n_envs = max(settings.pop("n_envs", n_envs), min(n_envs, env_workers or 0))
     bound_memory(settings, overrides | memory, venv, n_envs, algo)
     if settings.get("device", "auto") == "auto" and runs_in_kernels(settings, venv.observation_space):
         settings["device"] = "cpu"
-    reasons = explain(settings, given, horizon, n_envs, preset_name) + explain_images(settings["policy_kwargs"], venv)
-    return Plan(algorithm, venv, settings, steps, horizon.probe_steps, reasons, advice), n_envs
+    reasons = explain(settings, given, n_envs, has_frames) + explain_images(settings["policy_kwargs"], venv)
+    return Plan(algorithm, venv, settings, steps, reasons), n_envs
 
 
 def env_factory(env: Env, env_kwargs: dict[str, Any] | None) -> Callable[[], Any] | None:
@@ -247,29 +235,3 @@ def env_factory(env: Env, env_kwargs: dict[str, Any] | None) -> Callable[[], Any
     if env_kwargs:
         raise ValueError("env_kwargs cannot reach an env that is already built. Pass an id or a function instead.")
     return None
-
-
-def _env_id(venv: VecEnv) -> str | None:
-    try:
-        return venv.get_attr("spec", 0)[0].id
-    except (AttributeError, NotImplementedError, TypeError, IndexError):
-        return None
-
-
-def _horizon(
-    venv: VecEnv,
-    stated: int | None,
-    seed: int | None,
-    reads_rewards: bool,
-    has_frames: bool,
-    on_step: Callable[[int], None] | None,
-) -> Horizon:
-    if stated is not None:
-        return Horizon(check_integer("memory_horizon", stated, 1), "stated")
-    limit = time_limit(venv)
-    if limit is not None and not reads_rewards:
-        return Horizon(limit, "limit")
-    normalizer = unwrap_vec_normalize(venv)
-    inner = vectorize(normalizer.venv) if normalizer else venv  # random actions should not shape its statistics
-    seed_if_possible(inner, seed)
-    return probe(inner, seed, limit, reads_rewards, has_frames, on_step)

@@ -66,7 +66,7 @@ def train(
 
     :param env: An id, an env's class, a function that returns an env, or anything else that `make` takes.
     :param algo: As for `make`, or one of SB3's own classes. By default "ppo", or that of the run to resume.
-    :param steps: The total to reach. By default, the preset's budget.
+    :param steps: The total to reach. By default, the learner's usual budget.
     :param out: The run's folder. By default, runs/ and the env's name.
     :param resume: Continue the run in that folder.
     :param force: Replace the run in that folder.

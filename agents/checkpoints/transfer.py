@@ -3,7 +3,8 @@
 A module's `axes` maps patterns for its tensors' names to an axis and the layouts that it may have, such as "F A K":
 
 - F: the encoder's features; S: those of its flat sensors; B: those of its Boxes.
-- A: the encoded action; C: its continuous values; M: its choices; L: the same, as logits.
+- A: the encoded action; C: its continuous values; M: its choices; L: the same, as logits; X: the cells that two
+  branches name together.
 - P: the values that only a critic reads.
 - K: as many columns as are left, which stay; a number: so many; N: one that starts anew.
 
@@ -13,6 +14,8 @@ A new input gets weights of zero. A new choice gets the mean of its branch, and 
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import groupby, product
+from typing import cast
 
 import torch
 from gymnasium import spaces
@@ -23,7 +26,8 @@ Axes = Mapping[str, tuple[int, Sequence[str]]]
 Labels = dict[str, list[Hashable]]  # by letter
 
 UNLIKELY = 5.0
-CORE_INPUT = r"layers\.0\.(rnn\.weight_ih_l0|(stores\.projection|sees\.0|projection|entry|query|layer\.0)\.weight)"
+_FIRST_LAYER = r"layers\.0\.(rnn\.weight_ih_l0|(stores\.projection|sees\.0|projection|entry|query|layer\.0)\.weight)"
+CORE_INPUT = rf"((memory\.)?{_FIRST_LAYER}|shared\.weight)"  # with slots or without
 ENCODER_AXES: Axes = {
     r"privileged_encoder\.(mean|variance|standardizer\.units)": (-1, ["P"]),
     r"privileged_encoder\.standardizer\._extra_state": (0, ["N N" + " P" * 40]),
@@ -100,4 +104,6 @@ def _of_actions(parts: Parts) -> Labels:
             choices += [(*label, bit) for label in labels(key, part) for bit in (0, 1)]
         else:
             (values if part.one_hot is None else choices).extend(labels(key, part))
-    return {"C": values, "M": choices, "L": choices, "A": values + choices}
+    branches = [list(own) for _, own in groupby(choices, key=lambda label: cast(tuple, label)[:2])]
+    cells: list[Hashable] = list(product(*branches)) if len(branches) == 2 else []
+    return {"X": cells, "C": values, "M": choices, "L": choices, "A": values + choices}

@@ -10,7 +10,7 @@ from recall_rl.agents.cores.recurrent import HORIZONS_HELD, input_spread
 
 TURNING_SHARE = 0.625
 TURNING_GAIN = 0.35
-SHORTEST_TIME = 0.1
+SHORTEST_TIME, MIDDLE_TIME = 0.1, 128  # half of the averages lie between these, however long the horizon
 
 
 class LinearRecurrence(Core):
@@ -64,11 +64,11 @@ class LinearRecurrence(Core):
         still = self.pairs - turning
         slow = -(-still // 2)
         # Evenly spaced angles tell apart about as many steps as there are angles, so they hold no longer than that.
-        span = min(horizon, turning) / 2
+        span, middle = min(horizon, turning) / 2, math.log10(min(horizon, MIDDLE_TIME))
         times = torch.cat(
             [
-                torch.logspace(math.log10(HORIZONS_HELD * horizon), math.log10(horizon), slow),
-                torch.logspace(math.log10(SHORTEST_TIME), math.log10(horizon), still - slow),
+                torch.logspace(math.log10(HORIZONS_HELD * horizon), middle, slow),
+                torch.logspace(math.log10(SHORTEST_TIME), middle, still - slow),
                 torch.full((turning,), span),
             ]
         )

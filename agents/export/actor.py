@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -53,6 +54,12 @@ class RawActor(nn.Module):
         self.needs_masks = self.requires_masks and not self.mask_keys  # beside the observation
         # For each continuous value, whether its Box holds integers.
         self.is_whole = np.array([part.low.dtype.kind != "f" for part in self.parts.values() for _ in part.low], bool)
+
+    @cached_property
+    def logit_size(self) -> int:
+        """More than the masks' size where cells are scored jointly."""
+        obs = {key: torch.zeros(1, *one.shape) for key, one in self.sensors.items()}
+        return int(self(obs, torch.zeros(1, self.state_size)).logits.shape[1])
 
     def forward(self, obs: Tensors, state: Tensor, masks: Tensor | None = None) -> Outputs:
         """`obs` has the shapes of `sensors`, and `masks` is bool. `state` is zero at an episode's start."""

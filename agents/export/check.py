@@ -13,6 +13,7 @@ import torch
 from recall_rl.agents.acting.actor import ActorPolicy
 from recall_rl.agents.export.actor import RawActor
 from recall_rl.agents.export.interface import Feed, Interface, Situation
+from recall_rl.agents.networks.distribution import branch_logits
 from recall_rl.base.arrays import unnamed
 from recall_rl.base.spaces.actions import ActionSpec
 
@@ -51,6 +52,7 @@ def roll_out(interface: Interface) -> list[Expected]:
         tensors = {key: torch.from_numpy(rows) for key, rows in obs.items()}
         step = actor(tensors, torch.from_numpy(fresh), torch.from_numpy(masks))
         results = {name: tensor.numpy() for name, tensor in step._asdict().items()}
+        results["branch_logits"] = branch_logits(spec, step.logits).numpy()
         if not all(np.isfinite(array).all() for array in results.values()):
             raise ValueError("The policy's output is NaN or infinite, so there is nothing sound to export")
         seen = unnamed(obs) if actor.normalizer is None else actor.normalizer(unnamed(obs))
@@ -86,7 +88,7 @@ def _ties(actor: RawActor, results: Feed, actions: np.ndarray) -> Feed:
     ties = {kind: np.zeros(results[kind].shape, np.bool_) for kind in results}
     ties["values"] = actor.is_whole & np.isclose(values, np.floor(values) + 0.5, RTOL, ATOL)
     for index, (low, high) in enumerate(pairwise(spec.edges)):
-        branch = results["logits"][:, low:high]
+        branch = results["branch_logits"][:, low:high]
         ties["choices"][:, index] = np.isclose(branch, branch.max(axis=1, keepdims=True), RTOL, ATOL).sum(axis=1) > 1
         if actor.previous_action_size:
             first = actor.state_size - spec.mask_size

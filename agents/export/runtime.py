@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +100,7 @@ class OnnxPolicy:
             columns.append(np.tanh(values) if spec.squashed else values)
         if spec.branches:
             scores = outputs[names.LOGITS] + rng.gumbel(size=outputs[names.LOGITS].shape)
-            columns += [scores[:, low:high].argmax(axis=1) for low, high in pairwise(spec.edges)]
+            columns.append(spec.likeliest(scores))
         actions, after = np.column_stack(columns).astype(np.float32), outputs[names.STATE_OUT]
         if self._previous_action_size:  # the file has put its own choice there
             after[:, -self._previous_action_size :] = spec.encode(actions)

@@ -60,21 +60,23 @@ def choose(
 @kernel
 def clipped_policy_loss(
     outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, actions: np.ndarray,
-    old_log_probs: np.ndarray, advantages: np.ndarray, clip_range: float, ent_coef: float, barrier_coef: float,
-    log_p: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
-) -> tuple[float, float, float, float, float]:  # fmt: skip
-    """Write the gradients of policy loss + ent_coef × entropy loss + barrier_coef × barrier loss.
+    old_log_probs: np.ndarray, advantages: np.ndarray, stakes: np.ndarray, clip_range: float, ent_coef: float,
+    barrier_coef: float, log_p: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
+) -> tuple[float, float, float, float, float, float]:  # fmt: skip
+    """Write the gradients of policy loss + stakes × (ent_coef × entropy loss + barrier_coef × barrier loss).
 
-    It adds to `d_log_std`. Returns those three losses, the approximate KL divergence and the clipped fraction.
+    It adds to `d_log_std`. Returns that sum, the three losses, the approximate KL divergence and the clipped fraction.
     """
     first, share = log_std.shape[1], 1 / len(outputs)
-    loss = entropy = barrier = divergence = clipped = 0.0
+    loss = entropy = barrier = bonus = divergence = clipped = 0.0
     for row in range(len(outputs)):
+        spreading, lifting = share * stakes[row] * ent_coef, share * stakes[row] * barrier_coef
         log_prob = 0.0
         for j in range(first):
             z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[0, j])
             log_prob -= 0.5 * z * z + log_std[0, j] + HALF_LOG_TWO_PI
             entropy += 0.5 + log_std[0, j] + HALF_LOG_TWO_PI
+            bonus += spreading * (0.5 + log_std[0, j] + HALF_LOG_TWO_PI)
         for branch in range(len(edges) - 1):
             _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
             log_prob += log_p[edges[branch] + int(actions[row, first + branch])]
@@ -91,7 +93,7 @@ def clipped_policy_loss(
         for j in range(first):
             z = (actions[row, j] - outputs[row, j]) * math.exp(-log_std[0, j])
             d_outputs[row, j] = d_log_prob * z * math.exp(-log_std[0, j])
-            d_log_std[j] += d_log_prob * (z * z - 1) - ent_coef * share
+            d_log_std[j] += d_log_prob * (z * z - 1) - spreading
         for branch in range(len(edges) - 1):
             low, high = edges[branch], edges[branch + 1]
             branch_entropy = surprise = allowed = 0.0
@@ -100,13 +102,14 @@ def clipped_policy_loss(
                     branch_entropy -= math.exp(log_p[k]) * log_p[k]
                     surprise, allowed = surprise - log_p[k], allowed + 1
             for k in range(low, high):
-                slope = share * (ent_coef * (log_p[k] + branch_entropy) + barrier_coef) - d_log_prob
-                gradient = math.exp(log_p[k]) * slope - barrier_coef * share / allowed
+                slope = spreading * (log_p[k] + branch_entropy) + lifting - d_log_prob
+                gradient = math.exp(log_p[k]) * slope - lifting / allowed
                 d_outputs[row, first + k] = 0.0 if log_p[k] == -math.inf else gradient
             barrier += surprise / allowed
             d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
             entropy += branch_entropy
-    return loss * share, -entropy * share, barrier * share, divergence * share, clipped * share
+            bonus += spreading * branch_entropy - lifting * surprise / allowed
+    return loss * share - bonus, loss * share, -entropy * share, barrier * share, divergence * share, clipped * share
 
 
 @kernel

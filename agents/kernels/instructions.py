@@ -90,14 +90,14 @@ class Instructions:
         return self.builder.select(self.builder.fcmp_ordered(comparison, value, limits), limits, value)
 
     def tanh(self, x: Value) -> Value:
-        grown = self._expm1(self.builder.fadd(x, x))
+        grown = self.expm1(self.builder.fadd(x, x))
         return self.builder.fdiv(grown, self.builder.fadd(grown, constant(2, x.type)))
 
     def sigmoid(self, x: Value) -> Value:
-        shrunk = self._expm1(self.builder.fneg(x))
+        shrunk = self.expm1(self.builder.fneg(x))
         return self.builder.fdiv(constant(1, x.type), self.builder.fadd(shrunk, constant(2, x.type)))
 
-    def _expm1(self, x: Value) -> Value:
+    def expm1(self, x: Value) -> Value:
         """exp(x) - 1 to float32 rounding, with x held to ±60."""
         builder, number, integers = self.builder, partial(constant, kind=x.type), ir.VectorType(INTEGER, x.type.count)
         x = self.replace(self.replace(x, ">", 60), "<", -60)

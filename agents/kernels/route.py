@@ -3,7 +3,9 @@
 For a few envs, a call for each layer would cost several times as much as the arithmetic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.linear import Averages, advance
 from recall_rl.agents.kernels.recurrent import Recurrent
 from recall_rl.agents.kernels.scratch import Scratch
-from recall_rl.agents.kernels.tower import Branches, Layer, Tower
+from recall_rl.agents.kernels.tower import Layer
 from recall_rl.agents.kernels.vectors import load, store, zeros
 
 COPY, LAYER, CELL, MARK, AVERAGE = range(5)
@@ -29,11 +31,19 @@ class Route:
 
     def __init__(self, capacity: int, state_size: int) -> None:
         self.capacity, self._table = capacity, np.zeros((0, 1 + _OPERANDS), np.int64)
+        self._stages: list[Callable[[int], object]] = []  # what comes before the table
         self._held: list[object] = []  # what the table's addresses point into
         self.state, self.next_state = self.new(state_size), self.new(state_size)
 
     def run(self, rows: int) -> None:
+        for stage in self._stages:
+            stage(min(rows, self.capacity))
         _run(self._table, min(rows, self.capacity))
+
+    def call(self, function: Callable[[int], object]) -> None:
+        """An operation in Python, which is given the number of rows."""
+        self._stages += [partial(_run, self._table), function]
+        self._table = self._table[:0]
 
     def new(self, width: int) -> np.ndarray:
         self._held.append(array := Scratch()("rows", self.capacity, width))
@@ -65,8 +75,7 @@ class Route:
             elif isinstance(layer, Averages):
                 x = self._averages(layer, x)
             else:
-                assert isinstance(layer, Branches | Tower)
-                x = layer.wire(self, x)
+                x = cast(Any, layer).wire(self, x)
         return x
 
     def _dense(self, layer: Dense, x: np.ndarray) -> np.ndarray:

@@ -114,6 +114,17 @@ def sqrt(emit: Instructions, x: Value) -> Value:
 
 
 @instruction(vector, vector)
+def exp(emit: Instructions, x: Value) -> Value:
+    """Exact to within float32's rounding of 1, which is all that a softmax or a sigmoid needs."""
+    return emit.builder.fadd(emit.expm1(x), constant(1))
+
+
+@instruction(vector, vector, vector)
+def maximum(emit: Instructions, x: Value, y: Value) -> Value:
+    return emit.builder.select(emit.builder.fcmp_ordered(">", x, y), x, y)
+
+
+@instruction(vector, vector)
 def relu(emit: Instructions, x: Value) -> Value:
     return emit.replace(x, "<", 0)
 

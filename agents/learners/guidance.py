@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from pydantic import SkipValidation
 from torch import nn
@@ -14,6 +15,7 @@ from recall_rl.agents.imitation import handover
 from recall_rl.agents.imitation.cloner import Cloner
 from recall_rl.agents.imitation.cloning import Cloning
 from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.learners.adaptation import Adaptation
 from recall_rl.agents.learners.loss_terms import LossTerms
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.base.arrays import Arrays
@@ -40,6 +42,7 @@ class GuidedSettings:
 @dataclass(kw_only=True)
 class LossSettings(GuidedSettings):
     loss_terms: Sequence[nn.Module] | None = None
+    adaptive: list[Any] | None = None
 
 
 class Imitation:
@@ -74,6 +77,7 @@ class Weights(nn.Module):
     reset_noise: Callable[..., None]  # for gSDE
     value_net: nn.Linear  # PPO's
     features_extractor: nn.Module
+    features_extractor_kwargs: dict[str, Any]
     actor: "Weights"  # SAC's
     critic: "Weights"
 
@@ -89,6 +93,10 @@ class GuidedLearner:
         self._logged: dict[str, float] = {}
         self.terms = LossTerms(settings.loss_terms, context.device, self.log_terms) if settings.loss_terms else None
         self._imitation = Imitation(settings, context, getattr(module, "actor", module).parameters())
+        self.running: dict[str, Any] = {}
+        self.adaptation = None if settings.adaptive is None else Adaptation(settings, context.n_envs)
+        if self.adaptation is not None:
+            self.running["episodes"] = np.zeros((3, context.n_envs))
 
     @property
     def actor(self) -> NetworkActor:
@@ -98,7 +106,7 @@ class GuidedLearner:
         return runner_of(self.module)
 
     def parts(self) -> dict[str, Stateful]:
-        parts = self._imitation.parts()
+        parts = self._imitation.parts() | ({"Module:Adaptation": self.adaptation} if self.adaptation else {})
         for provider, head in zip(self.settings.reward_providers or (), self.heads, strict=False):
             parts |= {f"Value:{provider.name}": head, f"Optimizer:Value:{provider.name}": vars(head)["optimizer"]}
         return parts if self.terms is None else parts | self.terms.parts()

@@ -53,7 +53,7 @@ class Learner(Protocol):
     - `path`, a `ComputePath` that says what computes its updates.
     - `running`, a dict of what has a row for each env. It comes back only if the saved episodes carry on.
     - `policy_of(actor)`, a static method, if a copy of the actor can play faster than through `ActorPolicy`.
-    - `preset(observation_space, action_space, time_limit)`, a static method: settings for `make`, `steps` and `n_envs`.
+    - `preset(observation_space, action_space)`, a static method: settings for `make`, `steps` and `n_envs`.
     - `pretrain(demos, clone)`, to do more than `clone(self.actor)`, which teaches any `Actor` the demonstrations.
     - `keeps_near_demos = True`, if after `pretrain` it needs no cloning to stay near them.
     - `shares_updates = True`, if all that it learns goes through `context.peers`, so that workers can train it.

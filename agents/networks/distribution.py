@@ -1,7 +1,7 @@
 """Gaussian values and categorical branches in torch. `kernel_distribution` is its twin, and draws the same noise."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partialmethod
 from typing import Any, Self, cast
 
 import torch
@@ -20,7 +20,8 @@ FORBIDDEN_LOGIT = -1e30
 class ActionDistribution:
     """Actions are float32 [rows, width], as `ActionSpec` has them. A squashed spec's values go through tanh.
 
-    :param outputs: [rows, ·]: the means, then a logit for each choice, or one for each element of a MultiBinary.
+    :param outputs: [rows, ·]: the means, then a logit for each choice, or one for each element of a MultiBinary, or one
+        for each cell that two branches name together.
     :param log_std: Broadcasts to the means.
     :param noise: Gives what is added to the means, where that is not fresh Gaussian noise, as with gSDE.
     """
@@ -39,7 +40,9 @@ class ActionDistribution:
         self.logits = outputs[:, spec.continuous :] if spec.continuous else outputs
         if spec.is_binary and int(outputs.shape[1]) == spec.width:  # each logit is set against zero
             self.logits = torch.stack([0 * outputs, outputs], dim=2).flatten(1)
+        self._scored = spec.scored_by(int(outputs.shape[1]))
         if masks is not None:
+            masks = masks if self._scored is spec else spec.cell_masks(masks)
             self.logits = torch.where(masks, self.logits, self.logits.new_tensor(FORBIDDEN_LOGIT))
 
     @classmethod
@@ -56,7 +59,7 @@ class ActionDistribution:
     @cached_property
     def log_probs(self) -> list[torch.Tensor]:
         """[rows, choices] for each branch."""
-        return [branch.log_softmax(dim=1) for branch in _branches(self.spec, self.logits)]
+        return [branch.log_softmax(dim=1) for branch in _branches(self._scored, self.logits)]
 
     def get_actions(self, deterministic: bool = False) -> torch.Tensor:
         parts = []
@@ -66,6 +69,8 @@ class ActionDistribution:
             scores = self.logits if deterministic else self.logits - torch.empty_like(self.logits).exponential_().log()
             parts.append(likeliest_choices(self.spec, scores).to(self.logits.dtype))
         return torch.cat(parts, dim=1)
+
+    sample, mode = partialmethod(get_actions, False), partialmethod(get_actions, True)  # as SB3 names them
 
     def sample_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Continuous values that gradients flow through, and their log-probability [rows]."""
@@ -96,7 +101,8 @@ class ActionDistribution:
 
     def choice_log_probs(self, actions: torch.Tensor) -> list[torch.Tensor]:
         """[rows] for each branch."""
-        choices = actions[:, self.spec.continuous :].long()
+        choices = actions[:, self.spec.continuous :] if self._scored is self.spec else self.spec.cells_of(actions)
+        choices = choices.long()
         return [branch.gather(1, choices[:, [index]])[:, 0] for index, branch in enumerate(self.log_probs)]
 
     def entropy(self) -> torch.Tensor | None:
@@ -169,7 +175,19 @@ def encode_actions(spec: ActionSpec, values: torch.Tensor, choices: torch.Tensor
 
 def likeliest_choices(spec: ActionSpec, logits: torch.Tensor) -> torch.Tensor:
     """Int64 [rows, branches]."""
+    if spec.scored_by(int(logits.shape[1])) is not spec:  # in floats, which every export can divide
+        cells, width = logits.argmax(dim=1, keepdim=True).float(), spec.branches[1]
+        rows = ((cells + 0.5) / width).floor()
+        return torch.cat([rows, cells - width * rows], dim=1).long()
     return torch.cat([branch.argmax(dim=1, keepdim=True) for branch in _branches(spec, logits)], dim=1)
+
+
+def branch_logits(spec: ActionSpec, logits: torch.Tensor) -> torch.Tensor:
+    """[rows, mask size]. Where cells are scored jointly, each row and column gets the logit of its best."""
+    if spec.scored_by(int(logits.shape[1])) is spec:
+        return logits
+    cells = logits.reshape(-1, *spec.branches)
+    return torch.cat([cells.amax(dim=2), cells.amax(dim=1)], dim=1)
 
 
 def _branches(spec: ActionSpec, logits: torch.Tensor) -> list[torch.Tensor]:

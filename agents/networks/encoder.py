@@ -17,6 +17,7 @@ from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.spaces.images import has_convolutions, has_patches
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
 from recall_rl.base.spaces.one_hot import OneHot
+from recall_rl.base.spaces.slots import Match
 
 SMALLEST_NATURE_IMAGE = 36
 
@@ -30,6 +31,7 @@ class Encoder(BaseFeaturesExtractor):
     :param codes: With `patches`, the keys of grids that hold codes below 16 though their space allows more.
     :param adapt_units: Statistics ignore an outlier, follow a lasting change and keep float64's precision. Values
         beyond the `codes` are read as quantities.
+    :param slots: What lines up with these is flat even if it is an image too, and its rows share their statistics.
     """
 
     mean: torch.Tensor
@@ -45,6 +47,7 @@ class Encoder(BaseFeaturesExtractor):
         patches: bool = False,
         codes: Sequence[str] = (),
         adapt_units: bool = False,
+        slots: Match | None = None,
     ) -> None:
         sensors = ObservationSpec(observation_space).sensors
         for key in codes:
@@ -53,7 +56,9 @@ class Encoder(BaseFeaturesExtractor):
         self.patches, self.normalize_images = patches, normalize_images
         self._codes, self._image_size = codes, cnn_output_dim
         self.images = {key: sensors[key] for key in self.image_features(sensors)}
-        self.flat = {key: sensor for key, sensor in sensors.items() if key not in self.images and sensor.width}
+        parts = slots.parts if slots else []
+        pictures = self.images.keys() - {key for part in parts for key in part.keys}
+        self.flat = {key: sensor for key, sensor in sensors.items() if key not in pictures and sensor.width}
         dtypes = [_box_type(sensor) for sensor in self.flat.values() for _ in range(sensor.width)]
         super().__init__(observation_space, len(dtypes) + cnn_output_dim * len(self.images))
         self._boxes = np.flatnonzero([dtype is not None for dtype in dtypes])  # the columns that have statistics
@@ -61,6 +66,9 @@ class Encoder(BaseFeaturesExtractor):
         self._has_moments = self.normalize_observations and not adapt_units  # plain ones, in this module's buffers
         is_adaptive = normalize_observations and adapt_units and len(self._boxes)
         self.standardizer = Standardizer(dtypes) if is_adaptive else None
+        if self.standardizer:
+            boxes = [part for part in parts if _box_type(sensors[part.keys[0]])]
+            self.standardizer.alike = [self.columns_of(part.keys)[part.table] for part in boxes]
         is_wide = any(dtype and exact_type(dtype) is np.float64 for dtype in {*dtypes})
         self._dtype = np.float64 if is_adaptive and is_wide else np.float32
         self.cnns = nn.ModuleList(
@@ -90,6 +98,11 @@ class Encoder(BaseFeaturesExtractor):
                 image = image if sensor.channels_first else image.movedim(3, 1)
             parts.append(cnn(image))
         return torch.cat(parts, dim=1)
+
+    def columns_of(self, keys: Sequence[str]) -> np.ndarray:
+        """Where these flat sensors' features lie."""
+        owners = np.repeat(list(self.flat), [sensor.width for sensor in self.flat.values()])
+        return np.concatenate([np.flatnonzero(owners == key) for key in keys])
 
     def image_features(self, sensors: Mapping[str, Sensor]) -> dict[str, int]:
         """How many it makes of each of these sensors that it would read as an image."""

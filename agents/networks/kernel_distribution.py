@@ -13,8 +13,10 @@ NOT_FINITE = "The policy's output is NaN or infinite: so are its weights, state 
 class KernelDistribution:
     """`log_std` is [1, continuous], or has a row for each of `outputs`. Noise comes from torch's generator."""
 
-    def __init__(self, spec: ActionSpec) -> None:
-        self._spec, self._log_p, self._rows = spec, np.empty(spec.mask_size), -1
+    def __init__(self, spec: ActionSpec, width: int = 0) -> None:
+        """`width` is that of the outputs."""
+        self._spec, self._rows = spec.scored_by(width), -1
+        self._grid, self._log_p = None if self._spec is spec else spec, np.empty(self._spec.mask_size)
 
     def choose(
         self, outputs: np.ndarray, log_std: np.ndarray, masks: np.ndarray | None, deterministic: bool
@@ -34,6 +36,8 @@ class KernelDistribution:
         noise = self._still if deterministic else self._noise
         if not choose(*self._arguments(outputs, log_std, masks), *noise, self._log_p, actions, log_probs):
             raise FloatingPointError(NOT_FINITE)
+        if self._grid:
+            return np.hstack(np.divmod(actions, np.float32(self._grid.branches[1]))), log_probs
         if spec.squashed:
             actions[:, : spec.continuous] = np.tanh(actions[:, : spec.continuous])
         return actions, log_probs
@@ -43,15 +47,16 @@ class KernelDistribution:
         outputs: np.ndarray,
         log_std: np.ndarray,
         masks: np.ndarray | None,
-        taken: tuple[np.ndarray, np.ndarray, np.ndarray],
+        taken: tuple[np.ndarray, ...],
         settings: tuple[float, float, float],
         d_log_std: np.ndarray,
     ) -> tuple[np.ndarray, tuple[float, ...]]:
         """The outputs' gradient and `clipped_policy_loss`'s figures.
 
-        `taken` is actions, log-probs and advantages, and `settings` the clip range and the two coefficients.
+        `taken` is actions, log-probs, advantages and stakes, and `settings` the clip range and the two coefficients.
         """
         arguments = self._arguments(outputs, log_std, masks)
+        taken = (self._grid.cells_of(taken[0]), *taken[1:]) if self._grid else taken
         d_outputs = np.empty_like(arguments[0])
         d_log_std.fill(0)
         figures = clipped_policy_loss(*arguments, *taken, *map(float, settings), self._log_p, d_outputs, d_log_std)
@@ -80,4 +85,6 @@ class KernelDistribution:
     def _arguments(self, outputs: np.ndarray, log_std: np.ndarray, masks: np.ndarray | None) -> tuple[np.ndarray, ...]:
         if outputs.shape[1] < self._spec.encoded_size:  # a MultiBinary's one logit is set against zero
             outputs = np.stack([np.zeros_like(outputs), outputs], axis=2).reshape(len(outputs), -1)
+        if self._grid and masks is not None:
+            masks = self._grid.cell_masks(masks)
         return outputs, log_std, self._spec.edges, NO_MASKS if masks is None else masks

@@ -11,6 +11,7 @@ from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor, check_untied
 from recall_rl.agents.kernels.tower import TWINS, Heads, Layer, Weights
+from recall_rl.agents.networks import kernel_slots  # noqa: F401 (it adds twins)
 from recall_rl.agents.networks.kernel_distribution import KernelDistribution
 from recall_rl.agents.networks.kernel_trunk import KernelTrunk
 from recall_rl.agents.networks.network import LOG_STD_RANGE, PLAIN_DISTRIBUTIONS, Network, PPONetwork
@@ -42,8 +43,10 @@ class KernelActor:
         # SAC's is a layer, and PPO's a parameter.
         self.log_std = network.owner.log_std if spec.continuous else torch.zeros(0)
         self.has_log_std_layer = isinstance(self.log_std, nn.Module)
-        self.trunk, self.distribution = KernelTrunk(network.trunk), KernelDistribution(spec)
+        self.trunk = KernelTrunk(network.trunk)
         self.heads = Heads([body], [tip for tip in (network.head, self.log_std) if isinstance(tip, nn.Module)])
+        self.distribution = KernelDistribution(spec, self.heads.output_sizes[0])
+        spec = spec.scored_by(self.heads.output_sizes[0])
         if not self.has_log_std_layer:
             check_tensor(self.log_std, (spec.continuous,))
             self._log_std = self.log_std.detach().numpy()[None]

@@ -11,6 +11,7 @@ from recall_rl.base.peers import ALONE, Peers
 from recall_rl.base.units import AdaptiveMoments
 
 LIMIT = 10.0
+UNLIKE = 5  # times. Columns that differ by more were not alike after all, and shared units would hide the smaller.
 SMALLEST_BATCH = 32  # fewer rows wait for more, since the statistics cost as much for one row as for many
 
 
@@ -32,6 +33,7 @@ class Standardizer(nn.Module):
         is_float32 = np.array([dtypes[column] == np.float32 for column in self._columns], np.bool_)
         self._moments = AdaptiveMoments(len(self._columns), np.where(is_float32, 1e-7, 1e-12))
         self._waiting = np.zeros((SMALLEST_BATCH, len(self._columns)))
+        self.alike: list[np.ndarray] = []  # [rows, width] tables of columns. Those in one column share their units.
         self._rows = self._starts = 0  # of those waiting
         self.register_buffer("units", torch.tensor([[0.0], [0.0], [1.0]]).repeat(1, len(dtypes)))
 
@@ -58,6 +60,11 @@ class Standardizer(nn.Module):
         mean, deviation = self._moments.mean, self._moments.deviation
         if self._least_share and (largest := np.sqrt(self._moments.state[1].max())) > 0:
             deviation = np.maximum(np.sqrt(self._moments.state[1]), self._least_share * largest)
+        for table in map(self._columns.searchsorted, self.alike):
+            mean, own = mean.copy(), mean[table]
+            pooled = np.sqrt(self._moments.state[1][table].mean(axis=0) + own.var(axis=0))
+            deviation[table] = np.where(pooled > 0, np.minimum(pooled, UNLIKE * deviation[table]), deviation[table])
+            mean[table] = own - (own - own.mean(axis=0)).clip(-UNLIKE * deviation[table], UNLIKE * deviation[table])
         units = np.array([mean, mean - mean.astype(np.float32), deviation], np.float32)
         self.units[:, self._columns] = torch.from_numpy(units).to(self.units)
 

@@ -60,6 +60,7 @@ class Advice(Protocol):
 
 class PolicyFront(Front[Kind]):
     use_kernels: bool
+    adaptive: list[Any] | None
     advice: Advice | None = None  # `make` gives PPO one
 
     def agent(self) -> Agent:
@@ -97,6 +98,17 @@ class PolicyFront(Front[Kind]):
         if self.advice is not None:
             self.advice.note_budget(self.schedule_end or total)
         return total, callback
+
+    def _adapt(self) -> None:
+        """Before a stretch of steps. The model's attributes then show the settings that it has."""
+        if (learner := self.learner).adaptation is None:
+            return
+        rate = learner.adaptation.chosen.get("learning_rate")
+        if rate == self.learning_rate != self.lr_schedule(1):  # SB3's users change it there too
+            self.learning_rate = vars(learner.settings)["learning_rate"] = self.lr_schedule
+        vars(self).update(learner.adapted())
+        if rate is not None or "learning_rate" in learner.adaptation.chosen:
+            self._setup_lr_schedule()
 
     def _look_again(self) -> None:
         """Forget every choice between kernels and torch, since a user may have changed anything."""

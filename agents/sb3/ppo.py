@@ -40,6 +40,9 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
 
     - `sequence_length=None`: The most steps that a gradient flows back through. Windows begin with each episode and are
       shuffled. With None, minibatches are cut as sb3-contrib cuts them.
+    - `adaptive=None`: A list of settings that start from their values and then follow the run, with no budget known:
+      any of "n_steps", "batch_size", "sequence_length", "gamma", "learning_rate" and "ent_coef". One that you change
+      later stays as you set it.
     - `normalize_reward=False`: Divide rewards by the running spread of the discounted return.
     - `adaptive_credit=False`: The actor moves from `gamma` and `gae_lambda` to a lower discount while its data show
       that nothing is lost by that, and to a higher lambda while they show that something is gained.
@@ -47,6 +50,7 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
       task's own.
     - `barrier_ratio=0`: The weight, as a multiple of `ent_coef`, of a log barrier on discrete choices. Unlike the
       entropy, it still pushes when a choice has become rare.
+    - `focus_entropy=False`: The entropy and the barrier count for each step by the size of its advantage.
     - `rollout_growth=1`: The most that `n_steps` and `batch_size` are multiplied by. They double every 100 rollouts.
     - `center_values=False`: After each rollout, shift the critic so that the mean advantage is 0.
     - `reward_providers`: Sources of reward beside the task's, each with its own strength, discount and value head.
@@ -86,8 +90,7 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
         if not isinstance(rollout_buffer, Rollout):
             self._check_plain(rollout_buffer)
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        if (n_rollout_steps, self.sequence_length) != (rollout_buffer.first_size, rollout_buffer.sequence_length):
-            raise ValueError("n_steps and sequence_length cannot change once a model is built. Pass them to load().")
+        self._adapt()
         self.learner.rollout = rollout_buffer
         return self._collect(callback, {}).goes_on
 

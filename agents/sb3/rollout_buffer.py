@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 
 from recall_rl.agents.learners.ppo.batch import Minibatch, Objective
 from recall_rl.agents.learners.ppo.rollout import Rollout
+from recall_rl.agents.learners.ppo.settings import PPOSettings
 from recall_rl.agents.networks.states import StateLayout
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.arrays import Arrays, map_arrays
@@ -34,8 +35,8 @@ class RolloutBuffer(Rollout, RecurrentRolloutBuffer):
     hidden_states_pi, cell_states_pi = _states_view(0, 0), _states_view(0, 1)
     hidden_states_vf, cell_states_vf = _states_view(1, 0), _states_view(1, 1)
 
-    def grow(self, growth: int) -> None:
-        super().grow(growth)
+    def resize(self, settings: PPOSettings, growth: int) -> None:
+        super().resize(settings, growth)
         self.obs_shape, self.action_dim = get_obs_shape(self._observations.space), self._actions.width  # type: ignore[assignment]
         self.hidden_state_shape = self.buffer_size, self.layout.shape.num_layers, self.n_envs, self.layout.shape[1]
 

@@ -49,6 +49,7 @@ class RecurrentSAC(PolicyFront[SAC], stable_baselines3.SAC, LastArguments, SACSe
 
     - `sequence_length=None`: The most steps of an episode that are learnt from together; an episode that fits is taken
       whole. With None, 64 or `batch_size`, whichever is less.
+    - `adaptive=None`: As for `RecurrentPPO`, but only "sequence_length" and "gamma".
     - `burn_in=None`: How many earlier steps the memory sees before a window that does not begin its episode. With
       None, `sequence_length`.
     - `core_learning_rate=None`: For the memory cores. With None, `learning_rate`.
@@ -89,6 +90,7 @@ class RecurrentSAC(PolicyFront[SAC], stable_baselines3.SAC, LastArguments, SACSe
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
+        self._adapt()
         learner = self.learner
         learner.settings.train_freq = train_freq  # type: ignore[assignment]
         names = {"replay_buffer": replay_buffer, "log_interval": log_interval, "train_freq": train_freq}

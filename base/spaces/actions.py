@@ -1,13 +1,14 @@
 """Any action space as continuous values followed by discrete branches, and the masks of those branches."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from recall_rl.base.arrays import EnvValue
+from recall_rl.base.arrays import EnvValue, Rows
 from recall_rl.base.spaces.observations import SEPARATOR, ObservationSpec, leaf_spaces
 from recall_rl.base.spaces.one_hot import OneHot
 
@@ -146,11 +147,34 @@ class ActionSpec:
             return values.astype(np.float32, copy=False)
         return np.concatenate([values, self.one_hot(actions[:, self.continuous :])], axis=1, dtype=np.float32)
 
+    def scored_by(self, width: int) -> "ActionSpec":
+        """What so many outputs of a policy stand for: this, or one branch with a choice for each cell of its two."""
+        is_joint = len(self.branches) == 2 and not self.continuous and self.mask_size < width
+        return self._cells if is_joint else self
+
+    @cached_property
+    def _cells(self) -> "ActionSpec":
+        return ActionSpec(spaces.Discrete(self.branches[0] * self.branches[1]), self.squashed)
+
+    def cells_of(self, actions: Rows) -> Rows:
+        """[n, 1] from two branches' [n, 2], as arrays or tensors."""
+        return actions[:, :1] * self.branches[1] + actions[:, 1:]
+
+    def cell_masks(self, masks: Rows) -> Rows:
+        height, width = self.branches
+        return (masks[:, :height, None] & masks[:, None, height:]).reshape(-1, height * width)
+
+    def likeliest(self, logits: np.ndarray) -> np.ndarray:
+        """[n, branches]."""
+        if self.scored_by(logits.shape[1] + self.continuous) is not self:
+            return np.column_stack(np.divmod(logits.argmax(axis=1), self.branches[1]))
+        return np.column_stack([logits[:, low:high].argmax(axis=1) for low, high in pairwise(self.edges)])
+
     def random(self, n: int, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """[n, width], uniform over what is allowed."""
         values = rng.uniform(-1, 1, (n, self.continuous))
         scores = np.where(True if masks is None else masks, rng.random((n, self.mask_size)), -1)
-        choices = [scores[:, low:high].argmax(axis=1) for low, high in pairwise(self.edges)]
+        choices = [self.likeliest(scores)] if self.branches else []
         parts = [values if self.squashed else values * self.radius + self.centre, *choices]
         return np.column_stack(parts).astype(np.float32)
 

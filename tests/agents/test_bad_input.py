@@ -208,10 +208,3 @@ def test_an_error_in_a_step_names_the_env_and_nothing_else():
     with pytest.raises(KeyError) as caught:
         quick_model("ppo", env, seed=np.int64(3)).learn(16)
     assert caught.value.__notes__ == ["Raised by a step of env 0."]
-
-
-def test_a_built_model_keeps_its_rollouts_shape():
-    model = quick_model("ppo", Anything())
-    model.n_steps = 4
-    with pytest.raises(ValueError, match="cannot change once a model is built"):
-        model.learn(16)

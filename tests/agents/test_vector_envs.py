@@ -131,14 +131,6 @@ def test_a_rollout_with_no_real_step_is_passed_over():
     assert model.num_timesteps == 8
 
 
-@pytest.mark.parametrize("lengths", [np.arange(256)[::-1] // 4 + 30, np.full(256, 120)])
-def test_many_envs_shorten_neither_the_horizon_nor_the_window(lengths):
-    env = Clocks(256, AutoresetMode.SAME_STEP)
-    env.length = lengths
-    model = recall_rl.make(env, memory_size=8)
-    assert model.policy.memory_horizon == model.sequence_length == lengths.max()
-
-
 def test_sac_updates_as_often_for_each_step_with_many_envs():
     models = [recall_rl.make(Clocks(count, AutoresetMode.SAME_STEP), "sac", memory_horizon=4) for count in (1, 32)]
     one, many = (model.gradient_steps / (model.train_freq.frequency * model.n_envs) for model in models)

@@ -87,7 +87,7 @@ def test_it_trains_as_make_does_and_resumes():
 
 def test_objects_reach_the_model_and_the_config_says_that_it_lacks_them():
     objects = {"learning_rate": lambda left: 0.25 * left, "reward_providers": [recall_rl.RND(strength=0.1)]}
-    model = recall_rl.train("Memory1D-v0", steps=32, eval_episodes=0, **objects, **TINY)
+    model = recall_rl.train("Memory1D-v0", steps=32, n_envs=1, eval_episodes=0, **objects, **TINY)
     assert (model.lr_schedule(1), model.reward_providers[0].strength) == (0.25, 0.1)
     assert "learning_rate, reward_providers in Python" in error_of("train", "--config", "a/config.yaml", "--out", "b")
     assert "from step 32" in succeed("train", "--resume", "--out", "a", "--steps", 64).out

@@ -131,11 +131,10 @@ class Hall(gym.Env):
         return 0, 0.0, not self.left, False, {}
 
 
-def test_the_horizon_is_the_last_lessons_and_training_starts_at_the_first(tmp_path):
+def test_training_starts_at_the_first_lesson(tmp_path):
     parameters = {"length": {"lessons": [{"value": 3, "reward": 1.0}, {"value": 40}]}}
     options = {"env_parameters": parameters, "n_envs": 2, "memory_size": 8}
     for model in recall_rl.make(Hall, **options).learn(1), recall_rl.train(Hall, steps=1, out=tmp_path, **options):
-        assert model.policy.memory_horizon == 40
         assert {episode["l"] for episode in model.ep_info_buffer} == {3}
 
 

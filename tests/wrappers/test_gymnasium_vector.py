@@ -14,7 +14,6 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNorma
 import recall_rl
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.presets.horizon import probe, time_limit
 from recall_rl.wrappers.vector.batched import active_rows
 from recall_rl.wrappers.vector.masks import MaskReader
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored, vectorize
@@ -154,21 +153,12 @@ def test_attributes(kind):
 
 
 @pytest.mark.parametrize("how", ["sync", "vector_entry_point"])
-def test_rendering_and_the_time_limit(how, monkeypatch):
+def test_rendering(how, monkeypatch):
     pytest.importorskip("pygame")
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     venv = vectorize(gym.make_vec("CartPole-v1", 2, how, render_mode="rgb_array"))
     venv.reset()
     assert venv.render().shape == (800, 600, 3)
-    assert time_limit(venv) == 500
-
-
-@each_mode
-def test_the_probe_counts_real_steps(mode):
-    env = sync(partial(Clock, 6), 2, mode)
-    horizon = probe(vectorize(env), 0)
-    assert (horizon.steps, horizon.source, horizon.probe_steps) == (6, "probe", 36)
-    assert sum(env.get_attr("real_steps")) == 36
 
 
 class Counting:
@@ -247,7 +237,7 @@ def test_envpool():
     assert [[episode["l"] for episode in step.episodes] for step in steps] == [[], [2] * 3, [], [], [2] * 3]
     assert steps[1].truncated.all()
     assert [steps[0].infos[2][key] for key in ("env_id", "elapsed_step")] == [2, 1]
-    assert (time_limit(venv), len(venv.get_images())) == (2, 3)
+    assert len(venv.get_images()) == 3
     with pytest.raises(ValueError, match="Leave out batch_size"):
         vectorize(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
     with pytest.raises(TypeError, match="envpool.make_gymnasium"):

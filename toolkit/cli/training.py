@@ -39,7 +39,7 @@ class RunOptions:
     core: Annotated[str | None, option("The memory: dual, linear, gru, lstm, rnn, attention or none.", "NAME")] = None
     config: Annotated[Path | None, option("A Recall config or an ML-Agents trainer file.", "FILE", "--config")] = None
     behavior: Behavior = None
-    steps: Annotated[str | None, option("The total to reach, as 500000 or 5e5; by default the preset's.", "N")] = None
+    steps: Annotated[str | None, option("The total to reach, as 500000 or 5e5; by default the learner's.", "N")] = None
     init_from: Annotated[str | None, option("Start from the weights of a checkpoint or run folder.", "PATH")] = None
     checkpoint_every: Annotated[str | None, option("Steps between checkpoints; by default a tenth of all.", "N")] = None
     env_args: EnvArgs = None

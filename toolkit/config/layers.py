@@ -71,6 +71,9 @@ def layered(*layers: Config) -> Config:
         if layer.get("demos"):  # they replace those that earlier layers gave to GAIL or cloning
             for key in paths_of(config).keys() - {"init_from"}:
                 config = merged(config, nested(key, None))
+        if config.get("adaptive") and "adaptive" not in layer:  # a value that is given later stays as it is
+            given = {*layer, *(part for total in layer.keys() & ALTERNATIVES for part in ALTERNATIVES[total])}
+            config["adaptive"] = [name for name in config["adaptive"] if name not in given]
         config = merged(config, layer)
     return checked(config)
 

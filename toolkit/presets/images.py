@@ -1,5 +1,6 @@
 """What `make` decides for images and grids: their encoder, and sizes that keep a run's memory bounded."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from itertools import count, islice
@@ -12,18 +13,15 @@ from stable_baselines3.common.vec_env import VecEnv
 from recall_rl.agents.acting.collector import Collector
 from recall_rl.agents.checkpoints.manifest import read_manifest
 from recall_rl.base.arrays import Arrays, named, unnamed
-from recall_rl.base.footprint import SAC_COPIES, step_bytes
+from recall_rl.base.footprint import FEWEST_STEPS, MINIBATCH_BYTES, ROLLOUT_BYTES, SAC_COPIES, step_bytes
 from recall_rl.base.spaces.images import SMALLEST_FRAME, UNDECLARED_CODES, Tiling, has_patches, may_hold_codes
 from recall_rl.base.spaces.layout import guess_channels_first, is_unclear, stated_layout, with_layout
 from recall_rl.base.spaces.observations import ObservationSpec, Sensor
-from recall_rl.presets.horizon import seed_if_possible
 from recall_rl.wrappers.vector.feed import Feed
 from recall_rl.wrappers.vector.fitting import byte_texts, fit_spaces
 
-ROLLOUT_BYTES, MINIBATCH_BYTES = 500_000_000, 250_000_000
 REPLAY_BYTES, FLAT_REPLAY_BYTES = 600_000_000, 1_500_000_000
 LARGEST_BUFFER = 1_000_000  # SAC's own default
-FEWEST_STEPS = 16  # of a rollout or window, however large the frames
 LOOKS_FOR_CODES = 64
 _ENCODER = "features_extractor_kwargs"
 
@@ -44,9 +42,9 @@ def decide_layouts(venv: VecEnv, seed: int | None) -> None:
         venv.observation_space = spaces.Dict(list(space.items())) if isinstance(space, dict) else space
 
 
-def as_decided(venv: VecEnv, probed: VecEnv, overrides: dict[str, Any]) -> VecEnv:
+def as_decided(venv: VecEnv, lone: VecEnv, overrides: dict[str, Any]) -> VecEnv:
     """The env to train in, with the layouts of the one that `make` looked at, and without text in bytes."""
-    space = probed.observation_space
+    space = lone.observation_space
     texts = byte_texts(space) if overrides.get("init_path") is None else []  # stored weights may have read it
     return fit_spaces(venv, ObservationSpec(space, texts).space, venv.action_space)
 
@@ -91,10 +89,6 @@ def explain_images(policy_kwargs: dict[str, Any], venv: VecEnv) -> list[str]:
 def bound_memory(settings: dict[str, Any], overrides: dict[str, Any], venv: VecEnv, n_envs: int, algo: str) -> None:
     """Lower the sizes that the user has not set, so that the length of an episode does not decide the memory."""
     step, window = step_bytes(venv.observation_space, settings["policy_kwargs"]), settings.get("sequence_length")
-    if "rollout_growth" in settings.keys() - overrides.keys():
-        sizes = step.stored * settings["n_steps"] * n_envs, step.trained * settings["batch_size"]
-        room = min(limit // max(size, 1) for limit, size in zip((ROLLOUT_BYTES, MINIBATCH_BYTES), sizes, strict=True))
-        settings["rollout_growth"] = max(1, min(settings["rollout_growth"], room))
     batch = max(FEWEST_STEPS, MINIBATCH_BYTES // (step.trained * (SAC_COPIES if algo == "sac" else 1)))
     limits = {"batch_size": batch, "sequence_length": batch}
     if type(overrides.get("sequence_length")) is int:  # it still has to fit
@@ -140,7 +134,9 @@ def _grids_of_codes(venv: VecEnv, images: dict[str, Sensor], seed: int | None) -
 
 
 def _random_observations(venv: VecEnv, seed: int | None) -> Iterator[Arrays]:
-    seed_if_possible(venv, seed)
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        if seed is not None:
+            venv.seed(int(seed))
     collector, rng = Collector.started(Feed(venv)), np.random.default_rng(seed)
     for step in count():
         yield collector.obs

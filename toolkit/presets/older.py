@@ -7,8 +7,10 @@ from recall_rl.agents.checkpoints.errors import CheckpointError
 from recall_rl.agents.checkpoints.manifest import Location, read_manifest
 from recall_rl.agents.checkpoints.trees import TAG
 from recall_rl.agents.learners.registry import LEARNERS
+from recall_rl.agents.sb3.checkpoints.parameters import spaces_in
+from recall_rl.presets.settings import slots_of
 
-NETWORK = "core memory_size n_lstm_layers shared_lstm enable_critic_lstm previous_action".split()  # noqa: SIM905
+NETWORK = "core memory_size n_lstm_layers shared_lstm enable_critic_lstm previous_action slots".split()  # noqa: SIM905
 NETWORK += "net_arch activation_fn n_critics share_features_extractor width previous_step".split()  # noqa: SIM905
 
 
@@ -30,4 +32,7 @@ def network_of(path: Location, constructor: Any, algo: str | None) -> dict[str, 
     if isinstance(activation := stored.get("activation_fn"), dict):
         stored["activation_fn"] = activation.get("name", "").rpartition(":")[2]
     names = [*NETWORK, *["memory_horizon"] * (stored.get("core") == "attention")]
+    if stored.get("slots") is True and (spaces := spaces_in(path)):  # other spaces may match in another way
+        match = slots_of(settings, *spaces)
+        stored["slots"] = False if match is None else True if match.parts else {}
     return {name: stored[name] for name in names if name in stored and TAG not in str(stored[name])}

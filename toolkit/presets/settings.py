@@ -1,13 +1,11 @@
-"""Read the preset files, and fit their settings to a task's horizon.
+"""Read a learner's recipe, and lay a user's settings over it.
 
-A file has a `default` table and a table under `tasks` for env ids such as "A-v0|B*", later ones winning. Any of them
-may hold `discrete` and `continuous` tables, for that kind of action, and a `frames` table, for a camera's pictures.
-Keys are constructor arguments, except for `n_envs`, `memory_horizon`, `steps`, the budget that `recall train` uses,
-and the tables `sparse`, `dense`, `step_cost`, `final_choice`, `informed` and `control`, which say when they apply.
+A file has the recipe, and tables with what differs for `discrete` or `continuous` actions and for a camera's `frames`.
+Keys are constructor arguments, except for `n_envs`, and for `steps`, the budget that `recall train` uses.
 """
 
+import math
 import tomllib
-from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
 
@@ -21,34 +19,27 @@ from recall_rl.base.arguments import check_integer
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.images import has_convolutions
 from recall_rl.base.spaces.observations import ObservationSpec
-from recall_rl.presets.horizon import SHORT_HORIZON, Horizon
+from recall_rl.base.spaces.slots import Match, match_slots
 
-SHORTEST_ROLLOUT = 32
-# Steps of all the envs together. More envs shorten the rollout rather than make updates rarer.
-ROLLOUT, LARGEST_ROLLOUT, GROWN_ROLLOUT = 2048, 8192, 20_000
-WINDOW, LONGEST_DENSE_SPAN = 64, 256  # for long episodes with frequent rewards
-CONTROL_WINDOW = 8  # SAC's, for such episodes with continuous actions
-WIDEST_OTHER_CORE = 64
-EXTRA_WIDTH = 128  # for the dual core's linear part, to tell apart more steps
+OPEN_HORIZON = 32_768  # these two cores hold short times beside long ones, so they need not be told a task's
+_PPO_CORES = {"dual": (384, OPEN_HORIZON), "linear": (256, OPEN_HORIZON)}  # the width and the horizon
+_OTHER_CORE = 64, 64  # no other is cheap at such widths
+FEW_CHOICES = 8
+REPLAYS = 128  # SAC learns from each step about so many times, whatever the batch
+_NEED_TORCH = ["barrier_ratio", "focus_entropy", "normalize_advantage"]  # the last goes with the one before
 _KERNEL_CORES = "dual", "linear", "lstm", "gru", "rnn", "none"
 _CLASSES = {"activation_fn": torch.nn, "optimizer_class": torch.optim}
 
 
-def read_preset(algo: str, env_id: str | None, action_space: spaces.Space, sees_frames: bool = False) -> dict[str, Any]:
-    tables = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
-    matches = [
-        table
-        for patterns, table in tables["tasks"].items()
-        if any(fnmatchcase(env_id or "", pattern) for pattern in patterns.split("|"))
-    ]
-    preset: dict[str, Any] = {}
-    for table in tables["default"], *matches:
-        kinds = {kind: table.pop(kind, {}) for kind in ("discrete", "continuous", "frames")}
-        preset = merged(
-            merged(preset, table), kinds["continuous" if ActionSpec(action_space).continuous else "discrete"]
-        )
-        preset = merged(preset, kinds["frames"]) if sees_frames else preset
-    return preset
+def read_preset(algo: str, action_space: spaces.Space, sees_frames: bool = False) -> dict[str, Any]:
+    recipe = tomllib.loads(files("recall_rl.presets").joinpath(f"{algo}.toml").read_text(encoding="utf-8"))
+    discrete, continuous, frames = (recipe.pop(kind) for kind in ("discrete", "continuous", "frames"))
+    spec = ActionSpec(action_space)
+    recipe = merged(recipe, continuous if spec.continuous else discrete)
+    if "barrier_ratio" in recipe:  # of many choices most are bad, and keeping all of them alive would cost too much
+        choices = math.prod(spec.branches) if len(spec.branches) == 2 else max(spec.branches)
+        recipe["barrier_ratio"] = round(recipe["barrier_ratio"] * min(1, FEW_CHOICES / choices) ** 3, 3)
+    return merged(recipe, frames) if sees_frames else recipe
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -66,59 +57,63 @@ def as_argument(name: str, value: object) -> object:
     return value
 
 
-def ppo_envs(horizon: Horizon) -> int:
-    """As many as fill a rollout, since each step of all the envs has a fixed cost."""
-    span = _span(horizon)
-    return 8 if horizon.is_sparse or span > LONGEST_DENSE_SPAN else 32 if span <= 96 else 16
+def hint_in(settings: dict[str, Any]) -> int | None:
+    """The `memory_horizon`, unless it is the one that says nothing of the task."""
+    horizon = settings.get("memory_horizon")
+    return None if horizon in (None, OPEN_HORIZON) else check_integer("memory_horizon", horizon, 1)
 
 
-def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
-    """What neither names follows from the horizon, and the preset gives way to the overrides.
+def fit_ppo(preset: dict[str, Any], overrides: dict[str, Any], hint: int | None, n_envs: int) -> dict[str, Any]:
+    """The recipe leaves out only what cannot run with the overrides."""
+    own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
+    is_torch = overrides.get("framework", "torch") == "torch"
+    is_known = is_torch and (isinstance(overrides["policy"], str) or overrides["policy"] is MemoryPolicy)
+    unable = ["adaptive_credit", "center_values"] * (not is_known) + _NEED_TORCH * (not is_torch)
+    if own:
+        core = given.get("core", "lstm" if not is_torch else "linear" if _is_tiny(given) else own["core"])
+        own["core"], (own["memory_size"], own["memory_horizon"]) = core, _PPO_CORES.get(core, _OTHER_CORE)
+        if core == "none" or overrides.get("cloning"):
+            own["previous_action"] = False  # it is a memory of one step, and a clone would learn to repeat it
+        has_own_encoder = "features_extractor_class" in given
+        has_own_critic = "enable_critic_lstm" in given or not given.get("share_features_extractor", True)
+        unable += ["slots"] * bool(core == "none" or not is_known or has_own_encoder or overrides.get("use_sde"))
+        unable += ["full_rate_width"] * (not is_known) + ["shared_lstm"] * has_own_critic
+        own = {name: value for name, value in own.items() if name not in unable}
+    preset = {name: value for name, value in preset.items() if name not in unable} | {"policy_kwargs": own}
+    if overrides.get("rollout_growth", 1) != 1:  # another way to choose these two
+        preset["adaptive"] = [name for name in preset["adaptive"] if name not in ("n_steps", "batch_size")]
+    # The recipe's values are only where they start, and too small to stay at.
+    usual = {"n_steps": max(32, 2048 // n_envs), "batch_size": 256, "sequence_length": 64, "gamma": 0.99}
+    preset |= {name: usual[name] for name in usual.keys() - set(overrides.get("adaptive", preset["adaptive"]) or ())}
+    settings = _laid_over(preset, overrides, hint)
+    if "n_steps" not in overrides and type(window := settings["sequence_length"]) is int:
+        settings["n_steps"] = max(settings["n_steps"], window)
+    return settings
 
-    A horizon that is stated always fits in the rollout, and so do short episodes, however many the envs.
-    """
-    settings, span = merged(_give_way(preset, overrides, horizon), overrides), _span(horizon)
-    # Cutting a short episode gains little, and loses what lies a whole window back.
-    window = WINDOW if horizon.is_dense and (span == WINDOW or span > 3 * WINDOW) else horizon.steps
-    # Whole episodes, if they all have the horizon's length, and eight or more windows however few the envs.
-    fewest = max(SHORTEST_ROLLOUT, -(-8 * window // n_envs))
-    n_steps = span * max(round(ROLLOUT / (n_envs * span)), -(-fewest // span))
-    largest = max(LARGEST_ROLLOUT, 16 * window)
-    if "n_steps" not in settings and n_steps * n_envs > largest:
-        is_needed = horizon.source == "stated" or (window <= SHORT_HORIZON and not horizon.is_dense)
-        least = settings.get("sequence_length") or (window if is_needed else 1)
-        n_steps = max(SHORTEST_ROLLOUT, largest // n_envs, check_integer("sequence_length", least, 1))
-        window = min(window, n_steps)
-    rollout = check_integer("n_steps", settings.setdefault("n_steps", n_steps), 1) * n_envs
-    settings.setdefault("batch_size", max(1, min(rollout // 8, 256 if rollout <= 2 * ROLLOUT else 1024)))
-    if "rollout_growth" in settings.keys() - overrides.keys():
-        settings["rollout_growth"] = max(1, min(settings["rollout_growth"], GROWN_ROLLOUT // rollout))
-    reach = span if span == horizon.steps else 100 if horizon.steps <= LONGEST_DENSE_SPAN else 200
-    # What lies beyond a time limit is never seen, so a critic that looks much further only adds its own guesses.
-    settings.setdefault("gamma", max(0.95 if horizon.is_cut else 0.99, 1 - 1 / reach))
-    return _fit_window(settings, overrides, window)
 
-
-def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon, n_envs: int) -> dict[str, Any]:
-    preset, given, window = dict(preset), overrides["policy_kwargs"], horizon.steps
-    control = preset.pop("control")
-    if horizon.is_dense and preset["policy_kwargs"]:  # rewards are probed only where actions are continuous
-        preset, window = merged(preset, control), CONTROL_WINDOW
-        overrides = merged(overrides, {"policy_kwargs": {"memory_horizon": preset["policy_kwargs"]["memory_horizon"]}})
-    if "learning_rate" in overrides:
+def fit_sac(preset: dict[str, Any], overrides: dict[str, Any], hint: int | None, n_envs: int) -> dict[str, Any]:
+    preset, given = preset | {"batch_size": max(256, min(4 * (hint or 0), 2048))}, overrides["policy_kwargs"]
+    if "learning_rate" in overrides:  # it is then the whole network's
         del preset["core_learning_rate"]
     if not str(overrides.get("ent_coef", "auto")).startswith("auto"):  # a fixed one is in the reward's own units
         del preset["normalize_reward"]
-    settings = merged(preset, overrides)
-    if "core" not in given and _is_too_small_for_dual(given):
+    settings = _laid_over(preset, overrides, hint)
+    if "core" not in given and _is_tiny(given):
         settings["policy_kwargs"]["core"] = "gru"
-    # Several episodes a batch where that is affordable, and each step replayed about 128 times whatever the batch.
-    batch_size = settings.setdefault("batch_size", max(256, min(4 * window, 2048)))
     if "train_freq" not in settings:
-        settings["train_freq"] = max(1, check_integer("batch_size", batch_size, 1) // (128 * n_envs))
-        settings.setdefault("gradient_steps", max(1, 128 * n_envs // batch_size))
-    settings.setdefault("gamma", max(0.95, 1 - 1 / horizon.steps))
-    return _fit_window(settings, overrides, window)
+        batch_size = check_integer("batch_size", settings["batch_size"], 1)
+        settings["train_freq"] = max(1, batch_size // (REPLAYS * n_envs))
+        settings.setdefault("gradient_steps", max(1, REPLAYS * n_envs // batch_size))
+    return settings
+
+
+def slots_of(settings: dict[str, Any], observation_space: spaces.Space, action_space: spaces.Space) -> Match | None:
+    """Those that a model with these settings has."""
+    own = settings.get("policy_kwargs") or settings
+    sees_choices = own.get("previous_action", own.get("previous_step", own is settings))
+    return match_slots(
+        ObservationSpec(observation_space), ActionSpec(action_space), own.get("slots", False), sees_choices
+    )
 
 
 def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -> bool:
@@ -138,57 +133,19 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
     )
 
 
-def _span(horizon: Horizon) -> int:
-    """The steps that a rollout keeps together. Episodes of differing lengths do not line up with it anyway."""
-    return WINDOW if horizon.is_dense and (horizon.ends_early or horizon.steps > LONGEST_DENSE_SPAN) else horizon.steps
-
-
-def _give_way(preset: dict[str, Any], overrides: dict[str, Any], horizon: Horizon) -> dict[str, Any]:
-    """The preset, less what would contradict the overrides or cannot run with them."""
-    preset = dict(preset)
-    names = "sparse", "informed", "dense", "step_cost", "final_choice"
-    sparse, informed, dense, step_cost, final_choice = (preset.pop(name, {}) for name in names)
-    preset = merged(preset, dense if horizon.is_dense else final_choice if horizon.has_final_choice else {})
-    preset = merged(preset, step_cost if horizon.has_step_cost else {})
-    if horizon.is_cut and overrides["policy_kwargs"].get("privileged_size"):
-        preset = merged(preset, informed | {"gamma": max(0.9, 1 - 2 / horizon.steps)})
-    if horizon.is_sparse:
-        preset = merged(preset, sparse if preset["policy_kwargs"] else sparse | {"policy_kwargs": {}})
-    own, given = dict(preset["policy_kwargs"]), overrides["policy_kwargs"]
-    is_torch = overrides.get("framework", "torch") == "torch"
-    is_known = is_torch and (isinstance(overrides["policy"], str) or overrides["policy"] is MemoryPolicy)
-    unwanted = {
-        "adaptive_credit": not is_known or "gae_lambda" in overrides,
-        "barrier_ratio": not is_torch or "ent_coef" in overrides,
-        "center_values": not is_known,
-        "rollout_growth": "n_steps" in overrides or "batch_size" in overrides,
-        "novelty_bonus": overrides.get("reward_providers") or overrides.get("cloning"),
-    }
-    if own.get("core") in ("dual", "linear"):
-        is_tiny = _is_too_small_for_dual(given)
-        own["core"] = given.get("core", "lstm" if not is_torch else "linear" if is_tiny else own["core"])
-        if own["core"] not in ("dual", "linear"):  # no other is cheap at such widths
-            own["memory_size"] = min(own["memory_size"], WIDEST_OTHER_CORE)
-        elif own["core"] == "dual" and horizon.steps > WINDOW:
-            own["memory_size"] += EXTRA_WIDTH
-    if "previous_action" in own and (given.get("core") == "none" or overrides.get("cloning")):
-        own["previous_action"] = False  # it is a memory of one step, and a clone would learn to repeat it
-    if not is_known or "learning_rate" in overrides or "optimizer_class" in given:
-        own.pop("full_rate_width", None)
-    if "enable_critic_lstm" in given or not given.get("share_features_extractor", True):
-        own.pop("shared_lstm", None)
-    return {name: value for name, value in preset.items() if not unwanted.get(name)} | {"policy_kwargs": own}
-
-
-def _is_too_small_for_dual(policy_kwargs: dict[str, Any]) -> bool:
-    return type(size := policy_kwargs.get("memory_size")) is int and size < SMALLEST_DUAL
-
-
-def _fit_window(settings: dict[str, Any], overrides: dict[str, Any], window: int) -> dict[str, Any]:
-    window, batch_size = settings.setdefault("sequence_length", window), settings["batch_size"]
+def _laid_over(preset: dict[str, Any], overrides: dict[str, Any], hint: int | None) -> dict[str, Any]:
+    """A setting that is given stays as it is. Windows start at the hint, and a minibatch holds one."""
+    preset = preset | {"adaptive": [name for name in preset["adaptive"] if name not in overrides]}
+    hinted = {"sequence_length": hint, "gamma": max(preset["gamma"], 1 - 1 / hint)} if hint else {}
+    settings = merged(preset | hinted, overrides)
+    window, batch_size = settings["sequence_length"], settings["batch_size"]
     if type(window) is int and type(batch_size) is int and 0 < batch_size < window:
         if "batch_size" not in overrides:
             settings["batch_size"] = window
         elif "sequence_length" not in overrides:
             settings["sequence_length"] = batch_size
     return settings
+
+
+def _is_tiny(policy_kwargs: dict[str, Any]) -> bool:
+    return type(size := policy_kwargs.get("memory_size")) is int and size < SMALLEST_DUAL

@@ -67,5 +67,5 @@ def stock_plan(algorithm: Any, venv: VecEnv, settings: dict[str, Any]) -> Plan:
     space = venv.observation_space
     kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
     policy = next((name for name in algorithm.policy_aliases if name.startswith(kind)), "MlpPolicy")
-    steps = read_preset("ppo" if issubclass(algorithm, OnPolicyAlgorithm) else "sac", None, venv.action_space)["steps"]
-    return Plan(algorithm, venv, {"policy": policy} | settings, steps, 0, ["Settings: SB3's defaults."])
+    steps = read_preset("ppo" if issubclass(algorithm, OnPolicyAlgorithm) else "sac", venv.action_space)["steps"]
+    return Plan(algorithm, venv, {"policy": policy} | settings, steps, ["Settings: SB3's defaults."])

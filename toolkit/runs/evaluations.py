@@ -20,6 +20,7 @@ from recall_rl.agents.sb3.checkpoints.modules import env_modules
 from recall_rl.agents.sb3.playing import borrowed, seeded, trains_in
 from recall_rl.config.trees import merged
 from recall_rl.envs.godot.vec_env import GodotVecEnv
+from recall_rl.presets.settings import hint_in
 from recall_rl.runs import samples
 from recall_rl.runs.console.output import number
 from recall_rl.runs.demos import save_to_share
@@ -256,7 +257,7 @@ class Evaluator:
 
     def _cut(self) -> Cut:
         lengths = [episode["l"] for episode in self._model.ep_info_buffer or ()]
-        return Cut(cut_for(max([*lengths, self._config.get("memory_horizon") or 0])))
+        return Cut(cut_for(max([*lengths, hint_in(self._config) or 0])))
 
     def _count_envs(self, episodes: int) -> int:
         return min(self._model.n_envs, episodes, MOST_ENVS)

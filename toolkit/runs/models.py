@@ -19,7 +19,6 @@ from recall_rl.config.schema import ALTERNATIVES, MEMORY_SETTINGS
 from recall_rl.config.trees import flattened, merged, nested
 from recall_rl.config.wrappers import names_of
 from recall_rl.episodes.buffer import EpisodeBuffer
-from recall_rl.presets.sharing import Sharing
 from recall_rl.runs.algorithms import algorithm_of, arguments_of, is_stock, stock_plan
 from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.demos import demos_of, describe_demos
@@ -40,7 +39,7 @@ MOST_ENVS_FOR_A_ROLLOUT = 16
 _NOT_ARGUMENTS = {*schema.Run.model_fields, *ALTERNATIVES, "save_replay_buffer"}
 _NOT_ONLY_FOR_UNITY = {"behavior", "self_play", "n_parallel", "num_areas"}
 _NOT_DEFAULTS = {"env", "cloning", "policy_kwargs", "_init_setup_model", *schema.PYTHON_ONLY}  # a null turns cloning on
-_DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # from the horizon, if they are unset
+_DERIVED = {"n_steps", "batch_size", "sequence_length", "train_freq", "gamma"}  # a config may give them in another way
 
 
 def build_model(
@@ -147,8 +146,8 @@ def _plan(
     else:
         if "unity" not in config:  # a trainer file's may not fit the env, and are tried afterwards
             overrides["env_parameters"] = config.get("env_parameters")
-        sharing = Sharing(config.get("workers", 1), config.get("steps"))
-        chosen = plan(env, algorithm, n_envs=n_envs, sharing=sharing, advice=advice, init_path=start, **overrides)
+        heard = advice if config.get("workers", 1) == 1 else None  # the predictive learner takes no workers
+        chosen = plan(env, algorithm, n_envs=n_envs, advice=heard, init_path=start, **overrides)
         del chosen.settings["init_path"]  # a config has it as init_from
     if is_built_by_plan:
         cleanup.callback(chosen.env.close)
@@ -196,7 +195,6 @@ def _resolved(config: Config, chosen: Plan) -> Config:
     for total in config.keys() & ALTERNATIVES:
         resolved = {name: value for name, value in resolved.items() if name not in ALTERNATIVES[total]}
     resolved.setdefault("steps", chosen.steps)
-    resolved.setdefault("memory_horizon", chosen.settings.get("policy_kwargs", {}).get("memory_horizon"))
     base = chosen.env.unwrapped
     if isinstance(base, Team) and kind_of(config["env"]) == "pettingzoo":
         resolved |= {"team": True, "n_envs": len(base.games), "credit_after_death": base.credit_after_death}

@@ -22,6 +22,7 @@ from recall_rl.agents.sb3.playing import fitted, frozen, player_in, seeded
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.config.layers import Config
 from recall_rl.config.wrappers import Wrapper
+from recall_rl.presets.settings import hint_in
 from recall_rl.runs.envs.building import Cut, open_envs
 from recall_rl.runs.envs.stored import env_config_for
 from recall_rl.runs.files.folder import RunFolder
@@ -216,7 +217,7 @@ def cut_of(model: Path, max_steps: int | None = None) -> Cut:
     lengths = [0.0]
     if run := RunFolder.around(model):
         with contextlib.suppress(ValueError):  # a log or summary that cannot be read does not stop the play
-            lengths.append(run.read_config().get("memory_horizon") or 0)
+            lengths.append(hint_in(run.read_config()) or 0)
             if (score := run.read_summary()["score"]) and not score.get("cut_short"):
                 lengths.append(score.get("mean_length", 0))
             lengths += [row.get(MEAN_LENGTH, 0) for row in run.read_rows()]

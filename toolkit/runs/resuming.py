@@ -15,7 +15,6 @@ from recall_rl.config.layers import Config, layered
 from recall_rl.config.trees import flattened
 from recall_rl.config.wrappers import chosen_wrappers
 from recall_rl.presets.settings import as_argument
-from recall_rl.presets.sharing import Sharing, shared_out
 from recall_rl.runs.algorithms import algorithm_of
 from recall_rl.runs.demos import demos_of, resumable
 from recall_rl.runs.env_names import algo_named_by_file, bare_name, free_settings, is_engine, is_same_env, is_unnamed
@@ -58,6 +57,8 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     for key, value in flattened(requested).items():
         is_switch = value == {} and any(name.startswith(f"{key}.") for name in before)
         is_idle = key not in before and (value is False or (value == {} and key.endswith("_kwargs")))
+        if key in (stored.get("adaptive") or ()) and "adaptive" not in requested:
+            raise _refusal(folder, f"{key}={value!r:.80}", f"a {key} that follows the run")
         if key not in free and not is_switch and not is_idle and before.get(key) != value:
             was = f"{key}={before[key]!r:.80}" if key in before else f"no {key}"
             raise _refusal(folder, f"{key}={value!r:.80}", was)
@@ -65,7 +66,7 @@ def resumed_config(folder: RunFolder, requested: Config) -> Config:
     is_there = "demos" in requested and "demos_read" in stored and Path(config["demos"]).exists()
     if is_there and fingerprint(demos_of(config, None)) != stored["demos_read"]:
         raise _refusal(folder, f"what {config['demos']} holds now", "other rows")
-    return config | _shared_anew(folder, config, stored.get("workers", 1))
+    return config
 
 
 def _refusal(folder: RunFolder, change: str, before: str) -> ValueError:
@@ -99,15 +100,6 @@ def _expected_env(stored: Config, name: str) -> dict[str, str]:
     return {KIND: before} if is_hidden and is_class and before != bare_name(name) else {}
 
 
-def _shared_anew(folder: RunFolder, config: Config, before: int) -> Config:
-    """With another number of workers, each takes another share of the envs and minibatches that the run chose."""
-    if config.get("workers", 1) == before or not config.keys() >= {"n_envs", "n_steps", "batch_size"}:
-        return {}
-    own = (folder.read_summary()["requested"] if folder.summary.exists() else None) or config
-    fixed = {*own, "n_steps", *["n_envs"] * ("env_workers" in config)}
-    return shared_out(Sharing(config["workers"], config["steps"], before), config, config["n_envs"], fixed)
-
-
 def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: contextlib.ExitStack) -> Any:
     """From the newest checkpoint that is not damaged. Any other failure, such as too little memory, changes nothing."""
     algorithm_of(request.algo or config["algo"])  # a checkpoint finds only classes that are imported
@@ -121,9 +113,7 @@ def load_model(folder: RunFolder, config: Config, request: RunRequest, cleanup: 
         try:
             is_resized = (read_manifest(path) or {}).get("n_envs") != venv.num_envs
             totals: dict[str, Any] = from_totals(config, venv.num_envs) if is_resized else {}
-            if "workers" in config and "batch_size" in config:
-                totals["batch_size"] = config["batch_size"]
-            if is_resized and not totals:
+            if is_resized and not totals and "n_steps" not in (config.get("adaptive") or ()):
                 warnings.warn(
                     f"There are now {venv.num_envs} envs, so an update sees another number of steps.", stacklevel=1
                 )

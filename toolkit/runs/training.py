@@ -17,6 +17,7 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.base.processes import blas_threads
 from recall_rl.config.layers import Config
+from recall_rl.presets.settings import hint_in
 from recall_rl.runs.console.progress import Reporter
 from recall_rl.runs.demos import resumable
 from recall_rl.runs.env_names import EDITOR, algo_label
@@ -153,8 +154,12 @@ def _heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
     envs = f"{workers} workers of " * (workers > 1) + f"{model.n_envs} env(s)"
     settings = f"{algo_label(config['algo'])}, {network}, {envs}, seed {config['seed']}"
     start = f"from step {model.num_timesteps:,} to" if model.num_timesteps else "for"
-    choices = [f"horizon {config['memory_horizon']:,}"] if config.get("memory_horizon") else []
-    choices += [f"discount {model.gamma:.6g}"] if getattr(model, "gamma", None) else []
+    choices = [f"horizon {config['memory_horizon']:,}"] if hint_in(config) else []
+    choices += (
+        [f"discount {model.gamma:.6g}"]
+        if getattr(model, "gamma", None) and "gamma" not in (config.get("adaptive") or ())
+        else []
+    )
     choices += _pace(model, config["steps"], model.n_envs * workers)
     chosen = f"Chosen: {', '.join(choices)}. " if choices else ""
     path = f"It computes in {model.compute_path()}." if hasattr(model, "compute_path") else ""
@@ -164,6 +169,8 @@ def _heading(folder: RunFolder, config: Config, model: Any) -> list[str]:
 
 def _pace(model: Any, steps: int, n_envs: int) -> list[str]:
     """The rollout, and how many of those or of gradient steps there are in `steps`, as far as that is known."""
+    if isinstance(model, OnPolicyAlgorithm) and "n_steps" in (getattr(model, "adaptive", None) or ()):
+        return [f"rollout {n_envs} x {model.n_steps:,} steps and growing"]
     if isinstance(model, OnPolicyAlgorithm):
         sizes = steps, model.n_steps * n_envs, getattr(model, "rollout_growth", 1)
         grown = f" to {model.n_steps * largest_growth(*sizes):,}" * (largest_growth(*sizes) > 1)

@@ -111,7 +111,7 @@ class GamesVecEnv(VecEnv):
     def _open(self, make_game: MakeGame, n_envs: int, pays_at_once: bool = False) -> None:
         self._games = open_games(make_game, check_integer("n_envs", n_envs, 1), pays_at_once)
         self.games = [game.env for game in self._games]
-        self.spec = SimpleNamespace(id=getattr(self.games[0], "metadata", {}).get("name"))  # presets are found by it
+        self.spec = SimpleNamespace(id=getattr(self.games[0], "metadata", {}).get("name"))  # its name, for messages
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
         """A curriculum's values for the episodes to come."""

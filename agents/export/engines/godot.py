@@ -11,6 +11,7 @@ import torch
 
 from recall_rl.agents.export.actor import RawActor, Tensors
 from recall_rl.agents.export.interface import Feed, Interface, Situation
+from recall_rl.agents.networks.distribution import branch_logits
 
 # Games keep their copy of the script, so these inputs and the layout of `output` are a stored format.
 MEMORY, MASKS, CHOICES = "recall_memory", "recall_masks", "recall_choices"
@@ -56,7 +57,7 @@ class Godot(Interface):
                 slots.append(actor.part_of(key, action))
                 slots += [0 * slots[-1]] * self.has_gaps
             else:
-                slots.append(step.logits[:, first : first + part.mask_size])
+                slots.append(branch_logits(spec, step.logits)[:, first : first + part.mask_size])
                 first += part.mask_size
         if self.memory_size:
             slots.append(action.state if actor.state_size else inputs[MEMORY])
@@ -78,7 +79,7 @@ class Godot(Interface):
         parts = self.actor.parts.values()
         widths = [width for part in parts for width in (part.encoded_size, part.continuous * self.has_gaps)]
         *slots, memory = np.hsplit(outputs["output"], np.cumsum(widths))
-        return self.by_kind(slots[::2], "logits") | {"state": memory[:, : self.actor.state_size]}
+        return self.by_kind(slots[::2], "branch_logits") | {"state": memory[:, : self.actor.state_size]}
 
     def is_interleaved(self, key: str) -> bool:
         return ("2d" in key or self.is_camera(key)) and is_interleaved(self.raw_shape(key))

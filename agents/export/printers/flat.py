@@ -24,7 +24,7 @@ class Flat(Interface):
         super().__init__(actor)
         spec = actor.actions
         self.sizes = {key: int(np.prod(sensor.shape)) for key, sensor in actor.sensors.items()}
-        self.widths = [sum(self.sizes.values()), spec.mask_size, spec.continuous, spec.mask_size, actor.state_size]
+        self.widths = [sum(self.sizes.values()), spec.mask_size, spec.continuous, actor.logit_size, actor.state_size]
 
     def forward(self, inputs: Tensors) -> Tensors:
         actor, rows = self.actor, inputs["input"]
@@ -38,7 +38,7 @@ class Flat(Interface):
         return {"output": torch.cat(parts + [action.state] * bool(actor.state_size), dim=1)}
 
     def feed(self, situation: Situation) -> Feed:
-        noise = np.zeros((len(situation.masks), self.actor.actions.encoded_size))
+        noise = np.zeros((len(situation.masks), sum(self.widths[2:4])))
         obs = [self.to_flat(key, rows) for key, rows in situation.obs.items()]
         columns = [*obs, situation.masks, noise, situation.fresh_state]
         return {"input": np.hstack(columns).astype(np.float64 if self.takes_float64 else np.float32)}
@@ -57,6 +57,7 @@ class Flat(Interface):
         """One of the files in templates/, with `fields` and the sizes put in."""
         actor, spec = self.actor, self.actor.actions
         sizes = {"observation_size": self.widths[0], "action_size": spec.width, "mask_size": spec.mask_size}
+        sizes |= {"logit_size": actor.logit_size}
         sizes |= {"continuous": spec.continuous, "state_size": actor.state_size, "input_size": sum(self.widths)}
         text = (files(__package__) / "templates" / template).read_text(encoding="utf-8")
         flags = {"needs_masks": int(actor.needs_masks), "deterministic": int(not actor.plays_sampled)}

@@ -12,6 +12,8 @@ from recall_rl.base.arrays import Rows
 from recall_rl.base.peers import Peers
 from recall_rl.base.pieces import Pieces
 
+STAKE = 0.7  # which makes the stakes of standard normal advantages about 1
+
 
 class Objective(NamedTuple):
     clip_range: float
@@ -21,6 +23,7 @@ class Objective(NamedTuple):
     max_grad_norm: float
     target_kl: float | None
     barrier_coef: float = 0.0
+    least_stake: float | None = None  # None gives every row a stake of 1
 
     def has_diverged(self, approx_kl: float) -> bool:
         """If so, this minibatch's step is not taken, and the rollout's updates end."""
@@ -47,6 +50,11 @@ class Minibatch(NamedTuple):
     def whole_kl(self, approx_kl: float, peers: Peers) -> float:
         """From this part's to the whole minibatch's, where that decides whether the step is taken."""
         return approx_kl if self.objective.target_kl is None else float(peers.sum(np.array(self.share * approx_kl)))
+
+    def stakes(self) -> Rows:
+        """[rows]: how much each row's exploration counts. Where few steps matter, the rest would drown theirs."""
+        sizes, least = abs(self.advantages), self.objective.least_stake
+        return 0 * sizes + 1 if least is None else STAKE * (sizes + max(float(sizes.mean()), least))
 
     def standardized(self) -> "Minibatch":
         """With advantages of mean 0 and deviation 1. One alone has no spread, and is left as it is."""

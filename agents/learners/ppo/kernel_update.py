@@ -16,7 +16,7 @@ from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_back
 from recall_rl.base.protocols import ON_KERNELS
 
 SHARED_ADAM_SIZE = 300_000  # with fewer weights, Adam is done before a second thread wakes
-_POLICY_FIGURES = "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
+_POLICY_FIGURES = "loss", "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
 
 
 class KernelUpdate:
@@ -70,13 +70,7 @@ class KernelUpdate:
             self._d_log_std[None] += d_log_std
             self._d_values[0] += d_values
             from_actor, from_critic = threads.both(lambda: self._actor_backward(d_seen), self._critic_backward)
-        statistics["loss"] = (
-            statistics["policy_gradient_loss"]
-            + objective.ent_coef * statistics["entropy_loss"]
-            + objective.barrier_coef * statistics["barrier_loss"]
-            + objective.vf_coef * statistics["value_loss"]
-            + added
-        )
+        statistics["loss"] += objective.vf_coef * statistics["value_loss"] + added
         statistics["approx_kl"] = batch.whole_kl(statistics["approx_kl"], self._peers)
         if not (objective.barrier_coef and self._network.actions.branches):
             del statistics["barrier_loss"]
@@ -91,7 +85,7 @@ class KernelUpdate:
         actor, objective = self._actor, batch.objective
         self._seen, self._outputs = seen, actor.parameters(*actor.heads(seen))
         self._d_outputs, figures = actor.distribution.clipped_loss(
-            *self._outputs, batch.masks, (batch.actions, batch.old_log_probs, batch.advantages),
+            *self._outputs, batch.masks, (batch.actions, batch.old_log_probs, batch.advantages, batch.stakes()),
             (objective.clip_range, objective.ent_coef, objective.barrier_coef), self._d_log_std,
         )  # fmt: skip
         self._statistics.update(zip(_POLICY_FIGURES, figures, strict=True))

@@ -1,5 +1,6 @@
 """Recurrent PPO: play a rollout, turn its rewards into advantages, and descend the clipped loss over it."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from recall_rl.agents.learners.ppo.credit import Credit
 from recall_rl.agents.learners.ppo.epoch import epoch_of
 from recall_rl.agents.learners.ppo.growth import growth_at
 from recall_rl.agents.learners.ppo.kernel_update import KernelUpdate
+from recall_rl.agents.learners.ppo.pace import fade, most_barrier, paced
 from recall_rl.agents.learners.ppo.reward_scale import RewardScale
 from recall_rl.agents.learners.ppo.rollout import Rollout
 from recall_rl.agents.learners.ppo.search import Search
@@ -29,12 +31,15 @@ from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.networks.encoder import observe
 from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.base.arrays import Arrays, map_arrays
+from recall_rl.base.footprint import step_bytes
 from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
 
 HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and while the actor's rate rises
+HANDOVER_ROWS = 256
+LEAST_STAKE = 0.7
 _CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
 
@@ -65,7 +70,7 @@ class PPO(GuidedLearner):
         self._search = Search(network.observations) if settings.novelty_bonus else None
         self._explorer: Explorer | None = None
         self.rollout = self.rollout_class(settings, context, network.layout, self._credit.width if self._credit else 0)
-        self.running: dict[str, Any] = {"returns": np.zeros(context.n_envs)}  # discounted, for the reward's scale
+        self.running["returns"] = np.zeros(context.n_envs)  # discounted, for the reward's scale
         if providers := settings.reward_providers:
             width = getattr(module.value_net, "in_features", network.policy.mlp_extractor.latent_dim_vf)
             self.signals = RolloutSignals(providers, self.rollout, width, settings.normalize_reward)
@@ -83,11 +88,18 @@ class PPO(GuidedLearner):
     def explorer(self) -> Explorer:
         return self.policy() if self.settings.framework == "torch" else self.backend().runner()
 
+    def adapted(self) -> dict[str, Any]:
+        """The settings to change before the next rollout."""
+        assert self.adaptation is not None
+        context, encoder = self.context, {"features_extractor_kwargs": self.module.features_extractor_kwargs}
+        most = step_bytes(context.observation_space, encoder).most(context.n_envs, self.network.layout.size)
+        return paced(self.settings, self.adaptation, context.n_envs, *most)
+
     def begin(self) -> None:
         context, rollout, self._explorer = self.context, self.rollout, None
         self.module.set_training_mode(False)
-        size = rollout.first_size * context.n_envs * context.peers.count
-        rollout.grow(growth_at(context.steps, context.total_steps, size, self.settings.rollout_growth))
+        size = self.settings.n_steps * context.n_envs * context.peers.count
+        rollout.resize(self.settings, growth_at(context.steps, context.total_steps, size, self.settings.rollout_growth))
         rollout.reset()
         rollout.peers = context.peers
         if self._privileged.size:
@@ -143,7 +155,9 @@ class PPO(GuidedLearner):
             group["lr"] *= share
         with handover.frozen(() if share else self._actor_parameters()):
             history = self._run_epochs(objective, batch_size)
-        handover.count(module, len(history["loss"]))
+        # A run's first rollouts are small, and many steps on them teach the critic little.
+        worth = math.ceil(settings.n_epochs * rows / HANDOVER_ROWS) if self.adaptation else math.inf
+        handover.count(module, int(min(len(history["loss"]), worth)))
         cloned = self._clone(len(history["loss"]), batch_size or rollout.active.size, rate)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         extractors = [module.get_submodule(f"{half}_features_extractor") for half in ("pi", "vf")]
@@ -170,22 +184,28 @@ class PPO(GuidedLearner):
         for index, values in enumerate(outputs.signal_values):  # each reward provider has a value of its own
             value_loss = value_loss + squared_error(values, *batch.signals[index])
 
-        entropy_loss = outputs.log_probs.mean() if outputs.entropies is None else -outputs.entropies.mean()
+        entropies, stakes = -outputs.log_probs if outputs.entropies is None else outputs.entropies, batch.stakes()
 
-        self.log_terms(policy_gradient_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss)
+        self.log_terms(policy_gradient_loss=policy_loss, value_loss=value_loss, entropy_loss=-entropies.mean())
         self.log_terms(clip_fraction=(clipped != ratio).float().mean())
-        loss = policy_loss + objective.vf_coef * value_loss + objective.ent_coef * entropy_loss
+        loss = policy_loss + objective.vf_coef * value_loss - objective.ent_coef * (stakes * entropies).mean()
         if outputs.barriers is None:
             return loss
         self.log_terms(barrier_loss=outputs.barriers.mean())
-        return loss + objective.barrier_coef * outputs.barriers.mean()
+        return loss + objective.barrier_coef * (stakes * outputs.barriers).mean()
 
     def objective(self) -> Objective:
         settings, left = self.settings, self.context.progress_remaining
         scheduled: list[Any] = [settings.clip_range, settings.clip_range_vf, settings.ent_coef]
         clip_range, clip_range_vf, ent_coef = (value(left) if callable(value) else value for value in scheduled)
-        others = settings.vf_coef, settings.max_grad_norm, settings.target_kl, settings.barrier_ratio * ent_coef
-        return Objective(clip_range, clip_range_vf, ent_coef, *others)
+        ratio, gap = settings.barrier_ratio, 1.0
+        if self.adaptation is not None:
+            ratio, gap = min(ratio, most_barrier(self.adaptation.horizon)), self.adaptation.horizon.gap
+        # A mistake that is made every time surprises nobody, and has no advantage. Exploration must still find it,
+        # unless the policy has just been cloned.
+        least = 0.0 if handover.is_under_way(self.module) else LEAST_STAKE / math.sqrt(max(gap, 9))
+        others = settings.vf_coef, settings.max_grad_norm, settings.target_kl, ratio * ent_coef
+        return Objective(clip_range, clip_range_vf, ent_coef, *others, least if settings.focus_entropy else None)
 
     def make_update(self) -> Update[Minibatch]:
         """On kernels, unless they would not do just what torch does."""
@@ -211,8 +231,16 @@ class PPO(GuidedLearner):
     def _estimate_advantages(self) -> None:
         settings, context, rollout, explorer = self.settings, self.context, self.rollout, self.explorer()
         collector, rewards, bonus = context.collector, rollout.rewards, np.float32(0)
+        left = context.progress_remaining
+        if self.adaptation is not None:
+            horizon, starts = (
+                self.adaptation.horizon,
+                np.concatenate([rollout.episode_starts > 0, collector.starts[None]]),
+            )
+            horizon.observe(self.running["episodes"], rewards, starts[:-1], starts[1:], rollout.active, context.peers)
+            left = fade(horizon) ** 0.5
         if self._search is not None:
-            bonus = settings.novelty_bonus * self._search(rollout, collector.starts, context.progress_remaining)
+            bonus = settings.novelty_bonus * self._search(rollout, collector.starts, left)
         if settings.normalize_reward:
             rewards[:] = self._reward_scale(rewards, rollout, self.running["returns"], settings.gamma)
         collector.feed.warn_if_tiny(rewards)

@@ -23,22 +23,23 @@ class Rollout:
 
     observations: Rows
     peers: Peers = ALONE  # who hold the other parts of the run's rollout
-    growth = 0
+    _sizes: tuple[int, int | None] | None = None
 
     def __init__(self, settings: PPOSettings, context: Context, layout: StateLayout, latent_size: int = 0) -> None:
-        self.first_size, self.n_envs, self.device = settings.n_steps, context.n_envs, context.device
-        self.gamma, self.gae_lambda = settings.gamma, settings.gae_lambda
+        self.n_envs, self.device, self.gae_lambda = context.n_envs, context.device, settings.gae_lambda
+        self.gamma = settings.gamma
         self.observation_space, self.action_space = context.observation_space, context.action_space
         self._observations, self._actions = ObservationSpec(self.observation_space), ActionSpec(self.action_space)
-        self.layout, self.sequence_length, self._latent_size = layout, settings.sequence_length, latent_size
-        self.grow(1)
+        self.layout, self._latent_size = layout, latent_size
+        self.resize(settings, 1)
         self.reset()
 
-    def grow(self, growth: int) -> None:
-        """Hold so many times `first_size` steps, from the next `reset` on."""
-        if growth == self.growth:
+    def resize(self, settings: PPOSettings, growth: int) -> None:
+        """Hold so many times `n_steps`, from the next `reset` on."""
+        self.growth, self.gamma, sizes = growth, settings.gamma, (growth * settings.n_steps, settings.sequence_length)
+        if sizes == self._sizes:
             return
-        self.growth, self.buffer_size = growth, growth * self.first_size
+        self.buffer_size, self.sequence_length = self._sizes = sizes
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
         kept = -(-self.buffer_size // (self.sequence_length or 1))
         self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)

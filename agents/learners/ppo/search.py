@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 from recall_rl.agents.learners.ppo.rollout import Rollout
+from recall_rl.agents.learners.waves import WAVES, Waves, rarity
 from recall_rl.base.moments import moments_of
 from recall_rl.base.spaces.observations import ObservationSpec
 
-WAVES, AXES = 128, 32
+AXES = 32
 MOST_COLUMNS = 512  # of a wider observation, as many are read, evenly spaced
 RECENT_STEPS = 32
 ENOUGH_CLUES = 100
@@ -32,11 +33,10 @@ class Search(nn.Module):
 
     def __init__(self, observations: ObservationSpec) -> None:
         super().__init__()
-        width, rng = sum(sensor.width for sensor in observations.sensors.values()), np.random.default_rng(0)
+        width = sum(sensor.width for sensor in observations.sensors.values())
         self._observations, self._stride = observations, max(1, -(-width // MOST_COLUMNS))
         columns = -(-width // self._stride)
-        self._waves = rng.standard_normal((columns, WAVES), np.float32) / np.float32(max(columns, 1) ** 0.5)
-        self._phases = rng.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
+        self._waves = Waves(columns)
         self.register_buffer("clues", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("recent", torch.zeros(2, dtype=torch.float64))
         self.register_buffer("scales", torch.zeros(2, columns))
@@ -54,7 +54,7 @@ class Search(nn.Module):
         self._count_clues(rollout, ends)
         if (share := self.share(progress_remaining)) < SMALLEST_SHARE:
             return 0.0
-        rows = np.zeros((0, len(self._waves)), np.float32)
+        rows = np.zeros((0, len(self._waves.directions)), np.float32)
         if rollout.active.any():
             rows = self._observations.every_nth_feature(rollout.real(rollout.observations), self._stride)
         if not self.scales.any():
@@ -81,17 +81,16 @@ class Search(nn.Module):
         self.scales.copy_(torch.from_numpy(np.where(scales > 1e-6, scales, 1)))
 
     def _rarity(self, rows: np.ndarray, rollout: Rollout) -> np.ndarray:
-        """How far each point lies outside the spread of all so far: for categories, one over the root of its count."""
-        points = np.cos(rows / self.scales[0].numpy() @ self._waves + self._phases) * np.float32((2 / WAVES) ** 0.5)
+        points = self._waves.points(rows / self.scales[0].numpy())
         self.moments += torch.from_numpy(rollout.peers.sum((points.T @ points).astype(np.float64)))
-        return np.sqrt(((points @ np.linalg.inv(self.moments.numpy())) * points).sum(axis=1).clip(0))
+        return rarity(points, self.moments.numpy())
 
     def _places(self, rows: np.ndarray) -> np.ndarray:
         """On a few random axes, which keep distances. By range, so that a rare category is no further than another."""
-        return rows / self.scales[1].numpy() @ self._waves[:, :AXES]
+        return rows / self.scales[1].numpy() @ self._waves.directions[:, :AXES]
 
 
-def _novelty(rarity: np.ndarray, places: np.ndarray, rollout: Rollout) -> np.ndarray:
+def _novelty(rarities: np.ndarray, places: np.ndarray, rollout: Rollout) -> np.ndarray:
     """For the real steps, with mean 0 and deviation 1."""
     (steps, envs), peers = rollout.active.nonzero(), rollout.peers
     order = np.argsort(envs, kind="stable")  # env after env
@@ -102,9 +101,9 @@ def _novelty(rarity: np.ndarray, places: np.ndarray, rollout: Rollout) -> np.nda
     for lag in range(1, ages.max(initial=0) + 1):
         gaps = places[lag:] - places[:-lag]
         np.minimum(nearest[lag:], np.einsum("ij,ij->i", gaps, gaps), out=nearest[lag:], where=ages[lag:] >= lag)
-    novelty = rarity[order] * np.sqrt(nearest)
+    novelty = rarities[order] * np.sqrt(nearest)
     # The fewer the earlier steps, the further the nearest. No action changes that, so each age is centred by itself.
     sums, counts = peers.sum(np.array([np.bincount(ages, one, RECENT_STEPS + 1) for one in (novelty, None)], float))
     novelty -= (sums / np.maximum(counts, 1))[ages]
-    deviation = np.sqrt(moments_of(novelty, peers)[1]) + 1e-4 * moments_of(rarity, peers)[0]  # more than rounding
+    deviation = np.sqrt(moments_of(novelty, peers)[1]) + 1e-4 * moments_of(rarities, peers)[0]  # more than rounding
     return (novelty / (deviation or 1))[np.argsort(order)]

@@ -29,10 +29,14 @@ class PPOSettings(LossSettings):
     target_kl: Limit | None = None
     _: KW_ONLY
     sequence_length: Positive | None = None
+    adaptive: list[Literal["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef"]] | None = (
+        None
+    )
     normalize_reward: bool = False
     adaptive_credit: bool = False
     novelty_bonus: Amount = 0.0
     barrier_ratio: Amount = 0.0
+    focus_entropy: bool = False
     rollout_growth: Positive = 1
     center_values: bool = False
     framework: Literal["torch", "tensorflow"] = "torch"
@@ -40,6 +44,9 @@ class PPOSettings(LossSettings):
     def __post_init__(self) -> None:
         if self.framework != "torch" and (self.reward_providers or self.cloning or self.loss_terms):
             raise ValueError('reward_providers, cloning and loss_terms need framework="torch"')
-        if self.framework != "torch" and (self.adaptive_credit or self.barrier_ratio or self.center_values):
-            raise ValueError('adaptive_credit, barrier_ratio and center_values need framework="torch"')
-        check_window(self.sequence_length, self.batch_size)
+        if self.framework != "torch" and (
+            self.adaptive_credit or self.barrier_ratio or self.focus_entropy or self.center_values
+        ):
+            raise ValueError('adaptive_credit, barrier_ratio, focus_entropy and center_values need framework="torch"')
+        if "sequence_length" not in (self.adaptive or ()):  # or it is cut to fit
+            check_window(self.sequence_length, self.batch_size)

@@ -45,7 +45,6 @@ class RolloutSignals:
         self.providers, self._is_scaled, count = list(providers), is_scaled, rollout.n_envs
         self.heads = [ValueHead(width, rollout.device) for _ in providers]
         self._reader, self.report = StepReader(rollout.observation_space, rollout.action_space), Report()
-        self._window = max(WINDOW, rollout.sequence_length or 0)
         # For each provider and env: its memory, the episode's return so far, and that return discounted.
         self.running = {
             one.name: {"state": empty_states(one, count), "total": np.zeros(count), "discounted": np.zeros(count)}
@@ -93,7 +92,8 @@ class RolloutSignals:
     def _rewards(self, rollout: Rollout, learn: bool) -> list[np.ndarray]:
         """[steps, envs] from each provider."""
         steps, active = self._steps, rollout.active[: len(self._steps)]
-        parts = [slice(first, first + self._window) for first in range(0, len(steps), self._window)]
+        window = max(WINDOW, rollout.sequence_length or 0)
+        parts = [slice(first, first + window) for first in range(0, len(steps), window)]
         cut = [Stretches(steps[part], active[part]) for part in parts]
         batch = joined([stretches.batch for stretches in cut])
         starts, dones = (np.array([step[field] for step in steps]) for field in ("starts", "done"))

@@ -10,7 +10,15 @@ from recall_rl.agents.acting.actor import ActorPolicy
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules
 from recall_rl.agents.kernels.route import Route
 from recall_rl.agents.kernels.tower import Heads, Tower
-from recall_rl.agents.learners.predictive.networks import LOG_STD_CENTRE, LOG_STD_REACH, Actor, Memory, change_of
+from recall_rl.agents.learners.predictive.networks import (
+    LOG_STD_CENTRE,
+    LOG_STD_REACH,
+    SCORE_LOGITS,
+    Actor,
+    Memory,
+    change_of,
+)
+from recall_rl.agents.networks import kernel_slots  # noqa: F401 (it adds twins)
 from recall_rl.agents.networks.kernel_distribution import KernelDistribution
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
 from recall_rl.agents.networks.timelines import OneStep
@@ -69,11 +77,15 @@ class KernelActor:
     def __init__(self, actor: Actor) -> None:
         self.observations, self.actions, self.state_size = actor.observations, actor.actions, actor.state_size
         self.reader, self.head = KernelReader(actor.memory), heads_of(actor.head)
-        self.distribution, self._memory = KernelDistribution(actor.actions), actor.memory
+        self.distribution, self._memory = (
+            KernelDistribution(actor.actions, actor.memory.choices.encoded_size),
+            actor.memory,
+        )
 
     def parameters(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distribution's outputs and `log_std`."""
-        (outputs,), size = self.head(beliefs), self.actions.encoded_size
+        (outputs,), size = self.head(beliefs), self._memory.choices.encoded_size
+        outputs[:, self.actions.continuous : size] += SCORE_LOGITS * self._memory.scores(beliefs)
         return np.ascontiguousarray(outputs[:, :size]), LOG_STD_CENTRE + LOG_STD_REACH * np.tanh(outputs[:, size:])
 
     def act(

@@ -1,6 +1,7 @@
 """The twin of `TorchUpdate`, on kernels."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from recall_rl.agents.learners.predictive.networks import (
     Networks,
     value_of,
 )
-from recall_rl.agents.learners.predictive.torch_update import REWARD_SHARE
+from recall_rl.agents.learners.predictive.torch_update import BARRIER, REWARD_SHARE
 from recall_rl.agents.networks.kernel_network import Gradients
 from recall_rl.base.protocols import ON_KERNELS
 
@@ -25,9 +26,9 @@ class KernelUpdate:
     path = ON_KERNELS
 
     def __init__(self, networks: Networks, steps: list[ClippedStep]) -> None:
-        self.steps, self._spec, self.policy = steps, networks.explorer.actions, KernelActor(networks.explorer)
+        self.steps, self._spec, self.policy = steps, networks.explorer.memory.choices, KernelActor(networks.explorer)
         self.reader, predictor = self.policy.reader, networks.predictor
-        self._predictor = Heads([predictor.hidden], [predictor.reward])
+        self._scores, self._predictor = networks.actor.memory.scores, Heads([predictor.hidden], [predictor.reward])
         self._critics, self._targets = (list(map(heads_of, own)) for own in (networks.critics, networks.targets))
         self._of_critics, self._of_actor = Gradients([], self._critics), Gradients([], [self.policy.head])
 
@@ -68,6 +69,9 @@ class KernelUpdate:
         d_actions += (2 * share) * pulls * (actions - taken)
         every_row = np.arange(len(beliefs))
         d_outputs, d_log_std = policy.distribution.relax_backward(every_row, d_actions, -share * ent_coefs)
+        for low, high in pairwise(count + self._spec.edges):
+            allowed = actions[:, low:high] > 0
+            d_outputs[:, low:high] += BARRIER * share * (actions[:, low:high] - allowed / allowed.sum(axis=1)[:, None])
         d_spreads = d_log_std * (LOG_STD_REACH - (log_std - LOG_STD_CENTRE) ** 2 / LOG_STD_REACH)
         policy.head.backward([np.concatenate([d_outputs, d_spreads], axis=1)], to_input=False)
         self._of_actor.show([self.steps[0]])
@@ -82,7 +86,7 @@ class KernelUpdate:
     def _predict(self, beliefs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = np.concatenate([beliefs, actions[:, : self._spec.continuous]], axis=1)
         hidden, rewards = self._predictor.wire(Pass(), known)
-        return np.concatenate([known, hidden], axis=1), REWARD_SHARE * rewards
+        return np.concatenate([known, hidden], axis=1), REWARD_SHARE * (rewards + self._scores(beliefs))
 
     def _shares(self, actions: np.ndarray) -> np.ndarray:
         """The gradient of the mean of `value_of`, for each output."""

@@ -21,7 +21,7 @@ from recall_rl.agents.learners.predictive.acting import policy_of
 from recall_rl.agents.learners.predictive.kernel_update import KernelUpdate
 from recall_rl.agents.learners.predictive.networks import Networks
 from recall_rl.agents.learners.predictive.prediction import train_memory
-from recall_rl.agents.learners.predictive.replay import Replay, taken
+from recall_rl.agents.learners.predictive.replay import Replay, measure, taken
 from recall_rl.agents.learners.predictive.settings import PredictiveSettings
 from recall_rl.agents.learners.predictive.table import Table, blocks, draw_recent, features_of
 from recall_rl.agents.learners.predictive.torch_update import REWARD_SHARE, TorchUpdate
@@ -30,7 +30,9 @@ from recall_rl.agents.learners.relabelling import relabelled
 from recall_rl.base.arrays import Arrays
 from recall_rl.base.normalizer import Normalizer
 from recall_rl.base.protocols import ComputePath, Decision, Policy, Stateful
+from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.spaces.slots import match_slots
 from recall_rl.base.transition import Transition
 from recall_rl.base.units import believable, two_largest
 from recall_rl.episodes.columns import from_columns, to_columns
@@ -45,6 +47,7 @@ SHARED_TARGETS = 4  # updates whose targets are worked out in one pass
 FEWEST_BURST_STEPS, BURST_GROWTH = 200, 0.03  # of the replay, so that a burst's cost is a fixed share
 FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as a power of the steps beyond these
 VALUE_ENTROPY, CHOICE_ENTROPY = -1.0, 0.3  # the targets: for each value, and as a share of a branch's largest
+RANDOM_EPISODES, MOST_RANDOM = 5, 5  # it plays so many at random, for at most so many times `learning_starts`
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 1_000
 MEMORY_DECAY = 0.004  # for each step
@@ -53,6 +56,7 @@ HANDOVER = 1000, 2000  # env steps after `pretrain`: of the critics alone, and w
 VALUE_PULL, CHOICE_PULL, PULL_STEPS = 3.0, 0.15, 3_000
 LOG_STEPS, LOG_ENT_COEF = 4_000, 0.003  # it first learns as much as in so many steps, and starts with little noise
 REPLAY_BYTES = 400_000_000  # of observations. A burst holds a second copy.
+SLOT_BYTES = 50  # half of what a slot adds to each row of the table
 
 
 @dataclass
@@ -63,6 +67,9 @@ class Progress:
     burst_at: int = 0
     reward_scale: float = 1.0
     episode_length: float = horizon.LONGEST
+    gap: float = 0.0  # steps between two clues
+    episodes: int = 0
+    began_untrained: bool | None = None  # and so with random actions
     normalizer: dict[str, Any] | None = None  # VecNormalize's statistics at the last burst
 
     def state_dict(self) -> dict[str, Any]:
@@ -96,7 +103,7 @@ class PredictiveLearner:
                 )
         self.settings, self.context = settings, context
         self.networks = networks = Networks(context.observation_space, context.action_space, settings)
-        self.actor, spec = networks.to(context.device).actor, networks.actor.actions
+        self.actor, spec = networks.to(context.device).actor, networks.actor.memory.choices
         predicting = [{"params": module.parameters()} for module in (self.actor.memory, networks.predictor)]
         self.optimizers = {
             "Actor": torch.optim.Adam(networks.explorer.head.parameters()),
@@ -104,16 +111,20 @@ class PredictiveLearner:
             "Memory": torch.optim.Adam(predicting, betas=(0.9, 0.99)),
         }
         self.progress = Progress([float(np.log(FIRST_ENT_COEF))] * (bool(spec.continuous) + len(spec.branches)))
-        self.replay_buffer = Replay(context.n_envs, spec.mask_size)
+        self.replay_buffer = Replay(context.n_envs, self.actor.actions.mask_size)
         self._imitation = Imitation(settings, context, networks.explorer.parameters())
         self._built_for: tuple[Fingerprint, bool] | None = None
         self._checked_env: object = None
 
     @staticmethod
-    def preset(observation_space: spaces.Space, *_: object) -> dict[str, Any]:
+    def preset(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Any]:
         sensors = ObservationSpec(observation_space).sensors.values()
         size = sum(int(np.prod(sensor.shape)) * np.dtype(sensor.dtype).itemsize for sensor in sensors)
+        slots = match_slots(ObservationSpec(observation_space), ActionSpec(action_space), True)
+        size += SLOT_BYTES * slots.size if slots else 0
         return {
+            "slots": True,
+            "novelty": True,
             "steps": 20_000,
             "device": "cpu",
             "buffer_size": min(PredictiveSettings.buffer_size, REPLAY_BYTES // size),
@@ -125,7 +136,7 @@ class PredictiveLearner:
 
     @property
     def gamma(self) -> float:
-        own = horizon.discount_for(self.progress.episode_length, self.settings.memory_horizon)
+        own = horizon.discount_for(self.progress.episode_length, self.settings.memory_horizon or 0)
         return own if self.settings.gamma is None else self.settings.gamma
 
     def parts(self) -> dict[str, Stateful]:
@@ -145,7 +156,7 @@ class PredictiveLearner:
         """A fresh model also learns from the rewards, if there are any, and keeps the steps in its replay."""
         replay, episodes = self.replay_buffer, demos.buffer.episodes.values()
         clone(self.networks.explorer)
-        replay.table = None
+        replay.table, self.progress.began_untrained = None, False
         if not replay.rows.tail and any(episode.rewards.any() for episode in episodes):
             for episode in episodes:
                 replay.add_log(episode, self.actor.actions)
@@ -169,7 +180,7 @@ class PredictiveLearner:
 
     def decide(self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None) -> Decision:
         actions, state = self._update.policy.act(obs, state, masks, False)
-        if self.progress.steps < self.settings.learning_starts and self._is_untrained():
+        if self._acts_at_random():
             actions = self.actor.actions.random(len(state), masks, generator(None))
             if size := self.actor.previous_action_size:
                 state[:, -size:] = self.actor.actions.encode(actions)
@@ -178,6 +189,7 @@ class PredictiveLearner:
     def observe(self, step: Transition) -> bool:
         self.replay_buffer.add(step)
         self.progress.steps += step.size
+        self.progress.episodes += int(np.count_nonzero(step.dones))
         return self.progress.steps >= self.progress.round_at + ROUND_STEPS
 
     def update(self) -> dict[str, float]:
@@ -207,7 +219,7 @@ class PredictiveLearner:
             replay.settle(settings.buffer_size)
         progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)
-        progress.episode_length = horizon.usual_length(rows["first"][rows["position"].argsort()])
+        progress.episode_length, progress.gap = measure(rows)
         fresh, steps = taken(rows, rows["position"] >= max(known, replay.logged)), ~rows["first"]
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
 
@@ -219,16 +231,19 @@ class PredictiveLearner:
         usual = np.sqrt(np.square(changes[steps[1:]]).mean(axis=0)) + 1e-3
         memory.usual_change.lerp_(memory.usual_change.new_tensor(usual), weight * share)
 
-        rate = settings.memory_learning_rate * (1 + self._age() / MEMORY_FADE_STEPS) ** -MEMORY_FADE
+        rate = settings.memory_learning_rate * (1 + self._age() / self._scarcity() / MEMORY_FADE_STEPS) ** -MEMORY_FADE
         for group, own in zip(self.optimizers["Memory"].param_groups, (share * rate, rate), strict=True):
             group["lr"] = own
         table = Table(rows, rewards / progress.reward_scale, self.actor, self._update.reader)
-        loss = train_memory(self.networks, table, ClippedStep(self.optimizers["Memory"], settings.use_kernels), updates)
+        step = ClippedStep(self.optimizers["Memory"], settings.use_kernels)
+        loss = train_memory(self.networks, table, step, updates, self._scarcity())
         return {"prediction_loss": loss} | self._clone(updates)
 
     def _lessons(self) -> Lessons:
         settings, (rows, rewards) = self.settings, self._read()
         table = Table(rows, rewards / self.progress.reward_scale, self.actor, self._update.reader)
+        if settings.novelty:
+            table.add_novelty(self.actor.memory.feature_size)
         returns, ahead, discounts = table.returns(self.gamma, settings.n_steps)
         parts = [self._update.critic_inputs(table.beliefs[one], table.actions[one]) for one in blocks(len(returns))]
         inputs, predicted = map(np.concatenate, zip(*parts, strict=True))
@@ -241,7 +256,7 @@ class PredictiveLearner:
         fade, share, steps = (1 + self._age() / FADE_STEPS) ** -0.5, self._actor_share(), after - before
         self.optimizers["Critic"].param_groups[0]["lr"] = fade * settings.learning_rate
         self.optimizers["Actor"].param_groups[0]["lr"] = fade * share * settings.actor_learning_rate
-        spec, table, figures = self.actor.actions, lessons.table, {"gamma": self.gamma}
+        spec, table, figures = self.actor.memory.choices, lessons.table, {"gamma": self.gamma}
         sizes = np.array([spec.continuous] * bool(spec.continuous) + table.largest_entropies)
         wanted = np.array([VALUE_ENTROPY] * bool(spec.continuous) + [CHOICE_ENTROPY] * len(spec.branches))
         logged = self.replay_buffer.logged
@@ -263,7 +278,7 @@ class PredictiveLearner:
                 progress.log_ent_coefs = (progress.log_ent_coefs + rate * lack).tolist()
         with handover.frozen(self.actor.memory.parameters() if settings.cloning else ()):
             figures |= self._clone(len(batches) // ACTOR_INTERVAL)
-        nets.shrink_memory_weights((1 - MEMORY_DECAY * fade * share) ** steps)
+        nets.shrink_memory_weights((1 - MEMORY_DECAY / self._scarcity() * fade * share) ** steps)
         _follow(nets.targets, nets.critics, 1 - (1 - settings.tau) ** steps)
         span = AVERAGED_STEPS if share < 1 else min(AVERAGED_STEPS, (after + logged) / 12)
         _follow(self.actor.head, nets.explorer.head, min(1, share * steps / span))
@@ -286,13 +301,22 @@ class PredictiveLearner:
         """In steps. Those of a log count once they have been learned from."""
         return self.progress.steps and self.progress.steps + min(self.replay_buffer.logged, LOG_STEPS)
 
+    def _scarcity(self) -> float:
+        """1 if every step has a reward of its own. What fades with experience does so by clues, and not by steps."""
+        return max(1.0, self.progress.gap / 2)
+
     def _actor_share(self) -> float:
         """Logged rewards have taught the critics already."""
         share = handover.actor_share(self.actor, *HANDOVER)
         return 1.0 if self.replay_buffer.logged else share
 
-    def _is_untrained(self) -> bool:
-        return not handover.is_under_way(self.actor) and not self.actor.memory.has_seen_steps()
+    def _acts_at_random(self) -> bool:
+        """It goes on after learning has started: an actor that takes over too soon keeps to the first gait it finds."""
+        progress = self.progress
+        if progress.began_untrained is None:
+            progress.began_untrained = not handover.is_under_way(self.actor) and not self.actor.memory.has_seen_steps()
+        times = MOST_RANDOM if progress.episodes < RANDOM_EPISODES else 1
+        return progress.began_untrained and progress.steps < times * self.settings.learning_starts
 
     def _current_update(self) -> KernelUpdate | TorchUpdate:
         """On kernels, unless they would not do just what torch does. It is made again when its parts change."""

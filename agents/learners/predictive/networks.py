@@ -3,27 +3,37 @@
 from copy import deepcopy
 from typing import ClassVar
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
 from recall_rl.agents.acting.actor import Sequences
 from recall_rl.agents.checkpoints.transfer import CORE_INPUT, ENCODER_AXES, Axes
+from recall_rl.agents.cores.core import Core
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.learners.predictive.settings import PredictiveSettings
 from recall_rl.agents.networks.distribution import ActionDistribution, encode_actions
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.norm_relu import NormReLU
+from recall_rl.agents.networks.slots import Slotted
 from recall_rl.agents.networks.timelines import OneStep, Packed
 from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.arrays import Rows
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.spaces.slots import match_slots
 
 DEFAULT_HORIZON = 128
 LARGEST_CHANGE = 8.0  # times the usual
 PREDICTOR_FEATURES = 64
 LOG_STD_CENTRE, LOG_STD_REACH = -1.5, 2.5
+SCORE_LOGITS = 10  # for each usual reward that a slot foresees
+
+
+def _beliefs(rest: str = "") -> list[str]:
+    """Their layouts, without slots and with, before the `rest` of a layer's inputs."""
+    return [f"F {scores} K {rest}" for scores in ("", "M", "X")]
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
@@ -43,18 +53,37 @@ class Memory(nn.Module):
 
     def __init__(self, observation_space: spaces.Space, actions: ActionSpec, settings: PredictiveSettings) -> None:
         super().__init__()
-        self.encoder = Encoder(observation_space, normalize_observations=True, patches=True, adapt_units=True)
+        slots = match_slots(ObservationSpec(observation_space), actions, settings.slots, settings.previous_step)
+        self.encoder = Encoder(
+            observation_space, normalize_observations=True, patches=True, adapt_units=True, slots=slots
+        )
         self.feature_size = features = self.encoder.features_dim
         self.action_size = actions.encoded_size * settings.previous_step
         inputs = features + (features + actions.encoded_size) * settings.previous_step
-        self.core = Stack(settings.core, inputs, settings.memory_size, settings.memory_horizon or DEFAULT_HORIZON)
-        self.use_kernels = settings.use_kernels
-        self.belief_size = features + settings.memory_size
+        self.core: Core = Stack(settings.core, inputs, settings.memory_size, settings.memory_horizon or DEFAULT_HORIZON)
+        self.choices, self.use_kernels = (
+            actions.scored_by(slots.size) if slots and slots.is_joint else actions,
+            settings.use_kernels,
+        )
+        self._score_columns = None  # of a belief, for each choice; below `features` where it has no slot
+        if slots:
+            self.core = Slotted(self.core, slots, self.encoder, actions, self.action_size)
+            own = np.arange(self.choices.mask_size) - (slots.first - actions.continuous)
+            self._score_columns = np.where((own >= 0) & (own < slots.size), features + own, 0)
+        self.belief_size = features + self.core.memory_size
         self.state_size = self.core.state_size + (features + 1 + actions.encoded_size) * settings.previous_step
         self.register_buffer("usual_change", torch.ones(features))
 
     def has_seen_steps(self) -> bool:
         return bool((self.usual_change != 1).any())
+
+    def scores(self, beliefs: Rows) -> Rows:
+        """[rows, choices]: the slots' part of each choice's predicted reward, or just 0. For tensors or arrays."""
+        if (columns := self._score_columns) is None:
+            return 0
+        if isinstance(beliefs, np.ndarray):
+            return beliefs.take(columns, axis=1) * (columns > 0)
+        return beliefs.index_select(1, beliefs.new_tensor(columns).long()) * beliefs.new_tensor(columns > 0)
 
     def forward(self, obs: Rows, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = features = self.encoder(obs)
@@ -79,8 +108,8 @@ class Actor(nn.Module):
     axes: ClassVar[Axes] = {
         rf"memory\.core\.{CORE_INPUT}": (1, ["F F A K", "F K"]),
         r"memory\.usual_change": (0, ["F"]),
-        r"head\.0\.weight": (1, ["F K"]),
-        r"head\.4\.\w+": (0, ["C L C"]),
+        r"head\.0\.weight": (1, _beliefs()),
+        r"head\.4\.\w+": (0, ["C L C", "X"]),
         **ENCODER_AXES,
     }
 
@@ -109,19 +138,21 @@ class Actor(nn.Module):
         return self.distribution(torch.cat([features, outputs], dim=1), masks)
 
     def distribution(self, beliefs: torch.Tensor, masks: torch.Tensor | None) -> ActionDistribution:
-        outputs, size = self.head(beliefs), self.actions.encoded_size
-        if not self.actions.continuous:
-            return ActionDistribution(self.actions, outputs, None, masks)
-        log_std = LOG_STD_CENTRE + LOG_STD_REACH * outputs[:, size:].tanh()
-        return ActionDistribution(self.actions, outputs[:, :size], log_std, masks)
+        outputs, spec, scores = self.head(beliefs), self.memory.choices, SCORE_LOGITS * self.memory.scores(beliefs)
+        if not spec.continuous:
+            return ActionDistribution(self.actions, outputs + scores, None, masks)
+        log_std = LOG_STD_CENTRE + LOG_STD_REACH * outputs[:, spec.encoded_size :].tanh()
+        parts = [outputs[:, : spec.continuous]]
+        parts += [outputs[:, spec.continuous : spec.encoded_size] + scores] if spec.branches else []
+        return ActionDistribution(self.actions, torch.cat(parts, dim=1), log_std, masks)
 
 
 class Predictor(nn.Module):
     """What follows a belief and an action. As in a critic, values go in, and each choice has an output of its own."""
 
     axes: ClassVar[Axes] = {
-        r"hidden\.0\.weight": (1, ["F K C"]),
-        r"reward\.\w+|gates": (0, ["M"]),
+        r"hidden\.0\.weight": (1, _beliefs("C")),
+        r"reward\.\w+|gates": (0, ["M", "X"]),
         r"outcome\.\w+": (0, ["F 1"]),
     }
 
@@ -147,13 +178,17 @@ class Networks(nn.Module):
         super().__init__()
         observations, spec = ObservationSpec(observation_space), ActionSpec(action_space, squashed=True)
         memory, width = Memory(observation_space, spec, settings), settings.width
+        actions, spec = spec, memory.choices
         head = mlp(memory.belief_size, width, spec.encoded_size + spec.continuous)
         head.get_parameter("4.bias").data[spec.encoded_size :] = 0.5  # a wide spread to start from
-        self.explorer, self.actor = (Actor(observations, spec, memory, one) for one in (head, deepcopy(head)))
+        self.explorer, self.actor = (Actor(observations, actions, memory, one) for one in (head, deepcopy(head)))
         self.predictor, inputs = Predictor(memory, spec, width), memory.belief_size + spec.continuous
         self.critics = nn.ModuleList(mlp(inputs + PREDICTOR_FEATURES, width, spec.mask_size or 1) for _ in range(2))
-        vars(head)["axes"] = {r"0\.weight": (1, ["F K"]), r"4\.\w+": (0, ["C L C"])}
-        vars(self.critics)["axes"] = {r"\d\.0\.weight": (1, [f"F K C {PREDICTOR_FEATURES}"]), r"\d\.4\.\w+": (0, ["M"])}
+        vars(head)["axes"] = {r"0\.weight": (1, _beliefs()), r"4\.\w+": (0, ["C L C", "X"])}
+        vars(self.critics)["axes"] = {
+            r"\d\.0\.weight": (1, _beliefs(f"C {PREDICTOR_FEATURES}")),
+            r"\d\.4\.\w+": (0, ["M", "X"]),
+        }
         self.targets = deepcopy(self.critics)
 
     def shrink_memory_weights(self, factor: float) -> None:

@@ -40,13 +40,13 @@ class Windows:
         return self._starts[drawn], self._sizes[drawn]
 
 
-def train_memory(networks: Networks, table: Table, step: ClippedStep, updates: int) -> float:
+def train_memory(networks: Networks, table: Table, step: ClippedStep, updates: int, scarcity: float) -> float:
     """Returns the mean loss."""
     horizon, total = networks.actor.memory.core.memory_horizon, 0.0
     windows = [Windows(table.rows, length) for length in (SHORT_WINDOW, 2 * horizon)]
     for index in range(updates):
         starts, sizes = windows[index % 2].draw()
-        loss = prediction_loss(networks, table, pieces := Pieces(sizes), pieces.indices(starts))
+        loss = prediction_loss(networks, table, pieces := Pieces(sizes), pieces.indices(starts), scarcity)
         step.clear_gradients()
         loss.backward()
         step(1.0)
@@ -57,23 +57,26 @@ def train_memory(networks: Networks, table: Table, step: ClippedStep, updates: i
     return total / max(1, updates)
 
 
-def prediction_loss(networks: Networks, table: Table, pieces: Pieces, rows: np.ndarray) -> torch.Tensor:
-    """Each piece begins from the table's state."""
-    memory, predictor, spec = networks.actor.memory, networks.predictor, networks.actor.actions
+def prediction_loss(
+    networks: Networks, table: Table, pieces: Pieces, rows: np.ndarray, scarcity: float = 1
+) -> torch.Tensor:
+    """Each piece begins from the table's state. The scarcer the rewards, the more the changes would drown them."""
+    memory, predictor, spec = networks.actor.memory, networks.predictor, networks.actor.memory.choices
     device, size = memory.usual_change.device, memory.feature_size
-    known = table.inputs[rows], table.states[rows[: pieces.count]], table.actions[rows]
+    given = table.inputs[rows], table.states[rows[: pieces.count]], table.actions[rows]
     following = table.changes[rows + 1], table.rewards[rows + 1], table.rows["terminated"][rows + 1]
-    inputs, state, actions, change, reward, ending = (as_tensors(array, device) for array in (*known, *following))
+    inputs, state, actions, change, reward, ending = (as_tensors(array, device) for array in (*given, *following))
     if memory.encoder.images:  # their encoder learns too
         features = memory.encoder(as_tensors(from_columns("obs", taken(table.rows, rows)), device))
         inputs = torch.cat([features, inputs[:, size:]], dim=1)
 
     outputs, _ = Packed(pieces, memory.use_kernels).run(memory.core, inputs, state)
     values, choices = actions.split([spec.continuous, spec.mask_size], dim=1)
-    hidden = predictor.hidden(torch.cat([inputs[:, :size], outputs, values], dim=1))
+    known = torch.cat([inputs[:, :size], outputs, values], dim=1)
+    hidden = predictor.hidden(known)
     outcome = predictor.outcome(hidden * (1 + choices @ predictor.gates) if spec.branches else hidden)
     return (
-        functional.smooth_l1_loss(outcome[:, :-1], change, beta=HUBER)
-        + 0.5 * functional.mse_loss(value_of(predictor.reward(hidden), actions, spec), reward)
+        functional.smooth_l1_loss(outcome[:, :-1], change, beta=HUBER) / scarcity**2
+        + 0.5 * functional.mse_loss(value_of(predictor.reward(hidden) + memory.scores(known), actions, spec), reward)
         + functional.binary_cross_entropy_with_logits(outcome[:, -1], ending.float())
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recall_rl.agents.learners.horizon import LONGEST
+from recall_rl.agents.learners.horizon import LONGEST, gap_of
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.spaces.actions import ActionSpec
 from recall_rl.base.transition import Transition
@@ -80,6 +80,14 @@ class Replay:
 
 def taken(rows: Columns, which: np.ndarray | slice) -> Columns:
     return map_arrays(lambda column: column[which], rows)
+
+
+def measure(rows: Columns) -> tuple[float, float]:
+    """The length of the episodes in the last third of the rows, and the steps between two clues."""
+    first, (starts, lengths) = rows["first"], spans(rows["first"])
+    recent = first[rows["position"].argsort()][2 * len(first) // 3 :]
+    has_changed = (rows["rewards"] != np.roll(rows["rewards"], 1)) & ~first & ~np.roll(first, 1)
+    return len(recent) / max(1, int(recent.sum())), gap_of(lengths - 1, np.add.reduceat(has_changed, starts, dtype=int))
 
 
 def spans(first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,4 +27,6 @@ class PredictiveSettings(GuidedSettings):
     memory_size: Positive = 128
     memory_horizon: Positive | None = None  # a hint: how many steps may lie between a cause and its effect
     previous_step: Flag = True  # whether the memory reads the last action, and how the observation has changed
+    slots: bool | dict[str, int | list[int]] = False  # as for MemoryPolicy
+    novelty: Flag = False  # whether rare observations pay, until the task has done so a few times
     hindsight: Flag = True  # where the env has goals and `compute_reward`

@@ -8,11 +8,13 @@ from recall_rl.agents.learners.horizon import LONGEST
 from recall_rl.agents.learners.predictive.acting import Reader
 from recall_rl.agents.learners.predictive.networks import Actor, change_of
 from recall_rl.agents.learners.predictive.replay import spans, taken
+from recall_rl.agents.learners.waves import Waves, rarity
 from recall_rl.base.pieces import Pieces
 from recall_rl.episodes.columns import MASKS, from_columns, names_of
 from recall_rl.episodes.ring import Columns
 
 RECENCY = 1.5  # a step is drawn in proportion to its place in the replay, to this power less one
+BONUS, ENOUGH_CLUES = 0.3, 5
 BLOCK = 1024  # rows that go through a network at once
 
 
@@ -43,9 +45,12 @@ class Table:
         self._masks = None if rows[MASKS].all() else rows[MASKS]
         edges = pairwise(accumulate([0, *actor.actions.branches]))
         counts = [rows[MASKS][steps, low:high].sum(axis=1) for low, high in edges]
-        self.largest_entropies = [float(np.log(allowed.clip(1)).mean()) for allowed in counts]  # of each branch
+        entropies = [float(np.log(allowed.clip(1)).mean()) for allowed in counts]
         features, has_begun, actions = features_of(reader, rows), ~first[:, None], actor.actions.encode(rows["actions"])
-        self.actions = np.roll(actions, -1, axis=0)  # those that were taken next
+        is_joint = memory.choices is not actor.actions
+        chosen = memory.choices.encode(actor.actions.cells_of(rows["actions"])) if is_joint else actions
+        self.actions = np.roll(chosen, -1, axis=0)  # those that were taken next
+        self.largest_entropies = [sum(entropies)] if is_joint else entropies  # of each branch
         self.changes = change_of(features, np.roll(features, 1, axis=0), memory.usual_change.cpu().numpy()) * has_begun
         self.inputs = np.hstack([features, self.changes, actions * has_begun]) if memory.action_size else features
 
@@ -61,6 +66,15 @@ class Table:
     def seen_at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Beliefs and masks."""
         return self.beliefs.take(rows, axis=0), None if self._masks is None else self._masks[rows]
+
+    def add_novelty(self, feature_size: int) -> None:
+        """Until the task has given a few clues, rare observations pay. A clue is as for PPO's bonus."""
+        steps, rewards, is_over = ~self.rows["first"], self.rewards, self.rows["terminated"]
+        clues = np.count_nonzero(((rewards != np.median(rewards[steps])) | (is_over & (rewards != 0))) & steps)
+        if clues < ENOUGH_CLUES:
+            points = Waves(feature_size).points(self.beliefs[:, :feature_size])
+            rare = rarity(points, np.eye(points.shape[1]) + points.T @ points)
+            self.rewards = rewards + np.float32(BONUS * (1 - clues / ENOUGH_CLUES)) * (rare / rare.mean() - 1) * steps
 
     def returns(self, gamma: float, n_steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each row: the next `n_steps` rewards' discounted sum, the row reached, and the discount on its value."""

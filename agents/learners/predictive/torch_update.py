@@ -14,6 +14,7 @@ from recall_rl.agents.networks.trunk import as_tensors
 from recall_rl.base.protocols import ComputePath
 
 REWARD_SHARE = 0.2  # a critic counts in units of five usual rewards
+BARRIER = 0.001  # on the mean log-probability of the choices, so that none is ever lost
 
 
 class TorchUpdate:
@@ -26,7 +27,7 @@ class TorchUpdate:
         """`steps` are the actor's and the critics'."""
         self._networks, self.steps, self.path = networks, steps, ComputePath("torch", reason)
         self.policy, self.reader = ActorPolicy(networks.explorer), TorchReader(networks.explorer.memory)
-        self._spec = networks.explorer.actions
+        self._spec = networks.explorer.memory.choices
 
     @torch.no_grad()
     def critic_inputs(self, beliefs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -37,8 +38,9 @@ class TorchUpdate:
     @torch.no_grad()
     def next_values(self, beliefs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """The lower of the target critics', of the actor's own actions."""
-        _, values, _ = self._own_values(self._networks.targets, *self._tensors(beliefs, masks))
-        return values.amin(dim=0).cpu().numpy()
+        seen, allowed = self._tensors(beliefs, masks)
+        actions, _ = self._networks.explorer.distribution(seen, allowed).relax()
+        return self._values(self._networks.targets, seen, actions).amin(dim=0).cpu().numpy()
 
     def train_critics(self, inputs: np.ndarray, actions: np.ndarray, targets: np.ndarray) -> float:
         seen, taken, wanted = self._tensors(inputs, actions, targets)
@@ -49,25 +51,26 @@ class TorchUpdate:
         self, beliefs: np.ndarray, masks: np.ndarray | None, ent_coefs: np.ndarray, taken: np.ndarray, pulls: np.ndarray
     ) -> np.ndarray:
         """`pulls` hold each column of an action near the one `taken`. Returns each part's mean entropy."""
-        actions, values, entropies = self._own_values(self._networks.critics, *self._tensors(beliefs, masks))
-        logged, weights = self._tensors(taken, pulls)
-        penalties = (actions - logged).square() @ weights
+        seen, allowed, logged, weights = self._tensors(beliefs, masks, taken, pulls)
+        distribution = self._networks.explorer.distribution(seen, allowed)
+        actions, entropies = distribution.relax()  # sampled values, and each choice's probability
+        values = self._values(self._networks.critics, seen, actions)
+        penalties = (actions - logged).square() @ weights + BARRIER * distribution.barrier()
         _descend((penalties - values.mean(dim=0) - entropies @ entropies.new_tensor(ent_coefs)).mean(), self.steps[0])
         return entropies.detach().mean(dim=0).cpu().numpy()
 
-    def _own_values(
-        self, critics: nn.ModuleList, beliefs: torch.Tensor, masks: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Actions, as sampled values and each choice's probability; their [critics, rows]; entropies [rows, parts]."""
-        actions, entropies = self._networks.explorer.distribution(beliefs, masks).relax()
+    def _values(self, critics: nn.ModuleList, beliefs: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """[critics, rows]."""
         inputs, rewards = self._predict(beliefs, actions)
         values = value_of(torch.stack([critic(inputs) for critic in critics]), actions, self._spec)
-        return actions, rewards + values, entropies
+        return rewards + values
 
     def _predict(self, beliefs: torch.Tensor, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         known = torch.cat([beliefs, actions[:, : self._spec.continuous]], dim=1)
         hidden = self._networks.predictor.hidden(known)
-        rewards = value_of(self._networks.predictor.reward(hidden), actions, self._spec)
+        rewards = value_of(
+            self._networks.predictor.reward(hidden) + self._networks.actor.memory.scores(beliefs), actions, self._spec
+        )
         return torch.cat([known, hidden], dim=1), REWARD_SHARE * rewards
 
     def _tensors(self, *arrays: np.ndarray | None) -> list[torch.Tensor]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol, cast
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
+from recall_rl.agents.learners.horizon import discount_for
 from recall_rl.agents.learners.protocol import Context
 from recall_rl.agents.learners.sac.kernel_update import KernelUpdate
 from recall_rl.agents.learners.sac.sampling import Batch, draw_windows, read_batch
@@ -72,6 +73,17 @@ class SAC(GuidedLearner):
         }
         return {name: part for name, part in parts.items() if part is not None} | super().parts()
 
+    def adapted(self) -> dict[str, Any]:
+        """A window reaches from a reward back to its cause, as far as a batch holds."""
+        assert self.adaptation is not None
+        horizon, first = self.adaptation.horizon, self.adaptation.first
+        reach = max(math.ceil(horizon.gap), first.get("sequence_length", self.settings.sequence_length) or 0)
+        values = {
+            "sequence_length": min(reach, self.settings.batch_size),
+            "gamma": max(first.get("gamma", 0), discount_for(horizon.length, horizon.gap)),
+        }
+        return self.adaptation.choose(self.settings, values)
+
     def begin(self) -> None:
         if self.module.training:
             self.module.set_training_mode(False)
@@ -115,6 +127,9 @@ class SAC(GuidedLearner):
             self.signals.watch(step, self.context.logger)
         obs = obs if np.count_nonzero(active) == n_envs else map_arrays(lambda rows: rows[active], obs)
         feed.warn_if_out_of_bounds(obs)
+        if self.adaptation is not None:
+            rows = step.raw_rewards[None], step.starts[None], step.dones[None], step.active[None]
+            self.adaptation.horizon.observe(self.running["episodes"], *rows)
         observe([half.features_extractor for half in (self.module.actor, self.module.critic)], obs, starts=ended)
         self.episodes_collected += ended
         count, counts_episodes = self._pace

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, SkipValidation
@@ -35,13 +35,15 @@ class SACSettings(LossSettings):
     use_sde_at_warmup: bool = False
     _: KW_ONLY
     sequence_length: Positive | None = None
+    adaptive: list[Literal["sequence_length", "gamma"]] | None = None
     burn_in: Count | None = None
     core_learning_rate: Rate | None = None
     normalize_reward: bool = False
 
     def __post_init__(self) -> None:
         check_integer("train_freq", pace_of(self.train_freq)[0], 1)
-        check_window(self.sequence_length, self.batch_size)
+        if "sequence_length" not in (self.adaptive or ()):  # or it is cut to fit
+            check_window(self.sequence_length, self.batch_size)
 
 
 def pace_of(train_freq: int | tuple[int, object]) -> tuple[int, bool]:

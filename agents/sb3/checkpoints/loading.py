@@ -86,6 +86,8 @@ def _build(contents: Contents, venv: VecEnv | None, request: Request) -> Any:
     vars(model).update({name: value for name, value in contents.attributes.items() if name not in reserved})
     for name in [name for name in settings if name not in arguments]:
         setattr(model, modules.attribute_of(name), settings[name])
+    if "adaptive" not in given and settings.get("adaptive"):  # what is given stays as it is
+        model.adaptive = [name for name in settings["adaptive"] if name not in given]
     if venv is None:
         vars(model).update(contents.shape, **{"n_envs": 1} if request.only_acts else {})
     elif request.overrides.get("n_envs", venv.num_envs) != venv.num_envs:

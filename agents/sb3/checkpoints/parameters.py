@@ -74,7 +74,7 @@ class SavablePolicy:
 
 def arranged_for(init_path: Location | None, env: Any) -> Any:
     """`env` with its Dict parts in the order that the file's weights read them. Call before the policy is built."""
-    if init_path is None or not (saved := _spaces_in(init_path)):
+    if init_path is None or not (saved := spaces_in(init_path)):
         return env
     providers.match_order(env, *saved)
     return fit_spaces(vectorize(env), *saved)
@@ -87,13 +87,13 @@ def initialize(model: Any, init_path: Location | None) -> None:
     own = {name: one for name, one in modules.own_modules(model).items() if isinstance(one, torch.nn.Module)}
     with open_zip(init_path) as source, source.blamed("as init_path, it does not fit this model and its env"):
         states, env_states, notes = contents.read_states(source, [*own, OBSERVED])
-        if (saved := _spaces_in(init_path)) is not None:
+        if (saved := spaces_in(init_path)) is not None:
             states = _carried_over(model, own, states, saved)
         for name, module in [(name, module) for name, module in own.items() if list(module.parameters())]:
             if not (problems := _problems(module, states[name]) if name in states else "the file has no such module"):
                 restore(name, module, states[name])
             elif name == modules.POLICY:
-                remedy = "Give this one the same network and images, or start without init_path."
+                remedy = "Give this one the same network, images and slots' rows, or start without init_path."
                 raise CheckpointError(f"as init_path, its policy does not fit this model's: {problems}. {remedy}")
             else:
                 warnings.warn(f"{name!r} starts fresh, as init_path={init_path} does not fit: {problems}", stacklevel=3)
@@ -108,7 +108,7 @@ def initialize(model: Any, init_path: Location | None) -> None:
 
 def changes_from(init_path: Location, observation_space: spaces.Space, action_space: spaces.Space) -> list[str]:
     """What is kept, added and dropped of the file's observation and action."""
-    pairs = zip(("observation", "action"), _spaces_in(init_path) or (), (observation_space, action_space), strict=False)
+    pairs = zip(("observation", "action"), spaces_in(init_path) or (), (observation_space, action_space), strict=False)
     with open_zip(init_path) as source, source.blamed("as init_path, it does not fit this model and its env"):
         return [line for pair in pairs if (line := describe_changes(*pair))]
 
@@ -148,7 +148,7 @@ def noted(model: BaseAlgorithm, parameters: dict[str, Any]) -> dict[str, Any]:
 def checked(model: BaseAlgorithm, given: Any, device: torch.device | str) -> dict[str, Any]:
     """For SB3's `set_parameters`. An optimiser whose groups differ, as with another learning rate, stays as it is."""
     own, is_dict = _order(model.observation_space, model.action_space), isinstance(given, dict)
-    order = getattr(given, "order", own) if is_dict else _order(*saved) if (saved := _spaces_in(given)) else own
+    order = getattr(given, "order", own) if is_dict else _order(*saved) if (saved := spaces_in(given)) else own
     for here, there in zip(own, order, strict=True):
         if here != there and sorted(here) == sorted(there):
             problem = f"These parameters are for Dict parts in the order {there}, and this model has {here}."
@@ -162,7 +162,7 @@ def checked(model: BaseAlgorithm, given: Any, device: torch.device | str) -> dic
     return parameters
 
 
-def _spaces_in(path: Location) -> list[spaces.Space] | None:
+def spaces_in(path: Location) -> list[spaces.Space] | None:
     with open_zip(path) as source, source.blamed(), contextlib.suppress(CheckpointError):  # only code can read some
         if (manifest := source.manifest) is None:
             return [sb3_zips.unpickled(source.json("data")[name], name) for name in modules.SPACES]

@@ -104,4 +104,6 @@ class ActorCritic(SavablePolicy, Predicts, RecurrentActorCriticPolicy):
         return network, network.run(obs, state, Grid(starts, len(state)), actions, **halves)
 
     def _distribution(self, seen: torch.Tensor) -> Distribution:
+        if getattr(vars(self).get("slot_match"), "is_joint", False):  # SB3 has no such distribution
+            return cast(Distribution, network_of(self).distribution(seen))
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(seen))

@@ -11,7 +11,9 @@ def make_encoder(policy: BasePolicy) -> Encoder | None:
     """The default encoder with the policy's settings, or None if the user chose another extractor."""
     if policy.features_extractor_class is Encoder:
         options = {name: vars(policy)[name] for name in ("normalize_images", "normalize_observations", "adapt_units")}
-        return Encoder(policy.observation_space, **options | policy.features_extractor_kwargs)
+        return Encoder(
+            policy.observation_space, slots=vars(policy).get("slot_match"), **options | policy.features_extractor_kwargs
+        )
     if policy.normalize_observations:
         raise ValueError("normalize_observations works only with the default features extractor. Use VecNormalize.")
     return None

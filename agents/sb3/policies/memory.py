@@ -1,7 +1,7 @@
 """The policy with a choice of memory."""
 
 import inspect
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from gymnasium import spaces
@@ -16,11 +16,15 @@ from recall_rl.agents.cores.dual import Dual
 from recall_rl.agents.cores.stack import Stack
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.scaled_linear import ScaledLinear
+from recall_rl.agents.networks.slots import CELLS, Beside, Scored, Slotted
 from recall_rl.agents.networks.states import PairShape
 from recall_rl.agents.sb3.policies.actor_critic import ActorCritic
 from recall_rl.agents.sb3.policies.extractors import keep_frozen, make_encoder
 from recall_rl.agents.sb3.policies.rates import apply_shares, parameter_groups
 from recall_rl.base.arguments import check_flag, check_integer, unknown_name
+from recall_rl.base.spaces.actions import ActionSpec
+from recall_rl.base.spaces.observations import ObservationSpec
+from recall_rl.base.spaces.slots import Match, match_slots
 
 
 class MemoryPolicy(ActorCritic):
@@ -41,6 +45,8 @@ class MemoryPolicy(ActorCritic):
         `state_space` and a `state()`, offers. `make` sets it.
     :param full_rate_width: A layer of the heads that has more inputs than this learns more slowly, in proportion.
         With 0, none does.
+    :param slots: Give each choice a small memory with shared weights, if the spaces suit that. A dict states which
+        axis, or pair of axes, of each observation lines up with the choices.
     :param kwargs: As for SB3's `ActorCriticPolicy`: `net_arch`, `activation_fn`, `features_extractor_class` and so on.
     """
 
@@ -48,7 +54,7 @@ class MemoryPolicy(ActorCritic):
         rf"memory_(actor|critic)\.{CORE_INPUT}": (1, ["F A K", "F K"]),
         r"critic\.weight": (1, ["F"]),
         r"(mlp_extractor\.value_net\.0|value_net)\.weight": (1, ["K P"]),
-        r"action_net\.\w+": (0, ["C L"]),
+        r"action_net\.(0\.)?\w+": (0, ["C L", "X"]),
         "log_std": (-1, ["C"]),
         **ENCODER_AXES,
     }
@@ -71,12 +77,13 @@ class MemoryPolicy(ActorCritic):
         adapt_units: bool = False,
         privileged_size: int = 0,
         full_rate_width: int = 0,
+        slots: bool | dict[str, int | list[int]] = False,
         **kwargs: Any,
     ) -> None:
         check_policy_arguments(kwargs, MemoryPolicy, ActorCriticPolicy)
         self.core, self.memory_horizon, self.n_lstm_layers = core, memory_horizon, n_lstm_layers
         self.core_kwargs = core_kwargs
-        self.memory_size = self.lstm_output_dim = check_integer("memory_size", memory_size, 1)
+        self.memory_size = check_integer("memory_size", memory_size, 1)
         self.shared_lstm = check_flag("shared_lstm", shared_lstm)
         self.enable_critic_lstm = check_flag("enable_critic_lstm", enable_critic_lstm) and not shared_lstm
         self.previous_action = check_flag("previous_action", previous_action)
@@ -87,7 +94,13 @@ class MemoryPolicy(ActorCritic):
         if shared_lstm and not kwargs.get("share_features_extractor", True):
             raise ValueError("shared_lstm=True needs share_features_extractor=True")
         extractor = kwargs.get("features_extractor_class", Encoder)
+        self.slot_match = match_slots(
+            ObservationSpec(observation_space), ActionSpec(action_space), slots, previous_action
+        )
+        if self.slot_match and (extractor is not Encoder or kwargs.get("use_sde")):
+            raise ValueError("slots need the default features extractor, and no gSDE")
         is_users = not getattr(extractor, "__module__", "").startswith(("recall_rl.", "stable_baselines3."))
+        self.lstm_output_dim = memory_size + 2 * CELLS * bool(self.slot_match)
         self._keeps_extractor = is_users and "ortho_init" not in kwargs  # its weights may be pretrained
         defaults = {"features_extractor_class": Encoder, "net_arch": [64]}
         super().__init__(observation_space, action_space, lr_schedule, **defaults | kwargs)
@@ -97,13 +110,17 @@ class MemoryPolicy(ActorCritic):
         actions = self._actions
         action_size = actions.encoded_size if self.previous_action else 0
         sizes = self.features_dim + action_size, self.memory_size, self.memory_horizon, self.n_lstm_layers
-        self.memory_actor = Stack(self.core, *sizes, self.core_kwargs)
-        self.memory_critic = Stack(self.core, *sizes, self.core_kwargs) if self.enable_critic_lstm else None
+        self.memory_actor: Core = Stack(self.core, *sizes, self.core_kwargs)
+        self.memory_critic: Core | None = (
+            Stack(self.core, *sizes, self.core_kwargs) if self.enable_critic_lstm else None
+        )
         for memory in self.memory_actor, self.memory_critic:
-            if memory is not None and isinstance(first := memory.layers[0], Dual):
+            if isinstance(memory, Stack) and isinstance(first := memory.layers[0], Dual):
                 first.stores.prefer_first_inputs(self.features_dim)
+        if self.slot_match:
+            self._add_slots(self.slot_match, action_size)
         has_memory = self.shared_lstm or self.enable_critic_lstm
-        self.critic = None if has_memory else nn.Linear(self.features_dim, self.memory_size)
+        self.critic = None if has_memory else nn.Linear(self.features_dim, self.memory_actor.memory_size)
         # The state travels through sb3-contrib as the two halves of a one-layer LSTM's.
         half = max(1, -(-(self.memory_actor.state_size + action_size) // 2))
         self.lstm_actor = PairShape(1, half)  # type: ignore[assignment]
@@ -114,10 +131,26 @@ class MemoryPolicy(ActorCritic):
             else:
                 self.get_parameter("action_net.bias").data[: actions.continuous] += torch.from_numpy(actions.centre)
             self.log_std.data += torch.from_numpy(actions.radius).log()
+        if self.slot_match:
+            self.action_net = Scored(self.action_net, self.slot_match.size, self.slot_match.first)
         heads, width = (self.mlp_extractor, self.action_net, self.value_net), self.full_rate_width
         groups = parameter_groups(self, heads, width) if width else self.parameters()
         self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
         apply_shares(self.optimizer)
+
+    def _add_slots(self, match: Match, action_size: int) -> None:
+        """Their scores pass beside the heads' layers, to `action_net`."""
+        heads, parts = self.mlp_extractor, (match, cast(Encoder, self.features_extractor), self._actions, action_size)
+        self.memory_actor = Slotted(self.memory_actor, *parts)
+        self.memory_critic = self.memory_critic and Slotted(self.memory_critic, *parts)
+        if match.is_joint:
+            self.action_net = nn.Linear(heads.latent_dim_pi, match.size)
+            self.init_weights(self.action_net, 0.01)
+        heads.policy_net, heads.latent_dim_pi = (
+            Beside(heads.policy_net, match.size, True),
+            heads.latent_dim_pi + match.size,
+        )
+        heads.value_net = Beside(heads.value_net, match.size, False)
 
     def init_weights(self, module: nn.Module, gain: float = 1) -> None:  # type: ignore[override]
         extractors = self.pi_features_extractor, self.vf_features_extractor

@@ -125,7 +125,7 @@ def test_set_parameters_takes_those_of_a_model_with_another_rate():
     old, new = make(Anything, seed=0, n_envs=1), make(Anything, seed=1, n_envs=1, learning_rate=1e-4)
     new.set_parameters(old.get_parameters())
     assert torch.equal(weights(new), weights(old))
-    assert {group["lr"] for group in new.policy.optimizer.param_groups} == {1e-4}
+    assert new.learn(1).policy.optimizer.param_groups[0]["lr"] == 1e-4
 
 
 def test_a_new_rate_holds_for_sacs_memory_too(path):

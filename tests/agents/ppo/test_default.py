@@ -7,13 +7,15 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
-from benchmarks.spread_twin import SpreadTwin
-from benchmarks.team_games import Passwords
 from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
 from recall_rl.builder import plan
 from tests.tasks import Gates
 
 SMALL = {"memory_size": 32, "seed": 0}
+
+
+def still(n_steps):
+    return SMALL | {"n_envs": 32, "n_steps": n_steps, "gamma": 0.99, "learning_rate": 0.0}
 
 
 def actor_settings(model, rollouts):
@@ -26,14 +28,14 @@ def actor_settings(model, rollouts):
 
 
 def test_the_run_drops_the_discount_where_an_action_decides_only_its_own_reward():
-    model = recall_rl.make("recall/Beacon-v0", env_kwargs={"length": 64, "rate": 0.005}, learning_rate=0.0, **SMALL)
+    model = recall_rl.make("recall/Beacon-v0", env_kwargs={"length": 64, "rate": 0.005}, **still(64))
     found = actor_settings(model, 12)
     assert found[0] == (model.gamma, model.gae_lambda)
     assert min(found)[0] == 0
 
 
 def test_the_run_raises_lambda_where_the_reward_comes_late():
-    model = recall_rl.make("recall/KeyDoor-v0", env_kwargs={"length": 30, "noise": 0.02}, learning_rate=0.0, **SMALL)
+    model = recall_rl.make("recall/KeyDoor-v0", env_kwargs={"length": 30, "noise": 0.02}, **still(60))
     found = actor_settings(model, 8)
     assert min(found) == (model.gamma, model.gae_lambda)
     assert found[-1][1] >= 0.98
@@ -47,7 +49,9 @@ def test_only_the_novelty_bonus_opens_the_lock(has_bonus):
 
 
 def test_the_bonus_is_gone_at_once_where_rewards_vary():
-    first, second = (recall_rl.make("recall/Bandit-v0", novelty_bonus=size, **SMALL).learn(1) for size in (0.0, 1.0))
+    first, second = (
+        recall_rl.make("recall/Bandit-v0", novelty_bonus=size, **still(60)).learn(1) for size in (0.0, 1.0)
+    )
     np.testing.assert_array_equal(first.rollout_buffer.advantages, second.rollout_buffer.advantages)
 
 
@@ -64,6 +68,7 @@ def test_kernels_and_torch_learn_the_same(task):
 def test_the_barrier_lifts_a_rare_choice_that_the_entropy_leaves():
     def lift(ratio):
         options = {"n_envs": 4, "ent_coef": 0.1, "barrier_ratio": ratio, "extrinsic_strength": 0, "n_steps": 20}
+        options |= {"batch_size": 10, "focus_entropy": False}
         model = recall_rl.make("recall/Bandit-v0", learning_rate=3e-3, **options, **SMALL)
         model.policy.action_net.bias.data[0] = -30
         return model.learn(1).policy.action_net.bias[0].item() + 30
@@ -109,17 +114,12 @@ def test_wide_layers_of_the_heads_take_shorter_steps(width, shares, use_kernels,
 @pytest.mark.parametrize(
     ("given", "off"),
     [
-        ({"gae_lambda": 0.8}, "adaptive_credit"),
-        ({"ent_coef": 0.1}, "barrier_ratio"),
-        ({"reward_providers": [recall_rl.RND()]}, "novelty_bonus"),
-        ({"n_steps": 64}, "rollout_growth"),
         ({"core": "none"}, "previous_action"),
-        ({"learning_rate": 3e-4}, "full_rate_width"),
-        ({"policy_kwargs": {"optimizer_class": torch.optim.SGD}}, "full_rate_width"),
+        ({"core": "none"}, "slots"),
         ({"policy_kwargs": {"enable_critic_lstm": False}}, "shared_lstm"),
     ],
 )
-def test_the_default_gives_way(given, off):
+def test_the_default_leaves_out_what_cannot_go_with_a_setting(given, off):
     default, changed = (plan("CartPole-v1", **options).settings for options in ({}, given))
     assert (default | default["policy_kwargs"])[off]
     assert not (changed | changed["policy_kwargs"]).get(off)
@@ -128,9 +128,8 @@ def test_the_default_gives_way(given, off):
 def test_make_says_what_it_chose_and_why(capsys):
     recall_rl.make("CartPole-v1", verbose=1, gamma=0.9)
     said = capsys.readouterr().out
-    for words in "the default", "500 steps, from the env's time limit", "gamma=0.9 (yours)", "rewards frequent":
+    for words in "the default", "gamma=0.9 (yours)", "follow the run's episodes: n_steps":
         assert words in said
-    assert "the preset for Memory1D-v0" in plan("Memory1D-v0").reasons[0]
 
 
 class Corridor(gym.Env):
@@ -185,23 +184,6 @@ def test_centered_values_leave_no_mean_advantage(centers, is_cut):
     assert (abs(rollout.advantages.mean()) < 1e-4) == centers
     first = torch.zeros(1, 1), (torch.zeros(model.policy.lstm_hidden_state_shape),) * 2, torch.ones(1)
     assert model.policy.predict_values(*first).item() == pytest.approx(rollout.values[0, 0], abs=1e-4)
-
-
-def test_a_short_time_limit_shortens_the_discount_and_a_real_ending_does_not():
-    cut, ended, sparse = (lambda args=args: Corridor(*args) for args in [(1, 1, True), (1, 1), (0, 0, True)])
-    assert [plan(env).settings["gamma"] for env in (cut, ended, sparse)] == [0.95, 0.99, 0.99]
-    assert plan("Pendulum-v1", env_kwargs={"max_episode_steps": 50}).settings["gamma"] == 0.98
-
-
-def test_a_team_that_is_paid_all_the_time_gets_wider_heads_and_a_shorter_discount():
-    def chosen(game, **policy):
-        settings = plan(recall_rl.Team(game), policy_kwargs=policy).settings
-        return settings["gamma"], settings["policy_kwargs"]["net_arch"], settings["policy_kwargs"]["full_rate_width"]
-
-    usual = {"pi": [64, 64], "vf": [64]}
-    assert chosen(SpreadTwin) == (0.92, [128, 128], 32)
-    assert chosen(SpreadTwin, privileged_size=0) == (0.96, usual, 64)
-    assert chosen(Passwords) == (0.99, usual, 64)
 
 
 class Sizes(BaseCallback):

@@ -108,3 +108,10 @@ def test_learning_keeps_what_pretraining_taught(demos):
 def test_a_provider_s_own_discount_is_refused():
     with pytest.raises(ValueError, match="gamma=0.5"):
         recall_rl.make(cue, "predictive", reward_providers=[recall_rl.Curiosity(gamma=0.5)])
+
+
+@pytest.mark.parametrize("novelty", [True, False])
+def test_only_the_bonus_for_rare_observations_opens_a_lock(novelty):
+    settings = {"learning_starts": 200, "updates_per_step": 0.5, "memory_size": 8, "novelty": novelty}
+    model = recall_rl.make("recall/Lock-v0", "predictive", seed=0, env_kwargs={"digits": 12}, **settings).learn(3_500)
+    assert (sum(episode["r"] for episode in model.ep_info_buffer) >= 5) == novelty

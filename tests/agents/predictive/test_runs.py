@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import recall_rl
 from recall_rl.agents.learners import horizon
+from recall_rl.agents.learners.predictive.replay import measure
 from tests.agents.predictive.test_twins import SMALL
 from tests.tasks import Anything, Counter
 from tests.wrappers.rewards.samples import differences, tensors
@@ -48,7 +49,7 @@ def test_a_model_without_its_replay_waits_for_new_steps(tmp_path):
 
 
 def test_returns_stop_at_the_end_of_a_short_episode():
-    model = recall_rl.make(Counter, "predictive", n_envs=2, gamma=0.5, n_steps=2, **SMALL).learn(48)
+    model = recall_rl.make(Counter, "predictive", n_envs=2, gamma=0.5, n_steps=2, novelty=False, **SMALL).learn(48)
     table = model.replay_buffer.table.table
     returns, ahead, discounts = table.returns(0.5, 2)
     assert table.rows["obs"][:8, 0].tolist() == [0, 1, 2, 3] * 2
@@ -72,5 +73,7 @@ def test_the_replay_stays_within_its_size():
 
 def test_the_discount_follows_recent_episodes():
     starts = np.concatenate([np.arange(600) % 5 == 0, np.arange(300) % 50 == 0])
-    assert horizon.discount_for(horizon.usual_length(starts)) == pytest.approx(0.98)
-    assert [horizon.discount_for(*one) for one in [(2,), (5000,), (5000, 500)]] == pytest.approx([0.9, 0.99, 0.998])
+    assert measure({"first": starts, "position": np.arange(900), "rewards": np.zeros(900)}) == (50, 0)
+    assert [horizon.discount_for(*one) for one in [(2, 0), (50, 0), (5000, 0), (5000, 500)]] == pytest.approx(
+        [0.9, 0.98, 0.99, 0.998]
+    )

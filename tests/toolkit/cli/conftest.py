@@ -1,5 +1,6 @@
 import pytest
 
+from dev import DEMO
 from tests.toolkit.cli.commands import succeed
 
 
@@ -12,7 +13,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def demo(tmp_path_factory):
     """The demo's run folder, which no test may change, and what it printed."""
     folder = tmp_path_factory.mktemp("demo") / "run"
-    return folder, succeed("train", "Memory1D-v0", "--seed", 0, "--out", folder).out
+    return folder, succeed("train", "Memory1D-v0", *DEMO, "--seed", 0, "--out", folder).out
 
 
 @pytest.fixture

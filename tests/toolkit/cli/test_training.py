@@ -75,7 +75,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_resolved_config_reproduces_the_run_whatever_the_preset_becomes(monkeypatch):
-    # No seed, and a horizon that has to be probed.
+    # With no seed.
     words = "MemoryCue-v0", "--env-arg", "length=4", "--steps", "6e2", "--rnd", 0.1, "--set", "previous_reward=true"
     succeed("train", *words, "--set", "n_envs=2", "--set", "learning_rate={start: 1e-2, end: 0}", "--out", "first")
     read_preset = recall_rl.builder.read_preset
@@ -83,7 +83,7 @@ def test_the_resolved_config_reproduces_the_run_whatever_the_preset_becomes(monk
         "vf_coef": 9,
         "n_epochs": 1,
         "target_kl": 1e-9,
-        "policy_kwargs": {"previous_action": True, "activation_fn": "ELU"},
+        "policy_kwargs": {"core": "linear", "previous_action": False, "activation_fn": "ELU", "slots": True},
     }
     monkeypatch.setattr(recall_rl.builder, "read_preset", lambda *arguments: read_preset(*arguments) | changes)
     succeed("train", "--config", "first/config.yaml", "--out", "second")
@@ -130,7 +130,8 @@ def test_example_configs_train(path):
 
 
 def test_init_from_takes_the_weights_and_starts_the_count_again(demo):
-    succeed("train", "Memory1D-v0", "--init-from", demo[0], "--set", "learning_rate=0", "--steps", 1, "--out", "a")
+    frozen = "--set", "learning_rate=0", "--set", "center_values=false"
+    succeed("train", "Memory1D-v0", "--init-from", demo[0], *frozen, "--steps", 1, "--out", "a")
     assert torch.equal(weights_of("a"), weights_of(demo[0]))
     assert RunFolder(Path("a")).read_summary()["steps"] < 1000
 

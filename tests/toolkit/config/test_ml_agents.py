@@ -70,9 +70,10 @@ def test_the_three_layouts_mean_the_same(text):
         **{"core": "lstm", "memory_size": 20, "sequence_length": 16, "rollout_size": 1000, "batch_size": 32},
         **{"n_epochs": 3, "learning_rate": 3e-4, "ent_coef": 0.02, "clip_range": 0.2, "clip_range_vf": 0.2},
         **{"gamma": 0.9, "gae_lambda": 0.95, "extrinsic_strength": 2, "normalize_reward": False},
+        **{"normalize_advantage": True, "focus_entropy": False, "barrier_ratio": 0, "adaptive_credit": False},
         "policy_kwargs": {
             **{"net_arch": [24, 24], "normalize_observations": False, "previous_action": False},
-            **{"shared_lstm": False, "enable_critic_lstm": True},
+            **{"shared_lstm": False, "enable_critic_lstm": True, "full_rate_width": 0},
         },
         "reward_providers": {"gail": gail | {"use_actions": False, "use_vail": False}},
         "cloning": {"demos": "a.demo", "strength": 1, "steps": 1000},

@@ -39,11 +39,6 @@ def test_a_slow_env_is_named_within_its_first_second(slow, caplog):
     assert len(caplog.records) == 1
 
 
-def test_that_holds_for_the_look_at_the_env_too(slow, caplog):
-    recall_rl.make(slow, env_kwargs={"length": 50}, **SMALL)
-    assert "about 100 steps a second" in caplog.text
-
-
 def test_the_clock_changes_nothing_in_the_run(slow):
     first, second = (recall_rl.make(env, **SMALL).learn(256).policy.parameters() for env in (slow, Pay))
     assert all(map(torch.equal, first, second))
@@ -56,7 +51,6 @@ def test_too_few_steps_are_named_before_the_first(caplog):
 
 def test_nothing_is_said_where_the_learner_suits(caplog):
     recall_rl.make(Pay, **SMALL | {"n_envs": 8}).learn(500_000, stop_at(2000))
-    recall_rl.make("Memory1D-v0").learn(20_000, stop_at(1))  # its preset needs fewer
     recall_rl.make(Pay, "sac").learn(20_000, stop_at(1))
     recall_rl.RecurrentPPO("MlpLstmPolicy", Pay()).learn(20_000, stop_at(1))
     assert not caplog.records

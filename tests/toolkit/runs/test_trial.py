@@ -211,6 +211,8 @@ def test_diagnosis_goes_by_the_stored_way(capsys):
         return {one.code: one.advice for one in recall_rl.diagnose(run, Costly, **options).findings}
 
     settings = {"n_envs": 8, "n_steps": 8, "n_epochs": 2, "learning_rate": 0.1, "ent_coef": 0.1}
+    settings |= {"normalize_advantage": True, "focus_entropy": False, "barrier_ratio": 0}
+    settings["policy_kwargs"] = {"previous_action": False, "full_rate_width": 0}
     train(Costly, steps=2048, eval_episodes=100, verbose=1, **settings)
     assert not score()["deterministic"]
     assert "--sample" not in capsys.readouterr().out

@@ -58,7 +58,7 @@ def _network(network: theirs.Network, trainer: theirs.PPO | theirs.SAC) -> dict[
     layers = [network.hidden_units] * network.num_layers
     policy = {"net_arch": layers, "normalize_observations": network.normalize, "previous_action": False}
     if isinstance(trainer, theirs.PPO):
-        policy |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True}
+        policy |= {"shared_lstm": trainer.shared_critic, "enable_critic_lstm": True, "full_rate_width": 0}
     if (memory := network.memory) is None:
         if isinstance(trainer, theirs.SAC):
             return {"core": "none", "policy_kwargs": policy}
@@ -85,6 +85,8 @@ def _ppo(trainer: theirs.PPO) -> dict[str, Any]:
         "clip_range_vf": epsilon or None,
         "gae_lambda": trainer.lambd,
         "normalize_reward": False,
+        # So that `beta` and `lambd` mean what they do there.
+        **{"normalize_advantage": True, "focus_entropy": False, "barrier_ratio": 0.0, "adaptive_credit": False},
     }
 
 

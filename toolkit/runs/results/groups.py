@@ -56,7 +56,7 @@ def _one_for_each_seed(runs: list[RunFolder]) -> list[RunFolder]:
 def group_runs(runs: list[RunFolder]) -> tuple[str, dict[str, list[RunFolder]]]:
     """A title, and the groups by what tells them apart.
 
-    Runs belong together if they were asked for alike, or came out alike: a probed horizon can vary with the seed.
+    Runs belong together if they were asked for alike, or came out alike: an older run's settings can vary by seed.
     """
     groups: list[tuple[Config, Config, list[RunFolder]]] = []
     for run in runs:
