@@ -1,8 +1,8 @@
 """`make`'s default on tasks whose id it is not told. Each run adds a row to results/default.csv as it ends, and a run
 that is there already is skipped, so stop it at any time.
 
-python benchmarks/default.py suite popgym control sac ablation [--tasks ...] [--steps N] [--seeds 21 22 23]
-python benchmarks/default.py report    # the tables and the plot in docs/results/default.md
+python benchmarks/default.py suite popgym control slots sac ablation [--tasks ...] [--steps N] [--seeds 34 35 36]
+python benchmarks/default.py report    # the tables and the plot in docs/results/default.md and slots.md
 
 All of it takes many hours of one core, and needs: pip install ".[benchmarks]"
 """
@@ -16,22 +16,22 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import stable_baselines3
 from default_report import FIELDS, RUNS, read_runs, write_report
-from default_tasks import ABLATED, CONTROL, FOR_SAC, LEARNERS, OWN, PUBLISHED, STACKED_SAC, build
+from default_tasks import ABLATED, CONTROL, FOR_SAC, LEARNERS, OWN, PUBLISHED, SLOTTED, STACKED_SAC, build
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecFrameStack
 
 import recall_rl
-from recall_rl.builder import plan
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
-SEEDS = 21, 22, 23  # for reports; tuning uses seeds from 100 up
+SEEDS = 34, 35, 36  # for reports; tuning uses seeds from 100 up
 # Tasks, learners and steps.
 PARTS = {
     "suite": (OWN, ["default"], 500_000),
     "popgym": (list(PUBLISHED), ["default"], 2_000_000),
     "control": (list(CONTROL), ["default"], 1_000_000),
+    "slots": (list(SLOTTED), ["default"], 300_000),
     "sac": (FOR_SAC, ["SAC", STACKED_SAC], 100_000),
-    "ablation": (ABLATED, [name for name in LEARNERS if name != "SAC"], 80_000),
+    "ablation": (ABLATED, [name for name in LEARNERS if name not in ("SAC", "no slots")], 80_000),
 }
 
 
@@ -45,6 +45,8 @@ def episodes_for(task):
     """More where returns are noisy beside the margin, and episodes cheap."""
     if task == "KeyDoor":
         return 2000
+    if task.startswith("ta0"):  # each is one fixed shop
+        return 50
     return 500 if task.startswith(("Battleship", "HigherLower", "MineSweeper", "Multiarmed", "Noisy")) else 100
 
 
@@ -56,10 +58,7 @@ def measure(task, learner, steps, seed):
     else:
         # "Repeat the last action" needs no memory.
         options = {"policy_kwargs": {"previous_action": False}} if task == "MemoryCue" else {}
-        chosen = plan(lambda: build(task), seed=seed, **options | LEARNERS[learner])
-        model = chosen.build()
-        rollout = model.n_envs * (model.n_steps if learner != "SAC" else model.train_freq.frequency)
-        model.learn((steps - chosen.probe_steps) // rollout * rollout)  # never beyond the budget
+        model = recall_rl.make(lambda: build(task), seed=seed, **options | LEARNERS[learner]).learn(steps)
     seconds, episodes = time.process_time() - start, episodes_for(task)
     scores = (
         recall_rl.evaluate(model, envs(task, 50, 1_000_000, frames), episodes, deterministic=is_deterministic)[0]

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 
-from default_tasks import ABLATED, CONTROL, FOR_SAC, LEARNERS, OWN, PUBLISHED, RESULTS, target
+from default_tasks import ABLATED, CONTROL, LEARNERS, OWN, PUBLISHED, RESULTS, SLOTTED, target
 from matplotlib.figure import Figure
 
 RUNS, DOCS = RESULTS / "default.csv", RESULTS.parents[1] / "docs"
@@ -70,19 +70,18 @@ def popgym():
 def ablation():
     found = longest_runs("ablation")
     cells = {key: f"{median(runs):.2f}" for key, runs in found.items()}
-    rows = [[name, *(cells.get((task, name), "") for task in ABLATED)] for name in LEARNERS]
+    rows = [[name, *(cells.get((task, name), "") for task in ABLATED)] for name in LEARNERS if name != "no slots"]
     return table(["", *ABLATED], [row for row in rows if any(row[1:])])
 
 
-def sac():
-    found = longest_runs("sac")
-    rows = [
-        [*key, f"{int(runs[0]['steps']):,}", len(runs), number(median(runs)), f"{median(runs, 'seconds'):.0f}"]
-        for key, runs in sorted(found.items())
-    ]
-    missing = [task for task in FOR_SAC if (task, "SAC") not in found]
-    text = table(["Task", "Learner", "Steps", "Seeds", "Score", "CPU s"], rows)
-    return text + (f"\n\nNot measured: {', '.join(missing)}." if missing else "")
+def slots():
+    rows = []
+    for (task, learner), runs in sorted(longest_runs("slots").items(), key=lambda item: SLOTTED.index(item[0][0])):
+        rival = PUBLISHED[task]["best"] if task in PUBLISHED else target(task)
+        figures = (number(median(runs, field)) for field in ("sampled", "score"))
+        name, steps = task + ", no slots" * (learner != "default"), int(runs[0]["steps"])
+        rows.append([name, f"{steps:,}", len(runs), *figures, number(rival), f"{median(runs, 'seconds'):.0f}"])
+    return table(["Task", "Steps", "Seeds", "Sampled", "Likeliest", "Best published, or the rule", "CPU s"], rows)
 
 
 def draw():
@@ -104,9 +103,9 @@ def draw():
 def write_report():
     goal = {"Target": lambda task: number(target(task))}
     tables = {"suite": scores("suite", OWN, goal), "control": scores("control", CONTROL, goal)}
-    tables |= {"popgym": popgym(), "ablation": ablation(), "sac": sac()}
-    page = DOCS / "results" / "default.md"
+    tables |= {"popgym": popgym(), "ablation": ablation(), "slots": slots()}
     pattern = re.compile(r"(<!-- (\w+) -->).*?(<!-- end -->)", re.DOTALL)
-    text = pattern.sub(lambda match: f"{match[1]}\n\n{tables[match[2]]}\n\n{match[3]}", page.read_text("utf-8"))
-    page.write_text(text, "utf-8")
+    for page in DOCS / "results" / "default.md", DOCS / "results" / "slots.md":
+        text = pattern.sub(lambda match: f"{match[1]}\n\n{tables[match[2]]}\n\n{match[3]}", page.read_text("utf-8"))
+        page.write_text(text, "utf-8")
     draw()

@@ -1,8 +1,9 @@
 """What a learner makes of few steps, with nothing set and the task's id hidden. Each run adds its rows to
 results/few_steps.csv, and a run that is there already is skipped.
 
-python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 41 42 43]
+python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 61 62 63]
 python benchmarks/few_steps.py table
+python benchmarks/few_steps.py plot --published CSV    # with the columns task, method, steps and score
 
 "logs" is the predictive learner, started from a log. This needs: pip install ".[benchmarks]"
 """
@@ -19,6 +20,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 from default_tasks import OWN, RESULTS, build, first_values
+from matplotlib.figure import Figure
 
 import recall_rl
 
@@ -26,6 +28,9 @@ RUNS = RESULTS / "few_steps.csv"
 FIELDS = "task,learner,seed,steps,score,success,first_ten,log,seconds"
 POSITIONS = {"Hopper": 5, "HalfCheetah": 8, "Walker2d": 8, "Ant": 13}
 HALF_WAY = {"Pendulum": -700, "LunarLander": -20}  # from random play to the target
+NAMES = {"predictive": "Predictive", "ppo": "Recall's PPO", "sac": "Recall's SAC"}
+RIVALS = "SimbaV2 UTD8", "DR.Q", "SAC ("
+LOG_STEPS = {"Pendulum": 2_000, "LunarLander": 10_000, "Inventory": 10_000}
 LOG_SEED, LOG_ROWS, TEST_SEED = 100, 5_000, 1_000_000
 
 
@@ -42,13 +47,13 @@ def task(maker, name, steps, episodes=100, **options):
 
 TASKS = {
     "Pendulum": task(build, "PendulumNoVelocity", [2_000, 4_000]),
-    **{name: task(build, name, [10_000, 20_000]) for name in ("LunarLander", "LunarLanderContinuous")},
+    **{name: task(build, name, [5_000, 10_000, 20_000]) for name in ("LunarLander", "LunarLanderContinuous")},
     "Inventory": task(hidden, "or_gym_inventory:or_gym_inventory/InvManagementBacklog-v0", [10_000, 20_000]),
     "Highway": task(hidden, "highway_env:highway-fast-v0", [10_000], config={"vehicles_count": 8}),
     "Parking": task(hidden, "highway_env:parking-v0", [20_000]),
     **{name: task(build, name, [20_000]) for name in ("RepeatPreviousEasy", "RepeatFirstEasy")},
-    **{name: task(build, name, [30_000]) for name in OWN},
-    **{name: task(hidden, f"{name}-v4", [25_000, 50_000], 10) for name in POSITIONS},
+    **{name: task(build, name, [5_000, 20_000, 30_000]) for name in OWN},
+    **{name: task(hidden, f"{name}-v4", [5_000, 20_000, 50_000, 100_000], 10) for name in POSITIONS},
     **{f"{name}Positions": task(hidden, f"{name}-v4", [50_000], 10, positions=n) for name, n in POSITIONS.items()},
 }
 
@@ -85,7 +90,7 @@ def score(model, make_env, episodes):
     return recall_rl.evaluate(model, make_env(), episodes, callback=note, seed=TEST_SEED)[0], np.mean(flags)
 
 
-def measure(name, learner, seed):
+def measure(name, learner, seed, most):
     make_env, budgets, episodes = TASKS[name]
     options, log = {}, log_of(name) if learner == "logs" else None
     if name == "MemoryCue":  # "repeat the last action" needs no memory
@@ -93,9 +98,8 @@ def measure(name, learner, seed):
     began, seconds = time.process_time(), 0.0
     model = recall_rl.make(make_env, "predictive" if log else learner, seed=seed, stats_window_size=10_000, **options)
     model = model.pretrain(log) if log else model
-    # PPO and SAC plan their rates for one call of learn.
-    for steps in budgets if learner == "predictive" else budgets[:1] if log else budgets[-1:]:
-        model.learn(steps - model.num_timesteps, reset_num_timesteps=False)
+    for steps in [LOG_STEPS[name]] if log else [steps for steps in budgets if steps <= most]:
+        model.learn(max(0, steps - model.num_timesteps), reset_num_timesteps=False)
         seconds += time.process_time() - began
         first_ten = np.mean([episode["r"] for episode in model.ep_info_buffer][:10] or np.nan)
         logged = mean_return(log) if log else np.nan
@@ -110,20 +114,44 @@ def table():
         print(f"| {name} | {steps:,} | {learner} | {len(runs)} | {scores.median():g} | {scores.min():g} | {pace:.1f} |")
 
 
+def plot(published):
+    """The mean over the four MuJoCo tasks of each learner's median score."""
+    runs, theirs = pd.read_csv(RUNS).query("task in @POSITIONS"), pd.read_csv(published)
+    medians = runs.groupby(["learner", "steps", "task"])[["score", "seconds"]].median()
+    ours = medians.groupby(["learner", "steps"]).filter(lambda one: len(one) == 4).groupby(["learner", "steps"]).mean()
+    theirs = theirs[theirs["task"].isin([f"{name}-v4" for name in POSITIONS]) & (theirs["steps"] <= 100_000)]
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    for learner, rows in ours.reset_index().groupby("learner"):
+        by_steps.plot(rows["steps"], rows["score"], "o-", label=NAMES[learner])
+        by_time.plot(rows["seconds"], rows["score"], "o-")
+    for method, grey in zip(RIVALS, ("0.1", "0.4", "0.7"), strict=True):
+        rows = theirs[theirs["method"].str.startswith(method)].pivot_table("score", "steps", "task").dropna()
+        by_steps.plot(rows.mean(axis=1), "x--", color=grey, label=f"{method.strip(' (')}, as published")
+    by_steps.set(xlabel="Env steps", ylabel="Mean of the four tasks' scores")
+    by_time.set(xlabel="CPU seconds, for the runs made here", xscale="log")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(RESULTS.parents[1] / "docs" / "images" / "few_steps.png", dpi=100)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["run", "table"])
+    parser.add_argument("part", choices=["run", "table", "plot"])
+    parser.add_argument("--published")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
     parser.add_argument("--learners", nargs="+", default=["predictive"], choices=["predictive", "ppo", "sac", "logs"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(41, 46))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(61, 66))
+    parser.add_argument("--most", type=int, default=100_000, help="steps of any run")
     options = parser.parse_args()
     if options.part == "table":
         return table()
+    if options.part == "plot":
+        return plot(options.published)
     if not RUNS.exists():
         RUNS.write_text(FIELDS + "\n")
     for seed, name, learner in itertools.product(options.seeds, options.tasks, options.learners):
         if f"\n{name},{learner},{seed}," not in RUNS.read_text():
-            rows = "\n".join(measure(name, learner, seed))
+            rows = "\n".join(measure(name, learner, seed, options.most))
             print(rows, flush=True)
             with RUNS.open("a") as file:
                 print(rows, file=file)

@@ -1,7 +1,8 @@
-"""How many env steps the shipped presets need, on seeds that played no part in tuning them.
+"""How many env steps the default needs, on seeds that played no part in tuning them.
 
 A task is solved at the first check where 100 fresh episodes with deterministic actions average above its threshold.
 An untrained network can pass that by luck on the line tasks, so there sampled actions must average above 0.8 too.
+Repeating the last action would solve them, so the memory does not see that.
 
 python benchmarks/learning.py line | popgym | line-sac | pendulum [--seeds 0 1 2]
 """
@@ -20,7 +21,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import recall_rl
-from recall_rl.builder import env_factory, plan
+from recall_rl.builder import env_factory
 from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 gym.register(
@@ -91,13 +92,9 @@ def report(label, runs):
 def run_row(label, seeds, task, budget, threshold, every, stop, algo="ppo", env_kwargs=None, **settings):
     runs = []
     for seed in seeds:
-        setup = plan(task, algo, seed=seed, env_kwargs=env_kwargs, **settings)
-        model = setup.build()
-        rollout = model.n_envs * (model.n_steps if algo == "ppo" else model.train_freq.frequency)
+        unaided = {"policy_kwargs": {"previous_action": False}} if task.endswith("1D-v0") else {}
         runs.append(Checks(task, env_kwargs, threshold, every, stop))
-        model.learn((budget - setup.probe_steps) // rollout * rollout, runs[-1])  # never beyond the budget
-        if runs[-1].solved_at is not None:
-            runs[-1].solved_at += setup.probe_steps
+        recall_rl.make(task, algo, seed=seed, env_kwargs=env_kwargs, **unaided | settings).learn(budget, runs[-1])
     report(label, runs)
 
 
@@ -107,7 +104,7 @@ def line_rows(algo, budgets, cores):
             for discrete in True, False:
                 label = f"{task}, {core}, {'discrete' if discrete else 'continuous'}"
                 options = {"algo": algo, "core": core, "env_kwargs": {"discrete": discrete}}
-                yield label, range(10), (task, budget, 0.99, 100 if core != "none" else budget, False), options
+                yield label, range(10), (task, budget, 0.99, 250 if core != "none" else budget, False), options
 
 
 def popgym_rows():
@@ -123,9 +120,9 @@ def pendulum_rows():
 
 
 TABLES = {
-    "line": lambda: line_rows("ppo", (1500, 3000), ["lstm", "gru", "rnn"]),
+    "line": lambda: line_rows("ppo", (3000, 3000), ["dual", "lstm", "gru", "rnn"]),
     "popgym": popgym_rows,
-    "line-sac": lambda: line_rows("sac", (1000, 1000), ["gru"]),
+    "line-sac": lambda: line_rows("sac", (1000, 1000), [None]),
     "pendulum": pendulum_rows,
 }
 

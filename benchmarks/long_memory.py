@@ -18,8 +18,6 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sweep_rows import IMAGES, print_heading, print_row, read_options, sweep
 
 import recall_rl
-from recall_rl.builder import plan
-from recall_rl.presets.horizon import MOST_PROBE_STEPS
 from recall_rl.runs.files.progress import MEAN_RETURN, read_progress
 from recall_rl.runs.results.curves import draw_groups
 
@@ -38,13 +36,12 @@ HALF_AN_HOUR = 1800
 
 
 def sweep_row(options, task, core, length, distractors, steps, seeds):
-    """Steps include the probe episodes that find the horizon. Returns the runs' folders."""
+    """Repeating the last action would need no memory, so the memory does not see that. Returns the runs' folders."""
     flags = "--steps", steps, "--env-arg", f"length={length}", "--env-arg", f"distractors={distractors}"
+    flags += "--set", "policy_kwargs.previous_action=false"
     name = task.rpartition(":")[2]
     runs = sweep(options, f"memory/{name}-{core}-{length}-{distractors}", seeds, "core", [core], task, *flags)[core]
-    # Every episode has the same length, so every seed's probe takes as many steps.
-    probe_steps = plan(TASK, env_kwargs={"length": length}).probe_steps
-    scores, steps = np.array([run.score for run in runs]), max(run.steps for run in runs) + probe_steps
+    scores, steps = np.array([run.score for run in runs]), max(run.steps for run in runs)
     # An untrained network can be right by luck, so its last training episodes must be good too.
     sampled = np.array([read_progress(run.folder.progress)[-1][MEAN_RETURN] for run in runs])
     solved = f"{((scores > THRESHOLD) & (sampled > 0.8)).sum()} of {len(scores)}"
@@ -55,14 +52,14 @@ def sweep_row(options, task, core, length, distractors, steps, seeds):
 
 def lengths(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
-    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "linear", *row) for row in LENGTHS}
+    groups = {f"length {row[0]:,}, {row[1]} distractors": sweep_row(options, TASK, "dual", *row) for row in LENGTHS}
     draw_groups(groups, "MemoryCue: returns while training", IMAGES / "long_memory.png")
 
 
 def controls(options):
     print_heading("Task", "Core", "Length", "Distractors", "Steps", "Solved", "Scores", "Sampled")
     sweep_row(options, TASK, "none", 200, 0, 144_000, 3)
-    sweep_row(options, "memory_tasks:LateCue-v0", "linear", 200, 0, 144_000, 3)
+    sweep_row(options, "memory_tasks:LateCue-v0", "dual", 200, 0, 144_000, 3)
 
 
 def train_until_solved(model, make_test_env, is_spent):
@@ -107,15 +104,14 @@ def peers(options):
 
 
 def longest_row(length):
-    horizon = length if length > MOST_PROBE_STEPS else None
-    setup = plan(TASK, seed=0, env_kwargs={"length": length}, memory_horizon=horizon)
-    model = setup.build()
+    options = {"env_kwargs": {"length": length}, "policy_kwargs": {"previous_action": False}}
+    model = recall_rl.make(TASK, seed=0, **options, **{"sequence_length": length} if length > 30_000 else {})
     score, seconds = train_until_solved(
         model,
         lambda: make_vec_env(TASK, 100, seed=1_000_000, env_kwargs={"length": length}),
         lambda _, seconds: seconds > HALF_AN_HOUR,
     )
-    print_row(f"{length:,}", f"{model.num_timesteps + setup.probe_steps:,}", f"{score:.2f}", f"{seconds:.0f}")
+    print_row(f"{length:,}", f"{model.num_timesteps:,}", f"{score:.2f}", f"{seconds:.0f}")
 
 
 def longest(options):

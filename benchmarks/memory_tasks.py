@@ -1,7 +1,6 @@
 """Tasks for the memory benchmarks. `recall sweep` finds them as `memory_tasks:Id`."""
 
 import gymnasium as gym
-import popgym  # noqa: F401
 
 from recall_rl.envs.cue import MemoryCue
 
@@ -17,8 +16,4 @@ class LateCue(MemoryCue):
         return observation
 
 
-# Under ids that no preset matches, as a user's own task would be.
 gym.register("LateCue-v0", LateCue)
-for name, spec in list(gym.registry.items()):
-    if name.startswith("popgym-"):
-        gym.register(name.replace("popgym-", "unknown-"), spec.entry_point)

@@ -1,6 +1,6 @@
 """What self-play learns, and what it costs. One thread; all times are the process's CPU time.
 
-python benchmarks/self_play.py {lines,tictactoe,hidden,speed} [--seeds 0 1 2]
+python benchmarks/self_play.py {lines,tictactoe,connect_four,hidden,speed} [--seeds 0 1 2]
 """
 
 import argparse
@@ -20,6 +20,7 @@ import recall_rl
 from recall_rl import SelfPlay, play
 
 TICTACTOE_STEPS, HIDDEN_STEPS, TIMED_STEPS = 200_000, 100_000, 20_000
+CONNECT_FOUR_SECONDS = 90
 
 
 def tictactoe():
@@ -89,6 +90,27 @@ def lines(seeds):
             print(f"| {seed} | {swap_steps} |", *(f"{score:.3f} |" for score in scores), flush=True)
 
 
+def connect_four(seeds):
+    """With slots against without, after the same CPU time. They sample their moves, so that games differ."""
+
+    def make_game():
+        return pettingzoo.make("aec", "classic/connect_four_v3")
+
+    def trained(slots, seed):
+        model = recall_rl.make(SelfPlay(make_game), seed=seed, slots=slots).learn(1)  # which loads the kernels
+        start = time.process_time()
+        return model.learn(10**8, lambda *_: time.process_time() - start < CONNECT_FOUR_SECONDS)
+
+    print("| Seed | Steps with slots | Without | Slots' wins | Draws | Losses |")
+    for seed in seeds:
+        models = [trained(slots, seed) for slots in (True, False)]
+        counts = (
+            *(model.num_timesteps for model in models),
+            *play(make_game, models, 500, deterministic=False, seed=seed),
+        )
+        print(f"| {seed} |", *(f"{count:,} |" for count in counts), flush=True)
+
+
 def noughts_and_crosses(seeds):
     print("| Seed | CPU seconds | Wins | Draws | Losses | Illegal moves, training included |")
     for seed in seeds:
@@ -133,7 +155,13 @@ def speed(seeds):
 
 
 def main():
-    experiments = {"lines": lines, "tictactoe": noughts_and_crosses, "hidden": hidden, "speed": speed}
+    experiments = {
+        "lines": lines,
+        "connect_four": connect_four,
+        "tictactoe": noughts_and_crosses,
+        "hidden": hidden,
+        "speed": speed,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))

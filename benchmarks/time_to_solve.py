@@ -55,12 +55,12 @@ def preset(algo, **settings):
 # label, task, builder; then the budget, the threshold and the steps between checks
 RACES = {
     "cartpole": (
-        [("Recall's preset", CARTPOLE, preset("ppo")), ("sb3-contrib", CARTPOLE, zoo_recurrent_ppo)],
+        [("Recall's default", CARTPOLE, preset("ppo")), ("sb3-contrib", CARTPOLE, zoo_recurrent_ppo)],
         (100_000, 0.95, 2_000),
     ),
     "pendulum": (
         [
-            ("No velocity, Recall's preset", PENDULUM, preset("sac")),
+            ("No velocity, Recall's default", PENDULUM, preset("sac")),
             ("No velocity, SB3's SAC on 4 frames", STACKED, zoo_sac),
             ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none", train_freq=1)),
             ("Pendulum-v1, SB3's SAC", "Pendulum-v1", zoo_sac),
@@ -87,7 +87,7 @@ def race(name, seeds):
 def sac_speed(rounds):
     whole = {"memory_horizon": 200, "sequence_length": 200, "batch_size": 800, "train_freq": 2}
     models = {
-        "Recall's preset (GRU)": preset("sac")(PENDULUM, 0),
+        "Recall's default (GRU)": preset("sac")(PENDULUM, 0),
         "The same in plain torch": preset("sac", use_kernels=False)(PENDULUM, 0),
         "Whole episodes, 4 a batch": preset("sac", **whole)(PENDULUM, 0),
         "Whole episodes in plain torch": preset("sac", use_kernels=False, **whole)(PENDULUM, 0),

@@ -1,7 +1,7 @@
 """One run on several workers.
 
 python -m benchmarks.workers wall     seconds and steps per second with 1 and 2 workers; needs two idle cores
-python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 0 1 2 --budget 500000]
+python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 0 1 2]
 python -m benchmarks.workers costs    the compute and communication of an update, and what they project
 """
 
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 # The env, its arguments, and the mean return of the last 40 training episodes that counts as solved.
 TASKS = {
     "cue": ("MemoryCue-v0", {"length": 24, "distractors": 2}, 0.9),
-    "cartpole": ("benchmarks.memory_tasks:unknown-PositionOnlyCartPoleEasy-v0", {}, 0.9),
+    "cartpole": ("popgym:popgym-PositionOnlyCartPoleEasy-v0", {}, 0.9),
 }
 # The projection's network: bytes a second, and seconds that a message takes on its way.
 BANDWIDTH, LATENCY = 10e9 / 8, 50e-6
@@ -104,13 +104,12 @@ def steps_to_solve(name, workers, seed, options):
     import torch
 
     from recall_rl.builder import plan
-    from recall_rl.presets.sharing import Sharing
     from recall_rl.runs.envs.building import open_envs
     from recall_rl.workers.group import Group
     from recall_rl.workers.replica import loaded, saved, seed_of
 
     env, arguments, threshold = TASKS[name]
-    chosen = plan(env, env_kwargs=arguments, seed=seed, sharing=Sharing(workers, options.budget))
+    chosen = plan(env, env_kwargs=arguments, seed=seed)
     first = chosen.build()
 
     def work(rank):
@@ -121,7 +120,6 @@ def steps_to_solve(name, workers, seed, options):
         if workers > 1:
             model.peers = Group(torch.distributed.FileStore(f"{folder}/store", -1), rank, workers, "127.0.0.1")
             model.peers.connect()
-        model.schedule_end = options.budget or chosen.steps
         while model.num_timesteps < options.most:
             model.learn(1, reset_num_timesteps=False)
             returns = [episode["r"] for episode in model.ep_info_buffer][-40 // workers :]
