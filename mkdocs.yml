@@ -45,6 +45,7 @@ nav:
   - How to:
       - how-to/own_env.md
       - how-to/pixels.md
+      - how-to/slots.md
       - how-to/train.md
       - how-to/logs.md
       - how-to/diagnose.md
@@ -90,6 +91,7 @@ nav:
       - results/workers.md
       - results/long_memory.md
       - results/default.md
+      - results/slots.md
       - results/pixels.md
       - results/learning.md
       - results/diagnosis.md
