@@ -27,7 +27,6 @@ class Rollout:
 
     def __init__(self, settings: PPOSettings, context: Context, layout: StateLayout, latent_size: int = 0) -> None:
         self.n_envs, self.device, self.gae_lambda = context.n_envs, context.device, settings.gae_lambda
-        self.gamma = settings.gamma
         self.observation_space, self.action_space = context.observation_space, context.action_space
         self._observations, self._actions = ObservationSpec(self.observation_space), ActionSpec(self.action_space)
         self.layout, self._latent_size = layout, latent_size
