@@ -131,6 +131,7 @@ def test_a_gdscript_policy_that_samples_does_so_on_a_node_as_it_comes(always_lik
     agent = Cue(0, {"length": 1, "only": "push"})
     model, steps = model_for(agent), recording(agent, 1) * 10
     model.policy.plays_sampled, model.policy.log_std.data[:] = True, -1
+    model.policy.action_net.weight.data.zero_()  # around a mean beyond the bounds, all draws would be clipped alike
     node = "always_likeliest = true\n" * always_likeliest
     (actions,) = actions_in_game(model, "gdscript", tmp_path, agent, [steps], node=node)
     assert (len({action["push"][0] for action in actions}) == 1) == always_likeliest
