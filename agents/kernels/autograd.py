@@ -1,11 +1,24 @@
 """A tower as one node of a torch graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.tower import Tower
+
+TwinOf = Callable[[nn.Module], Tower | None]
+
+
+def twin_of(module: nn.Module) -> Tower | None:
+    """Building one takes as long as a small update, so a loop of them wraps this in a cache."""
+    try:
+        return Tower.of([module])
+    except Obstacle:
+        return None
 
 
 def run_tower(tower: Tower, inputs: torch.Tensor, state: torch.Tensor, sizes: np.ndarray) -> torch.Tensor:

@@ -5,9 +5,11 @@ import hashlib
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
+from llvmlite import binding
+from numba import types
 from numba.core import caching, serialize
 
 Result = TypeVar("Result")
@@ -45,10 +47,10 @@ class _Cache(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
+def kernel(function: Callable[..., Result], has_address: bool = False) -> Callable[..., Result]:
     """Compile on first use. The result is cached beside the source or, failing that, in the user's cache folder."""
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:8]}"
-    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=not has_address)
     # Nowhere may be writable, and then each process compiles for itself.
     with contextlib.suppress(RuntimeError):
         compiled._cache = _Cache(function)  # what `enable_caching` does; Numba takes no cache as an argument
@@ -58,3 +60,21 @@ def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
 def routine(function: Callable[..., Result]) -> Callable[..., Result]:
     """A function that only kernels call. It is compiled and cached as part of them."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class Shared:
+    """A large routine of integers. Kernels `call` its one copy, where a `routine` is compiled anew into each of them.
+
+    `link` it before such a kernel first runs.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._kernel: Any = kernel(function, has_address=True)
+        self.call = types.ExternalFunction(
+            function.__qualname__, types.void(*[types.int64] * function.__code__.co_argcount)
+        )
+
+    def link(self) -> None:
+        if not binding.address_of_symbol(self.call.symbol):
+            compiled = self._kernel.get_compile_result(self.call.sig)
+            binding.add_symbol(self.call.symbol, types.CompileResultWAP(compiled).__wrapper_address__())

@@ -17,9 +17,23 @@ from numba.core.codegen import get_host_cpu_features
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 16 if "+sse2" in _FEATURES and LANES < 16 else 32
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES and LANES == 16
 
 FLOAT, INDEX, INTEGER = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 VECTOR, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INTEGER, LANES)
+
+
+class _BFloat(ir.Type):
+    """llvmlite lacks it."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
 
 
 def constant(value: float, kind: ir.VectorType = VECTOR) -> Value:
@@ -36,6 +50,17 @@ class Instructions:
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+    def pair(self, low: Value, high: Value) -> Value:
+        """Both rounded to bfloat16, which is the upper half of a float32, and put into one lane."""
+        builder, number = self.builder, partial(constant, kind=INTEGERS)
+        low, high = (builder.add(builder.bitcast(value, INTEGERS), number(0x8000)) for value in (low, high))
+        return builder.bitcast(builder.or_(builder.lshr(low, number(16)), builder.and_(high, number(-0x10000))), VECTOR)
+
+    def multiply_add_pairs(self, a: Value, b: Value, c: Value) -> Value:
+        """c, plus the two products in each lane of `pair`s. It takes as long as one `multiply_add`."""
+        halves = [self.builder.bitcast(value, ir.VectorType(_BFloat(), 2 * LANES)) for value in (a, b)]
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, c, *halves)
 
     def offset(self, address: Value, count: Value | int, stride: Value | int) -> Value:
         count, stride = (INDEX(value) if isinstance(value, int) else value for value in (count, stride))

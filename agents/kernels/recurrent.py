@@ -9,6 +9,7 @@ from recall_rl.agents.kernels.dense import Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import multiply_at, pack_transposed, packed
 from recall_rl.agents.kernels.obstacles import check_tensor
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.vectors import address, load, store
 
@@ -40,17 +41,19 @@ class Recurrent:
         h_before, h = scratch("h_before", rows, size), scratch("h", rows, size)
         c = scratch("c", rows if self.kind == LSTM else 0, size)
         self._saved = sizes, state, self.column, gates, recurrent, h_before, c
-        _forward(self.kind, self.hidden.weight, self.hidden.forward_panels, self.hidden.bias, h, *self._saved)
+        hidden = self.hidden
+        _forward(self.kind, hidden.weight, hidden.forward_panels, hidden.bias, h, *self._saved, PRECISION.narrow)
         return h
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         _, state, _, d_gates, d_recurrent, h_before, _ = self._saved
         carried = self._scratch("carried", 2 * len(state), self.output_size)
         carried.fill(0)
-        _backward(self.kind, self.hidden.weight, self.hidden.backward_panels, d_y, carried, *self._saved)
+        hidden = self.hidden
+        _backward(self.kind, hidden.weight, hidden.backward_panels, d_y, carried, *self._saved, PRECISION.narrow)
         d_x = self.input.backward(d_gates, to_input, to_weights)
         if to_weights:
-            self.hidden.weight_gradients(h_before, d_recurrent, None if self.kind == GRU else self.input.d_bias)
+            hidden.weight_gradients(h_before, d_recurrent, None if self.kind == GRU else self.input.d_bias)
         return d_x
 
 
@@ -58,6 +61,7 @@ class Recurrent:
 def _forward(
     kind: int, weight: np.ndarray, panels: np.ndarray, bias: np.ndarray, h: np.ndarray, sizes: np.ndarray,
     state: np.ndarray, column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+    narrow: int,
 ) -> None:  # fmt: skip
     size, width = h.shape[1], gates.shape[1]
     pack_transposed(address(weight), width, size, address(panels))
@@ -69,9 +73,7 @@ def _forward(
             for j in range(0, size, LANES):
                 store(before + i * size + j, load(last_h + i * stride + j, size - j), size - j)
         start, start_row = (address(bias), 0) if kind == GRU else (product, width)
-        multiply_at(
-            sizes[t], width, size, before, size, np.int64(1), address(panels), start, start_row, product, t % 2 == 1
-        )
+        multiply_at(sizes[t], width, size, before, size, 1, address(panels), start, start_row, product, t % 2, narrow)
         next_h, next_c = address(h) + row * size, address(c) + row * size
         for i in range(sizes[t]):
             cell_forward(
@@ -86,6 +88,7 @@ def _forward(
 def _backward(
     kind: int, weight: np.ndarray, room: np.ndarray, d_y: np.ndarray, carried: np.ndarray, sizes: np.ndarray,
     state: np.ndarray, column: int, gates: np.ndarray, recurrent: np.ndarray, h_before: np.ndarray, c: np.ndarray,
+    narrow: int,
 ) -> None:  # fmt: skip
     (row, size), width = d_y.shape, gates.shape[1]
     panels = packed(weight, address(room))
@@ -104,4 +107,4 @@ def _backward(
             )  # fmt: skip
         if t:
             start = d_h if kind == GRU else 0
-            multiply_at(sizes[t], size, width, product, width, np.int64(1), panels, start, size, d_h, t % 2 == 1)
+            multiply_at(sizes[t], size, width, product, width, 1, panels, start, size, d_h, t % 2, narrow)

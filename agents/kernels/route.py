@@ -14,6 +14,7 @@ from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.dense import Dense, apply_layer
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.linear import Averages, advance
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.kernels.recurrent import Recurrent
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.tower import Layer
@@ -38,11 +39,11 @@ class Route:
     def run(self, rows: int) -> None:
         for stage in self._stages:
             stage(min(rows, self.capacity))
-        _run(self._table, min(rows, self.capacity))
+        _run_table(self._table, min(rows, self.capacity))
 
     def call(self, function: Callable[[int], object]) -> None:
         """An operation in Python, which is given the number of rows."""
-        self._stages += [partial(_run, self._table), function]
+        self._stages += [partial(_run_table, self._table), function]
         self._table = self._table[:0]
 
     def new(self, width: int) -> np.ndarray:
@@ -112,14 +113,18 @@ def _strided(array: np.ndarray) -> tuple[int, int]:
     return _address(array), array.strides[0] // 4
 
 
+def _run_table(table: np.ndarray, rows: int) -> None:
+    _run(table, rows, PRECISION.narrow)
+
+
 @kernel
-def _run(table: np.ndarray, rows: int) -> None:
+def _run(table: np.ndarray, rows: int, narrow: int) -> None:
     for index in range(len(table)):
         operation, a, b, c, d, e, f, g, h, i = table[index]
         if operation == COPY:
             _copy(rows, a, b, c, d, e)
         elif operation == LAYER:
-            apply_layer(rows, a, b, c, d, e, f, g, h, i)
+            apply_layer(rows, a, b, c, d, e, f, g, h, i, narrow)
         elif operation == CELL:
             _cell(rows, a, b, c, d, e, f, g, h)
         elif operation == MARK:

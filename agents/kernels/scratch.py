@@ -23,4 +23,4 @@ class Scratch:
             size = rows * math.prod(shape)
             flat = np.zeros(size + CACHE_LINE, np.float32)
             block = self._blocks[key] = flat[-flat.ctypes.data // 4 % CACHE_LINE :][:size].reshape(rows, *shape)
-        return block[:rows]
+        return block if len(block) == rows else block[:rows]

@@ -204,7 +204,7 @@ def _product(
                 store(panel + k * PANEL, load(b + k * b_row + j, columns - j), LANES)
             else:
                 transpose_tile(b + j * b_column + k, b_column, columns - j, depth - k, panel + k * PANEL)
-    multiply_at(rows, columns, depth, a, a_row, a_column, panels, np.int64(0), np.int64(0), c, np.bool_(False))
+    multiply_at(rows, columns, depth, a, a_row, a_column, panels, 0, 0, c, 0, 0)
 
 
 @routine

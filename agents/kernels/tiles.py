@@ -4,7 +4,7 @@ from llvmlite.ir import Value
 from numba import types
 from numba.core import cgutils
 
-from recall_rl.agents.kernels.instructions import FLOAT, INDEX, LANES, REGISTERS, Instructions, constant
+from recall_rl.agents.kernels.instructions import FLOAT, HAS_BFLOAT16, INDEX, LANES, REGISTERS, Instructions, constant
 from recall_rl.agents.kernels.vectors import instruction, vector
 
 TILE_ROWS = 6
@@ -12,9 +12,12 @@ _WIDTHS = (1, 2, 4) if REGISTERS == 32 else (1, 2)  # in vectors
 PANEL = _WIDTHS[-1] * LANES
 
 
-@instruction(types.void, *[types.int64] * 11)
+@instruction(types.void, *[types.int64] * 12)
 def multiply_tile(emit: Instructions, rows: Value, columns: Value, *operands: Value) -> None:
-    """c = start + a @ panel, for at most TILE_ROWS rows and PANEL columns. A start at address 0 is zero."""
+    """c = start + a @ panel, for at most TILE_ROWS rows and PANEL columns. A start at address 0 is zero.
+
+    With `in_pairs`, each value of `a` and `panel` is a pair of bfloat16s.
+    """
     builder = emit.builder
     vectors = INDEX(_WIDTHS[-1])
     for width in reversed(_WIDTHS[:-1]):
@@ -32,18 +35,22 @@ def multiply_tile(emit: Instructions, rows: Value, columns: Value, *operands: Va
 
 
 def _emit_tile(emit: Instructions, height: int, width: int, columns: Value, *operands: Value) -> None:
-    depth, a, a_row, a_column, panel, start, start_row, c, c_row = operands
+    in_pairs, depth, a, a_row, a_column, panel, *results = operands
     builder = emit.builder
     sums = {(i, j): cgutils.alloca_once_value(builder, constant(0)) for i in range(height) for j in range(width)}
-    with cgutils.for_range(builder, depth) as loop:
-        panel_row, a_values = emit.offset(panel, loop.index, PANEL), emit.offset(a, loop.index, a_column)
-        b = [emit.load(emit.offset(panel_row, j, LANES)) for j in range(width)]
-        for i in range(height):
-            factor = emit.broadcast(builder.load(emit.pointer(emit.offset(a_values, i, a_row), FLOAT)))
-            for j in range(width):
-                builder.store(emit.multiply_add(factor, b[j], builder.load(sums[i, j])), sums[i, j])
+    for kind, add in enumerate([emit.multiply_add, emit.multiply_add_pairs][: 1 + HAS_BFLOAT16]):
+        with (
+            builder.if_then(builder.icmp_signed("==", in_pairs, INDEX(kind))),
+            cgutils.for_range(builder, depth) as loop,
+        ):
+            panel_row, a_values = emit.offset(panel, loop.index, PANEL), emit.offset(a, loop.index, a_column)
+            b = [emit.load(emit.offset(panel_row, j, LANES)) for j in range(width)]
+            for i in range(height):
+                factor = emit.broadcast(builder.load(emit.pointer(emit.offset(a_values, i, a_row), FLOAT)))
+                for j in range(width):
+                    builder.store(add(factor, b[j], builder.load(sums[i, j])), sums[i, j])
     for limit in emit.whole_or_ragged(columns, width * LANES):
-        _emit_results(emit, sums, limit, start, start_row, c, c_row)
+        _emit_results(emit, sums, limit, *results)
 
 
 def _emit_results(emit: Instructions, sums: dict[tuple[int, int], Value], columns: Value, *operands: Value) -> None:

@@ -124,6 +124,11 @@ def maximum(emit: Instructions, x: Value, y: Value) -> Value:
     return emit.builder.select(emit.builder.fcmp_ordered(">", x, y), x, y)
 
 
+@instruction(vector, vector, vector)
+def pair(emit: Instructions, low: Value, high: Value) -> Value:
+    return emit.pair(low, high)
+
+
 @instruction(vector, vector)
 def relu(emit: Instructions, x: Value) -> Value:
     return emit.replace(x, "<", 0)

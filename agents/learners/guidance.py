@@ -37,6 +37,7 @@ class GuidedSettings:
     cloning: SkipValidation[Cloning | None] = None
     use_masking: bool = True
     use_kernels: bool = True
+    bfloat16: bool = False  # whether the kernels may round the factors of large products, where the CPU gains by it
 
 
 @dataclass(kw_only=True)

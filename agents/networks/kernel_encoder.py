@@ -8,6 +8,7 @@ from recall_rl.agents.kernels.dense import RELU, Dense
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.matmul import add_outer_products, multiply, pack_transposed, packed, panels_size
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.tower import Weights
 from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
@@ -74,7 +75,9 @@ class _KernelPatches:
         hidden = self._scratch("hidden", count if trains else 1, patches, patch.output_size)
         y = self._scratch("y", count, groups, group.output_size)
         self._saved = (*source, *self._reading), x, hidden, y
-        _forward(*self._saved, *((one.weight, one.bias, one.forward_panels) for one in (patch, group)))
+        _forward(
+            *self._saved, *((one.weight, one.bias, one.forward_panels) for one in (patch, group)), PRECISION.narrow
+        )
         return self.whole.forward(y.reshape(count, -1))
 
     def backward(self, d_output: np.ndarray) -> None:
@@ -82,7 +85,9 @@ class _KernelPatches:
         d_y = self.whole.backward(d_output, True, True).reshape(y.shape)
         room = self._scratch("room", max(panels_size(*x.shape), panels_size(y.shape[1], group.input_size)))
         work = self._scratch("d_hidden", *hidden.shape[1:]), room, group.weight, group.backward_panels
-        _backward(*self._saved, d_y, *work, (patch.d_weight, patch.d_bias), (group.d_weight, group.d_bias))
+        _backward(
+            *self._saved, d_y, *work, (patch.d_weight, patch.d_bias), (group.d_weight, group.d_bias), PRECISION.narrow
+        )
 
 
 @routine
@@ -120,14 +125,16 @@ def _standardize(
 
 
 @routine
-def _through(x: np.ndarray, layer: tuple[np.ndarray, ...], y: np.ndarray) -> None:
-    multiply(x, address(layer[2]), address(layer[1]), y)
+def _through(x: np.ndarray, layer: tuple[np.ndarray, ...], y: np.ndarray, narrow: int) -> None:
+    multiply(x, address(layer[2]), address(layer[1]), y, narrow)
     for j in range(0, y.size, LANES):
         store(address(y) + j, relu(load(address(y) + j, y.size - j)), y.size - j)
 
 
 @routine
-def _add_gradients(x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sums: tuple[np.ndarray, ...]) -> None:
+def _add_gradients(
+    x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sums: tuple[np.ndarray, ...], narrow: int
+) -> None:
     """Leaves in `d_y` the gradient before the ReLU."""
     width, d_bias = y.shape[1], address(sums[1])
     for j in range(0, width, LANES):
@@ -137,13 +144,13 @@ def _add_gradients(x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sum
             store(address(d_y) + at, d, n)
             total = total + d
         store(d_bias + j, total + load(d_bias + j, n), n)
-    add_outer_products(d_y, x, room, address(sums[0]), np.bool_(False))
+    add_outer_products(d_y, x, room, address(sums[0]), np.bool_(False), narrow)
 
 
 @kernel
 def _forward(
     source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, patch: tuple[np.ndarray, ...],
-    group: tuple[np.ndarray, ...],
+    group: tuple[np.ndarray, ...], narrow: int,
 ) -> None:  # fmt: skip
     """A layer is its weight, its bias and room for panels. `hidden` keeps every frame's, or only the last one's."""
     for weight, _, panels in patch, group:
@@ -151,22 +158,22 @@ def _forward(
     for index in range(len(y)):
         own = hidden[index % len(hidden)]
         _read(source, index, x)
-        _through(x, patch, own)
-        _through(own.reshape(y.shape[1], -1), group, y[index])
+        _through(x, patch, own, narrow)
+        _through(own.reshape(y.shape[1], -1), group, y[index], narrow)
 
 
 @kernel
 def _backward(
     source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, d_y: np.ndarray,
     d_hidden: np.ndarray, room: np.ndarray, weight: np.ndarray, panels: np.ndarray, d_patch: tuple[np.ndarray, ...],
-    d_group: tuple[np.ndarray, ...],
+    d_group: tuple[np.ndarray, ...], narrow: int,
 ) -> None:  # fmt: skip
     """Patches are read again from the frames, which is quicker than fetching four times the bytes from memory."""
     for array in d_patch[1], d_group[1], d_patch[0].reshape(-1), d_group[0].reshape(-1):
         array.fill(0)
     group_weight, groups = packed(weight, address(panels)), y.shape[1]
     for index in range(len(y)):
-        _add_gradients(hidden[index].reshape(groups, -1), y[index], d_y[index], address(room), d_group)
-        multiply(d_y[index], group_weight, np.int64(0), d_hidden.reshape(groups, -1))
+        _add_gradients(hidden[index].reshape(groups, -1), y[index], d_y[index], address(room), d_group, narrow)
+        multiply(d_y[index], group_weight, np.int64(0), d_hidden.reshape(groups, -1), narrow)
         _read(source, index, x)
-        _add_gradients(x, hidden[index], d_hidden, address(room), d_patch)
+        _add_gradients(x, hidden[index], d_hidden, address(room), d_patch, narrow)

@@ -1,13 +1,9 @@
 """How flat rows of steps are ordered in time, and how to run a core along them."""
 
-import contextlib
-
 import torch
 
 from recall_rl.agents.cores.core import Core
-from recall_rl.agents.kernels.autograd import run_tower
-from recall_rl.agents.kernels.obstacles import Obstacle
-from recall_rl.agents.kernels.tower import Tower
+from recall_rl.agents.kernels.autograd import TwinOf, run_tower, twin_of
 from recall_rl.base.pieces import Pieces
 
 
@@ -47,15 +43,14 @@ class Grid:
 class Packed:
     """The order of `Pieces`. With `use_kernels`, a core that has kernels is one node of torch's graph."""
 
-    def __init__(self, pieces: Pieces, use_kernels: bool) -> None:
-        self.pieces, self._use_kernels = pieces, use_kernels
+    def __init__(self, pieces: Pieces, use_kernels: bool, twins: TwinOf = twin_of) -> None:
+        self.pieces, self._use_kernels, self._twins = pieces, use_kernels, twins
 
     def run(self, core: Core, inputs: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Training has no use for the last states, so the first come back."""
         pieces = self.pieces
-        if self._use_kernels and not state.requires_grad:
-            with contextlib.suppress(Obstacle):
-                return run_tower(Tower.of([core]), inputs, state, pieces.sizes), state
+        if self._use_kernels and not state.requires_grad and (tower := self._twins(core)):
+            return run_tower(tower, inputs, state, pieces.sizes), state
         rows = torch.as_tensor(pieces.steps * pieces.count + pieces.owners, device=inputs.device)
         padded = inputs.new_zeros(pieces.longest * pieces.count, inputs.shape[1]).index_copy(0, rows, inputs)
         starts = torch.zeros(pieces.longest, pieces.count, dtype=torch.bool, device=inputs.device)

@@ -61,6 +61,8 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
     - `framework="torch"`: Or "tensorflow", to act and update in TensorFlow.
     - `use_masking=True`: With False, training ignores the action masks that the env offers.
     - `use_kernels=True`: With False, everything runs in plain torch.
+    - `bfloat16=False`: While training, large matrix products round their factors to bfloat16, on a CPU where that is
+      faster. Weights, sums, `predict` and exports stay float32.
     """
 
     Learner = ContribPPO

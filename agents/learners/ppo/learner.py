@@ -13,6 +13,7 @@ from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, Objective
 from recall_rl.agents.learners.ppo.centering import center_values
@@ -111,7 +112,8 @@ class PPO(GuidedLearner):
         for _ in noise_draws(self.rollout.pos, self.settings.sde_sample_freq) if self.settings.use_sde else ():
             self.module.reset_noise(self.context.n_envs)
         self._explorer = self._explorer or self.explorer()
-        return self._explorer.explore(obs, state, masks, self._privileged.read(self.context.env))
+        with PRECISION.bfloat16(self.settings.bfloat16):
+            return self._explorer.explore(obs, state, masks, self._privileged.read(self.context.env))
 
     def observe(self, step: Transition) -> bool:
         context, rollout = self.context, self.rollout
@@ -153,7 +155,7 @@ class PPO(GuidedLearner):
         rate, share = module.optimizer.param_groups[0]["lr"], handover.actor_share(module, *HANDOVER)
         for group in module.optimizer.param_groups if share else ():  # the critic's layers share this optimiser
             group["lr"] *= share
-        with handover.frozen(() if share else self._actor_parameters()):
+        with handover.frozen(() if share else self._actor_parameters()), PRECISION.bfloat16(settings.bfloat16):
             history = self._run_epochs(objective, batch_size)
         # A run's first rollouts are small, and many steps on them teach the critic little.
         worth = math.ceil(settings.n_epochs * rows / HANDOVER_ROWS) if self.adaptation else math.inf

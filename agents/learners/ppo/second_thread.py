@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from recall_rl.agents.kernels.precision import PRECISION
+
 # Multiply-adds in a forward pass below which handing over the GIL costs more than a second thread gains.
 SMALLEST_SHARED_WORK = 8_000_000
 Result = TypeVar("Result")
@@ -21,7 +23,7 @@ class SecondThread:
     def both(self, first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
         if self._pool is None or self.work < SMALLEST_SHARED_WORK:
             return first(), second()
-        future = self._pool.submit(second)
+        future = self._pool.submit(PRECISION.carried(second))
         try:
             return first(), future.result()
         finally:

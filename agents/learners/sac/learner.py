@@ -11,6 +11,7 @@ import torch
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.horizon import discount_for
 from recall_rl.agents.learners.protocol import Context
@@ -150,8 +151,9 @@ class SAC(GuidedLearner):
         for _ in range(gradient_steps):
             if settings.use_sde:
                 self.module.actor.reset_noise()
-            for name, value in self.descend(update, self.sample(batch_size)).items():
-                history[name].append(value)
+            with PRECISION.bfloat16(settings.bfloat16):
+                for name, value in self.descend(update, self.sample(batch_size)).items():
+                    history[name].append(value)
             # Counted over the run. SB3 counts within each call, so its interval does nothing with one step a call.
             if self.n_updates % settings.target_update_interval == 0:
                 update.update_targets(settings.tau)
