@@ -1,11 +1,12 @@
 """What a learner makes of few steps, with nothing set and the task's id hidden. Each run adds its rows to
 results/few_steps.csv, and a run that is there already is skipped.
 
-python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac logs] [--seeds 61 62 63]
+python benchmarks/few_steps.py run [--tasks Pendulum Hopper] [--learners predictive ppo sac sb3 logs] [--seeds 71 72]
+python benchmarks/few_steps.py run --long --seeds 71    # the suite and the control tasks go on to 100,000 steps
 python benchmarks/few_steps.py table
 python benchmarks/few_steps.py plot --published CSV    # with the columns task, method, steps and score
 
-"logs" is the predictive learner, started from a log. This needs: pip install ".[benchmarks]"
+"logs" is the predictive learner, started from a log, and "sb3" is SB3's SAC. This needs: pip install ".[benchmarks]"
 """
 
 import argparse
@@ -19,16 +20,18 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+import stable_baselines3
 from default_tasks import OWN, RESULTS, build, first_values
 from matplotlib.figure import Figure
 
 import recall_rl
+from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 RUNS = RESULTS / "few_steps.csv"
 FIELDS = "task,learner,seed,steps,score,success,first_ten,log,seconds"
 POSITIONS = {"Hopper": 5, "HalfCheetah": 8, "Walker2d": 8, "Ant": 13}
 HALF_WAY = {"Pendulum": -700, "LunarLander": -20}  # from random play to the target
-NAMES = {"predictive": "Predictive", "ppo": "Recall's PPO", "sac": "Recall's SAC"}
+NAMES = {"predictive": "Predictive", "ppo": "Recall's PPO", "sac": "Recall's SAC", "sb3": "SB3's SAC"}
 RIVALS = "SimbaV2 UTD8", "DR.Q", "SAC ("
 LOG_STEPS = {"Pendulum": 2_000, "LunarLander": 10_000, "Inventory": 10_000}
 LOG_SEED, LOG_ROWS, TEST_SEED = 100, 5_000, 1_000_000
@@ -52,10 +55,13 @@ TASKS = {
     "Highway": task(hidden, "highway_env:highway-fast-v0", [10_000], config={"vehicles_count": 8}),
     "Parking": task(hidden, "highway_env:parking-v0", [20_000]),
     **{name: task(build, name, [20_000]) for name in ("RepeatPreviousEasy", "RepeatFirstEasy")},
-    **{name: task(build, name, [5_000, 20_000, 30_000]) for name in OWN},
+    **{name: task(build, name, [5_000, 20_000, 30_000], 1_000 if name == "KeyDoor" else 100) for name in OWN},
+    **{name: task(build, name, [5_000, 20_000]) for name in ("Acrobot", "MountainCar")},
     **{name: task(hidden, f"{name}-v4", [5_000, 20_000, 50_000, 100_000], 10) for name in POSITIONS},
     **{f"{name}Positions": task(hidden, f"{name}-v4", [50_000], 10, positions=n) for name, n in POSITIONS.items()},
 }
+COMPARED = [*OWN, "Acrobot", "MountainCar", "LunarLander", "Pendulum", "Hopper"]
+LONG = 5_000, 20_000, 100_000
 
 
 @functools.cache
@@ -87,16 +93,22 @@ def score(model, make_env, episodes):
         if names["done"]:
             flags.append(names["info"].get("is_success", np.nan))
 
-    return recall_rl.evaluate(model, make_env(), episodes, callback=note, seed=TEST_SEED)[0], np.mean(flags)
+    envs = SerialVecEnv([lambda: monitored(make_env())] * 10)
+    return recall_rl.evaluate(model, envs, episodes, callback=note, seed=TEST_SEED)[0], np.mean(flags)
 
 
-def measure(name, learner, seed, most):
+def measure(name, learner, seed, most, is_long):
     make_env, budgets, episodes = TASKS[name]
+    budgets = sorted({*budgets, *LONG}) if is_long and name in COMPARED else budgets
     options, log = {}, log_of(name) if learner == "logs" else None
     if name == "MemoryCue":  # "repeat the last action" needs no memory
         options = {"previous_step": False} if learner == "predictive" else {"policy_kwargs": {"previous_action": False}}
     began, seconds = time.process_time(), 0.0
-    model = recall_rl.make(make_env, "predictive" if log else learner, seed=seed, stats_window_size=10_000, **options)
+    options |= {"seed": seed, "stats_window_size": 10_000}
+    if learner == "sb3":
+        model = stable_baselines3.SAC("MlpPolicy", make_env(), **options)
+    else:
+        model = recall_rl.make(make_env, "predictive" if log else learner, **options)
     model = model.pretrain(log) if log else model
     for steps in [LOG_STEPS[name]] if log else [steps for steps in budgets if steps <= most]:
         model.learn(max(0, steps - model.num_timesteps), reset_num_timesteps=False)
@@ -139,9 +151,10 @@ def main():
     parser.add_argument("part", choices=["run", "table", "plot"])
     parser.add_argument("--published")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
-    parser.add_argument("--learners", nargs="+", default=["predictive"], choices=["predictive", "ppo", "sac", "logs"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(61, 66))
+    parser.add_argument("--learners", nargs="+", default=["predictive"], choices=[*NAMES, "logs"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(71, 76))
     parser.add_argument("--most", type=int, default=100_000, help="steps of any run")
+    parser.add_argument("--long", action="store_true")
     options = parser.parse_args()
     if options.part == "table":
         return table()
@@ -151,7 +164,7 @@ def main():
         RUNS.write_text(FIELDS + "\n")
     for seed, name, learner in itertools.product(options.seeds, options.tasks, options.learners):
         if f"\n{name},{learner},{seed}," not in RUNS.read_text():
-            rows = "\n".join(measure(name, learner, seed, options.most))
+            rows = "\n".join(measure(name, learner, seed, options.most, options.long))
             print(rows, flush=True)
             with RUNS.open("a") as file:
                 print(rows, file=file)

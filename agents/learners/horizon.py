@@ -17,9 +17,9 @@ def gap_of(lengths: np.ndarray, changes: np.ndarray) -> float:
     return float(lengths[changes > 0].sum() / max(1, np.ceil(changes / 2).sum()))
 
 
-def discount_for(length: float, reach: float, times: int = 1) -> float:
+def discount_for(length: float, reach: float, times: int = 1, longest: float = LONGEST) -> float:
     """It spans an episode so many `times`, within limits. `reach` raises the upper one."""
-    return 1 - 1 / max(min(times * length, max(times * LONGEST, reach)), times * SHORTEST)
+    return 1 - 1 / max(min(times * length, max(times * longest, reach)), times * SHORTEST)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from recall_rl.agents.acting.runners import Fingerprint
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.adam import ClippedStep
 from recall_rl.agents.kernels.obstacles import Obstacle
+from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.learners import horizon
 from recall_rl.agents.learners.guidance import Imitation
 from recall_rl.agents.learners.predictive import hindsight
@@ -46,7 +47,8 @@ ACTOR_INTERVAL = 2  # updates of the critics for each of the actor
 SHARED_TARGETS = 4  # updates whose targets are worked out in one pass
 FEWEST_BURST_STEPS, BURST_GROWTH = 200, 0.03  # of the replay, so that a burst's cost is a fixed share
 FADE_STEPS, MEMORY_FADE_STEPS, MEMORY_FADE = 10_000, 3_000, 0.7  # rates fall as a power of the steps beyond these
-VALUE_ENTROPY, CHOICE_ENTROPY = -1.0, 0.3  # the targets: for each value, and as a share of a branch's largest
+VALUE_ENTROPY, CHOICE_ENTROPY = -0.7, 0.4  # the targets: for each value, and as a share of a branch's largest
+FIRST_VIEW, VIEW_STEPS = 25, 300  # half the steps that the discount spans at first, and the env steps that add one
 RANDOM_EPISODES, MOST_RANDOM = 5, 5  # it plays so many at random, for at most so many times `learning_starts`
 FIRST_ENT_COEF, ENT_COEF_RATE = 0.1, 0.005
 AVERAGED_STEPS = 1_000
@@ -68,6 +70,7 @@ class Progress:
     reward_scale: float = 1.0
     episode_length: float = horizon.LONGEST
     gap: float = 0.0  # steps between two clues
+    ending_share: float = 0.0  # of the episodes: those that the task ended, and not a time limit
     episodes: int = 0
     began_untrained: bool | None = None  # and so with random actions
     normalizer: dict[str, Any] | None = None  # VecNormalize's statistics at the last burst
@@ -125,6 +128,7 @@ class PredictiveLearner:
         return {
             "slots": True,
             "novelty": True,
+            "bfloat16": True,
             "steps": 20_000,
             "device": "cpu",
             "buffer_size": min(PredictiveSettings.buffer_size, REPLAY_BYTES // size),
@@ -136,7 +140,11 @@ class PredictiveLearner:
 
     @property
     def gamma(self) -> float:
-        own = horizon.discount_for(self.progress.episode_length, self.settings.memory_horizon or 0)
+        """A short view is learned sooner. But where episodes can end, one that stays short trades the end for haste."""
+        progress = self.progress
+        longest = min(FIRST_VIEW + self._age() / VIEW_STEPS, horizon.LONGEST * (1 + progress.ending_share) / 2)
+        reach = max(progress.gap, self.settings.memory_horizon or 0)
+        own = horizon.discount_for(progress.episode_length, reach, 2, longest)
         return own if self.settings.gamma is None else self.settings.gamma
 
     def parts(self) -> dict[str, Stateful]:
@@ -160,7 +168,8 @@ class PredictiveLearner:
         if not replay.rows.tail and any(episode.rewards.any() for episode in episodes):
             for episode in episodes:
                 replay.add_log(episode, self.actor.actions)
-            self._learn_from_logs()
+            with PRECISION.bfloat16(self.settings.bfloat16):
+                self._learn_from_logs()
         _follow(self.actor.head, self.networks.explorer.head, 1)
         handover.begin(self.actor)
 
@@ -200,11 +209,12 @@ class PredictiveLearner:
             return {}
         self._current_update()
         interval = max(FEWEST_BURST_STEPS, BURST_GROWTH * replay.size())
-        if not replay.settled or progress.steps >= progress.burst_at + interval:
-            figures = self._burst(progress.steps - progress.burst_at)
-        if replay.table is None:  # it follows from what checkpoints hold, so a resumed run finds the same
-            replay.table = self._lessons()
-        figures |= self._round(replay.table, before, progress.steps)
+        with PRECISION.bfloat16(settings.bfloat16):
+            if not replay.settled or progress.steps >= progress.burst_at + interval:
+                figures = self._burst(progress.steps - progress.burst_at)
+            if replay.table is None:  # it follows from what checkpoints hold, so a resumed run finds the same
+                replay.table = self._lessons()
+            figures |= self._round(replay.table, before, progress.steps)
         handover.count(self.actor, progress.steps - before)
         return figures
 
@@ -219,7 +229,7 @@ class PredictiveLearner:
             replay.settle(settings.buffer_size)
         progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)
-        progress.episode_length, progress.gap = measure(rows)
+        progress.episode_length, progress.gap, progress.ending_share = measure(rows)
         fresh, steps = taken(rows, rows["position"] >= max(known, replay.logged)), ~rows["first"]
         memory.encoder.observe(from_columns("obs", fresh), starts=int(fresh["first"].sum()))
 

@@ -61,10 +61,8 @@ class Memory(nn.Module):
         self.action_size = actions.encoded_size * settings.previous_step
         inputs = features + (features + actions.encoded_size) * settings.previous_step
         self.core: Core = Stack(settings.core, inputs, settings.memory_size, settings.memory_horizon or DEFAULT_HORIZON)
-        self.choices, self.use_kernels = (
-            actions.scored_by(slots.size) if slots and slots.is_joint else actions,
-            settings.use_kernels,
-        )
+        self.choices = actions.scored_by(slots.size) if slots and slots.is_joint else actions
+        self.use_kernels = settings.use_kernels
         self._score_columns = None  # of a belief, for each choice; below `features` where it has no slot
         if slots:
             self.core = Slotted(self.core, slots, self.encoder, actions, self.action_size)
@@ -195,7 +193,7 @@ class Networks(nn.Module):
         """So the actor and the critics read only what of the memory keeps helping them, and fit less noise."""
         memory = self.actor.memory
         for network in self.explorer.head, *self.critics:
-            network.get_parameter("0.weight").data[:, memory.feature_size : memory.belief_size] *= factor
+            next(network.parameters()).data[:, memory.feature_size : memory.belief_size] *= factor
 
 
 def value_of(outputs: Rows, encoded: Rows, actions: ActionSpec) -> Rows:

@@ -1,10 +1,13 @@
 """The memory's only teacher: predict the next change, reward and ending, over windows of the replay."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch.nn import functional
 
 from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.kernels.autograd import TwinOf, run_tower, twin_of
 from recall_rl.agents.learners.predictive.networks import Networks, value_of
 from recall_rl.agents.learners.predictive.replay import spans, taken
 from recall_rl.agents.learners.predictive.table import Table, draw_recent
@@ -42,11 +45,11 @@ class Windows:
 
 def train_memory(networks: Networks, table: Table, step: ClippedStep, updates: int, scarcity: float) -> float:
     """Returns the mean loss."""
-    horizon, total = networks.actor.memory.core.memory_horizon, 0.0
+    horizon, total, twins = networks.actor.memory.core.memory_horizon, 0.0, cache(twin_of)
     windows = [Windows(table.rows, length) for length in (SHORT_WINDOW, 2 * horizon)]
     for index in range(updates):
         starts, sizes = windows[index % 2].draw()
-        loss = prediction_loss(networks, table, pieces := Pieces(sizes), pieces.indices(starts), scarcity)
+        loss = prediction_loss(networks, table, pieces := Pieces(sizes), pieces.indices(starts), scarcity, twins)
         step.clear_gradients()
         loss.backward()
         step(1.0)
@@ -58,7 +61,7 @@ def train_memory(networks: Networks, table: Table, step: ClippedStep, updates: i
 
 
 def prediction_loss(
-    networks: Networks, table: Table, pieces: Pieces, rows: np.ndarray, scarcity: float = 1
+    networks: Networks, table: Table, pieces: Pieces, rows: np.ndarray, scarcity: float = 1, twins: TwinOf = twin_of
 ) -> torch.Tensor:
     """Each piece begins from the table's state. The scarcer the rewards, the more the changes would drown them."""
     memory, predictor, spec = networks.actor.memory, networks.predictor, networks.actor.memory.choices
@@ -70,10 +73,11 @@ def prediction_loss(
         features = memory.encoder(as_tensors(from_columns("obs", taken(table.rows, rows)), device))
         inputs = torch.cat([features, inputs[:, size:]], dim=1)
 
-    outputs, _ = Packed(pieces, memory.use_kernels).run(memory.core, inputs, state)
+    outputs, _ = Packed(pieces, memory.use_kernels, twins).run(memory.core, inputs, state)
     values, choices = actions.split([spec.continuous, spec.mask_size], dim=1)
     known = torch.cat([inputs[:, :size], outputs, values], dim=1)
-    hidden = predictor.hidden(known)
+    tower = twins(predictor.hidden) if memory.use_kernels else None
+    hidden = run_tower(tower, known, state, pieces.sizes) if tower else predictor.hidden(known)
     outcome = predictor.outcome(hidden * (1 + choices @ predictor.gates) if spec.branches else hidden)
     return (
         functional.smooth_l1_loss(outcome[:, :-1], change, beta=HUBER) / scarcity**2

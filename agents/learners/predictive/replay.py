@@ -82,12 +82,13 @@ def taken(rows: Columns, which: np.ndarray | slice) -> Columns:
     return map_arrays(lambda column: column[which], rows)
 
 
-def measure(rows: Columns) -> tuple[float, float]:
-    """The length of the episodes in the last third of the rows, and the steps between two clues."""
+def measure(rows: Columns) -> tuple[float, float, float]:
+    """The length of the episodes in the last third of the rows, the steps between clues, and the share that end."""
     first, (starts, lengths) = rows["first"], spans(rows["first"])
     recent = first[rows["position"].argsort()][2 * len(first) // 3 :]
     has_changed = (rows["rewards"] != np.roll(rows["rewards"], 1)) & ~first & ~np.roll(first, 1)
-    return len(recent) / max(1, int(recent.sum())), gap_of(lengths - 1, np.add.reduceat(has_changed, starts, dtype=int))
+    gap = gap_of(lengths - 1, np.add.reduceat(has_changed, starts, dtype=int))
+    return len(recent) / max(1, int(recent.sum())), gap, float(rows["terminated"].sum() / len(starts))
 
 
 def spans(first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

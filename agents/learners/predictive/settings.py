@@ -11,17 +11,17 @@ from recall_rl.base.settings import Amount, Count, Flag, Positive, Share
 
 @dataclass(kw_only=True)
 class PredictiveSettings(GuidedSettings):
-    learning_rate: Amount = 1e-3  # of the critics. Every rate falls as the run goes on.
+    learning_rate: Amount = 1.2e-3  # of the critics. Every rate falls as the run goes on.
     actor_learning_rate: Amount = 1e-3
     memory_learning_rate: Amount = 3e-3
     buffer_size: Positive = 100_000
     learning_starts: Count = 1_000
     batch_size: Positive = 128
     updates_per_step: Amount = 1.0  # of the critics
-    memory_updates_per_step: Amount = 0.1
+    memory_updates_per_step: Amount = 0.2
     gamma: Share | None = None  # None follows the length of the episodes
     n_steps: Positive = 3
-    tau: Share = 0.02  # for each env step
+    tau: Share = 0.045  # for each env step
     width: Positive = 128
     core: SkipValidation[str | type[Core]] = "dual"
     memory_size: Positive = 128

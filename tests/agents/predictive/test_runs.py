@@ -71,9 +71,20 @@ def test_the_replay_stays_within_its_size():
     assert model.replay_buffer.size() < 400
 
 
+@pytest.mark.parametrize(
+    ("steps", "ending_share", "gap", "span"),
+    [(0, 1, 2, 50), (15_000, 1, 2, 150), (10**6, 1, 2, 200), (10**6, 0, 2, 100), (0, 0, 400, 400)],
+)
+def test_the_discount_grows_with_age_endings_and_far_rewards(steps, ending_share, gap, span):
+    learner = recall_rl.make(Anything, "predictive", **SMALL).learner
+    vars(learner.progress).update(steps=steps, ending_share=ending_share, gap=gap, episode_length=1000)
+    assert learner.gamma == pytest.approx(1 - 1 / span)
+
+
 def test_the_discount_follows_recent_episodes():
     starts = np.concatenate([np.arange(600) % 5 == 0, np.arange(300) % 50 == 0])
-    assert measure({"first": starts, "position": np.arange(900), "rewards": np.zeros(900)}) == (50, 0)
+    rows = {"first": starts, "position": np.arange(900), "rewards": np.zeros(900), "terminated": np.arange(900) < 63}
+    assert measure(rows) == (50, 0, 0.5)
     assert [horizon.discount_for(*one) for one in [(2, 0), (50, 0), (5000, 0), (5000, 500)]] == pytest.approx(
         [0.9, 0.98, 0.99, 0.998]
     )

@@ -7,7 +7,9 @@ from gymnasium import spaces
 
 import recall_rl
 from recall_rl.agents.acting.actor import ActorPolicy, Sequences, unroll
+from recall_rl.agents.kernels.autograd import twin_of
 from recall_rl.agents.learners.predictive.acting import KernelActor
+from recall_rl.agents.learners.predictive.prediction import Windows, prediction_loss
 from recall_rl.base.pieces import Pieces
 from tests.tasks import Anything, Gates, Trace
 
@@ -42,6 +44,23 @@ def test_both_updates_have_the_same_gradients(kind):
     for ours, theirs in zip(found["kernels"], found["torch"], strict=True):
         assert np.abs(np.asarray(theirs)).max() > 0
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["values", "hybrid"])
+def test_the_memory_s_loss_has_the_same_gradients_on_kernels(kind):
+    model, found, used = recall_rl.make(ENVS[kind], "predictive", seed=0, **SMALL).learn(96), [], []
+    nets, table = model.learner.networks, model.replay_buffer.table.table
+    starts, sizes = Windows(table.rows, 8).draw()
+
+    def twins(module):
+        used.append(twin_of(module))
+        return used[-1]
+
+    for nets.actor.memory.use_kernels in True, False:
+        loss = prediction_loss(nets, table, pieces := Pieces(sizes), pieces.indices(starts), twins=twins)
+        found.append(torch.autograd.grad(loss, [*nets.actor.memory.parameters(), *nets.predictor.hidden.parameters()]))
+    assert [bool(tower) for tower in used] == [True, True]
+    torch.testing.assert_close(*found, rtol=2e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("previous_step", [True, False])
