@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 FEW_STEPS = 100_000  # up to here, the predictive learner learns more than PPO
-# That learner adds 3 ms to a step. In a slower env than this, its 100,000 steps end sooner than PPO's 500,000.
+# That learner adds up to 3 ms to a step. In a slower env than this, its 100,000 steps end sooner than PPO's 500,000.
 SLOW_STEP_SECONDS = 7.5e-4
 TIMED_SECONDS, FEWEST_TIMED, MOST_TIMED = 1.0, 3, 200
 _LOG = logging.getLogger("recall_rl")
@@ -25,7 +25,7 @@ class LearnerAdvice:
         self._step_seconds: list[float] | None = []  # None once they have been judged
 
     def note_budget(self, steps: float) -> None:
-        if 0 < steps < min(FEW_STEPS, self.usual_steps):
+        if 0 < steps < FEW_STEPS:
             self._advise(f"{steps:,.0f} steps are few for PPO, which usually gets {self.usual_steps:,}.")
 
     def note_step(self, size: int) -> None:
@@ -38,7 +38,7 @@ class LearnerAdvice:
             timed.append((self._latest - before) / size)
         if len(timed) >= (FEWEST_TIMED if self._latest - self._began > TIMED_SECONDS else MOST_TIMED):
             self._step_seconds, seconds = None, statistics.median(timed)
-            if seconds > SLOW_STEP_SECONDS and self.usual_steps > FEW_STEPS:
+            if seconds > SLOW_STEP_SECONDS:
                 pace = f"{1 / seconds:,.{int(seconds > 0.1)}f} steps a second"
                 wait = f"{self.usual_steps * seconds / 60:,.0f} minutes"
                 self._advise(f"This env gives about {pace}, so PPO's usual {self.usual_steps:,} would take {wait}.")
@@ -47,6 +47,6 @@ class LearnerAdvice:
         if not self._has_spoken:
             self._has_spoken = True
             self._say(
-                f"{cause} Up to about {FEW_STEPS:,} steps the predictive learner does better, at about 3 ms a step: "
+                f"{cause} Up to about {FEW_STEPS:,} steps the predictive learner does better, at 1 to 3 ms a step: "
                 f"{self._remedy}"
             )

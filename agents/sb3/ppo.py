@@ -41,8 +41,8 @@ class RecurrentPPO(PolicyFront[ContribPPO], sb3_contrib.RecurrentPPO, LastArgume
     - `sequence_length=None`: The most steps that a gradient flows back through. Windows begin with each episode and are
       shuffled. With None, minibatches are cut as sb3-contrib cuts them.
     - `adaptive=None`: A list of settings that start from their values and then follow the run, with no budget known:
-      any of "n_steps", "batch_size", "sequence_length", "gamma", "learning_rate" and "ent_coef". One that you change
-      later stays as you set it.
+      any of "n_steps", "batch_size", "sequence_length", "gamma", "learning_rate" and "ent_coef". "barrier_ratio"
+      rises to its value instead. One that you change later stays as you set it.
     - `normalize_reward=False`: Divide rewards by the running spread of the discounted return.
     - `adaptive_credit=False`: The actor moves from `gamma` and `gae_lambda` to a lower discount while its data show
       that nothing is lost by that, and to a higher lambda while they show that something is gained.

@@ -11,7 +11,7 @@ from recall_rl.agents.learners.horizon import Horizon
 from recall_rl.builder import plan
 from recall_rl.config.layers import layered
 
-ADAPTIVE = ["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef"]
+ADAPTIVE = ["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef", "barrier_ratio"]
 SMALL = {"memory_size": 16, "seed": 0}
 
 
@@ -126,6 +126,12 @@ def test_giving_one_setting_changes_that_one(name):
     assert getattr(recall_rl.make(cue, **{name: value}, **SMALL).learn(3_000), name) == value
 
 
+def test_the_barrier_rises_unless_it_is_given():
+    models = [recall_rl.make(cue, **given, **SMALL).learn(200) for given in ({}, {"barrier_ratio": 4})]
+    ratios = [model.learner.objective().barrier_coef / model.ent_coef for model in models]
+    assert ratios == pytest.approx([0.5, 4], abs=0.01)
+
+
 def test_a_setting_that_is_changed_later_stays(tmp_path):
     model = recall_rl.make(cue, **SMALL).learn(500)
     model.ent_coef, model.lr_schedule = 0.2, lambda _: 1e-5
@@ -135,7 +141,7 @@ def test_a_setting_that_is_changed_later_stays(tmp_path):
     model.save(tmp_path / "model")
     again = recall_rl.load(tmp_path / "model", model.env, gamma=0.5).learn(500, reset_num_timesteps=False)
     assert (again.n_steps, again.gamma, again.ent_coef) == (5, 0.5, 0.2)
-    assert again.adaptive == ["batch_size", "sequence_length"]
+    assert again.adaptive == ["batch_size", "sequence_length", "barrier_ratio"]
 
 
 def test_a_flag_over_a_runs_config_stays():

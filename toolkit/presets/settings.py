@@ -135,7 +135,7 @@ def runs_in_kernels(settings: dict[str, Any], observation_space: spaces.Space) -
 
 def _laid_over(preset: dict[str, Any], overrides: dict[str, Any], hint: int | None) -> dict[str, Any]:
     """A setting that is given stays as it is. Windows start at the hint, and a minibatch holds one."""
-    preset = preset | {"adaptive": [name for name in preset["adaptive"] if name not in overrides]}
+    preset = preset | {"adaptive": [name for name in preset["adaptive"] if name in preset and name not in overrides]}
     hinted = {"sequence_length": hint, "gamma": max(preset["gamma"], 1 - 1 / hint)} if hint else {}
     settings = merged(preset | hinted, overrides)
     window, batch_size = settings["sequence_length"], settings["batch_size"]

@@ -21,7 +21,7 @@ from recall_rl.agents.learners.ppo.credit import Credit
 from recall_rl.agents.learners.ppo.epoch import epoch_of
 from recall_rl.agents.learners.ppo.growth import growth_at
 from recall_rl.agents.learners.ppo.kernel_update import KernelUpdate
-from recall_rl.agents.learners.ppo.pace import fade, most_barrier, paced
+from recall_rl.agents.learners.ppo.pace import fade, paced
 from recall_rl.agents.learners.ppo.reward_scale import RewardScale
 from recall_rl.agents.learners.ppo.rollout import Rollout
 from recall_rl.agents.learners.ppo.search import Search
@@ -200,13 +200,11 @@ class PPO(GuidedLearner):
         settings, left = self.settings, self.context.progress_remaining
         scheduled: list[Any] = [settings.clip_range, settings.clip_range_vf, settings.ent_coef]
         clip_range, clip_range_vf, ent_coef = (value(left) if callable(value) else value for value in scheduled)
-        ratio, gap = settings.barrier_ratio, 1.0
-        if self.adaptation is not None:
-            ratio, gap = min(ratio, most_barrier(self.adaptation.horizon)), self.adaptation.horizon.gap
+        gap = 1.0 if self.adaptation is None else self.adaptation.horizon.gap
         # A mistake that is made every time surprises nobody, and has no advantage. Exploration must still find it,
         # unless the policy has just been cloned.
         least = 0.0 if handover.is_under_way(self.module) else LEAST_STAKE / math.sqrt(max(gap, 9))
-        others = settings.vf_coef, settings.max_grad_norm, settings.target_kl, ratio * ent_coef
+        others = settings.vf_coef, settings.max_grad_norm, settings.target_kl, settings.barrier_ratio * ent_coef
         return Objective(clip_range, clip_range_vf, ent_coef, *others, least if settings.focus_entropy else None)
 
     def make_update(self) -> Update[Minibatch]:
@@ -235,10 +233,8 @@ class PPO(GuidedLearner):
         collector, rewards, bonus = context.collector, rollout.rewards, np.float32(0)
         left = context.progress_remaining
         if self.adaptation is not None:
-            horizon, starts = (
-                self.adaptation.horizon,
-                np.concatenate([rollout.episode_starts > 0, collector.starts[None]]),
-            )
+            horizon = self.adaptation.horizon
+            starts = np.concatenate([rollout.episode_starts > 0, collector.starts[None]])
             horizon.observe(self.running["episodes"], rewards, starts[:-1], starts[1:], rollout.active, context.peers)
             left = fade(horizon) ** 0.5
         if self._search is not None:

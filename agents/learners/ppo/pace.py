@@ -51,17 +51,14 @@ def paced(
         values["learning_rate"] *= fade(horizon) ** RATE_FADE * max(1, horizon.gap / SCARCE) ** -SCARCE_FADE
     if "ent_coef" in free:
         values["ent_coef"] *= fade(horizon)
+    # While the entropy's weight is still high, a higher barrier would spoil every long run of right moves.
+    values["barrier_ratio"] = min(values["barrier_ratio"], 0.5 + 3.5 * (horizon.steps / FADE_STEPS) ** 2)
     values["gamma"] = max(values["gamma"], discount_for(horizon.length, horizon.gap, 2))
     return adaptation.choose(settings, values)
 
 
 def fade(horizon: Horizon) -> float:
     return 1 / (1 + horizon.steps / FADE_STEPS)
-
-
-def most_barrier(horizon: Horizon) -> float:
-    """Of `barrier_ratio`. While the entropy's weight is still high, more would spoil every long run of right moves."""
-    return 0.5 + 3.5 * (horizon.steps / FADE_STEPS) ** 2
 
 
 def _rollout_steps(horizon: Horizon, first: int, gap: float, window: int, n_envs: int) -> int:

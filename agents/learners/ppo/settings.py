@@ -9,6 +9,8 @@ from recall_rl.agents.learners.guidance import LossSettings
 from recall_rl.base.arguments import check_window
 from recall_rl.base.settings import Amount, Limit, Positive, Rate, Schedule, Share
 
+Adaptable = Literal["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef", "barrier_ratio"]
+
 
 @dataclass
 class PPOSettings(LossSettings):
@@ -29,9 +31,7 @@ class PPOSettings(LossSettings):
     target_kl: Limit | None = None
     _: KW_ONLY
     sequence_length: Positive | None = None
-    adaptive: list[Literal["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef"]] | None = (
-        None
-    )
+    adaptive: list[Adaptable] | None = None
     normalize_reward: bool = False
     adaptive_credit: bool = False
     novelty_bonus: Amount = 0.0
