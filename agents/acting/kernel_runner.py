@@ -21,6 +21,10 @@ class KernelRunner:
             self.critic = KernelCritic(network)
             self._encodes_twice = self.critic.trunk is not None and not network.policy.share_features_extractor
 
+    def __reduce__(self) -> tuple[type, tuple[Network]]:
+        """Kernels hold addresses, so a copy is built anew."""
+        return KernelRunner, (self.network,)
+
     def act(
         self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from llvmlite.ir import Value
 from numba import config
 from numba.core import cgutils
@@ -17,7 +17,7 @@ from numba.core.codegen import get_host_cpu_features
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 16 if "+sse2" in _FEATURES and LANES < 16 else 32
-HAS_BFLOAT16 = "+avx512bf16" in _FEATURES and LANES == 16
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES and LANES == 16 and binding.llvm_version_info >= (16,)
 
 FLOAT, INDEX, INTEGER = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 VECTOR, INTEGERS = ir.VectorType(FLOAT, LANES), ir.VectorType(INTEGER, LANES)

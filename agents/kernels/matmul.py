@@ -75,20 +75,20 @@ def product(
             first, first_row = (c, columns) if k else (start, start_row)
             left, row, column = a + top * a_row + k * a_column, a_row, a_column
             steps = length = block if k + block < depth else depth - k
-            if in_pairs:
+            if in_pairs:  # typed constants, or Numba would compile the routine again for each
                 source, left, steps = left, narrow + DEPTH_BLOCK * PANEL, (length + 1) // 2
                 if a_column == 1:
                     row = (steps + LANES - 1) // LANES * LANES
-                    _pair_up(count, length, source, a_row, a_column != 1, left, row)
+                    _pair_up(count, length, source, a_row, np.bool_(False), left, row)
                 else:
                     column = (count + LANES - 1) // LANES * LANES
-                    _pair_up(length, count, source, a_column, a_column != 1, left, column)
+                    _pair_up(length, count, source, a_column, np.bool_(True), left, column)
             for index in range(panel_count):
                 panel = panel_count - 1 - index if backwards else index
                 i, j, right = 0, panel * PANEL, panels + (panel * panel_depth + k) * PANEL
                 width = PANEL if j + PANEL < columns else columns - j
                 if in_pairs:
-                    _pair_up(length, width, right, np.int64(PANEL), in_pairs, narrow, np.int64(PANEL))
+                    _pair_up(length, width, right, np.int64(PANEL), np.bool_(True), narrow, np.int64(PANEL))
                 for tiles_left in range((count + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
                     height, at = (count - i) // tiles_left, top + i
                     multiply_tile(

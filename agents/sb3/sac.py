@@ -53,8 +53,8 @@ class RecurrentSAC(PolicyFront[SAC], stable_baselines3.SAC, LastArguments, SACSe
     - `burn_in=None`: How many earlier steps the memory sees before a window that does not begin its episode. With
       None, `sequence_length`.
     - `core_learning_rate=None`: For the memory cores. With None, `learning_rate`.
-    - `reward_providers`, `extrinsic_strength`, `cloning`, `loss_terms`, `init_path`, `use_masking` and `use_kernels`:
-      As for `RecurrentPPO`. The terms join the actor's loss.
+    - `reward_providers`, `extrinsic_strength`, `cloning`, `loss_terms`, `init_path`, `use_masking`, `use_kernels` and
+      `bfloat16`: As for `RecurrentPPO`. The terms join the actor's loss.
     """
 
     Learner = SAC

@@ -15,7 +15,7 @@ from recall_rl.config.yaml_text import parse_yaml, read_yaml, to_yaml
 Config = dict[str, Any]
 PATH_KEYS = ("init_from", "demos", "reward_providers.gail.demos", "cloning.demos")
 # Together they mark a config that a run has written: nobody sets all of these by hand.
-ONLY_IN_RESOLVED = {"seed", "policy", "device", "use_kernels", "use_sde", "sde_sample_freq", "extrinsic_strength"}
+ONLY_IN_RESOLVED = {"seed", "n_envs", "device", "use_kernels", "use_masking", "extrinsic_strength"}
 
 
 def read_config(path: Path, behavior: str | None = None, algo: str | None = None) -> tuple[Config, list[str]]:

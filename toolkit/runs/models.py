@@ -158,8 +158,10 @@ def _without_preset(settings: dict[str, Any], config: Config) -> dict[str, Any]:
     """A run's own config names every setting of its day. One that came later gets the constructor's default, which
     is how that run behaved, and not the preset's.
     """
-    policy = settings["policy_kwargs"].keys() & {*config.get("policy_kwargs", {}), *MEMORY_SETTINGS}
     kept = {name: value for name, value in settings.items() if name in config or name in _DERIVED}
+    if "policy_kwargs" not in settings:
+        return kept
+    policy = settings["policy_kwargs"].keys() & {*config.get("policy_kwargs", {}), *MEMORY_SETTINGS}
     options = {name: value for name, value in settings["policy_kwargs"].items() if name in policy}
     if (encoder := config.get("policy_kwargs", {}).get("features_extractor_kwargs")) is not None:
         options["features_extractor_kwargs"] = encoder

@@ -77,10 +77,12 @@ class KernelActor:
     def __init__(self, actor: Actor) -> None:
         self.observations, self.actions, self.state_size = actor.observations, actor.actions, actor.state_size
         self.reader, self.head = KernelReader(actor.memory), heads_of(actor.head)
-        self.distribution, self._memory = (
-            KernelDistribution(actor.actions, actor.memory.choices.encoded_size),
-            actor.memory,
-        )
+        self.distribution = KernelDistribution(actor.actions, actor.memory.choices.encoded_size)
+        self._actor, self._memory = actor, actor.memory
+
+    def __reduce__(self) -> tuple[type, tuple[Actor]]:
+        """Kernels hold addresses, so a copy is built anew."""
+        return KernelActor, (self._actor,)
 
     def parameters(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distribution's outputs and `log_std`."""

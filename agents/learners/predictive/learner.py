@@ -140,9 +140,12 @@ class PredictiveLearner:
 
     @property
     def gamma(self) -> float:
-        """A short view is learned sooner. But where episodes can end, one that stays short trades the end for haste."""
+        """A short view is learned sooner. But where episodes can end, one that stays short trades the end for haste.
+
+        Like all that the table depends on, it changes only at a burst.
+        """
         progress = self.progress
-        longest = min(FIRST_VIEW + self._age() / VIEW_STEPS, horizon.LONGEST * (1 + progress.ending_share) / 2)
+        longest = min(FIRST_VIEW + progress.burst_at / VIEW_STEPS, horizon.LONGEST * (1 + progress.ending_share) / 2)
         reach = max(progress.gap, self.settings.memory_horizon or 0)
         own = horizon.discount_for(progress.episode_length, reach, 2, longest)
         return own if self.settings.gamma is None else self.settings.gamma

@@ -19,7 +19,7 @@ class PredictiveSettings(GuidedSettings):
     batch_size: Positive = 128
     updates_per_step: Amount = 1.0  # of the critics
     memory_updates_per_step: Amount = 0.2
-    gamma: Share | None = None  # None follows the length of the episodes
+    gamma: Share | None = None  # None follows the run
     n_steps: Positive = 3
     tau: Share = 0.045  # for each env step
     width: Positive = 128

@@ -17,6 +17,7 @@ CASES = {
     "plain": lambda: (gym.make("MemoryCue-v0", length=7), {}),
     "full replay": lambda: (make_vec_env("MemoryCue-v0", 3), {"buffer_size": 100}),
     "curiosity": lambda: (gym.make("MemoryCue-v0"), {"reward_providers": [recall_rl.Curiosity()]}),
+    "long episodes": lambda: (gym.make("MemoryCue-v0", length=40), {"batch_size": 32}),
     "VecNormalize": lambda: (VecNormalize(make_vec_env("MemoryCue-v0", 2)), {}),
 }
 
@@ -77,7 +78,7 @@ def test_the_replay_stays_within_its_size():
 )
 def test_the_discount_grows_with_age_endings_and_far_rewards(steps, ending_share, gap, span):
     learner = recall_rl.make(Anything, "predictive", **SMALL).learner
-    vars(learner.progress).update(steps=steps, ending_share=ending_share, gap=gap, episode_length=1000)
+    vars(learner.progress).update(burst_at=steps, ending_share=ending_share, gap=gap, episode_length=1000)
     assert learner.gamma == pytest.approx(1 - 1 / span)
 
 
@@ -88,3 +89,11 @@ def test_the_discount_follows_recent_episodes():
     assert [horizon.discount_for(*one) for one in [(2, 0), (50, 0), (5000, 0), (5000, 500)]] == pytest.approx(
         [0.9, 0.98, 0.99, 0.998]
     )
+
+
+def test_a_run_s_config_gets_no_setting_that_came_after_it(tmp_path):
+    recall_rl.train("CartPole-v1", "predictive", steps=8, eval_episodes=1, out=tmp_path / "old")
+    lines = (tmp_path / "old" / "config.yaml").read_text().splitlines(keepends=True)
+    (older := tmp_path / "older.yaml").write_text("".join(line for line in lines if "bfloat16" not in line))
+    model = recall_rl.train("CartPole-v1", config=older, out=tmp_path / "new")
+    assert (model.novelty, model.bfloat16) == (True, False)
