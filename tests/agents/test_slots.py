@@ -83,7 +83,8 @@ def test_the_kernels_give_torchs_outputs_and_gradients(kind):
 @pytest.mark.parametrize("algo", ["ppo", "predictive"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_on_kernels_follows_torch(kind, algo):
-    models = [model_of(kind, algo, use_kernels=use).learn(72 if algo == "predictive" else 128) for use in (True, False)]
+    steps = 72 if algo == "predictive" else 128
+    models = [model_of(kind, algo, use_kernels=use, bfloat16=False).learn(steps) for use in (True, False)]
     assert [model.compute_path().name for model in models] == ["kernels", "torch"]
     fresh = model_of(kind, algo).policy.state_dict()
     for (name, ours), theirs in zip(models[0].policy.named_parameters(), models[1].policy.parameters(), strict=True):

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 import recall_rl
+from recall_rl.agents.kernels.instructions import HAS_BFLOAT16
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.kernel_encoder import KernelEncoder
 from recall_rl.agents.networks.trunk import as_tensors
@@ -137,7 +138,7 @@ def small(algo="ppo", policy=(), **settings):
 @pytest.mark.parametrize("shares", [True, False])
 def test_an_update_on_kernels_is_the_one_in_torch(algo, shares):
     policy = {"share_features_extractor": shares} | ({"shared_lstm": False} if algo == "ppo" else {})
-    model, changes = small(algo, policy).learn(12), []
+    model, changes = small(algo, policy, bfloat16=False).learn(12), []
     before = copy.deepcopy(model.policy.state_dict())
     for use_kernels in True, False:
         model.policy.load_state_dict(before)
@@ -148,6 +149,15 @@ def test_an_update_on_kernels_is_the_one_in_torch(algo, shares):
         changes.append({name: new - before[name] for name, new in model.policy.named_parameters() if "cnns" in name})
     assert all(change.abs().max() > 0 for change in changes[0].values())
     torch.testing.assert_close(*changes, rtol=0.02, atol=2e-6)
+
+
+def test_an_update_in_bfloat16_is_near_the_exact_one():
+    before = small().policy.state_dict()
+    narrow, exact = (small(bfloat16=flag).learn(12).policy.named_parameters() for flag in (True, False))
+    for (name, ours), (_, theirs) in zip(narrow, exact, strict=True):
+        if "cnns" in name:
+            assert (ours - theirs).norm() < 0.15 * (theirs - before[name]).norm(), name
+            assert ours.equal(theirs) != HAS_BFLOAT16, name
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_bonus_is_gone_at_once_where_rewards_vary():
 
 @pytest.mark.parametrize("task", ["recall/Lock-v0", "recall/Homing-v0", Gates])
 def test_kernels_and_torch_learn_the_same(task):
-    options = {"n_envs": 4, "n_steps": 42, "learning_rate": 1e-3, "n_epochs": 1, **SMALL}
+    options = {"n_envs": 4, "n_steps": 42, "learning_rate": 1e-3, "n_epochs": 1, "bfloat16": False, **SMALL}
     fast, plain = (recall_rl.make(task, use_kernels=flag, **options).learn(600) for flag in (True, False))
     assert (fast.compute_path().name, plain.compute_path().name) == ("kernels", "torch")
     for name in "Policy", "Module:Credit", "Module:Search":

@@ -89,11 +89,3 @@ def test_the_discount_follows_recent_episodes():
     assert [horizon.discount_for(*one) for one in [(2, 0), (50, 0), (5000, 0), (5000, 500)]] == pytest.approx(
         [0.9, 0.98, 0.99, 0.998]
     )
-
-
-def test_a_run_s_config_gets_no_setting_that_came_after_it(tmp_path):
-    recall_rl.train("CartPole-v1", "predictive", steps=8, eval_episodes=1, out=tmp_path / "old")
-    lines = (tmp_path / "old" / "config.yaml").read_text().splitlines(keepends=True)
-    (older := tmp_path / "older.yaml").write_text("".join(line for line in lines if "bfloat16" not in line))
-    model = recall_rl.train("CartPole-v1", config=older, out=tmp_path / "new")
-    assert (model.novelty, model.bfloat16) == (True, False)

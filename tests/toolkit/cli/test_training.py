@@ -200,6 +200,16 @@ def test_a_config_never_runs_code(name):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("algo", ["ppo", "predictive"])
+def test_a_run_s_config_gets_no_setting_that_came_after_it(algo):
+    succeed("train", "Memory1D-v0", "--algo", algo, "--steps", 8, "--set", "eval_episodes=0", "--out", "old")
+    config = Path("old/config.yaml").read_text()
+    assert "bfloat16: true\n" in config
+    Path("older.yaml").write_text(config.replace("bfloat16: true\n", ""))
+    succeed("train", "--config", "older.yaml", "--out", "new")
+    assert Path("new/config.yaml").read_text() == config.replace("bfloat16: true", "bfloat16: false")
+
+
 def test_a_module_in_the_working_folder_is_found_when_it_is_typed(monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
     Path("own_tasks.py").write_text("import gymnasium; gymnasium.register('Own-v0', 'recall_rl.envs.line:Simple1D')")
