@@ -121,9 +121,26 @@ def measure(name, learner, seed, most, is_long):
 
 
 def table():
-    for (name, steps, learner), runs in pd.read_csv(RUNS).groupby(["task", "steps", "learner"]):
-        scores, pace = runs["score"], 1000 * runs["seconds"].median() / steps
-        print(f"| {name} | {steps:,} | {learner} | {len(runs)} | {scores.median():g} | {scores.min():g} | {pace:.1f} |")
+    """The predictive learner on each task, and then the three learners side by side."""
+    runs, print_row = pd.read_csv(RUNS), lambda *cells: print("|", " | ".join(map(str, cells)), "|")
+    runs["score"] = runs["success"].fillna(runs["score"])
+    for name, (make_env, budgets, _) in TASKS.items():
+        env = make_env()
+        env.action_space.seed(0)
+        chance = mean_return(recall_rl.record(env, lambda _, env=env: env.action_space.sample(), 10, seed=0))
+        for steps in budgets[-2:] if name in POSITIONS else budgets[-1:]:
+            own = runs.query("task == @name and steps == @steps and learner == 'predictive'")
+            is_return = own["success"].isna().all()
+            figures = map(rounded, (own["score"].median(), own["score"].min(), chance if is_return else None))
+            print_row(name, f"{steps:,}", len(own), *figures, f"{1000 * own['seconds'].median() / steps:.1f}")
+    medians = runs.groupby(["task", "learner", "steps"])["score"].median()
+    for name in COMPARED:
+        cells = ([medians.get((name, one, steps)) for one in ("predictive", "ppo", "sac")] for steps in LONG)
+        print_row(name, *(" / ".join(map(rounded, three)) for three in cells))
+
+
+def rounded(score):
+    return "–" if score is None else f"{score:,.0f}" if abs(score) > 50 else f"{score:.{1 + (abs(score) < 2)}f}"
 
 
 def plot(published):
