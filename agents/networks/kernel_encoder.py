@@ -1,5 +1,7 @@
 """An `Encoder` with `Patches`, on kernels. A frame passes through two layers while it is still in the cache."""
 
+import threading
+
 import numpy as np
 from torch import nn
 
@@ -15,6 +17,8 @@ from recall_rl.agents.kernels.vectors import address, load, relu, store, where_p
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.patches import BEYOND_CODES, Patches
 from recall_rl.base.arrays import Arrays, named
+
+_ADDING = threading.Lock()  # two threads may each have half a minibatch. Their sum is the same in either order.
 
 
 class KernelEncoder(Weights):
@@ -37,9 +41,11 @@ class KernelEncoder(Weights):
         for part in reversed(self._parts):
             end, last = end - part.whole.output_size, end
             part.backward(np.ascontiguousarray(d_features[:, end:last]))
-        for tensor, gradient in zip(self.parameters, self._gradients, strict=True):
-            if tensor.requires_grad:
-                tensor.grad = gradient if tensor.grad is None else tensor.grad + gradient
+        with _ADDING:
+            for tensor, gradient in zip(self.parameters, self._gradients, strict=True):
+                if tensor.grad is not None:
+                    np.add(gradient.numpy(), tensor.grad.numpy(), out=gradient.numpy())
+                tensor.grad = gradient if tensor.requires_grad else None
 
 
 class _KernelPatches:

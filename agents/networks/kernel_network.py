@@ -87,6 +87,7 @@ class Gradients:
         layers = Weights([layer for part in (*trunks, *heads) for layer in part.layers])
         self.parameters = [*layers.parameters, *(tensor for tensor, _ in others)]
         self._tensors = [*layers.gradients(), *(torch.from_numpy(d) for _, d in others)]
+        self.arrays = [tensor.numpy() for tensor in self._tensors]
         self.size = sum(map(torch.numel, self._tensors))
         encoders = [tensor for trunk in trunks if trunk.encoder for tensor in trunk.encoder.parameters]
         # Again, since a hook may have been added while the same kernels were acting.

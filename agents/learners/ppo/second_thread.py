@@ -8,8 +8,6 @@ import torch
 
 from recall_rl.agents.kernels.precision import PRECISION
 
-# Multiply-adds in a forward pass below which handing over the GIL costs more than a second thread gains.
-SMALLEST_SHARED_WORK = 8_000_000
 Result = TypeVar("Result")
 
 
@@ -17,11 +15,11 @@ class SecondThread:
     """Used if torch may use more than one. Each lives for one `train`, so none is ever inherited by a fork."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1) if torch.get_num_threads() > 1 else None
-        self.work = 0
+        self.is_on = torch.get_num_threads() > 1
+        self._pool = ThreadPoolExecutor(1) if self.is_on else None
 
     def both(self, first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
-        if self._pool is None or self.work < SMALLEST_SHARED_WORK:
+        if self._pool is None:
             return first(), second()
         future = self._pool.submit(PRECISION.carried(second))
         try:
