@@ -4,7 +4,7 @@ python benchmarks/pixel_tasks.py [MemoryS9 Pong ...] [--peer sb3-contrib] [--min
 python benchmarks/pixel_tasks.py MemoryS9 --plot docs/images/memory_s9.png
 
 Run the same command again to carry on: finished runs are skipped, and Recall's others resume from a checkpoint.
-A run ends with its steps or its minutes, whichever come first. Its score is the mean of 100 fresh episodes.
+A run ends with its steps or its minutes, whichever come first. Its score is the mean of 100 fresh episodes, or 20 of Pong.
 """
 
 import argparse
@@ -38,6 +38,7 @@ class Task(NamedTuple):
     steps: int
     seeds: tuple[int, ...] = (1,)
     pooled_envs: int = 0  # from EnvPool, whose MiniGrid is ten times as fast
+    episodes: int = 100
 
 
 TASKS = {
@@ -45,7 +46,7 @@ TASKS = {
     "MemoryS11": Task("MiniGrid-MemoryS11-v0", 2_000_000, pooled_envs=8),
     "MemoryS13": Task("MiniGrid-MemoryS13-v0", 2_000_000, pooled_envs=8),
     "MyWayHome": Task("VizdoomMyWayHome-v1", 3_000_000, seeds=(2,)),
-    "Pong": Task("ALE/Pong-v5", 3_000_000),
+    "Pong": Task("ALE/Pong-v5", 3_000_000, episodes=20),
 }
 COLOURS = {"recall": "tab:blue", "sb3-contrib": "tab:orange"}
 
@@ -81,7 +82,7 @@ class Log(BaseCallback):
 
 def train_recall(task, seed, log):
     out = log.path.with_suffix("")
-    settings = {"seed": seed, "checkpoint_every": 100_000, "eval_episodes": 100}
+    settings = {"seed": seed, "checkpoint_every": 100_000, "eval_episodes": task.episodes}
     resume = (out / "run.json").exists()
     env = task.env
     if task.pooled_envs:

@@ -10,6 +10,7 @@ import recall_rl
 from recall_rl.agents.learners.horizon import Horizon
 from recall_rl.builder import plan
 from recall_rl.config.layers import layered
+from tests.tasks import Anything
 
 ADAPTIVE = ["n_steps", "batch_size", "sequence_length", "gamma", "learning_rate", "ent_coef", "barrier_ratio"]
 SMALL = {"memory_size": 16, "seed": 0}
@@ -97,6 +98,37 @@ def test_they_stay_short_where_rewards_are_frequent():
     model = recall_rl.make("recall/KeyDoor-v0", env_kwargs={"length": 700}, n_envs=2, **SMALL).learn(4200)
     assert model.sequence_length <= 70
     assert model.gamma == 0.995
+
+
+def test_rollouts_of_frames_stop_growing_early():
+    def size(space):
+        model = recall_rl.make(lambda: Anything(space), **SMALL).learn(1)
+        model.learner.adaptation.horizon.steps = 3_000_000
+        return model.learner.adapted()["n_steps"] * model.n_envs
+
+    assert size(gym.spaces.Box(0, 255, (40, 40, 3), np.uint8)) <= 2_200 < 14_000 < size(gym.spaces.Box(0, 1, (3,)))
+
+
+class Stateful(gym.Wrapper):
+    state_space = gym.spaces.Box(0, 1, (1,))
+
+    def state(self):
+        return np.float32([0])
+
+
+@pytest.mark.parametrize(
+    ("env", "hint", "gamma"),
+    [
+        (lambda: gym.make("Pendulum-v1", max_episode_steps=40), None, 0.95),
+        (lambda: gym.make("Pendulum-v1", max_episode_steps=40), 400, 0.9975),
+        (lambda: cue(40), None, 0.9875),
+    ],
+    ids=["frequent rewards", "a hint", "one late reward"],
+)
+def test_with_a_state_the_discount_is_short_unless_causes_lie_far_back(env, hint, gamma):
+    options = {"memory_horizon": hint} if hint else {}
+    model = recall_rl.make(lambda: Stateful(env()), n_envs=2, **options, **SMALL).learn(1_000)
+    assert model.gamma == pytest.approx(gamma)
 
 
 def test_a_gap_beyond_the_memory_is_named(monkeypatch):

@@ -35,6 +35,7 @@ from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.footprint import step_bytes
 from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
+from recall_rl.base.spaces.images import has_convolutions
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
 
@@ -94,7 +95,8 @@ class PPO(GuidedLearner):
         assert self.adaptation is not None
         context, encoder = self.context, {"features_extractor_kwargs": self.module.features_extractor_kwargs}
         most = step_bytes(context.observation_space, encoder).most(context.n_envs, self.network.layout.size)
-        return paced(self.settings, self.adaptation, context.n_envs, *most)
+        sees_frames = any(map(has_convolutions, self.network.observations.sensors.values()))
+        return paced(self.settings, self.adaptation, context.n_envs, *most, sees_frames, self._privileged.size > 0)
 
     def begin(self) -> None:
         context, rollout, self._explorer = self.context, self.rollout, None
