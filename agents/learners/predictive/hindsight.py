@@ -21,31 +21,23 @@ def has_goals(env: VecEnv) -> bool:
     return found
 
 
-def relabel(replay: Replay, env: VecEnv, since: int, best: list[float]) -> None:
+def relabel(replay: Replay, env: VecEnv, since: int) -> None:
     """Copy each episode that has ended since that position up to random steps, with the goal that it had reached there.
 
-    A copy has one goal throughout, so the memory reads it as it would a real episode. `best` keeps the highest goal
-    rewards of the real steps that went on, and of those that ended their episode. If the second is higher, reaching a
-    goal ends an episode, and so it ends a copy.
+    A copy has one goal throughout, so the memory reads it as it would a real episode.
     """
     rows = replay.read()
     has_ended = (rows["terminated"] | rows["truncated"]) & (rows["position"] >= since)
     for start, length in zip(*spans(rows["first"]), strict=True):
-        if length < 2 or not has_ended[start + length - 1]:
-            continue
-        episode = taken(rows, slice(start, start + length))
-        paid, is_over = _rewards(env, episode[ACHIEVED], episode[DESIRED]), episode["terminated"][1:]
-        best[:] = float(paid[1:][~is_over].max(initial=best[0])), float(paid[1:][is_over].max(initial=best[1]))
-        rest = episode["rewards"] - paid  # what the goal does not explain, such as the cost of a crash, stays
-        for end in np.random.randint(1, length, COPIES) + 1:
-            copy = taken(episode, slice(end))
-            goals = np.repeat(copy[ACHIEVED][-1:], end, axis=0)
-            rewards = _rewards(env, copy[ACHIEVED], goals)
-            copy |= {DESIRED: goals, "rewards": rest[:end] + rewards}
-            if best[1] > best[0] and (has_arrived := rewards > best[0]).any():
-                copy = taken(copy | {"terminated": has_arrived}, slice(has_arrived.argmax() + 1))
-            if len(copy["rewards"]) > 1:
-                replay.add_episode(copy)
+        if length > 1 and has_ended[start + length - 1]:
+            episode = taken(rows, slice(start, start + length))
+            # What the goal does not explain, such as the cost of a crash, stays.
+            rest = episode["rewards"] - _rewards(env, episode[ACHIEVED], episode[DESIRED])
+            for end in np.random.randint(1, length, COPIES) + 1:
+                copy = taken(episode, slice(end))
+                goals = np.repeat(copy[ACHIEVED][-1:], end, axis=0)
+                rewards = rest[:end] + _rewards(env, copy[ACHIEVED], goals)
+                replay.add_episode(copy | {DESIRED: goals, "rewards": rewards})
 
 
 def _rewards(env: VecEnv, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
@@ -57,4 +49,4 @@ def _rewards(env: VecEnv, achieved: np.ndarray, desired: np.ndarray) -> np.ndarr
             f"compute_reward(achieved_goal, desired_goal, {{}}) raised {error!r}. Hindsight relabelling needs a reward "
             "that follows from the two goals alone. Pass hindsight=False to go without it."
         ) from error
-    return np.reshape(rewards, len(achieved)).astype(float)
+    return np.reshape(rewards, len(achieved))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +74,6 @@ class Progress:
     episodes: int = 0
     began_untrained: bool | None = None  # and so with random actions
     normalizer: dict[str, Any] | None = None  # VecNormalize's statistics at the last burst
-    best_goal_rewards: list[float] = field(default_factory=lambda: [-np.inf, -np.inf])  # as for `hindsight.relabel`
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -229,7 +228,7 @@ class PredictiveLearner:
         known, progress.burst_at, share = replay.settled, progress.steps, self._actor_share()
         replay.settle(settings.buffer_size)
         if self._goal_env:
-            hindsight.relabel(replay, self._goal_env, known, progress.best_goal_rewards)
+            hindsight.relabel(replay, self._goal_env, known)
             replay.settle(settings.buffer_size)
         progress.normalizer = asdict(normalizer) if (normalizer := self.context.normalizer()) else None
         rows, rewards = self._read(updates)

@@ -75,25 +75,6 @@ def test_hindsight_finds_a_rare_goal():
     assert score(control, Reach) < 0.5 < 1 < score(ours, Reach)
 
 
-@pytest.mark.parametrize("ends", [True, False])
-def test_a_relabelled_episode_ends_at_its_goal_if_real_ones_do(ends, tmp_path):
-    class Near(Reach):
-        def step(self, action):
-            obs, reward, _, truncated, info = super().step(action)
-            return obs, reward, ends and reward > 0, truncated, info
-
-        def compute_reward(self, achieved, desired, info):
-            return float(np.linalg.norm(achieved - desired) < 0.7)
-
-    model = trained(Near, 800)
-    rows = model.replay_buffer.read()
-    late = (rows["position"] > rows["position"].max() // 2) & ~rows["first"]
-    assert rows["rewards"][late].sum() > 30
-    assert (rows["terminated"][late] == (ends & (rows["rewards"][late] > 0))).all()
-    model.save(tmp_path / "near.zip")
-    assert recall_rl.load(tmp_path / "near.zip").learner.progress == model.learner.progress
-
-
 def test_a_goal_reward_that_needs_info_is_refused_before_a_step():
     class Needy(Reach):
         def compute_reward(self, achieved, desired, info):
