@@ -58,14 +58,15 @@ def read_answer(peer, timing, counts, expected):
 
 
 def compare(command, workload, n_rounds):
-    """The peer's seconds to compile, and the steps per second of (peer, Recall) in each round."""
+    """The peer's seconds to compile, and each round's steps per second: its own, ours, and ours in bfloat16."""
     expected, rounds = expected_counts(workload), []
     with subprocess.Popen([*command, workload], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
         compile_seconds = read_answer(peer, "compile_seconds", ["parameters"], expected)
         for seed in range(1 + n_rounds):
             print(file=peer.stdin, flush=True)
             seconds = read_answer(peer, "seconds", ["steps", "gradient_steps"], expected)
-            rounds.append((expected["steps"] / seconds, steps_per_second("recall", workload, seed)))
+            ours = (steps_per_second("recall", workload, seed, bfloat16=flag) for flag in (False, True))
+            rounds.append((expected["steps"] / seconds, *ours))
     return compile_seconds, rounds[1:]
 
 
@@ -80,15 +81,15 @@ def main():
     if hasattr(os, "sched_setaffinity"):  # Linux only. The peer inherits it, so both sides run on the same core.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    print("| Workload | Peer, steps/s | Recall, steps/s | Ratio of medians | Range over rounds | Peer's compile, s |")
-    print("|---|---|---|---|---|---|", flush=True)
+    print("| Workload | Peer, steps/s | Recall, steps/s | Ratio of medians | Range | In bfloat16 | Peer's compile, s |")
+    print("|---" * 7 + "|", flush=True)
     for workload in options.workloads:
         compile_seconds, rounds = compare(options.peer, workload, options.rounds)
-        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [second / first for first, second in rounds]
+        theirs, ours, narrow = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [second / first for first, second, _ in rounds]
         print(
             f"| {workload} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f}× "
-            f"| {min(ratios):.2f}–{max(ratios):.2f} | {compile_seconds:.0f} |",
+            f"| {min(ratios):.2f}–{max(ratios):.2f} | {narrow / theirs:.2f}× | {compile_seconds:.0f} |",
             flush=True,
         )
 

@@ -4,7 +4,7 @@ python benchmarks/pixel_tasks.py [MemoryS9 Pong ...] [--peer sb3-contrib] [--min
 python benchmarks/pixel_tasks.py MemoryS9 --plot docs/images/memory_s9.png
 
 Run the same command again to carry on: finished runs are skipped, and Recall's others resume from a checkpoint.
-A run ends with its steps or its minutes, whichever come first. Its score is the mean of 100 fresh episodes, or 20 of Pong.
+A run ends with its steps or its minutes, whichever come first. Its score is the mean of 100 episodes, or Pong's 20.
 """
 
 import argparse

@@ -2,12 +2,13 @@
 
 python benchmarks/race.py [--pufferlib PYTHON] [--popjaxrl COMMAND] [--seeds 1 2 3 4 5]
 
-Each run is a process that may use every core. It ends when its likeliest actions average 475 over 20 new episodes. These
-tests are not timed. Recall has nothing set. sb3-contrib has RL Zoo's settings for CartPole without velocity. The other
-two have the quickest settings that a random search found on other seeds; --settings takes others, as JSON.
+Each run is a process that may use every core. It ends when its likeliest actions average 475 over 20 new episodes.
+These tests are not timed. Recall has nothing set. sb3-contrib has RL Zoo's settings for CartPole without velocity. The
+other two have the quickest of 20 and 11 random settings, tried on other seeds. --settings gives PufferLib others.
 
 PYTHON imports pufferlib 3.0.0 and heavyball 1. COMMAND is given the task and the seed, and prints what `run` returns.
 Ours is peer.py's copy of popjaxrl on gymnax's CartPole, with one LSTM that actor and critic share, and POPJAXRL below.
+It has no normalisation, so it gets the angle times 10 and the reward times 0.05.
 """
 
 import time
@@ -32,8 +33,10 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 SHOWN = {"whole": [1, 1, 1, 1], "positions": [1, 0, 1, 0]}
 THRESHOLD, EPISODES, LIMIT = 475, 20, 500
-PUFFERLIB = {"whole": {}, "positions": {}}
-POPJAXRL = {"whole": {}, "positions": {}}
+PUFFERLIB = {"envs": 256, "width": 64, "bptt_horizon": 16, "minibatch_size": 512, "update_epochs": 2}
+PUFFERLIB |= {"learning_rate": 0.04, "gamma": 0.98}
+POPJAXRL = {"width": 32, "NUM_ENVS": 16, "NUM_STEPS": 32, "NUM_MINIBATCHES": 2, "UPDATE_EPOCHS": 4}
+POPJAXRL |= {"LR": 0.01, "GAMMA": 0.98}
 
 
 class Poles(CartPoleVectorEnv):
@@ -110,7 +113,7 @@ def pufferlib(task, seed, **settings):
 
     defaults = configparser.ConfigParser()
     defaults.read(Path(pufferlib.__file__).parent / "config" / "default.ini")
-    config = {name: _parsed(text) for name, text in defaults["train"].items()} | PUFFERLIB[task] | settings
+    config = {name: _parsed(text) for name, text in defaults["train"].items()} | PUFFERLIB | settings
     config |= {"env": "cartpole", "seed": seed, "device": "cpu", "use_rnn": True, "checkpoint_interval": 10**6}
     poles, width = Poles(task, config["envs"]), config["width"]
 

@@ -49,8 +49,9 @@ def build(peer, workload, seed):
     )
 
 
-def steps_per_second(peer, workload, seed, threads=1):
+def steps_per_second(peer, workload, seed, threads=1, bfloat16=False):
     model = build(peer, workload, seed)
+    model.bfloat16 = bfloat16
     torch.set_num_threads(threads)
     start = time.perf_counter()
     model.learn(WORKLOADS[workload][-1])

@@ -1,6 +1,7 @@
 """One run on several workers.
 
 python -m benchmarks.workers wall     seconds and steps per second with 1 and 2 workers; needs two idle cores
+python -m benchmarks.workers threads  one process on one thread and on two, in turns; needs two idle cores
 python -m benchmarks.workers steps    steps to solve two memory tasks [--workers 1 2 8 --seeds 0 1 2]
 python -m benchmarks.workers costs    the compute and communication of an update, and what they project
 """
@@ -89,6 +90,29 @@ def wall(options):
         print(
             f"Uneven env, 2 workers: {waiting:,.0f} steps/s, and {cut:,.0f} with --cut-stragglers: {cut / waiting:.2f}x"
         )
+
+
+def threads(options):
+    """Two whole runs of the default, each advanced by a tenth at a time."""
+    import torch
+
+    from benchmarks.pixels import Still
+
+    workloads = {
+        "CartPole-v1": (lambda: "CartPole-v1", 500_000),
+        "256 NumPy CartPoles": (lambda: gym.make_vec("CartPole-v1", 256, "vector_entry_point"), 1_000_000),
+        "84 × 84 × 3 frames": (lambda: Still, 60_000),
+    }
+    for name, (env, budget) in workloads.items():
+        models, seconds = [recall_rl.make(env(), seed=0).learn(1) for _ in range(2)], np.zeros(2)
+        for goal in np.linspace(0, budget, 11, dtype=int)[1:].tolist():
+            for index, model in enumerate(models):
+                torch.set_num_threads(index + 1)
+                start = time.perf_counter()
+                model.learn(goal - model.num_timesteps, reset_num_timesteps=False)
+                seconds[index] += time.perf_counter() - start
+        one, two = [model.num_timesteps for model in models] / seconds
+        print(f"| {name} | {budget:,} | {one:,.0f} | {two:,.0f} | {two / one:.2f}× |", flush=True)
 
 
 def steps(options):
@@ -191,7 +215,7 @@ def costs(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["wall", "steps", "costs"])
+    parser.add_argument("what", choices=["wall", "threads", "steps", "costs"])
     parser.add_argument("--parts", nargs="+", default=["cartpole", "pixels", "uneven"])
     parser.add_argument("--seconds", type=float, default=6, help="For each rate.")
     parser.add_argument("--budget", type=int, help="The run's --steps.")
@@ -203,7 +227,7 @@ def main():
     options = parser.parse_args()
     if options.what == "wall":
         options.budget = options.budget or 1_500_000
-    else:
+    elif options.what != "threads":
         os.environ["OMP_NUM_THREADS"] = "1"
     globals()[options.what](options)
 
