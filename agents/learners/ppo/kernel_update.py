@@ -10,7 +10,7 @@ from recall_rl.agents.learners.ppo.batch import Minibatch
 from recall_rl.agents.learners.ppo.kernel_loss import KernelLoss
 from recall_rl.agents.learners.ppo.second_thread import SecondThread
 from recall_rl.agents.learners.ppo.torch_update import Parts
-from recall_rl.agents.networks.kernel_trunk import finish_backward
+from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_backward
 from recall_rl.base.protocols import ON_KERNELS
 
 # With less than these, handing over the GIL costs more than a second thread gains.
@@ -39,7 +39,7 @@ class KernelUpdate:
             self._is_shown = True
         is_large = rows >= HALVED_FRAMES if loss.trunks[0].encoder else rows * batch.state.shape[1] >= HALVED_STATES
         if self._may_halve and is_large and batch.pieces.count > 1:
-            figures, features = self._in_halves(batch), []
+            figures, features = self._in_halves(batch), FeatureGradients()
         else:
             is_shared = len(loss.trunks) == 2 and rows * loss.gradients.size >= SHARED_WORK
             figures, features = loss(batch, batch.stakes(), threads=threads if is_shared else None)
