@@ -1,7 +1,7 @@
 """Learn MiniGrid's Memory tasks, ViZDoom's MyWayHome and Pong with the default settings, beside sb3-contrib.
 
 python benchmarks/pixel_tasks.py [MemoryS9 Pong ...] [--peer sb3-contrib] [--minutes 60] [--out runs/pixels]
-python benchmarks/pixel_tasks.py MemoryS9 --plot docs/images/memory_s9.png
+python benchmarks/pixel_tasks.py MemoryS9 --plot memory_s9.png
 
 Run the same command again to carry on: finished runs are skipped, and Recall's others resume from a checkpoint.
 A run ends with its steps or its minutes, whichever come first. Its score is the mean of 100 episodes, or Pong's 20.
