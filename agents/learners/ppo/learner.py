@@ -40,7 +40,7 @@ from recall_rl.base.transition import Transition
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
 
 HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and while the actor's rate rises
-HANDOVER_ROWS = 256
+HANDOVER_ROWS = 512
 LEAST_STAKE = 0.7
 _CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
@@ -240,6 +240,8 @@ class PPO(GuidedLearner):
             horizon.observe(self.running["episodes"], rewards, starts[:-1], starts[1:], rollout.active, context.peers)
             left = fade(horizon) ** 0.5
         if self._search is not None:
+            if handover.is_under_way(self.module):  # a clone that never fails gives no clue, and would be lured away
+                self._search.call_off()
             bonus = settings.novelty_bonus * self._search(rollout, collector.starts, left)
         if settings.normalize_reward:
             rewards[:] = self._reward_scale(rewards, rollout, self.running["returns"], settings.gamma)

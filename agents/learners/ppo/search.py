@@ -48,6 +48,10 @@ class Search(nn.Module):
         clueless = 1 - recent / episodes if good and episodes else 0.0
         return max(0.0, 1 - clues / ENOUGH_CLUES, clueless * progress_remaining)
 
+    def call_off(self) -> None:
+        """As if the task had given its first clues."""
+        self.clues[0].clamp_(min=ENOUGH_CLUES)
+
     def forward(self, rollout: Rollout, dones: np.ndarray, progress_remaining: float) -> np.ndarray | float:
         """[steps, envs], with a spread of `share`. It is centred, so that it neither rewards nor punishes an ending."""
         ends = np.concatenate([rollout.episode_starts[1:], dones[None]]) > 0

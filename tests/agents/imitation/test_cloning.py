@@ -148,6 +148,14 @@ def balance(obs):
     return int(obs @ [0.1, 0.5, 10, 2] > 0)
 
 
+def test_a_clone_is_not_paid_for_novelty():
+    demos = recall_rl.record("CartPole-v1", balance, 1, seed=0)
+    clone, fresh = (recall_rl.make("CartPole-v1", seed=0) for _ in range(2))
+    clone.pretrain(demos, gradient_steps=1)
+    shares = [model.learn(1).learner.parts()["Module:Search"].share(1.0) for model in (clone, fresh)]
+    assert shares[0] == 0 < shares[1]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("algo", "steps"), [("ppo", 16_384), ("sac", 1_200)])
 def test_learning_keeps_what_was_pretrained(algo, steps, tmp_path):
