@@ -30,6 +30,7 @@ from recall_rl.wrappers.vectorize import SerialVecEnv, monitored
 
 # What that release chose for 256 CartPoles. Its network is today's.
 UPDATE = {"n_steps": 32, "batch_size": 1024, "sequence_length": 32, "rollout_growth": 1, "normalize_advantage": True}
+UPDATE |= {"n_epochs": 3}
 START = "import recall_rl; recall_rl.make('CartPole-v1', seed=0).learn(3000)"
 
 

@@ -162,13 +162,15 @@ def test_learning_keeps_what_was_pretrained(algo, steps, tmp_path):
     demos = recall_rl.record("CartPole-v1", balance, 4, seed=0)
     model = recall_rl.make("CartPole-v1", algo, seed=0).pretrain(demos, gradient_steps=250, batch_size=128)
     model.save(tmp_path / "clone")
-    rough = {"normalize_advantage": True} if algo == "ppo" else {}  # or the control would keep it too
-    model, control = (
-        recall_rl.make("CartPole-v1", algo, seed=0, init_path=tmp_path / "clone", **rough) for _ in range(2)
-    )
+    model, control = (recall_rl.make("CartPole-v1", algo, seed=0, init_path=tmp_path / "clone") for _ in range(2))
     del vars(control.policy)[handover.NOTE]
-    scores = [recall_rl.evaluate(one.learn(steps), make_vec_env("CartPole-v1", 8), 8)[0] for one in (model, control)]
-    assert scores[0] > 475 > scores[1]
+
+    def lowest_score(one):
+        """The control may learn the task anew by the end."""
+        stages = (one.learn(steps // 4, reset_num_timesteps=False) for _ in range(4))
+        return min(recall_rl.evaluate(stage, make_vec_env("CartPole-v1", 8, seed=0), 8)[0] for stage in stages)
+
+    assert lowest_score(model) > 475 > lowest_score(control)
 
 
 @both
