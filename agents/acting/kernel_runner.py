@@ -1,7 +1,5 @@
 """Acting on kernels, without torch's cost per call."""
 
-from functools import cached_property
-
 import numpy as np
 
 from recall_rl.agents.kernels.route import Route
@@ -26,11 +24,6 @@ class KernelRunner:
     def __reduce__(self) -> tuple[type, tuple[Network]]:
         """Kernels hold addresses, so a copy is built anew."""
         return KernelRunner, (self.network,)
-
-    @cached_property
-    def spare(self) -> "KernelRunner":
-        """With the same weights and working memory of its own, for a second thread."""
-        return KernelRunner(self.network)
 
     def act(
         self, obs: Arrays, state: np.ndarray, masks: np.ndarray | None, deterministic: bool

@@ -17,16 +17,18 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 def _log_softmax(
     outputs: np.ndarray, masks: np.ndarray, row: int, first: int, low: int, high: int, log_p: np.ndarray
 ) -> None:
-    top, total = -math.inf, 0.0
+    """The second half of `log_p` gets the probabilities."""
+    top, total, p = -math.inf, 0.0, len(log_p) // 2
     for k in range(low, high):
         log_p[k] = outputs[row, first + k] if len(masks) == 0 or masks[row, k] else -math.inf
         if log_p[k] > top:
             top = log_p[k]
     for k in range(low, high):
-        total += math.exp(log_p[k] - top)
+        log_p[p + k] = math.exp(log_p[k] - top) if log_p[k] != top else 1.0
+        total += log_p[p + k]
     shift = top + math.log(total)
     for k in range(low, high):
-        log_p[k] -= shift
+        log_p[k], log_p[p + k] = log_p[k] - shift, log_p[p + k] / total
 
 
 @kernel
@@ -67,7 +69,7 @@ def clipped_policy_loss(
 
     It adds to `d_log_std`. Returns that sum, the three losses, the approximate KL divergence and the clipped fraction.
     """
-    first, share = log_std.shape[1], 1 / len(outputs)
+    first, share, p = log_std.shape[1], 1 / len(outputs), len(log_p) // 2
     loss = entropy = barrier = bonus = divergence = clipped = 0.0
     for row in range(len(outputs)):
         spreading, lifting = share * stakes[row] * ent_coef, share * stakes[row] * barrier_coef
@@ -99,11 +101,11 @@ def clipped_policy_loss(
             branch_entropy = surprise = allowed = 0.0
             for k in range(low, high):
                 if log_p[k] > -math.inf:
-                    branch_entropy -= math.exp(log_p[k]) * log_p[k]
+                    branch_entropy -= log_p[p + k] * log_p[k]
                     surprise, allowed = surprise - log_p[k], allowed + 1
             for k in range(low, high):
                 slope = spreading * (log_p[k] + branch_entropy) + lifting - d_log_prob
-                gradient = math.exp(log_p[k]) * slope - lifting / allowed
+                gradient = log_p[p + k] * slope - lifting / allowed
                 d_outputs[row, first + k] = 0.0 if log_p[k] == -math.inf else gradient
             barrier += surprise / allowed
             d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
@@ -130,7 +132,7 @@ def relax(
             _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
             entropy = 0.0
             for k in range(edges[branch], edges[branch + 1]):
-                encoded[row, first + k] = math.exp(log_p[k])
+                encoded[row, first + k] = log_p[len(log_p) // 2 + k]
                 entropy -= 0.0 if log_p[k] == -math.inf else encoded[row, first + k] * log_p[k]
             entropies[row, parts - len(edges) + 1 + branch] = entropy
 

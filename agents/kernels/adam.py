@@ -1,7 +1,6 @@
 """Gradient clipping and Adam in two passes, on the state of a torch optimiser."""
 
 import math
-from collections.abc import Callable
 from itertools import chain
 from operator import is_
 
@@ -10,12 +9,14 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from recall_rl.agents.kernels.compile import kernel
+from recall_rl.agents.kernels.helper import HELPER, fork, join
 from recall_rl.agents.kernels.instructions import LANES
 from recall_rl.agents.kernels.vectors import flush, load, sqrt, store, total, zeros
 
 _UNUSUAL = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
 # The columns of the kernels' table: five addresses, the number of values and the parameter group.
 GRADIENTS, WEIGHTS, MEANS, SQUARES, STEP, SIZE, GROUP = range(7)
+WEIGHT_WORK = 3  # for `fork`. It is low, as halves gain only once the arrays outgrow one core's cache.
 
 
 class ClippedStep:
@@ -47,11 +48,8 @@ class ClippedStep:
         for tensor in self.parameters:
             tensor.grad = None
 
-    def __call__(self, max_norm: float, both: Callable[..., object] | None = None) -> None:
-        """Raises FloatingPointError, before any weight changes, if a gradient is not finite.
-
-        `both` runs two functions at once, which then share the work.
-        """
+    def __call__(self, max_norm: float) -> None:
+        """Raises FloatingPointError, before any weight changes, if a gradient is not finite."""
         if not self.uses_kernels:
             check_gradient_norm(float(torch.nn.utils.clip_grad_norm_(self.parameters, max_norm)))
             self.optimizer.step()
@@ -59,13 +57,9 @@ class ClippedStep:
         gradients = [tensor.grad for tensor in self.parameters]
         if len(gradients) != len(self._gradients) or not all(map(is_, gradients, self._gradients)):
             self._tabulate(gradients)
-        scale = min(max_norm / (check_gradient_norm(math.sqrt(_sum_of_squares(self._table))) + 1e-6), 1.0)
         options = np.array([(g["lr"], *g["betas"], g["eps"]) for g in self.optimizer.param_groups], np.float64)
-        _count_step(self._table)
-        if both is None:
-            _adam(self._table, options, scale, 0, 1)
-        else:
-            both(lambda: _adam(self._table, options, scale, 0, 2), lambda: _adam(self._table, options, scale, 1, 2))
+        scale = min(max_norm / (check_gradient_norm(_norm(self._table)) + 1e-6), 1.0)
+        _adam(HELPER.desk, WEIGHT_WORK * self._size, self._table, options, scale)
 
     def _tabulate(self, gradients: list[torch.Tensor | None]) -> None:
         """A row for each parameter that has a gradient. What its addresses point to is held here."""
@@ -77,6 +71,7 @@ class ClippedStep:
         if not all(tensor.is_contiguous() for tensor in gradients if tensor is not None):
             self._gradients = []  # copies go stale
         self._table = np.array(rows, np.int64).reshape(-1, 7)
+        self._size = int(self._table[:, SIZE].sum())
         if len(self._rows) > known:
             self._members = self._read_members()
 
@@ -118,7 +113,7 @@ def check_gradient_norm(norm: float) -> float:
 
 
 @kernel
-def _sum_of_squares(table: np.ndarray) -> float:
+def _norm(table: np.ndarray) -> float:
     result = 0.0
     for row in range(len(table)):
         gradients, size = table[row, GRADIENTS], table[row, SIZE]
@@ -128,26 +123,20 @@ def _sum_of_squares(table: np.ndarray) -> float:
                 value = load(gradients + j, size - j)
                 squares = squares + value * value
             result += total(squares)
-    return result
+    return math.sqrt(result)
 
 
 @kernel
-def _count_step(table: np.ndarray) -> None:
-    for row in range(len(table)):
-        store(table[row, STEP], load(table[row, STEP], 1) + 1, 1)
-
-
-@kernel
-def _adam(table: np.ndarray, options: np.ndarray, scale: float, share: int, shares: int) -> None:
-    """One of `shares` equal stretches of every parameter."""
+def _adam(desk: int, work: int, table: np.ndarray, options: np.ndarray, scale: float) -> None:
+    part, parts = fork(desk, work)
     for row in range(len(table)):
         gradients, weights = table[row, GRADIENTS], table[row, WEIGHTS]
         means, squares, size, group = table[row, MEANS], table[row, SQUARES], table[row, SIZE], table[row, GROUP]
         rate, beta1, beta2, epsilon = options[group, 0], options[group, 1], options[group, 2], options[group, 3]
-        step = np.float64(total(load(table[row, STEP], 1)))
+        step = np.float64(total(load(table[row, STEP], 1))) + 1
         step_size, correction = rate / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         vectors = (size + LANES - 1) // LANES
-        for j in range(vectors * share // shares * LANES, vectors * (share + 1) // shares * LANES, LANES):
+        for j in range(vectors * part // parts * LANES, vectors * (part + 1) // parts * LANES, LANES):
             n = size - j
             gradient = load(gradients + j, n) * scale
             mean, square = load(means + j, n), load(squares + j, n)
@@ -157,3 +146,6 @@ def _adam(table: np.ndarray, options: np.ndarray, scale: float, share: int, shar
             store(means + j, mean, n)
             store(squares + j, square, n)
             store(weights + j, load(weights + j, n) - step_size * mean / (sqrt(square) * correction + epsilon), n)
+    join(desk)
+    for row in range(0 if part else len(table)):
+        store(table[row, STEP], load(table[row, STEP], 1) + 1, 1)

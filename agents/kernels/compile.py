@@ -15,6 +15,7 @@ from numba.core import caching, serialize
 Result = TypeVar("Result")
 # Numba notices an edit only in a kernel's own file, though kernels call into one another's.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels allocate nothing, so they count no references
 
 
 class _WithChecksum(caching.CompileResultCacheImpl):
@@ -50,7 +51,7 @@ class _Cache(caching.FunctionCache):
 def kernel(function: Callable[..., Result], has_address: bool = False) -> Callable[..., Result]:
     """Compile on first use. The result is cached beside the source or, failing that, in the user's cache folder."""
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:8]}"
-    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=not has_address)
+    compiled = numba.njit(function, **_OPTIONS, nogil=True, no_cfunc_wrapper=not has_address)
     # Nowhere may be writable, and then each process compiles for itself.
     with contextlib.suppress(RuntimeError):
         compiled._cache = _Cache(function)  # what `enable_caching` does; Numba takes no cache as an argument
@@ -59,7 +60,7 @@ def kernel(function: Callable[..., Result], has_address: bool = False) -> Callab
 
 def routine(function: Callable[..., Result]) -> Callable[..., Result]:
     """A function that only kernels call. It is compiled and cached as part of them."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return numba.njit(function, **_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Shared:

@@ -2,21 +2,23 @@
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 
 from recall_rl.agents.kernels import matmul
-from recall_rl.agents.kernels.compile import kernel, routine
+from recall_rl.agents.kernels.compile import Shared, kernel, routine
+from recall_rl.agents.kernels.helper import HELPER, fork, join
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import DEPTH_BLOCK, panels_size
+from recall_rl.agents.kernels.matmul import DEPTH_BLOCK, multiply_at, pack_at, panels_size, rounding
 from recall_rl.agents.kernels.obstacles import check_tensor
 from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.squash import tanh
-from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive
+from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
 
 IDENTITY, TANH, RELU = range(3)
 MANY_ROWS = 16  # from here on, packing the weights pays even for one step
 FEW_INPUTS = 48  # fewer fill vectors badly, so their weights' gradient is worked out transposed
-_NO_BIAS, _NO_MATRIX = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
+_NOTHING = np.zeros((0, 0), np.float32)
 
 
 class Dense:
@@ -26,18 +28,23 @@ class Dense:
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, activation: int = IDENTITY) -> None:
         """A weight with one axis is a single row."""
-        matmul.product.link()
+        for shared in matmul.pack, matmul.product, _layer, add_gradients:
+            shared.link()
         check_tensor(weight)
         check_tensor(bias, (len(weight) if weight.ndim == 2 else 1,))
         self.parameters, self.activation = (weight, bias), activation
         self.weight, self.bias = weight.detach().numpy().reshape(len(bias), -1), bias.detach().numpy()
-        self.output_size, self.input_size = self.weight.shape
+        self.output_size, self.input_size = outputs, inputs = self.weight.shape
         scratch = self._scratch = Scratch()  # its memory costs nothing until it is written
-        self.d_weight, self.d_bias = scratch("d_weight", *self.weight.shape), scratch("d_bias", self.output_size)
-        self.forward_panels = scratch("transposed", panels_size(self.input_size, self.output_size))
-        # Room to pack the weight or a block of inputs, and for a block of outputs beside the transposed gradient.
-        room = panels_size(max(DEPTH_BLOCK, self.output_size), self.input_size)
-        self.backward_panels = scratch("packed", room + panels_size(DEPTH_BLOCK + FEW_INPUTS, self.output_size))
+        # Each of two threads packs the weight for itself, which is quicker than fetching it from the other's cache.
+        self.forward_panels = scratch("transposed", 2, panels_size(inputs, outputs))
+        self.backward_panels = scratch("packed", 2, panels_size(outputs, inputs))
+        # Each also has a row for `add_gradients`. Their total ends in the first or, if it was transposed, in the third.
+        size = (inputs + 1) * outputs + panels_size(DEPTH_BLOCK, max(inputs, outputs))
+        self.sums = scratch("sums", 3, (size // LANES + 2) * LANES)
+        total = self.sums[2 if _is_transposed(inputs, outputs) else 0]
+        self.d_weight = total[: inputs * outputs].reshape(outputs, inputs)
+        self.d_bias = total[inputs * outputs :][:outputs]
 
     @property
     def affines(self) -> list["Dense"]:
@@ -46,23 +53,17 @@ class Dense:
     def forward(self, x: np.ndarray, *_: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         self._x, self._y = x, self._scratch("y", len(x), self.output_size)
         bias = self.bias if bias is None else bias
-        _forward(self.activation, x, self.weight, bias, self.forward_panels, self._y, PRECISION.narrow)
+        _forward(HELPER.desk, self.activation, x, self.weight, bias, self.forward_panels, self._y, PRECISION.narrow)
         return self._y
 
-    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
-        d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NO_MATRIX
+    def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool, x: np.ndarray | None = None) -> np.ndarray:
+        """With no activation, `x` may stand in for a forward pass."""
+        d_x = self._scratch("d_x", len(d_y), self.input_size) if to_input else _NOTHING
         self.d_sums = d_y if self.activation == IDENTITY else self._scratch("d_sums", *d_y.shape)
-        d_weight, d_bias = (self.d_weight, self.d_bias) if to_weights else (_NO_MATRIX, _NO_BIAS)
-        saved = self.activation, self._x, self.weight, self._y
-        _backward(*saved, self.backward_panels, d_y, self.d_sums, d_x, d_weight, d_bias, PRECISION.narrow)
+        saved = (self._x, self._y) if x is None else (x, d_y)
+        arrays = self.weight, self.backward_panels, d_y, self.d_sums, d_x, self.sums if to_weights else _NOTHING
+        _backward(HELPER.desk, self.activation, *saved, *arrays, PRECISION.narrow)
         return d_x
-
-    def weight_gradients(self, x: np.ndarray, d_y: np.ndarray, d_bias: np.ndarray | None = None) -> None:
-        """Set `d_weight` and `d_bias`. A caller that knows the latter passes it."""
-        gradients = _NO_MATRIX, self.d_weight, self.d_bias if d_bias is None else _NO_BIAS
-        _backward(IDENTITY, x, self.weight, d_y, self.backward_panels, d_y, d_y, *gradients, PRECISION.narrow)
-        if d_bias is not None:
-            self.d_bias[:] = d_bias
 
     def gradients(self) -> list[torch.Tensor]:
         """Views of `d_weight` and `d_bias`, which stay where they are."""
@@ -71,66 +72,122 @@ class Dense:
 
 
 @routine
-def apply_layer(
-    rows: int, columns: int, depth: int, x: int, x_row: int, weight: int, bias: int, panels: int, activation: int,
-    y: int, narrow: int,
-) -> None:  # fmt: skip
-    """y[rows, columns] from x[rows, depth], by addresses."""
-    if rows < MANY_ROWS:
-        matmul.multiply_unpacked(rows, columns, depth, x, x_row, weight, bias, y)
-    else:
-        matmul.pack_transposed(weight, columns, depth, panels)
-        matmul.multiply_at(rows, columns, depth, x, x_row, 1, panels, bias, 0, y, 0, narrow)
-    size = rows * columns
+def _work(rows: int, inputs: int, outputs: int) -> int:
+    return rows * (inputs + LANES) * (outputs + LANES) if rows >= 2 * MANY_ROWS else 0
+
+
+@routine
+def activate(activation: int, y: int, size: int) -> None:
     if activation == TANH:
         tanh(y, size, y)
     for j in range(0, size if activation == RELU else 0, LANES):
         store(y + j, relu(load(y + j, size - j)), size - j)
 
 
-# One kernel a pass: each call hands the GIL back and forth, which stalls the other thread.
+@Shared
+def _layer(
+    part: int, parts: int, rows: int, columns: int, depth: int, x: int, x_row: int, weight: int, bias: int, panels: int,
+    activation: int, y: int, narrow: int,
+) -> None:  # fmt: skip
+    """A part of y[rows, columns] from x[rows, depth], by addresses."""
+    top, count = rows * part // parts, rows * (part + 1) // parts - rows * part // parts
+    x, y, narrow = x + top * x_row, y + top * columns, rounding(narrow, part, rows, columns, depth)
+    if rows < MANY_ROWS:
+        matmul.multiply_unpacked(count, columns, depth, x, x_row, weight, bias, y)
+    else:
+        panels += part * panels_size(depth, columns)
+        pack_at(depth, columns, weight, 1, depth, panels, narrow)
+        multiply_at(count, columns, depth, x, x_row, 1, panels, bias, 0, y, 0, narrow)
+    activate(activation, y, count * columns)
+
+
+apply_layer = _layer.call
+
+
 @kernel
 def _forward(
-    activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, panels: np.ndarray, y: np.ndarray,
+    desk: int, activation: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, panels: np.ndarray, y: np.ndarray,
     narrow: int,
 ) -> None:  # fmt: skip
     (rows, columns), depth = y.shape, x.shape[1]
+    part, parts = fork(desk, _work(rows, depth, columns))
     layer = address(weight), address(bias), address(panels), activation
-    apply_layer(rows, columns, depth, address(x), depth, *layer, address(y), narrow)
+    apply_layer(part, parts, rows, columns, depth, address(x), depth, *layer, address(y), narrow)
+    join(desk)
+
+
+@register_jitable
+def _is_transposed(inputs: int, outputs: int) -> bool:
+    return inputs < FEW_INPUTS and inputs < outputs
+
+
+@Shared
+def add_gradients(
+    rows: int, inputs: int, outputs: int, activation: int, x: int, y: int, d_y: int, d_sums: int, sums: int,
+    is_first: int, narrow: int,
+) -> None:  # fmt: skip
+    """For up to DEPTH_BLOCK rows, write the gradient before the activation to `d_sums`, which may be `d_y`.
+
+    Unless `sums` is 0, add to the gradients of the weight and the bias that lie there. Room for panels follows them.
+    """
+    d_bias = sums + inputs * outputs
+    for j in range(0, outputs, LANES):
+        n = outputs - j
+        total = load(d_bias + j, n) if sums and not is_first else zeros()
+        for at in range(j, rows * outputs, outputs):
+            d = load(d_y + at, n)
+            if activation != IDENTITY:
+                value = load(y + at, n)
+                d = d * (1 - value * value) if activation == TANH else where_positive(value, d)
+                store(d_sums + at, d, n)
+            total = total + d
+        if sums:
+            store(d_bias + j, total, n)
+    if sums:
+        panels = (d_bias + outputs + LANES - 1) // LANES * LANES
+        a, high, b, wide = d_sums, outputs, x, inputs
+        if _is_transposed(inputs, outputs):
+            a, high, b, wide = x, inputs, d_sums, outputs
+        pack_at(rows, wide, b, wide, 1, panels, narrow)
+        multiply_at(high, wide, rows, a, 1, high, panels, 0 if is_first else sums, wide, sums, 0, narrow)
+
+
+add_gradients_at = add_gradients.call
+
+
+@routine
+def total_gradients(sums: np.ndarray, parts: int, inputs: int, outputs: int) -> None:
+    """Bring what each part has added up to where `Dense` shows it."""
+    first, size = address(sums), (inputs + 1) * outputs
+    for j in range(0, size if parts > 1 else 0, LANES):
+        store(first + j, load(first + j, size - j) + load(first + sums.shape[1] + j, size - j), size - j)
+    for i in range(outputs if _is_transposed(inputs, outputs) else 0):
+        for j in range(inputs):
+            sums[2, i * inputs + j] = sums[0, j * outputs + i]
+        sums[2, size - outputs + i] = sums[0, size - outputs + i]
 
 
 @kernel
 def _backward(
-    activation: int, x: np.ndarray, weight: np.ndarray, y: np.ndarray, panels: np.ndarray, d_y: np.ndarray,
-    d_sums: np.ndarray, d_x: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray, narrow: int,
+    desk: int, activation: int, x: np.ndarray, y: np.ndarray, weight: np.ndarray, room: np.ndarray, d_y: np.ndarray,
+    d_sums: np.ndarray, d_x: np.ndarray, sums: np.ndarray, narrow: int,
 ) -> None:  # fmt: skip
     """Results that are empty are left out. With no activation, `d_sums` is `d_y`."""
-    for j in range(0, y.size if activation != IDENTITY else 0, LANES):
-        n = y.size - j
-        value, d = load(address(y) + j, n), load(address(d_y) + j, n)
-        store(address(d_sums) + j, d * (1 - value * value) if activation == TANH else where_positive(value, d), n)
-    if d_weight.size:
-        _weight_gradients(x, panels, d_sums, d_weight, d_bias, narrow)
+    rows, (outputs, inputs) = len(d_y), weight.shape
+    part, parts = fork(desk, _work(rows, inputs, outputs))
+    first, end, narrow = rows * part // parts, rows * (part + 1) // parts, rounding(narrow, part, rows, inputs, outputs)
+    panels, own = address(room) + part * room.shape[1], address(sums) + part * sums.shape[1] if sums.size else 0
     if d_x.size:
-        matmul.multiply(d_sums, matmul.packed(weight, address(panels)), np.int64(0), d_x, narrow)
-
-
-@routine
-def _weight_gradients(
-    x: np.ndarray, panels: np.ndarray, d_y: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray, narrow: int
-) -> None:
-    """Block by block, so that rows are fetched from memory once, and in order."""
-    outputs, inputs = d_weight.shape
-    is_transposed = inputs < FEW_INPUTS and inputs < outputs
-    end = len(panels) - d_weight.size  # where the transpose lies
-    for top in range(0, len(x), DEPTH_BLOCK):
-        x_block, d_block = x[top : top + DEPTH_BLOCK], d_y[top : top + DEPTH_BLOCK]
-        if d_bias.size:
-            matmul.add_rows(d_block, address(d_bias), top == 0)
-        if is_transposed:
-            matmul.add_outer_products(x_block, d_block, address(panels), address(panels) + end, top == 0, narrow)
-        else:
-            matmul.add_outer_products(d_block, x_block, address(panels), address(d_weight), top == 0, narrow)
-    for i in range(outputs if is_transposed else 0):
-        for j in range(inputs):
-            d_weight[i, j] = panels[end + j * outputs + i]
+        pack_at(outputs, inputs, address(weight), inputs, 1, panels, narrow)
+    # Block by block, so that rows are fetched from memory once, and in order.
+    top = first
+    for blocks_left in range((end - first + DEPTH_BLOCK - 1) // DEPTH_BLOCK, 0, -1):
+        count, at = (end - top) // blocks_left, top * outputs
+        d, block = address(d_sums) + at, (address(x) + top * inputs, address(y) + at, address(d_y) + at)
+        add_gradients_at(count, inputs, outputs, activation, *block, d, own, top == first, narrow)
+        if d_x.size:
+            multiply_at(count, inputs, outputs, d, outputs, 1, panels, 0, 0, address(d_x) + top * inputs, 0, narrow)
+        top += count
+    join(desk)
+    if own and not part:
+        total_gradients(sums, parts, inputs, outputs)

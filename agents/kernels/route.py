@@ -124,7 +124,7 @@ def _run(table: np.ndarray, rows: int, narrow: int) -> None:
         if operation == COPY:
             _copy(rows, a, b, c, d, e)
         elif operation == LAYER:
-            apply_layer(rows, a, b, c, d, e, f, g, h, i, narrow)
+            apply_layer(0, 1, rows, a, b, c, d, e, f, g, h, i, narrow)
         elif operation == CELL:
             _cell(rows, a, b, c, d, e, f, g, h)
         elif operation == MARK:

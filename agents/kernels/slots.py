@@ -4,8 +4,7 @@ import numpy as np
 
 from recall_rl.agents.kernels.compile import kernel, routine
 from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import multiply_at, panels_size
-from recall_rl.agents.kernels.tiles import PANEL, transpose_tile
+from recall_rl.agents.kernels.matmul import multiply_at, pack_at, panels_size
 from recall_rl.agents.kernels.vectors import (
     address,
     exp,
@@ -196,14 +195,7 @@ def _product(
     panels: int, c: int,
 ) -> None:  # fmt: skip
     """c = a @ b, by addresses and strides. One of b's strides is 1."""
-    panel_depth = (depth + LANES - 1) // LANES * LANES
-    for j in range(0, columns, LANES):
-        panel = panels + j // PANEL * panel_depth * PANEL + j % PANEL
-        for k in range(0, depth, 1 if b_column == 1 else LANES):
-            if b_column == 1:
-                store(panel + k * PANEL, load(b + k * b_row + j, columns - j), LANES)
-            else:
-                transpose_tile(b + j * b_column + k, b_column, columns - j, depth - k, panel + k * PANEL)
+    pack_at(depth, columns, b, b_row, b_column, panels, 0)
     multiply_at(rows, columns, depth, a, a_row, a_column, panels, 0, 0, c, 0, 0)
 
 

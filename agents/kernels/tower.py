@@ -6,7 +6,7 @@ and a `Route` records it for acting.
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from recall_rl.agents.kernels.dense import IDENTITY, RELU, TANH, Dense
 from recall_rl.agents.kernels.linear import Averages
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_untied
 from recall_rl.agents.kernels.recurrent import Recurrent
+from recall_rl.agents.kernels.scratch import Scratch
 
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU}
 
@@ -70,23 +71,26 @@ class Branches:
         parts = [*stores, *layers_for([core.sees, core.computes], column + core.stores.state_size)]
         if [type(part) for part in parts] != [Averages, Dense, Recurrent]:
             raise Obstacle("the dual core's parts have been replaced")
-        self.stores, self.sees, self.computes = parts
+        self.stores, self.sees, self.computes = cast(tuple[Averages, Dense, Recurrent], parts)
         self.affines = [affine for part in parts for affine in part.affines]
         self.input_size, self.output_size = core.input_size, sum(part.output_size for part in parts)
-        self.state_end = self.computes.state_end
+        self.state_end, self._scratch = self.computes.state_end, Scratch()
 
     def wire(self, wiring: Wiring, x: np.ndarray) -> np.ndarray:
         seen = wiring.through([self.sees], x)
         return wiring.joined(wiring.through([self.stores], x), wiring.through([self.computes], seen), seen)
 
-    def forward(self, x: np.ndarray, *pieces: np.ndarray) -> np.ndarray:
-        return self.wire(Pass(*pieces), x)
+    def forward(self, x: np.ndarray, state: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """As `wire`, but the cores write side by side, which saves copying their wide outputs."""
+        y = self.stores.forward(x, state, sizes, self._scratch("y", len(x), self.output_size))
+        y[:, -self.sees.output_size :] = seen = self.sees.forward(x)
+        return self.computes.forward(seen, state, sizes, y, self.stores.output_size)
 
     def backward(self, d_y: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
-        first, last = self.stores.output_size, self.output_size - self.sees.output_size
-        d_seen = d_y[:, last:] + self.computes.backward(d_y[:, first:last].copy(), True, to_weights)
-        d_x = self.sees.backward(d_seen, to_input, to_weights)
-        return d_x + self.stores.backward(d_y[:, :first].copy(), to_input, to_weights)
+        d_x = self.stores.backward(d_y, to_input, to_weights)
+        d_seen = self.computes.backward(d_y, True, to_weights, self.stores.output_size)
+        d_seen += d_y[:, -self.sees.output_size :]
+        return d_x + self.sees.backward(d_seen, to_input, to_weights)
 
 
 class Weights:

@@ -16,7 +16,7 @@ class KernelDistribution:
     def __init__(self, spec: ActionSpec, width: int = 0) -> None:
         """`width` is that of the outputs."""
         self._spec, self._rows = spec.scored_by(width), -1
-        self._grid, self._log_p = None if self._spec is spec else spec, np.empty(self._spec.mask_size)
+        self._grid, self._log_p = None if self._spec is spec else spec, np.empty(2 * self._spec.mask_size)
 
     def choose(
         self, outputs: np.ndarray, log_std: np.ndarray, masks: np.ndarray | None, deterministic: bool

@@ -1,24 +1,20 @@
 """An `Encoder` with `Patches`, on kernels. A frame passes through two layers while it is still in the cache."""
 
-import threading
-
 import numpy as np
 from torch import nn
 
 from recall_rl.agents.kernels.compile import kernel, routine
-from recall_rl.agents.kernels.dense import RELU, Dense
-from recall_rl.agents.kernels.instructions import LANES
-from recall_rl.agents.kernels.matmul import add_outer_products, multiply, pack_transposed, packed, panels_size
+from recall_rl.agents.kernels.dense import RELU, Dense, activate, add_gradients_at, total_gradients
+from recall_rl.agents.kernels.helper import HELPER, fork, join
+from recall_rl.agents.kernels.matmul import DEPTH_BLOCK, multiply_at, pack_at, rounding
 from recall_rl.agents.kernels.obstacles import Obstacle, check_modules, check_tensor
 from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.kernels.scratch import Scratch
 from recall_rl.agents.kernels.tower import Weights
-from recall_rl.agents.kernels.vectors import address, load, relu, store, where_positive, zeros
+from recall_rl.agents.kernels.vectors import address
 from recall_rl.agents.networks.encoder import Encoder
 from recall_rl.agents.networks.patches import BEYOND_CODES, Patches
 from recall_rl.base.arrays import Arrays, named
-
-_ADDING = threading.Lock()  # two threads may each have half a minibatch. Their sum is the same in either order.
 
 
 class KernelEncoder(Weights):
@@ -41,11 +37,10 @@ class KernelEncoder(Weights):
         for part in reversed(self._parts):
             end, last = end - part.whole.output_size, end
             part.backward(np.ascontiguousarray(d_features[:, end:last]))
-        with _ADDING:
-            for tensor, gradient in zip(self.parameters, self._gradients, strict=True):
-                if tensor.grad is not None:
-                    np.add(gradient.numpy(), tensor.grad.numpy(), out=gradient.numpy())
-                tensor.grad = gradient if tensor.requires_grad else None
+        for tensor, gradient in zip(self.parameters, self._gradients, strict=True):
+            if tensor.grad is not None:
+                np.add(gradient.numpy(), tensor.grad.numpy(), out=gradient.numpy())
+            tensor.grad = gradient if tensor.requires_grad else None
 
 
 class _KernelPatches:
@@ -76,31 +71,27 @@ class _KernelPatches:
         frames = np.require(frames, "f4" if is_float else None, ["C", "W"]).reshape(count, self._frame_size)
         by_words = is_float or self._word_table is not None
         table = self._word_table if by_words and not is_float else self._table
-        source = frames.view(np.uint8), table, by_words, is_float, self._scratch("values", len(self._table))
-        x = self._scratch("x", patches, patch.input_size)
-        hidden = self._scratch("hidden", count if trains else 1, patches, patch.output_size)
-        y = self._scratch("y", count, groups, group.output_size)
+        # What has a first axis of 2 is working memory, for each of two threads.
+        source = frames.view(np.uint8), table, by_words, is_float, self._scratch("values", 2, len(self._table))
+        x = self._scratch("x", 2, patches * patch.input_size)
+        hidden = self._scratch("hidden", count if trains else 2, patches * patch.output_size)
+        y = self._scratch("y", count, groups * group.output_size)
         self._saved = (*source, *self._reading), x, hidden, y
-        _forward(
-            *self._saved, *((one.weight, one.bias, one.forward_panels) for one in (patch, group)), PRECISION.narrow
-        )
-        return self.whole.forward(y.reshape(count, -1))
+        layers = [(one.weight, one.bias, one.forward_panels) for one in (patch, group)]
+        _forward(HELPER.desk, *self._saved, trains, *layers, PRECISION.narrow)
+        return self.whole.forward(y)
 
     def backward(self, d_output: np.ndarray) -> None:
-        (patch, group, _), (_, x, hidden, y) = self.layers, self._saved
-        d_y = self.whole.backward(d_output, True, True).reshape(y.shape)
-        room = self._scratch("room", max(panels_size(*x.shape), panels_size(y.shape[1], group.input_size)))
-        work = self._scratch("d_hidden", *hidden.shape[1:]), room, group.weight, group.backward_panels
-        _backward(
-            *self._saved, d_y, *work, (patch.d_weight, patch.d_bias), (group.d_weight, group.d_bias), PRECISION.narrow
-        )
+        d_y, d_hidden = self.whole.backward(d_output, True, True), self._scratch("d_hidden", 2, self._saved[2].shape[1])
+        layers = [(one.weight, one.sums, one.backward_panels) for one in self.layers[:2]]
+        _backward(HELPER.desk, *self._saved, d_y, d_hidden, *layers, PRECISION.narrow)
 
 
 @routine
-def _read(source: tuple[np.ndarray, ...], index: int, x: np.ndarray) -> None:
+def _read(source: tuple[np.ndarray, ...], part: int, index: int, x: np.ndarray) -> None:
     """One frame's patches. Every type of frame comes as bytes, so that the kernels are compiled only once."""
-    frames, table, by_words, is_float, floats, codes, last, mean, scale = source
-    frame, small, flat = frames[index], floats.view(np.uint8), x.reshape(-1)
+    frames, table, by_words, is_float, values, codes, last, mean, scale = source
+    frame, floats, small, flat = frames[index], values[part], values[part].view(np.uint8), x[part]
     if by_words:
         _gather(frame.view(np.uint32), table, floats.view(np.uint32))
     else:
@@ -130,56 +121,60 @@ def _standardize(
         x[k] = (np.float32(values[k]) - mean[k]) * scale[k]
 
 
-@routine
-def _through(x: np.ndarray, layer: tuple[np.ndarray, ...], y: np.ndarray, narrow: int) -> None:
-    multiply(x, address(layer[2]), address(layer[1]), y, narrow)
-    for j in range(0, y.size, LANES):
-        store(address(y) + j, relu(load(address(y) + j, y.size - j)), y.size - j)
-
-
-@routine
-def _add_gradients(
-    x: np.ndarray, y: np.ndarray, d_y: np.ndarray, room: int, sums: tuple[np.ndarray, ...], narrow: int
-) -> None:
-    """Leaves in `d_y` the gradient before the ReLU."""
-    width, d_bias = y.shape[1], address(sums[1])
-    for j in range(0, width, LANES):
-        total, n = zeros(), width - j
-        for at in range(j, y.size, width):
-            d = where_positive(load(address(y) + at, n), load(address(d_y) + at, n))
-            store(address(d_y) + at, d, n)
-            total = total + d
-        store(d_bias + j, total + load(d_bias + j, n), n)
-    add_outer_products(d_y, x, room, address(sums[0]), np.bool_(False), narrow)
-
-
 @kernel
 def _forward(
-    source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, patch: tuple[np.ndarray, ...],
-    group: tuple[np.ndarray, ...], narrow: int,
+    desk: int, source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, trains: bool,
+    patch: tuple[np.ndarray, ...], group: tuple[np.ndarray, ...], narrow: int,
 ) -> None:  # fmt: skip
-    """A layer is its weight, its bias and room for panels. `hidden` keeps every frame's, or only the last one's."""
-    for weight, _, panels in patch, group:
-        pack_transposed(address(weight), weight.shape[0], weight.shape[1], address(panels))
-    for index in range(len(y)):
-        own = hidden[index % len(hidden)]
-        _read(source, index, x)
-        _through(x, patch, own, narrow)
-        _through(own.reshape(y.shape[1], -1), group, y[index], narrow)
+    """A layer is its weight, its bias and room for panels. If it `trains`, `hidden` keeps every frame's."""
+    part, parts = fork(desk, (len(y) - 1) * x.shape[1] * len(patch[0]))
+    first = len(y) * part // parts
+    for index in range(first, len(y) * (part + 1) // parts):
+        _read(source, part, index, x)
+        middle = hidden[index if trains else part]
+        for inputs, (weight, bias, room), outputs in (x[part], patch, middle), (middle, group, y[index]):
+            (columns, depth), rows, panels = weight.shape, len(outputs) // len(weight), address(room[part])
+            own, at = rounding(narrow, part, rows, columns, depth), address(outputs)
+            if index == first:
+                pack_at(depth, columns, address(weight), 1, depth, panels, own)
+            multiply_at(rows, columns, depth, address(inputs), depth, 1, panels, address(bias), 0, at, 0, own)
+            activate(np.int64(RELU), at, len(outputs))
+    join(desk)
 
 
 @kernel
 def _backward(
-    source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, d_y: np.ndarray,
-    d_hidden: np.ndarray, room: np.ndarray, weight: np.ndarray, panels: np.ndarray, d_patch: tuple[np.ndarray, ...],
-    d_group: tuple[np.ndarray, ...], narrow: int,
+    desk: int, source: tuple[np.ndarray, ...], x: np.ndarray, hidden: np.ndarray, y: np.ndarray, d_y: np.ndarray,
+    d_hidden: np.ndarray, patch: tuple[np.ndarray, ...], group: tuple[np.ndarray, ...], narrow: int,
 ) -> None:  # fmt: skip
-    """Patches are read again from the frames, which is quicker than fetching four times the bytes from memory."""
-    for array in d_patch[1], d_group[1], d_patch[0].reshape(-1), d_group[0].reshape(-1):
-        array.fill(0)
-    group_weight, groups = packed(weight, address(panels)), y.shape[1]
-    for index in range(len(y)):
-        _add_gradients(hidden[index].reshape(groups, -1), y[index], d_y[index], address(room), d_group, narrow)
-        multiply(d_y[index], group_weight, np.int64(0), d_hidden.reshape(groups, -1), narrow)
-        _read(source, index, x)
-        _add_gradients(x, hidden[index], d_hidden, address(room), d_patch, narrow)
+    """A layer is its weight, its `sums` and room for panels.
+
+    Patches are read again from the frames, which is quicker than fetching four times the bytes from memory.
+    """
+    part, parts = fork(desk, (len(y) - 1) * x.shape[1] * len(patch[0]))
+    (outputs, inputs), first, d_middle = group[0].shape, len(y) * part // parts, d_hidden[part]
+    rows, panels = y.shape[1] // outputs, address(group[2][part])
+    own = rounding(narrow, part, rows, inputs, outputs)
+    pack_at(outputs, inputs, address(group[0]), inputs, 1, panels, own)
+    for index in range(first, len(y) * (part + 1) // parts):
+        _add_gradients(part, hidden[index], y[index], d_y[index], group, index == first, narrow)
+        multiply_at(rows, inputs, outputs, address(d_y[index]), outputs, 1, panels, 0, 0, address(d_middle), 0, own)
+        _read(source, part, index, x)
+        _add_gradients(part, x[part], hidden[index], d_middle, patch, index == first, narrow)
+    join(desk)
+    if not part:
+        for weight, sums, _ in patch, group:
+            total_gradients(sums, parts, weight.shape[1], len(weight))
+
+
+@routine
+def _add_gradients(
+    part: int, x: np.ndarray, y: np.ndarray, d_y: np.ndarray, layer: tuple[np.ndarray, ...], is_first: bool, narrow: int
+) -> None:
+    """Leaves in `d_y` the gradient before the ReLU."""
+    (outputs, inputs), rows, sums = layer[0].shape, len(y) // len(layer[0]), address(layer[1][part])
+    narrow = rounding(narrow, part, rows, inputs, outputs)
+    for top in range(0, rows, DEPTH_BLOCK):
+        d, count = address(d_y) + top * outputs, min(DEPTH_BLOCK, rows - top)
+        block = address(x) + top * inputs, address(y) + top * outputs, d, d
+        add_gradients_at(count, inputs, outputs, RELU, *block, sums, is_first & (top == 0), narrow)

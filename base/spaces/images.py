@@ -33,6 +33,11 @@ def has_patches(sensor: Sensor, holds_codes: bool = False) -> bool:
     return side >= (SMALLEST_FRAME if is_table else SMALLEST_IMAGE)
 
 
+def is_picture(sensor: Sensor) -> bool:
+    """Whether it is too large for a board that is read cell by cell. Every camera's frame is one."""
+    return has_patches(sensor) and min(sensor.sides) >= SMALLEST_IMAGE
+
+
 def may_hold_codes(sensor: Sensor) -> bool:
     """Whether it could be a grid of codes whose space allows more values than it holds."""
     return has_patches(sensor, True) and _is_grid(sensor) and sensor.low.min() >= 0 and sensor.high.max() >= MOST_CODES

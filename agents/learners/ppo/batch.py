@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from recall_rl.base.arrays import Rows, map_arrays
+from recall_rl.base.arrays import Rows
 from recall_rl.base.peers import Peers
 from recall_rl.base.pieces import Pieces
 
@@ -55,16 +55,6 @@ class Minibatch(NamedTuple):
         """[rows]: how much each row's exploration counts. Where few steps matter, the rest would drown theirs."""
         sizes, least = abs(self.advantages), self.objective.least_stake
         return 0 * sizes + 1 if least is None else STAKE * (sizes + max(float(sizes.mean()), least))
-
-    def half(self, which: int) -> tuple["Minibatch", np.ndarray]:
-        """Half of the pieces, dealt 0, 1, 1, 0 from the longest down, and where their rows are in the whole."""
-        is_own = (np.arange(self.pieces.count) + 1) // 2 % 2 == which
-        (rows,) = is_own[self.pieces.owners].nonzero()
-        names = "observations", "actions", "masks", "old_values", "old_log_probs", "advantages", "returns", "privileged"
-        own = {name: map_arrays(lambda a: a[rows], one) for name in names if (one := getattr(self, name)) is not None}
-        signals = None if self.signals is None else self.signals.take(rows, axis=2)
-        pieces = Pieces(np.bincount(self.pieces.owners)[is_own])
-        return self._replace(pieces=pieces, state=self.state[is_own], signals=signals, **own), rows
 
     def standardized(self) -> "Minibatch":
         """With advantages of mean 0 and deviation 1. One alone has no spread, and is left as it is."""

@@ -45,13 +45,14 @@ class Credit(nn.Module):
         self, network: PPONetwork, rollout: Rollout, rewards: np.ndarray, last_values: np.ndarray, dones: np.ndarray
     ) -> np.ndarray:
         """Advantages [steps, envs]. Unlike the rollout's own, `rewards` lack what truncated episodes had to come."""
-        (envs, steps), peers = rollout.active.T.nonzero(), rollout.peers  # env after env, so groups share few episodes
-        values, columns = np.concatenate([rollout.values, last_values[None]]), []
-        for rung, (gamma, lam) in enumerate(_ladder(rollout)):
-            paid, baseline = (rollout.rewards, values) if HOME <= rung < RUNGS else (rewards, np.zeros_like(values))
-            columns.append(rollout.estimate_advantages(paid, baseline, dones, gamma, lam)[steps, envs])
-        estimates = np.stack(columns, axis=1)
-        features = np.concatenate([np.ones((len(steps), 1), np.float32), rollout.latents[steps, envs]], axis=1)
+        values, peers = np.concatenate([rollout.values, last_values[None]]), rollout.peers
+        has_critic = np.array([HOME <= rung < RUNGS for rung in range(RUNGS + 1)])[:, None, None]
+        paid, ladder = np.where(has_critic, rollout.rewards, rewards), np.array(_ladder(rollout), np.float32)
+        estimates = rollout.estimate_advantages(paid, has_critic * values, dones, *ladder.T[..., None, None])
+        # Rows lie env after env, so that groups share few episodes. Those that are no steps are all zeros.
+        is_real, estimates = rollout.active.T.ravel(), estimates.T.reshape(-1, RUNGS + 1)
+        features = rollout.latents.reshape(len(is_real), -1)
+        features[:, 0], features[~is_real] = 1, 0
         moments = peers.sum((features.T @ features).astype(np.float64))
         if not moments[0, 0]:
             return rollout.advantages
@@ -63,17 +64,17 @@ class Credit(nn.Module):
 
         width = self.gradients.shape[3]
         centred = estimates - peers.sum(estimates.sum(axis=0)) / np.float32(moments[0, 0])
-        scores = _scores(network, rollout, features[:, 1:width], (steps, envs), self.gradients.shape[2])
-        self._add(rollout, centred, scores, features[:, :width])
+        scores = _scores(network, rollout, features[:, 1:width], self.gradients.shape[2])
+        self._add(rollout, centred * is_real[:, None], np.where(is_real[:, None], scores, 0), features[:, :width])
         self._move(np.linalg.inv(np.linalg.cholesky(_ridge(moments[:width, :width], 1e-2))).T.astype(np.float32))
-        advantages = np.zeros_like(rewards)
-        advantages[steps, envs] = estimates[:, int(self.counts[0])]
-        return advantages
+        return estimates[:, int(self.counts[0])].reshape(rollout.n_envs, -1).T.copy()
 
     def _add(self, rollout: Rollout, estimates: np.ndarray, scores: np.ndarray, features: np.ndarray) -> None:
         """Each rollout weighs the same, whatever the size of its rewards."""
-        groups = zip(*(np.array_split(rows, GROUPS) for rows in (estimates, scores, features)), strict=True)
-        sums = np.array([np.tensordot(a[:, :, None] * s[:, None], f, axes=(0, 0)) for a, s, f in groups])
+        groups = [slice(len(scores) * one // GROUPS, len(scores) * (one + 1) // GROUPS) for one in range(GROUPS)]
+        products = estimates.T.copy()[:, None] * scores.T.copy()  # [rungs, outputs, rows]
+        products = products.reshape(-1, len(scores))
+        sums = np.array([products[:, rows] @ features[rows] for rows in groups]).reshape(self.gradients.shape)
         squares = rollout.peers.sum(np.square([np.linalg.norm(estimates[:, RUNGS - 1]), np.linalg.norm(scores)]))
         self.gradients.mul_(KEPT).add_(torch.from_numpy(rollout.peers.sum(sums) / (np.sqrt(squares).prod() + 1e-12)))
         self.counts[1] += 1
@@ -103,18 +104,20 @@ def _ladder(rollout: Rollout) -> list[tuple[float, float]]:
 
 def _agreement(vectors: np.ndarray) -> float:
     """How clearly the groups' vectors share a direction, in standard errors. Noise gives about 0 ± 1."""
-    products = (vectors @ vectors.T)[np.triu_indices(len(vectors), 1)]
-    return float(products.sum() / (np.linalg.norm(products) or 1))
+    products = vectors @ vectors.T
+    np.fill_diagonal(products, 0)  # each pair is left twice
+    return float(products.sum() / (2**0.5 * np.linalg.norm(products) or 1))
 
 
 def _ridge(moments: np.ndarray, share: float) -> np.ndarray:
     return moments + np.eye(len(moments)) * share * moments.trace() / len(moments)
 
 
-def _scores(network: PPONetwork, rollout: Rollout, latents: np.ndarray, rows: tuple, size: int) -> np.ndarray:
+def _scores(network: PPONetwork, rollout: Rollout, latents: np.ndarray, size: int) -> np.ndarray:
     """[rows, size]: the gradient of each action's log-probability by the actor's outputs."""
-    policy, masks = network.policy, None if rollout.action_masks is None else rollout.action_masks[rows]
-    seen, actions, allowed = (as_tensors(one, policy.device) for one in (latents, rollout.actions[rows], masks))
+    policy, taken = network.policy, (rollout.actions, rollout.action_masks)
+    rows = [None if one is None else one.swapaxes(0, 1).reshape(len(latents), -1) for one in taken]
+    seen, actions, allowed = (as_tensors(one, policy.device) for one in (latents, *rows))
     log_std = policy.log_std.detach() if network.actions.continuous and not policy.use_sde else None
     with torch.enable_grad():
         outputs = network.head(seen).detach().requires_grad_()

@@ -1,22 +1,17 @@
-"""One gradient step on kernels, on one core or two."""
-
-from functools import cached_property
+"""One gradient step on kernels: the twin of `PPO.loss` and `TorchUpdate`."""
 
 import numpy as np
 
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.kernels.adam import ClippedStep
-from recall_rl.agents.learners.ppo.batch import Minibatch
-from recall_rl.agents.learners.ppo.kernel_loss import KernelLoss
-from recall_rl.agents.learners.ppo.second_thread import SecondThread
+from recall_rl.agents.kernels.dense import Dense
+from recall_rl.agents.learners.ppo.batch import Minibatch, Objective
 from recall_rl.agents.learners.ppo.torch_update import Parts
+from recall_rl.agents.networks.kernel_network import Gradients, KernelCritic
 from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_backward
 from recall_rl.base.protocols import ON_KERNELS
 
-# With less than these, handing over the GIL costs more than a second thread gains.
-SHARED_WORK = 8_000_000  # multiply-adds of a forward pass, for the actor beside the critic
-HALVED_STATES, HALVED_FRAMES = 250_000, 128  # for a minibatch in halves: rows × the width of the state, or frames
-SHARED_ADAM_SIZE = 300_000  # weights
+_POLICY_FIGURES = "loss", "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
 
 
 class KernelUpdate:
@@ -25,49 +20,79 @@ class KernelUpdate:
     path = ON_KERNELS
 
     def __init__(self, runner: KernelRunner, parts: Parts) -> None:
-        self._runner, self._parts, self._loss = runner, parts, KernelLoss(runner, parts)
-        self._steps = [ClippedStep(one, use_kernels=True) for one in parts.optimizers()]
-        self._threads, self._is_shown, trunk = SecondThread(), False, runner.actor.trunk
-        # A user's loss term or extractor may look at a whole minibatch.
-        is_ours = parts.terms is None and bool(trunk.flatten or trunk.encoder)
-        self._may_halve = self._threads.is_on and is_ours and runner.critic.trunk is None
+        self._network, heads, self._terms, self._peers = parts
+        self._actor, self._critic = actor, critic = runner.actor, runner.critic
+        if heads:
+            self._critic = critic = KernelCritic(critic.network, [Dense(head.weight, head.bias) for head in heads])
+        self._trunks = [trunk for trunk in (actor.trunk, critic.trunk) if trunk is not None]
+        self.needs_no_torch = all(trunk.flatten or trunk.encoder for trunk in self._trunks)
+        self._d_log_std = np.zeros(runner.actions.continuous, np.float32)
+        others = [(actor.log_std, self._d_log_std)] if self._d_log_std.size else []
+        self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)
+        self._steps, self._is_shown = [ClippedStep(one, use_kernels=True) for one in parts.optimizers()], False
 
     def __call__(self, batch: Minibatch) -> dict[str, float]:
-        loss, threads, peers, rows = self._loss, self._threads, self._parts.peers, len(batch.actions)
         if not self._is_shown:  # the kernels reuse their arrays
-            loss.gradients.show(self._steps)
+            self._gradients.show(self._steps)
             self._is_shown = True
-        is_large = rows >= HALVED_FRAMES if loss.trunks[0].encoder else rows * batch.state.shape[1] >= HALVED_STATES
-        if self._may_halve and is_large and batch.pieces.count > 1:
-            figures, features = self._in_halves(batch), FeatureGradients()
-        else:
-            is_shared = len(loss.trunks) == 2 and rows * loss.gradients.size >= SHARED_WORK
-            figures, features = loss(batch, batch.stakes(), threads=threads if is_shared else None)
-        figures["approx_kl"] = batch.whole_kl(figures["approx_kl"], peers)
+        figures, features = self._differentiate(batch)
+        figures["approx_kl"] = batch.whole_kl(figures["approx_kl"], self._peers)
         if not batch.objective.has_diverged(figures["approx_kl"]):
-            finish_backward(features, loss.trunks)
-            peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
+            finish_backward(features, self._trunks)
+            self._peers.sum_gradients((one for step in self._steps for one in step.parameters), batch.share)
             for step in self._steps:
-                step(batch.objective.max_grad_norm, threads.both if loss.gradients.size > SHARED_ADAM_SIZE else None)
+                step(batch.objective.max_grad_norm)
         return figures
 
-    @cached_property
-    def _spare(self) -> KernelLoss:
-        return KernelLoss(self._runner.spare, self._parts)
+    def _differentiate(self, batch: Minibatch) -> tuple[dict[str, float], FeatureGradients]:
+        """The loss's figures, and what is left for `finish_backward`."""
+        network, actor, critic, objective = self._network, self._actor, self._critic, batch.objective
+        taken = network.actions.encode(batch.actions) if network.trunk.action_size else batch.actions
+        features = actor.trunk.encode(batch.observations, trains=True)
+        seen = critic_seen = actor.trunk.forward(features, batch.state, batch.pieces, taken)
+        outputs = actor.parameters(*actor.heads(seen))
+        if critic.trunk is not None:
+            if not network.policy.share_features_extractor:
+                features = critic.trunk.encode(batch.observations, trains=True)
+            critic_seen = critic.trunk.forward(features, batch.state, batch.pieces, taken)
+        values = [column[:, 0] for column in critic.outputs(critic_seen, batch.privileged)]
 
-    def _in_halves(self, batch: Minibatch) -> dict[str, float]:
-        losses, stakes = (self._loss, self._spare), batch.stakes()
-        if (trunk := self._loss.trunks[0]).encoder:
-            trunk.encoder.encoder.zero_grad()
+        rows = batch.actions, batch.old_log_probs, batch.advantages, batch.stakes()
+        weights = objective.clip_range, objective.ent_coef, objective.barrier_coef
+        d_outputs, terms = actor.distribution.clipped_loss(*outputs, batch.masks, rows, weights, self._d_log_std)
+        # The task has a value, and so has each reward provider.
+        targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
+        errors = [_squared_error(new, *target, objective) for new, target in zip(values, targets, strict=True)]
+        figures = dict(zip(_POLICY_FIGURES, terms, strict=True), value_loss=sum(loss for _, loss in errors))
+        figures["loss"] += objective.vf_coef * figures["value_loss"]
+        if not (objective.barrier_coef and network.actions.branches):
+            del figures["barrier_loss"]
+        d_values, d_memory = [d for d, _ in errors], None
+        if self._terms is not None:
+            added, (d_memory, *others) = self._terms.backward(batch, network.actions, seen, *outputs, values[0])
+            for total, d in zip((d_outputs, self._d_log_std[None], d_values[0]), others, strict=True):
+                total += d
+            figures["loss"] += added
 
-        def half(which: int) -> dict[str, float]:
-            own, rows = batch.half(which)
-            figures, features = losses[which](own, stakes[rows], len(rows) / len(stakes))
-            for origin, gradient in features:
-                origin.backward(gradient)
-            return figures
+        d_critic_seen = critic.heads.backward(d[:, None] for d in d_values)[:, : critic_seen.shape[1]]
+        d_seen = actor.heads.backward([d_outputs])
+        if d_memory is not None:
+            d_seen += d_memory
+        if critic.trunk is not None:
+            return figures, actor.trunk.backward(d_seen) + critic.trunk.backward(d_critic_seen)
+        if network.critic_trains_shared_core:
+            d_seen += d_critic_seen
+        return figures, actor.trunk.backward(d_seen)
 
-        first, second = self._threads.both(lambda: half(0), lambda: half(1))
-        for total, other in zip(*(loss.gradients.arrays for loss in losses), strict=True):
-            np.add(total, other, out=total)
-        return {name: first[name] + second[name] for name in first}
+
+def _squared_error(
+    values: np.ndarray, old: np.ndarray, returns: np.ndarray, objective: Objective
+) -> tuple[np.ndarray, float]:
+    """The gradient of the weighted loss, and the loss."""
+    slope: float | np.ndarray
+    limit, slope = objective.clip_range_vf, 2 * objective.vf_coef / len(values)
+    if limit is not None:
+        change = values - old
+        values, slope = old + np.clip(change, -limit, limit), slope * (np.abs(change) <= limit)
+    errors = np.subtract(values, returns, dtype=np.float64)
+    return np.multiply(errors, slope, dtype=np.float32), float(errors.dot(errors)) / len(errors)

@@ -12,8 +12,10 @@ import torch
 from recall_rl.agents.acting.kernel_runner import KernelRunner
 from recall_rl.agents.acting.runners import network_of
 from recall_rl.agents.imitation import handover
+from recall_rl.agents.kernels.helper import HELPER
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.precision import PRECISION
+from recall_rl.agents.kernels.threads import limit_threads
 from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, Objective
 from recall_rl.agents.learners.ppo.centering import center_values
@@ -33,15 +35,15 @@ from recall_rl.agents.networks.encoder import observe
 from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.footprint import step_bytes
-from recall_rl.base.processes import blas_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
-from recall_rl.base.spaces.images import has_convolutions
+from recall_rl.base.spaces.images import is_picture
 from recall_rl.base.transition import Transition
 from recall_rl.wrappers.vector.privileged import PrivilegedReader
 
 HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and while the actor's rate rises
-HANDOVER_ROWS = 512
+CLONED_STEPS = 300_000  # a clone goes on as if it had been learned in so many
 LEAST_STAKE = 0.7
+HELPED_ROWS = 160  # smaller minibatches gain nothing from a second thread
 _CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
 
@@ -93,9 +95,12 @@ class PPO(GuidedLearner):
     def adapted(self) -> dict[str, Any]:
         """The settings to change before the next rollout."""
         assert self.adaptation is not None
+        if handover.is_under_way(self.module):  # a beginner's pace and exploration would wear away what it was taught
+            self.adaptation.horizon.steps = max(self.adaptation.horizon.steps, CLONED_STEPS)
+            self.adaptation.first["barrier_ratio"] = 0.0
         context, encoder = self.context, {"features_extractor_kwargs": self.module.features_extractor_kwargs}
         most = step_bytes(context.observation_space, encoder).most(context.n_envs, self.network.layout.size)
-        sees_frames = any(map(has_convolutions, self.network.observations.sensors.values()))
+        sees_frames = any(map(is_picture, self.network.observations.sensors.values()))
         return paced(self.settings, self.adaptation, context.n_envs, *most, sees_frames, self._privileged.size > 0)
 
     def begin(self) -> None:
@@ -137,7 +142,7 @@ class PPO(GuidedLearner):
     def end(self, is_complete: bool) -> None:
         self._explorer = None
         if is_complete:
-            with blas_threads(1):  # the products are small
+            with limit_threads(1):  # the products are small
                 self._estimate_advantages()
         elif self.signals is not None:
             self.signals.abandon(self.rollout)
@@ -159,9 +164,7 @@ class PPO(GuidedLearner):
             group["lr"] *= share
         with handover.frozen(() if share else self._actor_parameters()), PRECISION.bfloat16(settings.bfloat16):
             history = self._run_epochs(objective, batch_size)
-        # A run's first rollouts are small, and many steps on them teach the critic little.
-        worth = math.ceil(settings.n_epochs * rows / HANDOVER_ROWS) if self.adaptation else math.inf
-        handover.count(module, int(min(len(history["loss"]), worth)))
+        handover.count(module, len(history["loss"]))
         cloned = self._clone(len(history["loss"]), batch_size or rollout.active.size, rate)
         # Only now, so that the updates saw the observations just as the policy had when it acted.
         extractors = [module.get_submodule(f"{half}_features_extractor") for half in ("pi", "vf")]
@@ -267,14 +270,16 @@ class PPO(GuidedLearner):
     def _run_epochs(self, objective: Objective, batch_size: int | None) -> dict[str, list[float]]:
         """Each gradient step's figures, but of `approx_kl` only the last epoch's."""
         update, history = self.make_update(), defaultdict[str, list[float]](list)
-        for epoch in range(self.settings.n_epochs):
-            history["approx_kl"], self.n_updates = [], self.n_updates + 1
-            for batch in epoch_of(self.rollout, batch_size, objective, self.settings.normalize_advantage):
-                for name, value in self.descend(update, batch).items():
-                    history[name].append(value)
-                if objective.has_diverged(history["approx_kl"][-1]):
-                    self.diverged_in = epoch
-                    return history
+        is_large = (batch_size or self.rollout.active.size) >= HELPED_ROWS
+        with HELPER.helping(is_large and isinstance(update, KernelUpdate) and update.needs_no_torch):
+            for epoch in range(self.settings.n_epochs):
+                history["approx_kl"], self.n_updates = [], self.n_updates + 1
+                for batch in epoch_of(self.rollout, batch_size, objective, self.settings.normalize_advantage):
+                    for name, value in self.descend(update, batch).items():
+                        history[name].append(value)
+                    if objective.has_diverged(history["approx_kl"][-1]):
+                        self.diverged_in = epoch
+                        return history
         return history
 
     def _figures(self, objective: Objective) -> dict[str, float]:

@@ -12,7 +12,7 @@ from recall_rl.agents.learners.adaptation import Adaptation
 from recall_rl.agents.learners.horizon import Horizon, discount_for
 from recall_rl.agents.learners.ppo.settings import PPOSettings
 
-FIRST_ROLLOUT, GROWTH_STEPS, GROWTH, LARGEST_ROLLOUT = 128, 2_000, 0.65, 20_000  # in steps of all the envs
+FIRST_ROLLOUT, GROWTH_STEPS, GROWTH, LARGEST_ROLLOUT = 384, 2_000, 0.48, 20_000  # in steps of all the envs
 LARGEST_OF_FRAMES = 2_048  # an encoder of frames needs many updates all through a run
 MINIBATCHES, QUIET_BATCH = 8, 192  # smaller ones fit noise, so they serve only for the first easy gains
 WINDOW = 64

@@ -42,7 +42,8 @@ class Rollout:
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
         kept = -(-self.buffer_size // (self.sequence_length or 1))
         self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)
-        self.latents = np.zeros((self.buffer_size, self.n_envs, self._latent_size), np.float32)  # as in a `Decision`
+        # Each `Decision`'s, but env after env, and after a spare column.
+        self.latents = np.zeros((self.n_envs, self.buffer_size, 1 + self._latent_size), np.float32)
 
     def reset(self) -> None:
         shape = self.buffer_size, self.n_envs
@@ -74,8 +75,8 @@ class Rollout:
             rows[step] = named(obs)[key]
         self.episode_starts[step], self.actions[step] = starts, decision.actions
         self.values[step], self.log_probs[step] = decision.values, decision.log_probs
-        if self.latents.shape[1:] == decision.latents.shape:
-            self.latents[step] = decision.latents
+        if decision.latents.shape == (self.n_envs, self._latent_size):
+            self.latents[:, step, 1:] = decision.latents
         if masks is not None:
             if self.action_masks is None:
                 self.action_masks = np.ones((self.buffer_size, self.n_envs, masks.shape[1]), np.bool_)
@@ -106,20 +107,24 @@ class Rollout:
         self.advantages, self.returns = advantages, advantages + self.values
 
     def estimate_advantages(
-        self, rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: float, lam: float | None = None
+        self, rewards: np.ndarray, values: np.ndarray, dones: np.ndarray, gamma: Rows, lam: Rows = None
     ) -> np.ndarray:
-        """Generalised advantage estimation. `values` has a row more than `rewards`, and `dones` is the last step's."""
+        """Generalised advantage estimation. `values` has a row more than `rewards`, and `dones` is the last step's.
+
+        For several estimates at once, the others have a further first axis.
+        """
         discounts = gamma * (1 - np.concatenate([self.episode_starts[1:], dones[None]], dtype=np.float32))
-        values, idle = values.copy(), ~self.active
-        for step in np.flatnonzero(idle.any(axis=1))[::-1]:  # a row that is no step passes on what comes after it
-            np.copyto(values[step], values[step + 1], where=idle[step])
-        advantages = rewards + discounts * values[1:] - values[:-1]
-        discounts *= self.gae_lambda if lam is None else lam
-        advantages[idle], discounts[idle] = 0, 1
+        carried = discounts * (self.gae_lambda if lam is None else lam)
+        if not self.active.all():  # a row that is no step passes on what comes after it
+            steps = np.arange(len(self.active) + 1)[:, None]
+            steps = np.where(np.pad(self.active, [(0, 1), (0, 0)]), steps, len(self.active))
+            values = values[..., np.minimum.accumulate(steps[::-1])[::-1], np.arange(self.n_envs)]
+            carried = np.where(self.active, carried, 1)
+        advantages = (rewards + discounts * values[..., 1:, :] - values[..., :-1, :]) * self.active
         # Each pass doubles the number of later steps that have been summed.
-        for reach in (2**power for power in range((len(rewards) - 1).bit_length())):
-            advantages[:-reach] += discounts[:-reach] * advantages[reach:]
-            discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        for reach in (2**power for power in range((len(self.active) - 1).bit_length())):
+            advantages[..., :-reach, :] += carried[..., :-reach, :] * advantages[..., reach:, :]
+            carried[..., :-reach, :] = carried[..., :-reach, :] * carried[..., reach:, :]
         return advantages * self.active
 
     def real(self, arrays: Arrays) -> Rows:

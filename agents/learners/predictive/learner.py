@@ -13,6 +13,7 @@ from torch import nn
 from recall_rl.agents.acting.runners import Fingerprint
 from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.adam import ClippedStep
+from recall_rl.agents.kernels.helper import HELPER
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.precision import PRECISION
 from recall_rl.agents.learners import horizon
@@ -217,7 +218,8 @@ class PredictiveLearner:
                 figures = self._burst(progress.steps - progress.burst_at)
             if replay.table is None:  # it follows from what checkpoints hold, so a resumed run finds the same
                 replay.table = self._lessons()
-            figures |= self._round(replay.table, before, progress.steps)
+            with HELPER.helping(isinstance(self._update, KernelUpdate)):
+                figures |= self._round(replay.table, before, progress.steps)
         handover.count(self.actor, progress.steps - before)
         return figures
 

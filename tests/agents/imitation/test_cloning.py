@@ -157,8 +157,10 @@ def test_a_clone_is_not_paid_for_novelty():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("algo", "steps"), [("ppo", 16_384), ("sac", 1_200)])
-def test_learning_keeps_what_was_pretrained(algo, steps, tmp_path):
+@pytest.mark.parametrize(
+    ("algo", "marks"), [("ppo", [2e3, 6e3, 2e4, 4e4, 6e4, 8e4, 1e5]), ("sac", [300, 600, 900, 1200])]
+)
+def test_learning_keeps_what_was_pretrained(algo, marks, tmp_path):
     demos = recall_rl.record("CartPole-v1", balance, 4, seed=0)
     model = recall_rl.make("CartPole-v1", algo, seed=0).pretrain(demos, gradient_steps=250, batch_size=128)
     model.save(tmp_path / "clone")
@@ -167,7 +169,7 @@ def test_learning_keeps_what_was_pretrained(algo, steps, tmp_path):
 
     def lowest_score(one):
         """The control may learn the task anew by the end."""
-        stages = (one.learn(steps // 4, reset_num_timesteps=False) for _ in range(4))
+        stages = (one.learn(mark - one.num_timesteps, reset_num_timesteps=False) for mark in marks)
         return min(recall_rl.evaluate(stage, make_vec_env("CartPole-v1", 8, seed=0), 8)[0] for stage in stages)
 
     assert lowest_score(model) > 475 > lowest_score(control)

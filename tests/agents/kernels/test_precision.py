@@ -34,7 +34,6 @@ def blurred(*shape):
 @example(512, 600, 24)
 def test_factors_are_rounded_and_sums_are_not(rows, inputs, outputs):
     torch.manual_seed(0)
-    rows += 24 * (0 < rows % 128 < 24)  # or the last block of the weights' gradient would be exact
     (x, near_x), (d_y, near_d_y), (weight, near_weight) = map(blurred, (rows, rows, outputs), (inputs, outputs, inputs))
     layer = nn.Linear(inputs, outputs).requires_grad_(False)
     layer.weight.data = near_weight
@@ -46,14 +45,12 @@ def test_factors_are_rounded_and_sums_are_not(rows, inputs, outputs):
 
 
 @needs_bfloat16
-def test_another_thread_stays_exact_unless_the_precision_is_carried_over():
+def test_another_thread_stays_exact():
     seen = []
     with PRECISION.bfloat16(True):
-        for function in (note := lambda: seen.append(PRECISION.narrow)), PRECISION.carried(note):
-            (thread := threading.Thread(target=function)).start()
-            thread.join()
-        assert seen[0] == 0
-        assert seen[1] not in (0, PRECISION.narrow)  # it has room of its own
+        (thread := threading.Thread(target=lambda: seen.append(PRECISION.narrow))).start()
+        thread.join()
+        assert seen == [0] != [PRECISION.narrow]
     assert PRECISION.narrow == 0
 
 

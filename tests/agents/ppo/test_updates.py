@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import recall_rl
-from recall_rl.agents.learners.ppo.batch import Minibatch, Objective
+from recall_rl.agents.learners.ppo.batch import Objective
 from tests.tasks import ACTION_SPACES, OBSERVATION_SPACES, Anything, Gates, Trace, quick_model
 
 
@@ -130,46 +130,3 @@ def test_users_subclasses_train_as_in_sb3_contrib(algorithm, policy):
 def test_masks_are_never_dropped_for_a_policy_with_its_own_forward_pass():
     with pytest.raises(ValueError, match="masks cannot be applied to OwnForward"):
         quick_model("ppo", Gates(), OwnForward).learn(16)
-
-
-def test_two_threads_give_the_weights_of_one(monkeypatch):
-    monkeypatch.setattr("recall_rl.agents.learners.ppo.kernel_update.SHARED_WORK", 0)
-    monkeypatch.setattr("recall_rl.agents.learners.ppo.kernel_update.SHARED_ADAM_SIZE", 0)
-    weights = []
-    for threads in 1, 2:
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        model = quick_model("ppo", make_vec_env(Anything, 3)).learn(96)
-        assert (model.learner.make_update()._threads._pool is not None) == (threads == 2)
-        weights.append(model.policy.parameters_to_vector())
-    np.testing.assert_array_equal(*weights)
-
-
-@pytest.mark.parametrize(
-    ("make_env", "settings"),
-    [
-        (lambda: Anything(OBSERVATION_SPACES["nested"], ACTION_SPACES["hybrid tuple"]), {}),
-        (lambda: Anything(spaces.Box(0, 255, (40, 40, 3), np.uint8)), {}),
-        (lambda: Gates("info", spaces.Discrete(30)), {}),
-        (Anything, {"reward_providers": [recall_rl.Curiosity()]}),
-    ],
-    ids=["hybrid", "frames", "masks and slots", "a second value"],
-)
-def test_halves_on_two_threads_give_the_gradients_of_the_whole(make_env, settings, monkeypatch):
-    for name in "HALVED_STATES", "HALVED_FRAMES":
-        monkeypatch.setattr(f"recall_rl.agents.learners.ppo.kernel_update.{name}", 0)
-    settings = settings | {"learning_rate": 0.0, "max_grad_norm": 1e9, "n_steps": 16, "bfloat16": False}
-    model = recall_rl.make(make_env, n_envs=5, seed=0, **settings).learn(80)
-    for tensor in model.policy.parameters():
-        tensor.data += 0.03 * torch.randn_like(tensor)
-    batch, results, halves = next(model.rollout_buffer.minibatches(80, model.learner.objective())), [], []
-    half = Minibatch.half
-    monkeypatch.setattr(Minibatch, "half", lambda *arguments: halves.append(1) or half(*arguments))
-    for threads in 1, 2, 2:
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        update = model.learner.make_update()
-        update(batch)  # the second update must not add to the first's gradients
-        figures = update(batch)
-        results.append((figures, [tensor.grad.clone() for step in update._steps for tensor in step.parameters]))
-    assert len(halves) == 8
-    torch.testing.assert_close(*results[:2], rtol=1e-3, atol=1e-5)
-    torch.testing.assert_close(*results[1:], rtol=0, atol=0)
