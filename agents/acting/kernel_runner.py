@@ -3,6 +3,7 @@
 import numpy as np
 
 from recall_rl.agents.kernels.route import Route
+from recall_rl.agents.kernels.tower import Pass
 from recall_rl.agents.networks.kernel_network import KernelActor, KernelCritic
 from recall_rl.agents.networks.network import Network, PPONetwork
 from recall_rl.base.arrays import Arrays, Rows
@@ -40,6 +41,10 @@ class KernelRunner:
 
     def critic_latent(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         return self._evaluate(obs, state, privileged).critic_latent[: len(state)].copy()
+
+    def outputs(self, latents: np.ndarray) -> np.ndarray:
+        """The actor's, from its last hidden layer."""
+        return Pass().through(self.actor.heads.tips[0], np.ascontiguousarray(latents))
 
     def _evaluate(self, obs: Arrays, state: np.ndarray, privileged: Rows) -> "_Step":
         inputs = [state, self.actor.trunk.encode(obs).array]

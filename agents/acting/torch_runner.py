@@ -44,6 +44,10 @@ class TorchRunner:
         return decision._replace(latents=as_array(latents))
 
     @torch.no_grad()
+    def outputs(self, latents: np.ndarray) -> np.ndarray:
+        return as_array(self.network.head(as_tensors(latents, self._device)))
+
+    @torch.no_grad()
     def values(self, obs: Arrays, state: np.ndarray, privileged: Rows = None) -> np.ndarray:
         return as_array(self._criticize(obs, state, privileged).values.flatten())
 

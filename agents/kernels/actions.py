@@ -2,6 +2,7 @@
 
 A row of `outputs` holds the means, then the logits; branch b has those from `edges[b]` to `edges[b + 1]`.
 `log_std` has one row for all, or one for each. `masks` has no rows when everything is allowed.
+`log_p` and `p` are room for one row's choices.
 """
 
 import math
@@ -15,26 +16,25 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 @routine
 def _log_softmax(
-    outputs: np.ndarray, masks: np.ndarray, row: int, first: int, low: int, high: int, log_p: np.ndarray
+    outputs: np.ndarray, masks: np.ndarray, row: int, first: int, low: int, high: int, log_p: np.ndarray, p: np.ndarray
 ) -> None:
-    """The second half of `log_p` gets the probabilities."""
-    top, total, p = -math.inf, 0.0, len(log_p) // 2
+    top, total = -math.inf, 0.0
     for k in range(low, high):
         log_p[k] = outputs[row, first + k] if len(masks) == 0 or masks[row, k] else -math.inf
         if log_p[k] > top:
             top = log_p[k]
     for k in range(low, high):
-        log_p[p + k] = math.exp(log_p[k] - top) if log_p[k] != top else 1.0
-        total += log_p[p + k]
+        p[k] = math.exp(log_p[k] - top) if log_p[k] != top else 1.0
+        total += p[k]
     shift = top + math.log(total)
     for k in range(low, high):
-        log_p[k], log_p[p + k] = log_p[k] - shift, log_p[p + k] / total
+        log_p[k], p[k] = log_p[k] - shift, p[k] / total
 
 
 @kernel
 def choose(
     outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, normal: np.ndarray,
-    exponential: np.ndarray, log_p: np.ndarray, actions: np.ndarray, log_probs: np.ndarray,
+    exponential: np.ndarray, log_p: np.ndarray, p: np.ndarray, actions: np.ndarray, log_probs: np.ndarray,
 ) -> bool:  # fmt: skip
     """Fill `actions` and `log_probs`; False if an output is not finite. Noise of 0 and 1 gives the likeliest action."""
     first, finite = log_std.shape[1], True
@@ -46,7 +46,7 @@ def choose(
             finite &= math.isfinite(actions[row, j])
         for branch in range(len(edges) - 1):
             low, high = edges[branch], edges[branch + 1]
-            _log_softmax(outputs, masks, row, first, low, high, log_p)
+            _log_softmax(outputs, masks, row, first, low, high, log_p, p)
             best, best_score = low, -math.inf
             for k in range(low, high):  # the largest probability over exponential noise is a categorical draw
                 score = log_p[k] - math.log(exponential[row, k])
@@ -63,13 +63,13 @@ def choose(
 def clipped_policy_loss(
     outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, actions: np.ndarray,
     old_log_probs: np.ndarray, advantages: np.ndarray, stakes: np.ndarray, clip_range: float, ent_coef: float,
-    barrier_coef: float, log_p: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
+    barrier_coef: float, log_p: np.ndarray, p: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray,
 ) -> tuple[float, float, float, float, float, float]:  # fmt: skip
     """Write the gradients of policy loss + stakes × (ent_coef × entropy loss + barrier_coef × barrier loss).
 
     It adds to `d_log_std`. Returns that sum, the three losses, the approximate KL divergence and the clipped fraction.
     """
-    first, share, p = log_std.shape[1], 1 / len(outputs), len(log_p) // 2
+    first, share = log_std.shape[1], 1 / len(outputs)
     loss = entropy = barrier = bonus = divergence = clipped = 0.0
     for row in range(len(outputs)):
         spreading, lifting = share * stakes[row] * ent_coef, share * stakes[row] * barrier_coef
@@ -80,7 +80,7 @@ def clipped_policy_loss(
             entropy += 0.5 + log_std[0, j] + HALF_LOG_TWO_PI
             bonus += spreading * (0.5 + log_std[0, j] + HALF_LOG_TWO_PI)
         for branch in range(len(edges) - 1):
-            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
+            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p, p)
             log_prob += log_p[edges[branch] + int(actions[row, first + branch])]
 
         log_ratio = log_prob - old_log_probs[row]
@@ -101,11 +101,11 @@ def clipped_policy_loss(
             branch_entropy = surprise = allowed = 0.0
             for k in range(low, high):
                 if log_p[k] > -math.inf:
-                    branch_entropy -= log_p[p + k] * log_p[k]
+                    branch_entropy -= p[k] * log_p[k]
                     surprise, allowed = surprise - log_p[k], allowed + 1
             for k in range(low, high):
                 slope = spreading * (log_p[k] + branch_entropy) + lifting - d_log_prob
-                gradient = log_p[p + k] * slope - lifting / allowed
+                gradient = p[k] * slope - lifting / allowed
                 d_outputs[row, first + k] = 0.0 if log_p[k] == -math.inf else gradient
             barrier += surprise / allowed
             d_outputs[row, first + low + int(actions[row, first + branch])] += d_log_prob
@@ -117,7 +117,7 @@ def clipped_policy_loss(
 @kernel
 def relax(
     outputs: np.ndarray, log_std: np.ndarray, edges: np.ndarray, masks: np.ndarray, normal: np.ndarray,
-    log_p: np.ndarray, encoded: np.ndarray, entropies: np.ndarray,
+    log_p: np.ndarray, p: np.ndarray, encoded: np.ndarray, entropies: np.ndarray,
 ) -> None:  # fmt: skip
     """Fill `encoded` with squashed samples and then probabilities, and `entropies` with one for each part."""
     first, parts = log_std.shape[1], entropies.shape[1]
@@ -129,10 +129,10 @@ def relax(
             slope = np.float32(1) - encoded[row, j] * encoded[row, j]
             entropies[row, 0] += 0.5 * noise * noise + log_std[row, j] + HALF_LOG_TWO_PI + math.log(slope + 1e-6)
         for branch in range(len(edges) - 1):
-            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p)
+            _log_softmax(outputs, masks, row, first, edges[branch], edges[branch + 1], log_p, p)
             entropy = 0.0
             for k in range(edges[branch], edges[branch + 1]):
-                encoded[row, first + k] = log_p[len(log_p) // 2 + k]
+                encoded[row, first + k] = p[k]
                 entropy -= 0.0 if log_p[k] == -math.inf else encoded[row, first + k] * log_p[k]
             entropies[row, parts - len(edges) + 1 + branch] = entropy
 

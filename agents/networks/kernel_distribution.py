@@ -16,7 +16,7 @@ class KernelDistribution:
     def __init__(self, spec: ActionSpec, width: int = 0) -> None:
         """`width` is that of the outputs."""
         self._spec, self._rows = spec.scored_by(width), -1
-        self._grid, self._log_p = None if self._spec is spec else spec, np.empty(2 * self._spec.mask_size)
+        self._grid, self._room = None if self._spec is spec else spec, tuple(np.empty((2, self._spec.mask_size)))
 
     def choose(
         self, outputs: np.ndarray, log_std: np.ndarray, masks: np.ndarray | None, deterministic: bool
@@ -34,7 +34,7 @@ class KernelDistribution:
             self._exponential.exponential_()
         actions, log_probs = np.empty((rows, spec.width), np.float32), np.empty(rows, np.float32)
         noise = self._still if deterministic else self._noise
-        if not choose(*self._arguments(outputs, log_std, masks), *noise, self._log_p, actions, log_probs):
+        if not choose(*self._arguments(outputs, log_std, masks), *noise, *self._room, actions, log_probs):
             raise FloatingPointError(NOT_FINITE)
         if self._grid:
             return np.hstack(np.divmod(actions, np.float32(self._grid.branches[1]))), log_probs
@@ -59,7 +59,7 @@ class KernelDistribution:
         taken = (self._grid.cells_of(taken[0]), *taken[1:]) if self._grid else taken
         d_outputs = np.empty_like(arguments[0])
         d_log_std.fill(0)
-        figures = clipped_policy_loss(*arguments, *taken, *map(float, settings), self._log_p, d_outputs, d_log_std)
+        figures = clipped_policy_loss(*arguments, *taken, *map(float, settings), *self._room, d_outputs, d_log_std)
         return d_outputs if d_outputs.shape == outputs.shape else d_outputs[:, 1::2].copy(), figures
 
     def relax(
@@ -69,7 +69,7 @@ class KernelDistribution:
         spec, rows = self._spec, len(outputs)
         noise = torch.randn(rows, spec.continuous).numpy()
         encoded, entropies = np.empty_like(outputs), np.empty((rows, bool(spec.continuous) + len(spec.branches)), "f4")
-        relax(*self._arguments(outputs, log_std, masks), noise, self._log_p, encoded, entropies)
+        relax(*self._arguments(outputs, log_std, masks), noise, *self._room, encoded, entropies)
         self._relaxed = log_std, spec.edges, noise, encoded, entropies
         return encoded, entropies
 

@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from recall_rl.agents.kernels.threads import limit_threads
 from recall_rl.agents.learners.ppo.growth import count_rollouts, largest_growth
+from recall_rl.base.processes import limit_threads
 from recall_rl.config.layers import Config
 from recall_rl.presets.settings import hint_in
 from recall_rl.runs.console.progress import Reporter
@@ -45,7 +46,7 @@ def train(folder: RunFolder, request: RunRequest, reporter: Reporter, watchdog: 
         folder.pin()
         folder.check_for(request.resume, request.force, request.requested.get("init_from"))
         config = resumed_config(folder, request.requested) if request.resume else request.requested
-        stack.enter_context(limit_threads(config.get("threads")))
+        stack.enter_context(threads(config.get("threads")))
         if config["env"] == EDITOR:
             reporter.say("Waiting for the game: press Play in the Godot editor.")
         own_envs = cleanup.enter_context(contextlib.ExitStack())
@@ -199,3 +200,14 @@ def _closing(watchdog: Watchdog) -> Iterator[contextlib.ExitStack]:
         except (KeyboardInterrupt, Exception):
             if not watchdog.has_fired:
                 raise
+
+
+@contextlib.contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        with limit_threads(count):
+            yield
+    finally:
+        torch.set_num_threads(before)

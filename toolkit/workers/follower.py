@@ -13,7 +13,6 @@ from typing import Literal, cast
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from recall_rl.agents.kernels.threads import limit_threads
 from recall_rl.agents.sb3.checkpoints.resume import own_state, take_own_state
 from recall_rl.agents.sb3.front import Front
 from recall_rl.base.recipes import from_recipe
@@ -28,6 +27,7 @@ from recall_rl.runs.envs.building import open_envs, with_curriculum
 from recall_rl.runs.measures import Measures
 from recall_rl.runs.request import RunRequest
 from recall_rl.runs.supervisor import GRACE_SECONDS
+from recall_rl.runs.training import threads
 from recall_rl.runs.watchdog import Watchdog
 from recall_rl.workers.replica import Replica, loaded, seed_of
 from recall_rl.workers.sites import Child
@@ -51,7 +51,7 @@ def follow(watch: Watch, request: Callable[[], RunRequest]) -> tuple[Front, bool
         seed, group.cuts_stragglers = seed_of(config["seed"], group.rank), config.get("cut_stragglers", False)
         config = _as_asked(config, own := request())
         venv = open_envs(config | {"seed": seed}, config.get("n_envs"), cleanup, own.env)
-        with limit_threads(config.get("threads")):
+        with threads(config.get("threads")):
             venv, device = with_curriculum(venv, config)[0], config.get("device", "auto")
             model = loaded(checkpoint, venv, own.objects, seed=seed, device=device)
             if group.rank <= len(states):

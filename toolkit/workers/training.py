@@ -50,7 +50,6 @@ def train(
     _check(known, request, count, is_launched)
     import torch
 
-    from recall_rl.agents.kernels.threads import limit_threads
     from recall_rl.runs import training
     from recall_rl.workers import follower, leader, sites
     from recall_rl.workers.watch import Watch
@@ -62,7 +61,7 @@ def train(
             model, is_finished = follower.follow(Watch(site, should_stop), lambda: request)
             summary = {"status": "finished" if is_finished else "stopped", "steps": model.num_timesteps}
             return training.Trained(summary, model, known)
-        with limit_threads(None if is_launched else threads), Watch(site, should_stop) as watch:
+        with training.threads(None if is_launched else threads), Watch(site, should_stop) as watch:
             return leader.lead(watch, folder, request, reporter, give_up)
 
 

@@ -6,10 +6,13 @@ a longer one points elsewhere by more than noise explains, and descends when a s
 longer one. This is Lepski's rule for choosing a bandwidth.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import nn
 
+from recall_rl.agents.acting.runners import Runner
 from recall_rl.agents.learners.ppo.rollout import Rollout
 from recall_rl.agents.networks.distribution import ActionDistribution
 from recall_rl.agents.networks.network import PPONetwork
@@ -42,7 +45,7 @@ class Credit(nn.Module):
         return _ladder(rollout)[int(self.counts[0])]
 
     def forward(
-        self, network: PPONetwork, rollout: Rollout, rewards: np.ndarray, last_values: np.ndarray, dones: np.ndarray
+        self, runner: Runner, rollout: Rollout, rewards: np.ndarray, last_values: np.ndarray, dones: np.ndarray
     ) -> np.ndarray:
         """Advantages [steps, envs]. Unlike the rollout's own, `rewards` lack what truncated episodes had to come."""
         values, peers = np.concatenate([rollout.values, last_values[None]]), rollout.peers
@@ -52,7 +55,7 @@ class Credit(nn.Module):
         # Rows lie env after env, so that groups share few episodes. Those that are no steps are all zeros.
         is_real, estimates = rollout.active.T.ravel(), estimates.T.reshape(-1, RUNGS + 1)
         features = rollout.latents.reshape(len(is_real), -1)
-        features[:, 0], features[~is_real] = 1, 0
+        features[:, 0], features[~is_real] = 1, 0  # in place, as a copy would take longer than all else here
         moments = peers.sum((features.T @ features).astype(np.float64))
         if not moments[0, 0]:
             return rollout.advantages
@@ -64,17 +67,17 @@ class Credit(nn.Module):
 
         width = self.gradients.shape[3]
         centred = estimates - peers.sum(estimates.sum(axis=0)) / np.float32(moments[0, 0])
-        scores = _scores(network, rollout, features[:, 1:width], self.gradients.shape[2])
+        scores = _scores(runner, rollout, features[:, 1:width], self.gradients.shape[2])
         self._add(rollout, centred * is_real[:, None], np.where(is_real[:, None], scores, 0), features[:, :width])
         self._move(np.linalg.inv(np.linalg.cholesky(_ridge(moments[:width, :width], 1e-2))).T.astype(np.float32))
         return estimates[:, int(self.counts[0])].reshape(rollout.n_envs, -1).T.copy()
 
     def _add(self, rollout: Rollout, estimates: np.ndarray, scores: np.ndarray, features: np.ndarray) -> None:
         """Each rollout weighs the same, whatever the size of its rewards."""
-        groups = [slice(len(scores) * one // GROUPS, len(scores) * (one + 1) // GROUPS) for one in range(GROUPS)]
-        products = estimates.T.copy()[:, None] * scores.T.copy()  # [rungs, outputs, rows]
-        products = products.reshape(-1, len(scores))
-        sums = np.array([products[:, rows] @ features[rows] for rows in groups]).reshape(self.gradients.shape)
+        totals = features[:, 0].cumsum(dtype=np.int64)  # each group has as many real steps
+        edges = totals.searchsorted(totals[-1] * np.arange(GROUPS + 1) // GROUPS, "right").tolist()
+        factors = estimates.T.copy()[:, None], scores.T.copy()  # their product is [rungs, outputs, rows]
+        sums = np.array([(factors[0][..., a:b] * factors[1][:, a:b]) @ features[a:b] for a, b in pairwise(edges)])
         squares = rollout.peers.sum(np.square([np.linalg.norm(estimates[:, RUNGS - 1]), np.linalg.norm(scores)]))
         self.gradients.mul_(KEPT).add_(torch.from_numpy(rollout.peers.sum(sums) / (np.sqrt(squares).prod() + 1e-12)))
         self.counts[1] += 1
@@ -113,15 +116,14 @@ def _ridge(moments: np.ndarray, share: float) -> np.ndarray:
     return moments + np.eye(len(moments)) * share * moments.trace() / len(moments)
 
 
-def _scores(network: PPONetwork, rollout: Rollout, latents: np.ndarray, size: int) -> np.ndarray:
+def _scores(runner: Runner, rollout: Rollout, latents: np.ndarray, size: int) -> np.ndarray:
     """[rows, size]: the gradient of each action's log-probability by the actor's outputs."""
-    policy, taken = network.policy, (rollout.actions, rollout.action_masks)
+    policy, spec, taken = runner.network.policy, runner.actions, (rollout.actions, rollout.action_masks)
     rows = [None if one is None else one.swapaxes(0, 1).reshape(len(latents), -1) for one in taken]
-    seen, actions, allowed = (as_tensors(one, policy.device) for one in (latents, *rows))
-    log_std = policy.log_std.detach() if network.actions.continuous and not policy.use_sde else None
+    outputs, actions, allowed = (as_tensors(one, policy.device) for one in (runner.outputs(latents), *rows))
+    log_std = policy.log_std.detach() if spec.continuous and not policy.use_sde else None
     with torch.enable_grad():
-        outputs = network.head(seen).detach().requires_grad_()
-        total = ActionDistribution(network.actions, outputs, log_std, allowed).log_prob(actions).sum()
+        total = ActionDistribution(spec, outputs.requires_grad_(), log_std, allowed).log_prob(actions).sum()
         scores = torch.autograd.grad(total, outputs)[0].cpu().numpy()
     if scores.shape[1] == size:
         return scores

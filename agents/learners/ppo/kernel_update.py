@@ -25,7 +25,8 @@ class KernelUpdate:
         if heads:
             self._critic = critic = KernelCritic(critic.network, [Dense(head.weight, head.bias) for head in heads])
         self._trunks = [trunk for trunk in (actor.trunk, critic.trunk) if trunk is not None]
-        self.needs_no_torch = all(trunk.flatten or trunk.encoder for trunk in self._trunks)
+        # Otherwise torch runs the extractor, with threads of its own.
+        self.encodes_itself = all(trunk.flatten or trunk.encoder for trunk in self._trunks)
         self._d_log_std = np.zeros(runner.actions.continuous, np.float32)
         others = [(actor.log_std, self._d_log_std)] if self._d_log_std.size else []
         self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)

@@ -15,7 +15,6 @@ from recall_rl.agents.imitation import handover
 from recall_rl.agents.kernels.helper import HELPER
 from recall_rl.agents.kernels.obstacles import Obstacle
 from recall_rl.agents.kernels.precision import PRECISION
-from recall_rl.agents.kernels.threads import limit_threads
 from recall_rl.agents.learners.guidance import GuidedLearner, Weights, means, noise_draws
 from recall_rl.agents.learners.ppo.batch import Evaluation, Minibatch, Objective
 from recall_rl.agents.learners.ppo.centering import center_values
@@ -35,6 +34,7 @@ from recall_rl.agents.networks.encoder import observe
 from recall_rl.agents.networks.network import PPONetwork
 from recall_rl.base.arrays import Arrays, map_arrays
 from recall_rl.base.footprint import step_bytes
+from recall_rl.base.processes import limit_threads
 from recall_rl.base.protocols import Decision, Explorer, Stateful, Update
 from recall_rl.base.spaces.images import is_picture
 from recall_rl.base.transition import Transition
@@ -100,8 +100,8 @@ class PPO(GuidedLearner):
             self.adaptation.first["barrier_ratio"] = 0.0
         context, encoder = self.context, {"features_extractor_kwargs": self.module.features_extractor_kwargs}
         most = step_bytes(context.observation_space, encoder).most(context.n_envs, self.network.layout.size)
-        sees_frames = any(map(is_picture, self.network.observations.sensors.values()))
-        return paced(self.settings, self.adaptation, context.n_envs, *most, sees_frames, self._privileged.size > 0)
+        sees_pictures = any(map(is_picture, self.network.observations.sensors.values()))
+        return paced(self.settings, self.adaptation, context.n_envs, *most, sees_pictures, self._privileged.size > 0)
 
     def begin(self) -> None:
         context, rollout, self._explorer = self.context, self.rollout, None
@@ -142,6 +142,7 @@ class PPO(GuidedLearner):
     def end(self, is_complete: bool) -> None:
         self._explorer = None
         if is_complete:
+            torch.get_num_threads()  # which settles this thread's count before it is put aside
             with limit_threads(1):  # the products are small
                 self._estimate_advantages()
         elif self.signals is not None:
@@ -258,7 +259,7 @@ class PPO(GuidedLearner):
         if settings.center_values:
             values = center_values(self.module.value_net, rollout, values, collector.starts)
         if self._credit is not None:
-            rollout.advantages = self._credit(self.network, rollout, earned, values, collector.starts)
+            rollout.advantages = self._credit(self.policy(), rollout, earned, values, collector.starts)
             for name, value in zip(("gamma", "gae_lambda"), self._credit.setting(rollout), strict=True):
                 context.logger.record(f"train/actor_{name}", value)
         if not settings.extrinsic_strength:  # only the critic's noise is in them
@@ -271,7 +272,7 @@ class PPO(GuidedLearner):
         """Each gradient step's figures, but of `approx_kl` only the last epoch's."""
         update, history = self.make_update(), defaultdict[str, list[float]](list)
         is_large = (batch_size or self.rollout.active.size) >= HELPED_ROWS
-        with HELPER.helping(is_large and isinstance(update, KernelUpdate) and update.needs_no_torch):
+        with HELPER.helping(is_large and isinstance(update, KernelUpdate) and update.encodes_itself):
             for epoch in range(self.settings.n_epochs):
                 history["approx_kl"], self.n_updates = [], self.n_updates + 1
                 for batch in epoch_of(self.rollout, batch_size, objective, self.settings.normalize_advantage):

@@ -13,7 +13,7 @@ from recall_rl.agents.learners.horizon import Horizon, discount_for
 from recall_rl.agents.learners.ppo.settings import PPOSettings
 
 FIRST_ROLLOUT, GROWTH_STEPS, GROWTH, LARGEST_ROLLOUT = 384, 2_000, 0.48, 20_000  # in steps of all the envs
-LARGEST_OF_FRAMES = 2_048  # an encoder of frames needs many updates all through a run
+LARGEST_OF_PICTURES = 2_048  # an encoder of pictures needs many updates all through a run
 MINIBATCHES, QUIET_BATCH = 8, 192  # smaller ones fit noise, so they serve only for the first easy gains
 WINDOW = 64
 FEWEST_ROLLOUTS = 30  # however many the envs, a run has had about so many by the time that they span a window
@@ -25,7 +25,7 @@ SCARCE, SCARCE_FADE = 64, 0.4  # the rate also falls once clues lie further apar
 
 
 def paced(
-    settings: PPOSettings, adaptation: Adaptation, n_envs: int, most_steps: int, most_rows: int, sees_frames: bool,
+    settings: PPOSettings, adaptation: Adaptation, n_envs: int, most_steps: int, most_rows: int, sees_pictures: bool,
     has_state: bool,
 ) -> dict[str, Any]:  # fmt: skip
     """The settings to change. A rollout has room for `most_steps` of each env, and a minibatch for `most_rows`.
@@ -39,7 +39,7 @@ def paced(
     if "n_steps" in free:
         first = min(values["n_steps"] * adaptation.first_envs, LARGEST_ROLLOUT)
         grown = FIRST_ROLLOUT * (1 + horizon.steps / GROWTH_STEPS) ** GROWTH
-        size = max(first, min(grown, LARGEST_OF_FRAMES if sees_frames else LARGEST_ROLLOUT))
+        size = max(first, min(grown, LARGEST_OF_PICTURES if sees_pictures else LARGEST_ROLLOUT))
         values["n_steps"] = min(_rollout_steps(horizon, size, reach, window, n_envs), max(most_steps, window))
     rows = most_rows if "batch_size" in free else values["batch_size"] or math.inf
     if "sequence_length" in free:

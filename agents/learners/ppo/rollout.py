@@ -19,7 +19,7 @@ from recall_rl.base.transition import Transition
 
 
 class Rollout:
-    """Arrays are [steps, envs, ...], and stay so. A flat index is step × envs + env."""
+    """Arrays but `latents` are [steps, envs, ...], and stay so. A flat index is step × envs + env."""
 
     observations: Rows
     peers: Peers = ALONE  # who hold the other parts of the run's rollout
@@ -42,7 +42,7 @@ class Rollout:
         # States are kept only where a piece can begin. Row 0 is a fresh episode's.
         kept = -(-self.buffer_size // (self.sequence_length or 1))
         self.states = np.zeros((1 + kept * self.n_envs, self.layout.joint_size), np.float32)
-        # Each `Decision`'s, but env after env, and after a spare column.
+        # For `Credit`, which has a use for the first column: env after env, each `Decision`'s.
         self.latents = np.zeros((self.n_envs, self.buffer_size, 1 + self._latent_size), np.float32)
 
     def reset(self) -> None:
@@ -120,7 +120,7 @@ class Rollout:
             steps = np.where(np.pad(self.active, [(0, 1), (0, 0)]), steps, len(self.active))
             values = values[..., np.minimum.accumulate(steps[::-1])[::-1], np.arange(self.n_envs)]
             carried = np.where(self.active, carried, 1)
-        advantages = (rewards + discounts * values[..., 1:, :] - values[..., :-1, :]) * self.active
+        advantages = np.where(self.active, rewards + discounts * values[..., 1:, :] - values[..., :-1, :], 0)
         # Each pass doubles the number of later steps that have been summed.
         for reach in (2**power for power in range((len(self.active) - 1).bit_length())):
             advantages[..., :-reach, :] += carried[..., :-reach, :] * advantages[..., reach:, :]

@@ -111,3 +111,19 @@ def test_training_asks_for_help_and_repeats(algo, two_threads, monkeypatch):
     first, second = (recall_rl.make("Pendulum-v1", algo, seed=0, **settings).learn(400) for _ in range(2))
     assert served
     torch.testing.assert_close(*(list(model.policy.parameters()) for model in (first, second)), rtol=0, atol=0)
+
+
+def test_training_leaves_torchs_count_of_threads_alone(two_threads):
+    """Even for a thread that first asks while a rollout ends."""
+    seen, done = set(), threading.Event()
+
+    def look():
+        while not done.is_set():
+            (fresh := threading.Thread(target=lambda: seen.add(torch.get_num_threads()))).start()
+            fresh.join()
+
+    (watcher := threading.Thread(target=look)).start()
+    recall_rl.make("CartPole-v1", seed=0).learn(1500)
+    done.set()
+    watcher.join()
+    assert seen == {2} == {torch.get_num_threads()}
