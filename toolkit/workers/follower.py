@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Literal, cast
 
+import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
@@ -46,6 +47,7 @@ def follow(watch: Watch, request: Callable[[], RunRequest]) -> tuple[Front, bool
         watchdog.protect(lambda: None)
         watchdog.pause()
         group.collect(watch.site.launcher)
+        torch.optim.SGD([torch.zeros(1)])  # the first optimiser loads for a second, best spent while worker 0 builds
         config, checkpoint, states = group.share()
         watchdog.resume()
         seed, group.cuts_stragglers = seed_of(config["seed"], group.rank), config.get("cut_stragglers", False)

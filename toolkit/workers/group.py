@@ -16,14 +16,13 @@ from torch import distributed
 
 from recall_rl.agents.checkpoints.archive import tree_from_bytes, tree_to_bytes
 from recall_rl.base.peers import Peers, Value
+from recall_rl.workers.board import SECONDS_AWAKE, Board
 
 # A worker may wait as long as another's rollout or evaluation takes. `Watch` finds the dead ones.
 PATIENCE = timedelta(days=30)
 # As in DD-PPO: once this share of the workers has ended a rollout, the rest stop, though not before a quarter of it.
 FINISHED_SHARE, SHORTEST_ROLLOUT = 0.6, 0.25
 SECONDS_BETWEEN_LOOKS = 0.005
-# Waking a core that has gone idle takes longer than a message does, so a worker waits this long before it sleeps.
-SECONDS_AWAKE = 0.01
 
 
 class Group(Peers):
@@ -31,6 +30,7 @@ class Group(Peers):
 
     :param host: The address to listen on. With None, Gloo's choice, which GLOO_SOCKET_IFNAME steers.
     :param explain: Turns the error of a broken connection into the one to raise.
+    :param board: Takes the sums, if all workers are on one machine.
     """
 
     def __init__(
@@ -40,9 +40,10 @@ class Group(Peers):
         count: int,
         host: str | None,
         explain: Callable[[RuntimeError], BaseException] = lambda error: error,
+        board: Board | None = None,
     ) -> None:
         self.rank, self.count, self._store, self._host, self._explain = rank, count, store, host, explain
-        self.cuts_stragglers = False
+        self.cuts_stragglers, self._board = False, board
         self.on_update: Callable[[], None] = lambda: None
         self.is_waiting = False
         self.seconds = 0.0  # spent sending, receiving and waiting
@@ -141,6 +142,8 @@ class Group(Peers):
 
     def _add_up(self, flat: torch.Tensor) -> None:
         with self._waiting():
+            if self._board is not None:
+                return self._board.add_up(flat.detach().numpy())
             work, until = self._gloo.allreduce([flat]), time.perf_counter() + SECONDS_AWAKE
             while hasattr(os, "sched_yield") and not work.is_completed() and time.perf_counter() < until:
                 os.sched_yield()

@@ -18,6 +18,7 @@ from torch import distributed
 from recall_rl.base.recipes import recipe
 from recall_rl.base.workers import CLOSING_SECONDS, Parent, Worker, die, end_workers
 from recall_rl.workers import torchrun
+from recall_rl.workers.board import IS_POSSIBLE, put_up
 
 LOOPBACK = "127.0.0.1"
 JOINING_SECONDS, SECONDS_BETWEEN_CALLS = 1800, 0.02
@@ -32,6 +33,7 @@ class Site:
     rank: int
     count: int
     host: str | None = LOOPBACK  # as for `Group`
+    board: Path | None = None  # the file through which they sum, if any
     launcher = ""  # as `torchrun.next_launcher` names it
     seconds_between_looks = 0.2
 
@@ -89,7 +91,9 @@ class Host(Site):
     def __init__(self, count: int, threads: int) -> None:
         self.rank, self.count = 0, count
         self._folder = tempfile.mkdtemp(prefix="recall-workers-")
-        self.store = _store_in(self._folder)
+        self.store, self.board = _store_in(self._folder), _board_in(self._folder)
+        if self.board:
+            put_up(self.board, count)
         self._children = [Worker(FOLLOWER, f"Worker {rank} (process {{pid}})", threads) for rank in range(1, count)]
         for rank, child in enumerate(self._children, 1):
             child.send(pickle.dumps((self._folder, rank, count)))
@@ -117,7 +121,7 @@ class Host(Site):
 class Child(Site):
     def __init__(self, parent: Parent) -> None:
         self._folder, self.rank, self.count = pickle.loads(parent.receive())
-        self.parent, self.store = parent, _store_in(self._folder)
+        self.parent, self.store, self.board = parent, _store_in(self._folder), _board_in(self._folder)
 
     def name(self, rank: int) -> str:
         return f"Worker {rank} (process {os.getpid() if rank else self.parent.pid})"
@@ -191,6 +195,10 @@ def _store_in(folder: str) -> distributed.Store:
     store.set("opened", "")  # which makes the file
     store.set_timeout(timedelta(seconds=CLOSING_SECONDS))  # how long it waits for a file that has been removed
     return store
+
+
+def _board_in(folder: str) -> Path | None:
+    return Path(folder, "board") if IS_POSSIBLE else None
 
 
 def _is_loopback(host: str) -> bool:

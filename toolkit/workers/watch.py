@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from recall_rl.runs.console.output import describe_error
+from recall_rl.workers.board import Board
 from recall_rl.workers.group import Group
 from recall_rl.workers.sites import Site
 
@@ -54,7 +55,8 @@ class Watch:
         self._ended, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         site.rendezvous(self._check_before_start)
-        self.group = Group(site.store, site.rank, site.count, site.host, self._explain)
+        board = Board(site.board, site.rank, self.check) if site.board else None
+        self.group = Group(site.store, site.rank, site.count, site.host, self._explain, board)
 
     def __enter__(self) -> Self:
         self._thread.start()

@@ -63,7 +63,8 @@ class KernelUpdate:
         d_outputs, terms = actor.distribution.clipped_loss(*outputs, batch.masks, rows, weights, self._d_log_std)
         # The task has a value, and so has each reward provider.
         targets = [(batch.old_values, batch.returns), *(() if batch.signals is None else batch.signals)]
-        errors = [_squared_error(new, *target, objective) for new, target in zip(values, targets, strict=True)]
+        pairs = zip(values, targets, strict=True)
+        errors = [_squared_error(new, old, returns, objective) for new, (old, returns) in pairs]
         figures = dict(zip(_POLICY_FIGURES, terms, strict=True), value_loss=sum(loss for _, loss in errors))
         figures["loss"] += objective.vf_coef * figures["value_loss"]
         if not (objective.barrier_coef and network.actions.branches):
