@@ -1,6 +1,6 @@
 """Training time until a task is solved, beside Stable-Baselines3. Times are CPU seconds on one thread, checks aside.
 
-python -m benchmarks.time_to_solve cartpole | pendulum | sac-speed [--seeds 0 1 2]
+python -m benchmarks.time_to_solve pendulum | sac-speed [--seeds 0 1 2]
 """
 
 import argparse
@@ -11,36 +11,12 @@ from benchmarks.learning import Checks, report  # first, as it sets one thread
 
 # isort: split
 import gymnasium as gym
-import popgym  # noqa: F401
-import sb3_contrib
 import stable_baselines3
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
-from torch import nn
 
 import recall_rl
 
-CARTPOLE, PENDULUM, STACKED = "popgym-PositionOnlyCartPoleEasy-v0", "PendulumNoVelocity-v1", "StackedPendulum-v1"
+PENDULUM, STACKED = "PendulumNoVelocity-v1", "StackedPendulum-v1"
 gym.register(STACKED, lambda: gym.wrappers.FrameStackObservation(gym.make(PENDULUM), 4))
-
-
-def zoo_recurrent_ppo(task, seed):
-    """RL Zoo's settings for CartPole without velocity, whose schedules end at 100,000 steps."""
-    network = {"ortho_init": False, "activation_fn": nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
-    return sb3_contrib.RecurrentPPO(
-        "MlpLstmPolicy",
-        VecNormalize(make_vec_env(task, 8), gamma=0.98),
-        learning_rate=LinearSchedule(1e-3, 0, 1),
-        clip_range=LinearSchedule(0.2, 0, 1),
-        n_steps=32,
-        batch_size=256,
-        n_epochs=20,
-        gamma=0.98,
-        gae_lambda=0.8,
-        policy_kwargs=network,
-        seed=seed,
-    )
 
 
 def zoo_sac(task, seed):
@@ -52,31 +28,22 @@ def preset(algo, **settings):
     return lambda task, seed: recall_rl.make(task, algo, seed=seed, **settings)
 
 
-# label, task, builder; then the budget, the threshold and the steps between checks
-RACES = {
-    "cartpole": (
-        [("Recall's default", CARTPOLE, preset("ppo")), ("sb3-contrib", CARTPOLE, zoo_recurrent_ppo)],
-        (100_000, 0.95, 2_000),
-    ),
-    "pendulum": (
-        [
-            ("No velocity, Recall's default", PENDULUM, preset("sac")),
-            ("No velocity, SB3's SAC on 4 frames", STACKED, zoo_sac),
-            ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none", train_freq=1)),
-            ("Pendulum-v1, SB3's SAC", "Pendulum-v1", zoo_sac),
-        ],
-        (20_000, -200, 1_000),
-    ),
-}
+# label, task, builder
+RACERS = [
+    ("No velocity, Recall's default", PENDULUM, preset("sac")),
+    ("No velocity, SB3's SAC on 4 frames", STACKED, zoo_sac),
+    ('Pendulum-v1, Recall with core="none"', "Pendulum-v1", preset("sac", core="none", train_freq=1)),
+    ("Pendulum-v1, SB3's SAC", "Pendulum-v1", zoo_sac),
+]
+BUDGET, THRESHOLD, STEPS_BETWEEN_CHECKS = 20_000, -200, 1_000
 
 
-def race(name, seeds):
-    rows, (budget, threshold, every) = RACES[name]
-    runs = {label: [] for label, _, _ in rows}
+def race(seeds):
+    runs = {label: [] for label, _, _ in RACERS}
     for seed in seeds:
-        for label, task, build in rows:
-            runs[label].append(Checks(task, None, threshold, every, stop=True))
-            build(task, seed).learn(budget, runs[label][-1])
+        for label, task, build in RACERS:
+            runs[label].append(Checks(task, None, THRESHOLD, STEPS_BETWEEN_CHECKS, stop=True))
+            build(task, seed).learn(BUDGET, runs[label][-1])
     print(
         "| | Solved | Median steps | Most steps | CPU s | Passes at the end | Lowest last score |\n" + "|---" * 7 + "|"
     )
@@ -109,7 +76,7 @@ def sac_speed(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", choices=[*RACES, "sac-speed"])
+    parser.add_argument("table", choices=["pendulum", "sac-speed"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
-    sac_speed(rounds=5) if options.table == "sac-speed" else race(options.table, options.seeds)
+    sac_speed(rounds=5) if options.table == "sac-speed" else race(options.seeds)

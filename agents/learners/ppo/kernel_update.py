@@ -11,6 +11,7 @@ from recall_rl.agents.networks.kernel_network import Gradients, KernelCritic
 from recall_rl.agents.networks.kernel_trunk import FeatureGradients, finish_backward
 from recall_rl.base.protocols import ON_KERNELS
 
+HELPED_WORK = 10_000_000  # rows × weights. Less gains nothing from a second thread.
 _POLICY_FIGURES = "loss", "policy_gradient_loss", "entropy_loss", "barrier_loss", "approx_kl", "clip_fraction"
 
 
@@ -25,12 +26,15 @@ class KernelUpdate:
         if heads:
             self._critic = critic = KernelCritic(critic.network, [Dense(head.weight, head.bias) for head in heads])
         self._trunks = [trunk for trunk in (actor.trunk, critic.trunk) if trunk is not None]
-        # Otherwise torch runs the extractor, with threads of its own.
-        self.encodes_itself = all(trunk.flatten or trunk.encoder for trunk in self._trunks)
         self._d_log_std = np.zeros(runner.actions.continuous, np.float32)
         others = [(actor.log_std, self._d_log_std)] if self._d_log_std.size else []
         self._gradients = Gradients(self._trunks, [actor.heads, critic.heads], *others)
         self._steps, self._is_shown = [ClippedStep(one, use_kernels=True) for one in parts.optimizers()], False
+
+    def gains_by_help(self, rows: int) -> bool:
+        """With minibatches of so many. An extractor that torch runs has threads of its own."""
+        is_large = rows * sum(tensor.numel() for tensor in self._steps[0].parameters) >= HELPED_WORK
+        return is_large and all(trunk.flatten or trunk.encoder for trunk in self._trunks)
 
     def __call__(self, batch: Minibatch) -> dict[str, float]:
         if not self._is_shown:  # the kernels reuse their arrays

@@ -43,7 +43,6 @@ from recall_rl.wrappers.vector.privileged import PrivilegedReader
 HANDOVER = 100, 400  # gradient steps after `pretrain`: of the critic alone, and while the actor's rate rises
 CLONED_STEPS = 300_000  # a clone goes on as if it had been learned in so many
 LEAST_STAKE = 0.7
-HELPED_ROWS = 160  # smaller minibatches gain nothing from a second thread
 _CRITIC = re.compile("value_net|critic|vf_features")  # in sb3-contrib's names. A shared extractor goes by another.
 
 
@@ -271,8 +270,8 @@ class PPO(GuidedLearner):
     def _run_epochs(self, objective: Objective, batch_size: int | None) -> dict[str, list[float]]:
         """Each gradient step's figures, but of `approx_kl` only the last epoch's."""
         update, history = self.make_update(), defaultdict[str, list[float]](list)
-        is_large = (batch_size or self.rollout.active.size) >= HELPED_ROWS
-        with HELPER.helping(is_large and isinstance(update, KernelUpdate) and update.encodes_itself):
+        rows = batch_size or self.rollout.active.size
+        with HELPER.helping(isinstance(update, KernelUpdate) and update.gains_by_help(rows)):
             for epoch in range(self.settings.n_epochs):
                 history["approx_kl"], self.n_updates = [], self.n_updates + 1
                 for batch in epoch_of(self.rollout, batch_size, objective, self.settings.normalize_advantage):
