@@ -81,12 +81,12 @@ def test_optuna():
 def test_the_callback_forwards_the_log_of_train_and_of_learn():
     forward = run_snippets("class Forward")["Forward"]
     for start in (
-        lambda callback: recall_rl.train("Memory1D-v0", steps=256, eval_episodes=0, callback=callback),
-        lambda callback: recall_rl.make("Memory1D-v0").learn(256, callback),
+        lambda callback: recall_rl.train("Memory1D-v0", steps=800, eval_episodes=0, callback=callback),
+        lambda callback: recall_rl.make("Memory1D-v0").learn(800, callback),
     ):
         rows = {}
         start(forward(lambda values, step, rows=rows: rows.update({step: values})))
-        assert "train/value_loss" in rows[256]
+        assert "train/value_loss" in rows[800]
 
 
 def test_weights_and_biases(monkeypatch):

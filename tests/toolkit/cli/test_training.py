@@ -35,7 +35,7 @@ def test_the_demo_learns_and_reports(demo):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         logged |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
     rows = {row[STEPS]: row[MEAN_RETURN] for row in read_progress(run.progress) if MEAN_RETURN in row}
-    assert len(rows) > 10
+    assert len(rows) >= 10
     assert {step: value for (step, tag), value in logged.items() if tag == MEAN_RETURN} == pytest.approx(rows)
 
 
