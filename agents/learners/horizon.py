@@ -42,21 +42,16 @@ class Horizon:
         peers: Peers = ALONE,
     ) -> None:  # fmt: skip
         """Arrays are [steps, envs]. `running` [3, envs] carries each episode's age, changes and last reward on."""
-        rewards, is_last = np.concatenate([running[2:], rewards]), dones & active
-        latest = np.maximum.accumulate(np.arange(len(rewards))[:, None] * np.concatenate([active[:1], active]))
-        held = rewards[latest, np.arange(active.shape[1])]  # the last real step's reward, from before the first row on
-        is_first = starts & active
-        is_first[1:] |= is_last[:-1]
-
-        def counted(events: np.ndarray, before: np.ndarray) -> np.ndarray:
-            totals = before + events.cumsum(axis=0)
-            return totals - np.maximum.accumulate((totals - events) * is_first)
-
-        ages = counted(active, running[0])
-        counts = np.array([ages, counted((held[1:] != held[:-1]) & (ages > 1), running[1])])
-        ended = counts[:, is_last][:, -RECENT:].T.tolist()
-        running[:2], running[2] = counts[:, -1] * ~is_last[-1], held[-1]
-        workers = peers.gather([ended, running[:2].T.tolist()])
+        (ages, changes, last), ended = running, []
+        for reward, is_first, is_last, is_real in zip(rewards, starts & active, dones & active, active, strict=True):
+            ages[is_first] = changes[is_first] = 0
+            changes += is_real & (reward != last) & (ages > 0)
+            ages += is_real
+            np.copyto(last, reward, where=is_real)
+            if is_last.any():
+                ended += running[:2, is_last].T.tolist()
+                running[:2, is_last] = 0
+        workers = peers.gather([ended[-RECENT:], running[:2].T.tolist()])
         ended, going = ([row for own in workers for row in own[part]] for part in (0, 1))
         self.steps += float(peers.sum(np.array(active.sum()))) / peers.count
         self.ended, self.age = (self.ended + ended)[-RECENT:], int(np.median([age for age, _ in going]))
